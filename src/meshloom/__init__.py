@@ -1,0 +1,41 @@
+"""Train Transformers on any mesh of devices, with the same run on each."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from meshloom import recipes
+    from meshloom.errors import InputError, RunError
+    from meshloom.mesh.layout import Layout
+    from meshloom.mesh.param import Param
+    from meshloom.runs.run import run
+    from meshloom.training.loop import train
+    from meshloom.training.metrics import Loss, Mean
+    from meshloom.training.state import init
+
+__all__ = ["InputError", "Layout", "Loss", "Mean", "Param", "RunError", "init", "recipes", "run", "train"]
+
+# Imported on first use, so that `meshloom --help` and `meshloom data` do not wait for JAX.
+_HOMES = {
+    "InputError": "errors",
+    "RunError": "errors",
+    "Layout": "mesh.layout",
+    "Param": "mesh.param",
+    "run": "runs.run",
+    "train": "training.loop",
+    "Loss": "training.metrics",
+    "Mean": "training.metrics",
+    "init": "training.state",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "recipes":
+        return importlib.import_module("meshloom.recipes")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'meshloom' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"meshloom.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

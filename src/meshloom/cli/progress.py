@@ -1,0 +1,49 @@
+"""Showing a run as it goes: a bar on a terminal, and plain lines elsewhere."""
+
+import datetime
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+
+from meshloom.cli.terminal import printable
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def follow(rows: Iterable[Mapping[str, Any]], *, done: int, steps: int) -> None:
+    console = Console(stderr=True)
+    bar = progress.Progress(
+        progress.BarColumn(bar_width=None),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        disable=not console.is_terminal,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    )
+    task = bar.add_task("compiling", total=steps, completed=done)
+    printed = -float("inf")
+    with bar:
+        for row in rows:
+            if "dataset" in row:
+                print(describe_scores(row), file=sys.stderr)
+                continue
+            bar.update(task, completed=row["step"])
+            line = _describe_step(row, steps=steps, seconds_left=bar.tasks[task].time_remaining)
+            bar.update(task, description=line)
+            if bar.disable and (time.monotonic() - printed > _SECONDS_BETWEEN_LINES or row["step"] == steps):
+                print(line, file=sys.stderr)
+                printed = time.monotonic()
+
+
+def describe_scores(row: Mapping[str, Any]) -> str:
+    scores = "  ".join(f"{name} {value:.4f}" for name, value in row.items() if isinstance(value, float))
+    return f"{printable(row['dataset'])} at step {row['step']:,}, {row['examples']:,} examples:  {scores}"
+
+
+def _describe_step(row: Mapping[str, Any], *, steps: int, seconds_left: float | None) -> str:
+    left = "" if seconds_left is None else f"  {datetime.timedelta(seconds=round(seconds_left))} left"
+    return f"step {row['step']:,}/{steps:,}  loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s{left}"

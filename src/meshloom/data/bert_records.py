@@ -1,0 +1,73 @@
+"""The examples that Google's create_pretraining_data.py writes: sentence pairs with their masks in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshloom.data.store import Columns
+from meshloom.data.tfrecord import Features, Record
+from meshloom.data.tokenizer import Tokenizer
+
+_PER_TOKEN = ("input_ids", "input_mask", "segment_ids")
+_PER_MASK = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
+_FEATURES = (*_PER_TOKEN, *_PER_MASK, "next_sentence_labels")
+
+
+def encode_records(records: Sequence[Record], tokenizer: Tokenizer) -> Columns:
+    """The records as a store's columns, without their padding."""
+    examples = [_parse(record, tokenizer) for record in records]
+    columns = {name: np.concatenate([example[name] for example in examples]) for name in examples[0]}
+    lengths = np.array([len(example["tokens"]) for example in examples])
+    return columns | {"documents": (np.cumsum(lengths) - lengths).astype("<u4")}
+
+
+def _parse(record: Record, tokenizer: Tokenizer) -> Columns:
+    ids, mask, segments, positions, targets, weights, label = _checked_features(record, record.features())
+    length = int(mask.sum())
+    if length == 0 or not mask[:length].all():
+        raise record.error("input_mask must be ones and then zeros. Write the file again.")
+    positions, targets = positions[weights > 0], targets[weights > 0]
+    if len(set(positions.tolist()) & set(range(length))) < len(positions):
+        raise record.error(
+            f"masked_lm_positions is {positions.tolist()}, but must name different places among the "
+            f"{length} tokens. Write the file again."
+        )
+    for name, values in (("input_ids", ids[:length]), ("masked_lm_ids", targets)):
+        if (outside := values[(values < 0) | (values >= tokenizer.size)]).size:
+            raise record.error(
+                f"{name} holds the id {outside[0]}, outside the vocabulary of {tokenizer.size:,} tokens of "
+                f"{tokenizer.name}. Give --tokenizer the vocabulary that the file was made with."
+            )
+    tokens = ids[:length].astype(tokenizer.dtype)
+    originals, predicted = tokens.copy(), np.zeros(length, bool)
+    originals[positions], predicted[positions] = targets, True
+    return {
+        "tokens": tokens,
+        "originals": originals,
+        "predicted": predicted,
+        "second": segments[:length] == 1,
+        "random_next": np.full(length, label[0] == 1),
+    }
+
+
+def _checked_features(record: Record, features: Features) -> list[NDArray[Any]]:
+    if missing := [name for name in _FEATURES if name not in features]:
+        raise record.error(
+            f"no feature {missing[0]!r}; this record has {sorted(features)}. "
+            "Use files made by create_pretraining_data.py, or train from the text."
+        )
+    arrays = {name: np.array(features[name] or np.zeros(0, int)) for name in _FEATURES}
+    for name, values in arrays.items():
+        if values.dtype.kind not in ("if" if name == "masked_lm_weights" else "i"):
+            raise record.error(f"feature {name!r} must be an int64 list. Write the file again.")
+    for name in ("input_mask", "segment_ids", "masked_lm_weights", "next_sentence_labels"):
+        if ((arrays[name] != 0) & (arrays[name] != 1)).any():
+            raise record.error(f"feature {name!r} may hold only 0 and 1. Write the file again.")
+    for group in (_PER_TOKEN, _PER_MASK):
+        if len(set((sizes := {name: len(arrays[name]) for name in group}).values())) > 1:
+            raise record.error(f"these features differ in length: {sizes}. Write the file again.")
+    if len(arrays["next_sentence_labels"]) != 1:
+        raise record.error("feature 'next_sentence_labels' must hold one value. Write the file again.")
+    return list(arrays.values())

@@ -1,0 +1,98 @@
+"""Finding the files that a user named, opening them, and writing files that appear whole or not at all."""
+
+import glob
+import gzip
+import hashlib
+import io
+import os
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from meshloom.errors import InputError, require
+
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+
+
+def expand(patterns: Iterable[str]) -> list[Path]:
+    """The files that paths, globs and folders name: in the order given, and sorted within each."""
+    files = []
+    for pattern in patterns:
+        require(pattern, "A data path is empty. If it comes from a shell variable, check that it is set.")
+        path = Path(pattern).expanduser()
+        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+            matches = [path]
+        elif glob.has_magic(pattern):
+            matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+            require(matches, f"{pattern}: no file matches this pattern. Check it, and the working folder.")
+        else:
+            raise InputError(f"{pattern}: no such file or folder. Check the path, and the working folder.")
+        # A set, because `**` matches a folder and also what is in it.
+        found = {file for match in matches for file in _files_in(match)}
+        require(found, f"{pattern}: this folder holds no files. Name a folder with data in it.")
+        files += sorted(found, key=lambda file: file.parts)
+    return files
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        for child in path.iterdir():
+            # Hidden files are an editor's or the system's, and Spark marks finished output with _SUCCESS.
+            if not child.name.startswith(".") and child.name != "_SUCCESS":
+                yield from _files_in(child)
+    else:
+        require(path.exists(), f"{path}: this link leads nowhere. Repair or remove it.")
+        require(path.is_file(), f"{path}: a pipe or device cannot be read twice. Save its data to a file.")
+        yield path
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
+    """A file's bytes, decompressed if they are gzip, whatever the file is called."""
+    try:
+        with path.open("rb") as raw:
+            compressed = raw.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+            raw.seek(0)
+            try:
+                yield gzip.GzipFile(fileobj=raw) if compressed else raw
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise InputError(
+                    f"{path}: the gzip data is truncated or corrupt before byte {raw.tell():,} ({error}). "
+                    "Copy or compress the file again."
+                ) from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
+
+
+def digest(path: Path) -> str:
+    """The hash of a file's content, which a rename or a `touch` leaves alone."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[io.BufferedIOBase]:
+    """A file that takes the place of `path` once it is complete and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def cache_folder(chosen: str | None) -> Path:
+    if chosen := chosen or os.environ.get("MESHLOOM_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshloom"

@@ -1,0 +1,32 @@
+"""Files of a model that is named by a folder or by its name on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from meshloom.errors import InputError, require
+
+
+def model_file(model: str, name: str) -> Path | None:
+    """A local copy of one of a model's files, or None if the model has no such file."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return next((file for file in (folder / name, folder / "export" / name) if file.is_file()), None)
+    # What can only be a path is not sent to the hub.
+    is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not model.endswith((".txt", ".json"))
+    require(is_name, f"{model}: no such file or folder. Check the path, or give a name on the hub.")
+
+    import huggingface_hub  # Slow to import, and a local run never needs it.
+    from huggingface_hub import errors
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, name))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        if huggingface_hub.try_to_load_from_cache(model, name) is not None:
+            return None  # The hub is out of reach, but has said before that this file does not exist.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{model}: not a local folder, and the hub did not supply it ({cause}) "
+            "Check the name and the connection, or give a local folder."
+        ) from None

@@ -1,0 +1,88 @@
+"""The order of examples, computed by index: there is no shuffle buffer and no state to save.
+
+An epoch shuffles blocks of neighbouring examples, and then the examples within each window of blocks. A
+corpus of one window or less is therefore shuffled completely, and a larger one is read in long runs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshloom.data.hashing import Bits, Ints, below, hashed
+
+BLOCK = 1 << 10
+WINDOW = 1 << 20
+_ROUNDS = 6
+
+
+def permute(index: Ints, size: int | Ints, key: Bits) -> Ints:
+    """Where `index` goes in the permutation of range(size) that `key` names.
+
+    A Feistel network permutes the next power of four, and is repeated until it lands inside the range.
+    """
+    index, size, key = np.broadcast_arrays(index, size, key)
+    half = (np.frexp(size)[1].astype(np.int64) + 1) // 2
+    result = index.copy()
+    todo = np.arange(len(index))
+    while todo.size:
+        width = half[todo]
+        left, right = np.divmod(result[todo], 1 << width)
+        for round_ in range(_ROUNDS):
+            left, right = right, left ^ below(hashed(key[todo] + np.uint64(round_), right), 1 << width)
+        result[todo] = (left << width) | right
+        todo = todo[result[todo] >= size[todo]]
+    return result
+
+
+@dataclass(frozen=True)
+class Order:
+    """An endless, seeded sequence of epochs over `size` examples."""
+
+    size: int
+    seed: int
+
+    def take(self, start: int, stop: int) -> "Picks":
+        epoch, place = np.divmod(np.arange(start, stop), self.size)
+        return self.at(epoch, place)
+
+    def at(self, epoch: Ints, place: Ints) -> "Picks":
+        first, size = self.window(place)
+        slot = first + permute(place - first, size, hashed(self.seed, "window", epoch, first))
+        block, offset = np.divmod(slot, BLOCK)
+        whole = block < self.size // BLOCK  # A last, partial block stays where it is.
+        block[whole] = permute(block[whole], self.size // BLOCK, hashed(self.seed, "blocks", epoch[whole]))
+        return Picks(self, epoch=epoch, place=place, index=block * BLOCK + offset)
+
+    def window(self, place: Ints) -> tuple[Ints, Ints]:
+        """The first place and the size of the window around each place. The last one takes the remainder."""
+        last = max(self.size // WINDOW - 1, 0) * WINDOW
+        first = np.minimum(place // WINDOW * WINDOW, last)
+        return first, np.where(first == last, self.size - last, WINDOW)
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Some examples of an order: for each its epoch, its place in that epoch, and its index in the data."""
+
+    order: Order
+    epoch: Ints
+    place: Ints
+    index: Ints
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, which: Ints) -> "Picks":
+        return Picks(self.order, self.epoch[which], self.place[which], self.index[which])
+
+    def bits(self, use: str) -> Bits:
+        """Random bits that belong to each example in its epoch."""
+        return hashed(self.order.seed, use, self.epoch, self.index)
+
+    def strangers(self, count: int) -> Ints:
+        """For each example, `count` random indices from its window, whose blocks are being read anyway."""
+        first, size = self.order.window(self.place)
+        place = first[:, None] + below(
+            hashed(self.bits("strangers")[:, None], np.arange(count)), size[:, None]
+        )
+        return self.order.at(np.repeat(self.epoch, count), place.ravel()).index.reshape(-1, count)

@@ -1,0 +1,75 @@
+"""Laying a step's examples into rows, and choosing the few shapes that a run compiles."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.data.hashing import Ints
+
+MAX_SHAPES = 3
+_COMPILE_COST = 20  # In steps: a further shape has to save this much work over the run.
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Each example's row, and its offset there in each of the things that a row has room for."""
+
+    row: Ints
+    offsets: Ints
+
+    @property
+    def rows(self) -> int:
+        return int(self.row.max(initial=-1)) + 1
+
+
+def pack(sizes: Ints, room: Ints) -> Packing:
+    """First fit, largest first. Example `i` takes `sizes[i, k]` of a row's `room[k]`, for every `k`."""
+    row, offsets = np.zeros(len(sizes), np.int64), np.zeros_like(sizes)
+    # Most pretraining examples leave no room for even the smallest other one, and need no search.
+    alone = (sizes + sizes.min(axis=0) > room).any(axis=1)
+    row[alone] = np.arange(closed := int(alone.sum()))
+    rest = np.flatnonzero(~alone)
+    free = np.tile(room[:, None], len(rest))
+    opened = 0
+    for example in rest[np.argsort(-sizes[rest, 0], kind="stable")]:
+        size = sizes[example]
+        first = int((free[:, : opened + 1] >= size[:, None]).all(axis=0).argmax())
+        row[example], offsets[example] = closed + first, room - free[:, first]
+        free[:, first] -= size
+        opened = max(opened, first + 1)
+    return Packing(row, offsets)
+
+
+def one_per_row(sizes: Ints) -> Packing:
+    return Packing(np.arange(len(sizes)), np.zeros_like(sizes))
+
+
+class Shape(NamedTuple):
+    """How a step is cut: its accumulation passes, and the rows that each shard of the batch has in a pass."""
+
+    passes: int
+    rows: int
+
+
+def choose_shapes(sampled_rows: Sequence[int], *, shards: int, passes: int, steps: int) -> tuple[Shape, ...]:
+    """The shapes, smallest first, that waste least on `steps` steps that need rows as in the sample."""
+    needs = -(-np.asarray(sampled_rows) // (shards * passes))
+    *smaller, largest = np.unique(np.quantile(needs, np.linspace(0, 1, 17), method="higher")).tolist()
+
+    def cost(choice: tuple[int, ...]) -> float:
+        used = np.asarray(choice)[np.searchsorted(choice, needs)]
+        return used.mean() * steps + len(choice) * _COMPILE_COST * largest
+
+    choices = [(*some, largest) for n in range(MAX_SHAPES) for some in itertools.combinations(smaller, n)]
+    return tuple(Shape(passes, rows) for rows in min(choices, key=cost))
+
+
+def fit_shape(rows: int, shapes: Sequence[Shape], *, shards: int) -> Shape:
+    """The smallest shape that holds `rows` rows. If none does, the largest takes further passes."""
+    for shape in shapes:
+        if rows <= shape.passes * shape.rows * shards:
+            return shape
+    return shapes[-1]._replace(passes=-(-rows // (shapes[-1].rows * shards)))

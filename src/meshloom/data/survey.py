@@ -1,0 +1,72 @@
+"""Counting the records in files and stores, and showing the first few."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from meshloom.data.sources import Source
+from meshloom.data.store import Store
+from meshloom.data.tfrecord import Record, TfRecords
+from meshloom.data.tokenizer import load_tokenizer
+from meshloom.errors import InputError
+
+_SHOWN = 2000  # Characters of a document.
+
+
+def count(source: Source | Path) -> dict[str, Any]:
+    """Reads all of a file, and so also checks it. A record of text is a document."""
+    if isinstance(source, Path):
+        store = Store(source)
+        return {**_heading(source), "records": store.documents, "tokens": store.tokens}
+    if isinstance(source, TfRecords):
+        return {**_heading(source), "records": sum(1 for _ in source.records())}
+    records = lines = 0
+    for passage in source.passages():
+        records, lines = records + passage.opens_document, lines + bool(passage.text)
+    return {**_heading(source), "records": records, "lines": lines}
+
+
+def preview(source: Source | Path, *, limit: int) -> dict[str, Any]:
+    return {**_heading(source), "records": list(itertools.islice(_records(source), limit))}
+
+
+def _heading(source: Source | Path) -> dict[str, Any]:
+    if isinstance(source, Path):
+        return {"path": str(source), "format": "prepared store"}
+    return {"path": str(source.path), "format": str(source)}
+
+
+def _records(source: Source | Path) -> Iterator[dict[str, Any]]:
+    if isinstance(source, Path):
+        store, tokenizer = Store(source), load_tokenizer(str(source))
+        for starts, stops in store.document_bounds():
+            for start, stop in zip(starts, stops, strict=True):
+                ids = store.read("tokens", start, min(stop, start + _SHOWN)).tolist() if start < stop else []
+                yield {"text": tokenizer.backend.decode(ids, skip_special_tokens=False)[:_SHOWN]}
+    elif isinstance(source, TfRecords):
+        yield from map(_show_record, source.records())
+    else:
+        line, text = 0, ""
+        for passage in source.passages():
+            if passage.opens_document and line:
+                yield {"line": line, "text": text}
+            if passage.opens_document:
+                line, text = passage.line, passage.text[:_SHOWN]
+            else:
+                text = f"{text}\n{passage.text}"[:_SHOWN]
+        yield {"line": line, "text": text}
+
+
+def _show_record(record: Record) -> dict[str, Any]:
+    def readable(value: Any) -> Any:
+        return value[:_SHOWN].decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+    try:
+        features = record.features()
+    except InputError:
+        features = {}
+    shown = {name: [readable(value) for value in values] for name, values in features.items()}
+    return (
+        {"features": shown} if shown else {"bytes": len(record.payload), "payload": readable(record.payload)}
+    )

@@ -1,0 +1,108 @@
+"""Plain text and JSON Lines, as a stream of passages, so that a document may be of any size."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from meshloom.data.encoding import read_lines
+from meshloom.errors import InputError, require
+
+_LOOKAHEAD = 16 << 20  # Characters in which a blank line must appear for blank lines to separate documents.
+
+
+class Passage(NamedTuple):
+    """A line of a document."""
+
+    text: str
+    line: int
+    opens_document: bool
+
+
+@dataclass(frozen=True)
+class PlainText:
+    path: Path
+    encoding: str
+    blank_lines: bool
+    """Whether blank lines separate the documents. Otherwise each line is one."""
+
+    def __str__(self) -> str:
+        return "text, blank lines between documents" if self.blank_lines else "text, one document a line"
+
+    def passages(self) -> Iterator[Passage]:
+        opens = True
+        for number, line in read_lines(self.path, self.encoding):
+            if line := line.strip():
+                yield Passage(line, number, opens)
+            opens = not (line and self.blank_lines)
+
+
+def has_blank_lines(path: Path, encoding: str) -> bool:
+    """Whether a blank line stands between two lines of text near the start of a file."""
+    seen = 0
+    for passage in PlainText(path, encoding, blank_lines=True).passages():
+        if seen and passage.opens_document:
+            return True
+        if (seen := seen + len(passage.text)) > _LOOKAHEAD:
+            break
+    return False
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    path: Path
+    encoding: str
+    field: str
+
+    def __str__(self) -> str:
+        return "JSON Lines"
+
+    def passages(self) -> Iterator[Passage]:
+        for number, line in read_lines(self.path, self.encoding):
+            if line := line.strip():
+                text = self._text(line, place=f"{self.path}:{number}")
+                parts = [part.strip() for part in text.replace("\r", "\n").split("\n")]
+                # A record without text is still a document, so that it is counted as empty and not lost.
+                for index, part in enumerate([part for part in parts if part] or [""]):
+                    yield Passage(part, number, opens_document=index == 0)
+
+    def _text(self, line: str, *, place: str) -> str:
+        advice = "JSON Lines has one whole object on each line. For plain text, use --set data.format=text."
+        try:
+            record = json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise InputError(f"{place}: not valid JSON ({cause}). {advice}") from None
+        require(isinstance(record, dict), f"{place}: this line is not a JSON object. {advice}")
+        keys = [self.field] if self.field in record else [k for k in record if _same_name(k, self.field)]
+        if len(keys) != 1:
+            raise InputError(
+                f"{place}: no field {self.field!r}; this record has {sorted(record)[:20]}. "
+                "Add the field, or set data.text_field to the one that holds the text."
+            )
+        text = record[keys[0]]
+        if not isinstance(text, str):
+            raise InputError(f"{place}: field {keys[0]!r} is {json.dumps(text)[:40]}. Make it a string.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{place}: {text[error.start]!a} is half of a surrogate pair. Repair or remove it."
+            ) from None
+        return text
+
+
+def _same_name(a: str, b: str) -> bool:
+    return a.strip().casefold() == b.strip().casefold()
+
+
+def pieces(text: str, limit: int = 1 << 16) -> Iterator[str]:
+    """`text`, cut before spaces: a tokenizer needs a hundred times the memory of the text it is given."""
+    start = 0
+    while len(text) - start > limit:
+        space = text.rfind(" ", start + 1, start + limit)
+        stop = space if space > 0 else start + limit
+        yield text[start:stop]
+        start = stop
+    yield text[start:]

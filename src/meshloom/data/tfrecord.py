@@ -1,0 +1,113 @@
+"""TFRecord files and the `tf.train.Example` messages in them, without TensorFlow."""
+
+import functools
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+from google.protobuf import descriptor_pb2, message, message_factory
+
+from meshloom.data.files import open_bytes
+from meshloom.errors import InputError
+
+MAX_RECORD = 256 << 20
+_HEADER = struct.Struct("<QI")  # The payload's length, and the checksum of that length.
+_FOOTER = struct.Struct("<I")  # The payload's checksum.
+
+Features = dict[str, list[int] | list[float] | list[bytes]]
+
+
+def _checksum(data: bytes) -> int:
+    """CRC-32C, rotated and offset as TensorFlow stores it."""
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def starts_with_record(head: bytes) -> bool:
+    return len(head) >= _HEADER.size and _HEADER.unpack_from(head)[1] == _checksum(head[:8])
+
+
+def frame(payload: bytes) -> bytes:
+    """A payload as one record of a file."""
+    length = len(payload).to_bytes(8, "little")
+    return _HEADER.pack(len(payload), _checksum(length)) + payload + _FOOTER.pack(_checksum(payload))
+
+
+@dataclass(frozen=True)
+class Record:
+    payload: bytes
+    path: Path
+    number: int
+    offset: int
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.path}: record {self.number} at byte {self.offset:,}: {problem}")
+
+    def features(self) -> Features:
+        try:
+            example = _example_class().FromString(self.payload)
+            entries = {entry.key.decode(): entry.value for entry in example.features.feature}
+        except (message.DecodeError, UnicodeDecodeError):
+            raise self.error("not a tf.train.Example. Check what wrote this file.") from None
+        return {
+            name: list(entry.ints.value or entry.floats.value or entry.strings.value)
+            for name, entry in sorted(entries.items())
+        }
+
+
+@dataclass(frozen=True)
+class TfRecords:
+    path: Path
+
+    def __str__(self) -> str:
+        return "TFRecord"
+
+    def records(self) -> Iterator[Record]:
+        """Each record, with both of its checksums verified."""
+        number, offset = 1, 0
+
+        def damaged(problem: str) -> InputError:
+            return Record(b"", self.path, number, offset).error(f"{problem}. Copy or write the file again.")
+
+        with open_bytes(self.path) as file:
+            while header := file.read(_HEADER.size):
+                if len(header) < _HEADER.size:
+                    raise damaged("truncated inside its header")
+                if not starts_with_record(header):
+                    raise damaged("corrupt, as the checksum of its length does not match")
+                length = _HEADER.unpack(header)[0]
+                if length > MAX_RECORD:
+                    raise damaged(f"it claims {length:,} bytes, and the limit is {MAX_RECORD:,}")
+                payload, footer = file.read(length), file.read(_FOOTER.size)
+                if len(footer) < _FOOTER.size:
+                    raise damaged(f"truncated, with {len(payload):,} of its {length:,} bytes and no checksum")
+                if _FOOTER.unpack(footer)[0] != _checksum(payload):
+                    raise damaged("corrupt, as the checksum of its data does not match")
+                yield Record(payload, self.path, number, offset)
+                number, offset = number + 1, offset + _HEADER.size + length + _FOOTER.size
+
+
+@functools.cache
+def _example_class() -> Any:
+    """A message with the wire format of `tf.train.Example`. Fields are numbered from 1, as listed."""
+    field = descriptor_pb2.FieldDescriptorProto
+    one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
+    messages: dict[str, list[tuple[str, Any, Any]]] = {
+        "Strings": [("value", many, field.TYPE_BYTES)],
+        "Floats": [("value", many, field.TYPE_FLOAT)],
+        "Ints": [("value", many, field.TYPE_INT64)],
+        "Feature": [("strings", one, "Strings"), ("floats", one, "Floats"), ("ints", one, "Ints")],
+        "Entry": [("key", one, field.TYPE_BYTES), ("value", one, "Feature")],
+        "Features": [("feature", many, "Entry")],
+        "Example": [("features", one, "Features")],
+    }
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", package="meshloom", syntax="proto3")
+    for name, fields in messages.items():
+        described = file.message_type.add(name=name)
+        for number, (field_name, label, kind) in enumerate(fields, start=1):
+            typed = {"type": field.TYPE_MESSAGE, "type_name": kind} if kind in messages else {"type": kind}
+            described.field.add(name=field_name, number=number, label=label, **typed)
+    return message_factory.GetMessages([file])["meshloom.Example"]

@@ -1,0 +1,136 @@
+"""A tokenizer, with the ids of its special tokens: loading it, using it and saving it."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from meshloom.data import wordpiece
+from meshloom.data.encoding import detect_encoding, read_lines
+from meshloom.data.files import write_whole
+from meshloom.data.hashing import Ints, fingerprint
+from meshloom.data.hub import model_file
+from meshloom.data.jsonio import read_json_object
+from meshloom.errors import InputError, require
+
+_SPELLINGS = {
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]", "<unk>"),
+    "cls": ("[CLS]", "<s>"),
+    "sep": ("[SEP]", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+}
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, *, name: str) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # A "[SEP]" in someone's text is text.
+        self.backend, self.name = backend, name
+        self.ids: dict[str, int] = backend.get_vocab()
+        self.size = max(self.ids.values(), default=0) + 1
+        self.dtype = np.dtype("<u2" if self.size <= 1 << 16 else "<u4")
+        self.specials = {role: t for role, ts in _SPELLINGS.items() for t in reversed(ts) if t in self.ids}
+
+    def special(self, role: str) -> int:
+        if role not in self.specials:
+            spelling = _SPELLINGS[role][0]
+            raise InputError(f"{self.name}: this tokenizer has no {spelling} token. Use one made for BERT.")
+        return self.ids[self.specials[role]]
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    @functools.cached_property
+    def ordinary(self) -> Ints:
+        """The ids of all tokens but the special ones."""
+        special = [id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special]
+        return np.setdiff1d(list(self.ids.values()), [*special, *map(self.special, self.specials)])
+
+    @functools.cached_property
+    def continues_word(self) -> NDArray[np.bool_]:
+        """For each id, whether its token carries on the word before it."""
+        prefix = self._description["model"].get("continuing_subword_prefix")
+        require(
+            prefix, f"{self.name}: whole-word masking needs a WordPiece tokenizer. Use one, or turn it off."
+        )
+        table = np.zeros(self.size, bool)
+        table[[id_ for token, id_ in self.ids.items() if token.startswith(prefix)]] = True
+        return table
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Names what decides the ids of a text, and leaves out how a library version writes that down."""
+        model = self._description["model"]
+        steps = [self._description[step] for step in ("normalizer", "pre_tokenizer")]
+        return fingerprint(self.ids, model.get("merges"), steps)
+
+    @functools.cached_property
+    def _description(self) -> dict[str, Any]:
+        return json.loads(self.backend.to_str())
+
+    def save(self, folder: Path, *, max_length: int | None = None) -> None:
+        """Write the files from which `transformers.AutoTokenizer` makes the same tokenizer."""
+        config: dict[str, Any] = {f"{role}_token": token for role, token in self.specials.items()}
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        normalizer = self._description["normalizer"] or {}
+        if self._description["model"]["type"] == "WordPiece" and normalizer.get("type") == "BertNormalizer":
+            config |= {
+                "tokenizer_class": "BertTokenizer",
+                "do_lower_case": normalizer["lowercase"],
+                "strip_accents": normalizer["strip_accents"],
+                "tokenize_chinese_chars": normalizer["handle_chinese_chars"],
+            }
+        if max_length:
+            config["model_max_length"] = max_length
+        write_whole(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
+        write_whole(folder / "tokenizer.json", self.backend.to_str())
+
+
+def load_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer:
+    """From a tokenizer.json or a vocab.txt, from a folder or run that has one, or from the hub."""
+    file: Path | None = Path(name).expanduser()
+    if not Path(name).expanduser().is_file():
+        file = model_file(name, "tokenizer.json") or model_file(name, "vocab.txt")
+    if file is None:
+        raise InputError(f"{name}: has neither tokenizer.json nor vocab.txt. Name a model that has one.")
+    if file.suffix.lower() != ".json":
+        if lowercase is None and (config := model_file(_owner(name), "tokenizer_config.json")):
+            lowercase = read_json_object(config).get("do_lower_case")
+        return Tokenizer(_from_vocab_file(file, lowercase), name=name)
+    description = read_json_object(file)
+    if lowercase is not None and (description.get("normalizer") or {}).get("lowercase") != lowercase:
+        raise InputError(
+            f"{name}: this tokenizer has its own rule for letter case. Leave data.lowercase unset."
+        )
+    try:
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), name=name)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(
+            f"{file}: not a tokenizer.json ({error}). Check that it is the right file."
+        ) from None
+
+
+def _owner(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.parent) if path.is_file() else name
+
+
+def _from_vocab_file(file: Path, lowercase: bool | None) -> tokenizers.Tokenizer:
+    tokens = [line.strip(" \t") for _, line in read_lines(file, detect_encoding(file))]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    fix = "A vocab.txt has one token on each line, and a token's id is the number of lines above it."
+    missing = [token for token in wordpiece.SPECIALS if token not in tokens]
+    require(not missing, f"{file}: this vocabulary lacks {', '.join(missing)}. {fix}")
+    if "" in tokens:
+        raise InputError(f"{file}:{tokens.index('') + 1}: an empty line makes later ids ambiguous. {fix}")
+    if lowercase is None:
+        lowercase = not any(token.istitle() for token in tokens if token.isascii() and token.isalpha())
+    return wordpiece.from_vocabulary(tokens, lowercase=lowercase)

@@ -1,0 +1,27 @@
+"""The two ways in which a job ends badly, and the helpers that word them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A file, setting or mesh cannot be used. The message gives the place, the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A job that started could not finish."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not in `known`, which offers the nearest one or else all of them."""
+    known = list(known)
+    # People often leave out the section of a dotted key, or guess the wrong one.
+    nearest = [option for option in known if option.rpartition(".")[2] == name.rpartition(".")[2]]
+    nearest = nearest or difflib.get_close_matches(name.lower(), known, n=1)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(known)}."
+    return InputError(f"Unknown {kind} {name!r}. {advice}")

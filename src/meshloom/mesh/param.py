@@ -1,0 +1,68 @@
+"""An array that carries the names of its dimensions."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+LAYER = "layer"
+VOCAB = "vocab"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Param:
+    """A weight, or an optimizer's statistic of one: `Param(array, ("embed", "mlp"))`."""
+
+    value: jax.Array
+    dims: tuple[str, ...] = field(metadata={"static": True})
+    padding: int = field(default=0, metadata={"static": True})
+    """How many entries at the end of `vocab` are zeros, there only so that a mesh divides it."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The size of each dimension, without padding."""
+        shape = zip(self.dims, self.value.shape, strict=True)
+        return {dim: size - self.padding * (dim == VOCAB) for dim, size in shape}
+
+    @property
+    def sides(self) -> tuple[tuple[str, ...], ...]:
+        """The dimensions of one layer's weight as a paper would write it: two groups for a matrix.
+
+        `embed heads head` is a matrix of `embed` by `heads head`, and `heads head` alone is a vector.
+        """
+        groups: list[tuple[str, ...]] = []
+        for dim in self.dims:
+            if dim == "head" and groups:
+                groups[-1] += (dim,)
+            elif dim != LAYER:
+                groups.append((dim,))
+        return tuple(groups)
+
+    def count(self, dims: tuple[str, ...]) -> int:
+        return math.prod(self.sizes[dim] for dim in dims)
+
+    def with_padding(self, padding: int) -> Self:
+        if VOCAB not in self.dims or padding == self.padding:
+            return self
+        widths = [(0, (padding - self.padding) * (dim == VOCAB), 0) for dim in self.dims]
+        value = jax.lax.pad(self.value, jnp.zeros((), self.value.dtype), widths)  # A negative width cuts.
+        return replace(self, value=value, padding=padding)
+
+
+def is_param(node: Any) -> bool:
+    return isinstance(node, Param)
+
+
+def map_params(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`jax.tree.map`, with each Param as a leaf."""
+    return jax.tree.map(function, tree, *others, is_leaf=is_param)
+
+
+def named_params(tree: Any) -> dict[str, Param]:
+    """A tree's Params by their dotted paths."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_param)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves if is_param(x)}

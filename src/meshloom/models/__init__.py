@@ -1,0 +1,1 @@
+"""Model families, each a thin arrangement of the shared block."""

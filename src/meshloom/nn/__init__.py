@@ -1,0 +1,1 @@
+"""The layers that every model family shares. They name dimensions, and never a mesh axis."""

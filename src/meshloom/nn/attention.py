@@ -1,0 +1,88 @@
+"""Multi-head self-attention that keeps the examples in a packed row apart."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
+
+from meshloom.nn.context import Context
+from meshloom.nn.dropout import keeps, mix
+from meshloom.nn.linear import Linear
+from meshloom.nn.module import Init, module, static
+
+QUERY_BLOCK = 128
+
+
+@module
+class Segments:
+    """Which example of its row each token belongs to (from 1; 0 is padding), and its position in that."""
+
+    ids: Integer[Array, "batch seq"]
+    positions: Integer[Array, "batch seq"]
+
+
+@module
+class Attention:
+    query: Linear
+    key: Linear
+    value: Linear
+    out: Linear
+    dropout: float = static()
+
+    @classmethod
+    def init(cls, init: Init, *, embed: int, heads: int, dropout: float) -> Self:
+        outer, inner = {"embed": embed}, {"heads": heads, "head": embed // heads}
+        return cls(
+            query=Linear.init(init / "query", outer, inner),
+            key=Linear.init(init / "key", outer, inner),
+            value=Linear.init(init / "value", outer, inner),
+            out=Linear.init(init / "out", inner, outer),
+            dropout=dropout,
+        )
+
+    def __call__(
+        self, x: Float[Array, "batch seq embed"], segments: Segments, ctx: Context
+    ) -> Float[Array, "batch seq embed"]:
+        q, k, v = (
+            ctx.constrain(f(x, ctx), "batch seq heads head") for f in (self.query, self.key, self.value)
+        )
+        mixed = attend(q, k, v, segments, self.dropout, ctx)
+        return self.out(ctx.constrain(mixed, "batch seq heads head"), ctx)
+
+
+def attend(
+    q: Float[Array, "batch seq heads head"],
+    k: Float[Array, "batch seq heads head"],
+    v: Float[Array, "batch seq heads head"],
+    segments: Segments,
+    rate: float,
+    ctx: Context,
+) -> Float[Array, "batch seq heads head"]:
+    """Long rows go a block of queries at a time, so that nothing of size length squared is stored."""
+    _, length, heads, head = q.shape
+    bits = ctx.noise.bits if ctx.noise is not None and rate > 0 else None
+
+    def for_queries(q: jax.Array, ids: jax.Array, bits: jax.Array | None) -> jax.Array:
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q * head**-0.5, k, preferred_element_type=jnp.float32)
+        # Padding attends to padding, so every query has a key and no softmax is empty.
+        visible = ids[:, None, :, None] == segments.ids[:, None, None, :]
+        weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+        if bits is not None:
+            of_head = mix(bits[:, None, :, None], jnp.arange(heads)[None, :, None, None])
+            keep = keeps(of_head, segments.positions[:, None, None, :], rate)
+            weights = jnp.where(keep, weights * (1 / (1 - rate)), 0)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+
+    if length <= QUERY_BLOCK:
+        return for_queries(q, segments.ids, bits)
+    blocks = -(-length // QUERY_BLOCK)
+    size = -(-length // blocks)
+
+    def split(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, blocks * size - length if axis == 1 else 0) for axis in range(x.ndim)])
+        return x.reshape(len(x), blocks, size, *x.shape[2:]).swapaxes(0, 1)
+
+    one_block = jax.checkpoint(lambda block: for_queries(*block), prevent_cse=False)
+    mixed = jax.lax.map(one_block, jax.tree.map(split, (q, segments.ids, bits)))
+    return mixed.swapaxes(0, 1).reshape(len(q), blocks * size, heads, head)[:, :length]

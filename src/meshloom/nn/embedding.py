@@ -1,0 +1,38 @@
+"""Into a vocabulary's vectors and back out to its logits, without gathering it on one device."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Integer
+
+from meshloom.mesh.param import VOCAB, Param
+from meshloom.nn.context import Context
+
+
+def look_up(table: Param, ids: Integer[Array, "batch seq"], ctx: Context) -> Float[Array, "batch seq embed"]:
+    # In float32, because a common token's gradient is a sum of thousands of terms.
+    return ctx.constrain(ctx.weight(table, jnp.float32)[ids], "batch seq embed")
+
+
+def vocab_logits(
+    x: Float[Array, "batch seq embed"], table: Param, bias: Param, ctx: Context
+) -> Float[Array, "batch seq vocab"]:
+    """In float32. The vocabulary's padding gets the lowest logit there is, and so no probability."""
+    logits = jnp.einsum("bse,ve->bsv", x, ctx.weight(table), preferred_element_type=jnp.float32)
+    logits += ctx.weight(bias, jnp.float32)[None, None]
+    if table.padding:
+        real = jax.lax.broadcasted_iota(int, logits.shape, 2) < table.sizes[VOCAB]
+        logits = jnp.where(real, logits, jnp.finfo(jnp.float32).min)
+    return ctx.constrain(logits, "batch seq vocab")
+
+
+def cross_entropy(
+    logits: Float[Array, "batch seq classes"], targets: Integer[Array, "batch seq"]
+) -> tuple[Float[Array, "batch seq"], Bool[Array, "batch seq"]]:
+    """Each target's loss, and whether it has the highest logit.
+
+    Only reductions touch the classes, so when those are split the devices exchange a number for each token.
+    """
+    shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    is_target = jax.lax.broadcasted_iota(int, logits.shape, 2) == targets[..., None]
+    of_target = jnp.where(is_target, shifted, 0).sum(axis=-1)
+    return jnp.log(jnp.exp(shifted).sum(axis=-1)) - of_target, of_target == 0

@@ -1,0 +1,1 @@
+"""Weights and configs in other libraries' formats, as tables of names."""

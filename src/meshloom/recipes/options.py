@@ -1,0 +1,75 @@
+"""The options that every recipe takes, which are the command line's flags."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+from meshloom.errors import InputError, unknown
+from meshloom.runs.config import RunConfig, read_settings
+from meshloom.settings import flatten
+
+PathLike = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    data: PathLike | Sequence[PathLike]
+    eval_data: PathLike | Sequence[PathLike]
+    tokenizer: PathLike
+    length: int
+    steps: int
+    epochs: float
+    batch: int
+    lr: float
+    optimizer: str
+    dtype: str
+    seed: int
+    eval_every: int
+    mesh: str
+    devices: int
+    microbatches: int
+    deterministic: bool
+    cache: PathLike
+    out: PathLike
+    config: PathLike
+    """A TOML file or a run's config.json, which the other options override."""
+    set: Mapping[str, Any]
+    """Any setting by its dotted key, which overrides all else."""
+
+
+KEYS = {
+    "data": "data.paths",
+    "eval_data": "eval.data",
+    "tokenizer": "data.tokenizer",
+    "length": "data.length",
+    "steps": "train.steps",
+    "epochs": "train.epochs",
+    "batch": "train.batch",
+    "lr": "optimizer.lr",
+    "optimizer": "optimizer.name",
+    "dtype": "train.dtype",
+    "seed": "train.seed",
+    "eval_every": "eval.every",
+    "mesh": "execution.mesh",
+    "devices": "execution.devices",
+    "microbatches": "execution.microbatches",
+    "deterministic": "execution.deterministic",
+    "cache": "cache",
+    "out": "out",
+}
+
+
+def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, Any]) -> RunConfig:
+    """Later ones win: the defaults, the config file, what `--size` sets, the flags, and `--set`."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if file := given.pop("config", None):
+        from_file = read_settings(Path(file).expanduser())
+        try:
+            defaults = defaults.override(from_file)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
+    changes = flatten(given.pop("set", {}))
+    for name in given:
+        if name not in KEYS:
+            raise unknown("option", name, Options.__annotations__)
+    return defaults.override({**sized, **{KEYS[name]: value for name, value in given.items()}, **changes})

@@ -1,0 +1,1 @@
+"""A run directory's life: its config, its logs and its export."""

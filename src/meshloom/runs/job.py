@@ -1,0 +1,168 @@
+"""A config made ready to run. Whatever can be wrong with one is found here, before anything is compiled."""
+
+import functools
+import logging
+import math
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshloom.data.batches import Batches, Examples
+from meshloom.data.corpus import Corpus
+from meshloom.data.files import cache_folder
+from meshloom.data.store import Store
+from meshloom.errors import require
+from meshloom.mesh.devices import on_accelerator
+from meshloom.mesh.layout import Layout
+from meshloom.models.bert import PretrainingBert
+from meshloom.nn.context import Context
+from meshloom.runs.config import FORMAT, MAX_STEPS, RunConfig
+from meshloom.tasks.pretraining.task import check_masking_applies, make_examples, pretraining_loss
+from meshloom.training.loop import Trainer
+from meshloom.training.optimizers import make_optimizer
+from meshloom.training.state import State, init
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("meshloom", "jax", "jaxlib", "numpy", "optax", "tokenizers")
+_EVAL_SEED = 0  # Not the run's seed, so that the scores of different runs compare.
+
+
+class Job:
+    def __init__(self, config: RunConfig) -> None:
+        self.cache = cache_folder(config.cache)
+        self.layout = Layout(config.execution.mesh, config.execution.devices)
+        _check_model(config, self.layout)
+        corpus = Corpus(config.data.paths, config.data, cache=self.cache)
+        held_out = {
+            name: Corpus(paths, config.data, cache=self.cache) for name, paths in config.eval.datasets.items()
+        }
+
+        self.tokenizer = corpus.tokenizer()
+        self.config = config = _resolve(config, vocab=self.tokenizer.size)
+        self.store = corpus.store(self.tokenizer)
+        check_masking_applies(self.store, config.task)
+        self.batches = self._training_batches(self._examples(self.store, "Training"))
+        self.steps = len(self.batches)
+        self.eval_batches = {
+            name: self._eval_batches(self._examples(each.store(self.tokenizer), f"Evaluating ({name})"))
+            for name, each in held_out.items()
+        }
+        require(
+            config.execution.profiled.start <= self.steps,
+            f"execution.profile is {config.execution.profile}, but the run has {self.steps} steps.",
+        )
+        self.loss = functools.partial(pretraining_loss, next_sentence=config.task.next_sentence)
+        self.ctx = Context(self.layout, dtype=jnp.dtype(config.train.dtype), remat=config.execution.remat)
+
+    def initial_state(self) -> State:
+        optimizer = make_optimizer(self.config.optimizer, steps=self.steps)
+        make_model = functools.partial(PretrainingBert.init, config=self.config.model)
+        return init(make_model, optimizer, self.layout, seed=self.config.train.seed)
+
+    def trainer(self) -> Trainer:
+        return Trainer(
+            self.loss,
+            self.ctx,
+            clip=self.config.optimizer.clip,
+            steps_per_dispatch=self.config.execution.steps_per_dispatch,
+            deterministic=self.config.execution.deterministic,
+        )
+
+    def description(self) -> dict[str, Any]:
+        """The content of config.json."""
+        return {
+            **describe(self.config),
+            "versions": {name: version(name) for name in _LIBRARIES},
+            "fingerprints": {"data": self.store.fingerprint, "tokenizer": self.tokenizer.fingerprint},
+        }
+
+    def _examples(self, store: Store, use: str) -> Examples:
+        config = self.config
+        examples = make_examples(
+            store, self.tokenizer, config.task, length=config.data.length, cache=self.cache
+        )
+        require(len(examples), f"{use}: the data gives {examples}. Check it with `meshloom data preview`.")
+        log.info("%s on %s.", use, examples)
+        return examples
+
+    def _training_batches(self, examples: Examples) -> Batches:
+        train = self.config.train
+        total = (
+            train.steps * train.batch
+            if train.steps
+            else math.ceil(round((train.epochs or 0) * len(examples), 6))
+        )
+        require(
+            0 < total <= MAX_STEPS * train.batch,
+            f"train.epochs is {train.epochs}, which gives no step or more than {MAX_STEPS:,}.",
+        )
+        return self._batches(examples, size=train.batch, total=total, seed=train.seed)
+
+    def _eval_batches(self, examples: Examples) -> Batches:
+        config = self.config
+        total = min(len(examples), config.eval.max_examples or len(examples))
+        return self._batches(
+            examples, size=config.eval.batch or config.train.batch, total=total, seed=_EVAL_SEED
+        )
+
+    def _batches(self, examples: Examples, *, size: int, total: int, seed: int) -> Batches:
+        execution = self.config.execution
+        return Batches(
+            examples,
+            size=size,
+            total=total,
+            seed=seed,
+            packed=execution.packing,
+            passes=min(execution.microbatches, size),
+            shards=self.layout.batch_shards,
+        )
+
+
+def describe(config: RunConfig) -> dict[str, Any]:
+    """A config as JSON. It leaves out `out`, so that repeating a run does not write over it."""
+    return {"format": FORMAT, **{key: value for key, value in asdict(config).items() if key != "out"}}
+
+
+def _check_model(config: RunConfig, layout: Layout) -> None:
+    model, length = config.model, config.data.length
+    require(
+        length <= model.positions,
+        f"--length is {length}, but the model has {model.positions} positions. "
+        f"Shorten it, or add --set model.positions={length}.",
+    )
+    require(model.types >= 2, f"model.types is {model.types}, but a pair of texts needs 2.")
+    layout.open()
+    # Any vocabulary is padded to fit, so this need not wait for the tokenizer.
+    layout.check(jax.eval_shape(lambda: PretrainingBert.init(jax.random.key(0), replace(model, vocab=1))))
+
+
+def _resolve(config: RunConfig, *, vocab: int) -> RunConfig:
+    """Fill in what was left to the tokenizer, the hardware or the working folder."""
+    require(
+        (config.model.vocab or vocab) >= vocab,
+        f"The tokenizer has {vocab:,} tokens, so its ids go beyond the model's vocabulary of "
+        f"{config.model.vocab}. Use the model's own tokenizer, or add --set model.vocab={vocab}.",
+    )
+    dtype, tokenizer = config.train.dtype, config.data.tokenizer
+    if dtype == "auto":
+        dtype = "bfloat16" if on_accelerator() else "float32"
+    if tokenizer is not None and Path(tokenizer).expanduser().exists():
+        tokenizer = _absolute(tokenizer)
+    held_out = [f"{name}={_absolute(path)}" for name, paths in config.eval.datasets.items() for path in paths]
+    return replace(
+        config,
+        model=replace(config.model, vocab=config.model.vocab or vocab),
+        data=replace(config.data, paths=tuple(map(_absolute, config.data.paths)), tokenizer=tokenizer),
+        optimizer=config.optimizer.with_defaults(),
+        train=replace(config.train, dtype=dtype),
+        eval=replace(config.eval, data=tuple(held_out)),
+    )
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

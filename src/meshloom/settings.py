@@ -1,0 +1,106 @@
+"""Changing frozen, nested configs by dotted keys, with values from a command line, TOML or JSON."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from meshloom.errors import InputError, require, unknown
+
+C = TypeVar("C")
+
+_BOOLEANS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "none"}
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        require(equals, f"--set {assignment!r} has no value. Write it as KEY=VALUE.")
+        settings[key.strip()] = value
+    return settings
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted keys."""
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def keys(config: Any) -> dict[str, Any]:
+    """Every setting of a config, with its value."""
+    return flatten(dataclasses.asdict(config))
+
+
+def override(config: C, settings: Mapping[str, Any], *, prefix: str = "") -> C:
+    """A copy with the settings changed. Each section changes at once, so its checks see the final values."""
+    known = [prefix + key for key in keys(config)]
+    for key in settings:
+        if key not in known:
+            raise unknown("setting", key, known)
+    return _override(config, settings, prefix=prefix)
+
+
+def _override(config: Any, settings: Mapping[str, Any], *, prefix: str) -> Any:
+    changes, hints = {}, typing.get_type_hints(type(config))
+    for field in dataclasses.fields(config):
+        key, value = prefix + field.name, getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            changes[field.name] = _override(value, settings, prefix=f"{key}.")
+        elif key in settings:
+            changes[field.name] = _convert(key, settings[key], hints[field.name])
+    return dataclasses.replace(config, **changes)
+
+
+def _convert(key: str, value: Any, hint: Any) -> Any:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    options = typing.get_args(hint) if is_union else (hint,)
+    for option in sorted(options, key=lambda option: option is not type(None)):  # "none" before any text.
+        with contextlib.suppress(ValueError, OverflowError):
+            return _as(option, value)
+    if typing.get_origin(hint) is Literal:
+        raise unknown(key, str(value), typing.get_args(hint))
+    raise InputError(
+        f"{key} is {value!r}. It must be {' or '.join(_WORDS.get(o, 'a list') for o in options)}."
+    )
+
+
+def _as(kind: Any, value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    word = str(value).strip().lower()
+    if typing.get_origin(kind) is tuple:
+        items = json.loads(value) if isinstance(value, str) and word.startswith('["') else value
+        items = items if isinstance(items, list | tuple) else [items]
+        return tuple(_as(typing.get_args(kind)[0], item) for item in items)
+    if typing.get_origin(kind) is Literal and (word := word.replace("_", "-")):
+        for choice in typing.get_args(kind):
+            if choice.replace("_", "-") == word:
+                return choice
+    elif kind is type(None) and word in ("none", "null"):
+        return None
+    elif kind is bool and word in _BOOLEANS:
+        return _BOOLEANS[word]
+    elif kind is str and isinstance(value, str):
+        return value
+    elif kind is float and math.isfinite(float(word)):
+        return float(word)
+    elif kind is int and float(word).is_integer() and abs(float(word)) < 2**53:  # Lets 1e6 be a count.
+        return int(float(word))
+    raise ValueError

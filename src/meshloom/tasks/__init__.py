@@ -1,0 +1,1 @@
+"""For each job: its examples, its loss and its metrics."""

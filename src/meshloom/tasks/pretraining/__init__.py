@@ -1,0 +1,1 @@
+"""BERT's pretraining: masked words, and whether one text follows another."""

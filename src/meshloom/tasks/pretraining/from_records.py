@@ -1,0 +1,65 @@
+"""Pretraining examples from TFRecords, whose pairs and masks were drawn when the files were written."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from meshloom.data.batches import Arrays
+from meshloom.data.hashing import Ints
+from meshloom.data.order import Picks
+from meshloom.data.packing import Packing
+from meshloom.data.store import Store, stored_table
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.tasks.pretraining.rows import Masked, row_room, to_rows
+
+
+class RecordExamples:
+    def __init__(self, store: Store, tokenizer: Tokenizer, *, length: int, cache: Path) -> None:
+        self.store, self.length, self.mask = store, length, tokenizer.special("mask")
+        path = cache / "indexes" / f"{store.fingerprint}-records-{length}.bin"
+        table = stored_table(path, width=5, build=self._index)
+        self._starts, self._lengths, self._predictions, self._truncated, self._dropped = table.T
+        self.room = row_room(length=length, predictions=max(int(self._predictions.max()), 1))
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __str__(self) -> str:
+        summary = f"{len(self):,} examples from TFRecords"
+        if truncated := self._truncated.sum():
+            summary += (
+                f"; {truncated:,} truncated to {self.length} tokens, dropping {self._dropped.sum():,} masks"
+            )
+        return summary
+
+    def sizes(self, index: Ints) -> Ints:
+        return np.stack([self._lengths[index], self._predictions[index], np.ones_like(index)], axis=1)
+
+    def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
+        return to_rows(self.read(picks), picks, packing, rows=rows, room=self.room, mask_id=self.mask)
+
+    def read(self, picks: Picks) -> Masked:
+        starts, lengths = self._starts[picks.index], self._lengths[picks.index]
+
+        def column(name: str, dtype: type) -> np.ndarray:
+            values: np.ndarray = np.zeros((len(picks), self.length), dtype)
+            for row, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
+                values[row, :length] = self.store.read(name, start, start + length)
+            return values
+
+        return Masked(
+            inputs=column("tokens", int),
+            originals=column("originals", int),
+            predicted=column("predicted", bool),
+            second=column("second", bool),
+            lengths=lengths,
+            random_next=column("random_next", bool)[:, 0],
+        )
+
+    def _index(self) -> Iterator[Ints]:
+        for starts, stops in self.store.document_bounds():
+            cuts = np.minimum(stops, starts + self.length)
+            before = np.concatenate([[0], self.store.read("predicted", starts[0], stops[-1]).cumsum()])
+            at_start, at_cut, at_stop = (before[places - starts[0]] for places in (starts, cuts, stops))
+            yield np.stack([starts, cuts - starts, at_cut - at_start, cuts < stops, at_stop - at_cut], axis=1)

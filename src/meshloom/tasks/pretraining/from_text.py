@@ -1,0 +1,133 @@
+"""Pretraining examples from tokenised text. This is part of the run format.
+
+A document is cut into spans that fill an example, and a last shorter one. For the next-sentence task a span
+is split in two, and half the time its second part is swapped for as many tokens of another document. An
+example's length is therefore fixed, which lets steps be packed from the index alone, and says nothing about
+its label.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from meshloom.data.batches import Arrays
+from meshloom.data.hashing import Ints, below, hashed
+from meshloom.data.order import Picks
+from meshloom.data.packing import Packing
+from meshloom.data.store import Store, stored_table
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.tasks.pretraining.masking import Flags, PretrainingConfig, choose, choose_words, hide
+from meshloom.tasks.pretraining.rows import Masked, row_room, to_rows
+
+_STRANGERS = 8
+
+
+class TextExamples:
+    def __init__(
+        self, store: Store, tokenizer: Tokenizer, config: PretrainingConfig, *, length: int, cache: Path
+    ) -> None:
+        self.store, self.tokenizer, self.config = store, tokenizer, config
+        self.cls, self.sep, self.mask = map(tokenizer.special, ("cls", "sep", "mask"))
+        self.continues_word = tokenizer.continues_word if config.whole_word else None
+        self.specials = 3 if config.next_sentence else 2
+        self.span = length - self.specials
+        self.room = row_room(length=length, predictions=config.predictions_per_row(length))
+        path = cache / "indexes" / f"{store.fingerprint}-spans-{self.span}.bin"
+        self._first_token, self._first_span = stored_table(path, width=2, build=self._index).T
+
+    def __len__(self) -> int:
+        return int(self._first_span[-1])
+
+    def __str__(self) -> str:
+        empty = self.store.documents - (len(self._first_span) - 1)
+        summary = (
+            f"{len(self):,} examples from {self.store.tokens:,} tokens in {self.store.documents:,} documents"
+        )
+        return summary + (f"; {empty:,} skipped as empty" if empty else "")
+
+    def sizes(self, index: Ints) -> Ints:
+        start, stop, _ = self._spans(index)
+        tokens = stop - start
+        if self.config.next_sentence:
+            tokens = np.maximum(tokens, 2)  # A lone token is always given a random second part.
+        return np.stack(
+            [tokens + self.specials, self.config.predictions(tokens), np.ones_like(tokens)], axis=1
+        )
+
+    def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
+        return to_rows(self.read(picks), picks, packing, rows=rows, room=self.room, mask_id=self.mask)
+
+    def read(self, picks: Picks) -> Masked:
+        lengths, counts, _ = self.sizes(picks.index).T
+        tokens = np.zeros((len(picks), self.room[0]), np.int64)
+        first_sep, random_next = lengths - 1, np.zeros(len(picks), bool)
+        if self.config.next_sentence:
+            for row, (a, b, swapped) in enumerate(self._pairs(picks)):
+                first_sep[row], random_next[row] = len(a) + 1, swapped
+                tokens[row, 1 : len(a) + 1], tokens[row, len(a) + 2 : lengths[row] - 1] = a, b
+        else:
+            for row, (start, stop, _) in enumerate(zip(*self._spans(picks.index), strict=True)):
+                tokens[row, 1 : lengths[row] - 1] = self.store.read("tokens", start, stop)
+
+        position = np.arange(self.room[0])
+        is_sep: Flags = (position == first_sep[:, None]) | (position == lengths[:, None] - 1)
+        tokens[:, 0], tokens[is_sep] = self.cls, self.sep
+        candidates = (position > 0) & (position < lengths[:, None]) & ~is_sep
+        bits = picks.bits("masks")
+        if self.continues_word is None:
+            predicted = choose(bits, candidates, counts)
+        else:
+            predicted = choose_words(bits, candidates, counts, self.continues_word[tokens])
+        inputs = hide(bits, tokens, predicted, self.tokenizer)
+        return Masked(inputs, tokens, predicted, position > first_sep[:, None], lengths, random_next)
+
+    def _pairs(self, picks: Picks) -> Iterator[tuple[Ints, Ints, bool]]:
+        bits = picks.bits("pairs")
+        spans = np.stack(self._spans(picks.index), axis=-1).tolist()
+        strangers = np.stack(self._spans(picks.strangers(_STRANGERS)), axis=-1).tolist()
+        swaps, draws = below(hashed(bits, "swap"), 2).tolist(), below(hashed(bits, "split"), 1 << 62).tolist()
+        for (start, stop, end), others, swap, draw in zip(spans, strangers, swaps, draws, strict=True):
+            # Lines are taken for sentences. A span inside one long line is split anywhere.
+            lines = self._line_starts(start + 1, stop)
+            split = lines[draw % len(lines)] if lines else start + 1 + draw % max(stop - start - 1, 1)
+            a = self.store.read("tokens", start, split)
+            if swap or split == stop:
+                size = max(stop - split, 1)
+                # With one document, any other span has to do.
+                others = [o for o in others if (o[2] != end if len(self._first_span) > 2 else o[0] != start)]
+                place = self._stranger(others, size, at_line=bool(lines), draw=draw >> 20)
+                yield a, self.store.read("tokens", place, place + size), True
+            else:
+                yield a, self.store.read("tokens", split, stop), False
+
+    def _stranger(self, spans: list[list[int]], size: int, *, at_line: bool, draw: int) -> int:
+        """Where to take `size` tokens from. They start as the true ones do, or that would give them away."""
+        for start, stop, end in spans:
+            stop = min(stop, end - size + 1)
+            if places := self._line_starts(start, stop) if at_line else range(start, stop):
+                return places[draw % len(places)]
+        return min(spans[0][0] if spans else 0, self.store.tokens - size)
+
+    def _line_starts(self, start: int, stop: int) -> list[int]:
+        return (
+            (start + self.store.read("starts_line", start, stop).nonzero()[0]).tolist()
+            if start < stop
+            else []
+        )
+
+    def _spans(self, index: Ints) -> tuple[Ints, Ints, Ints]:
+        """Where each span starts and stops in the store, and where its document ends."""
+        document = np.searchsorted(self._first_span, index, side="right") - 1
+        start = self._first_token[document] + (index - self._first_span[document]) * self.span
+        end = self._first_token[document + 1]
+        return start, np.minimum(start + self.span, end), end
+
+    def _index(self) -> Iterator[Ints]:
+        """For each document that has tokens, and once more for the end: its first token and first span."""
+        total = 0
+        for starts, stops in self.store.document_bounds():
+            spans = -(-(stops - starts) // self.span)
+            yield np.stack([starts, total + spans.cumsum() - spans], axis=1)[spans > 0]
+            total += int(spans.sum())
+        yield np.array([self.store.tokens, total])

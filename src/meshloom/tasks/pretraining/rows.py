@@ -1,0 +1,70 @@
+"""Masked examples, and the packed rows that the model is given."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshloom.data.batches import Arrays
+from meshloom.data.hashing import Ints
+from meshloom.data.order import Picks
+from meshloom.data.packing import Packing
+from meshloom.tasks.pretraining.masking import Flags
+
+
+def row_room(*, length: int, predictions: int) -> Ints:
+    """A row has room for tokens, for predictions and for examples."""
+    return np.array([length, predictions, min(length // 4, 16)])
+
+
+@dataclass(frozen=True)
+class Masked:
+    """Examples, one to a row of [examples, length]."""
+
+    inputs: Ints
+    originals: Ints
+    predicted: Flags
+    second: Flags
+    lengths: Ints
+    random_next: Flags
+
+
+def to_rows(masked: Masked, picks: Picks, packing: Packing, *, rows: int, room: Ints, mask_id: int) -> Arrays:
+    def spread(kind: int, example: Ints, index: Ints | int, **values: np.ndarray) -> Arrays:
+        """Arrays with room for one kind of thing, where `values` are the `index`-th of their `example`."""
+        arrays = {}
+        for name, value in values.items():
+            arrays[name] = np.zeros((rows, room[kind]), np.int32 if value.dtype.kind == "i" else value.dtype)
+            arrays[name][packing.row[example], packing.offsets[example, kind] + index] = value
+        return arrays
+
+    first_token, _, slot = packing.offsets.T
+    example, position = np.nonzero(np.arange(room[0]) < masked.lengths[:, None])
+    tokens = spread(
+        0,
+        example,
+        position,
+        tokens=masked.inputs[example, position],
+        types=masked.second[example, position].astype(np.int32),
+        segments=slot[example] + 1,
+        positions=position,
+        example_bits=picks.bits("dropout").astype(np.uint32)[example],
+    )
+    example, position = np.nonzero(masked.predicted)
+    predictions = spread(
+        1,
+        example,
+        masked.predicted.cumsum(axis=1)[example, position] - 1,
+        predict_at=first_token[example] + position,
+        targets=masked.originals[example, position],
+        is_prediction=np.ones(len(example), bool),
+        is_mask=masked.inputs[example, position] == mask_id,
+    )
+    examples = spread(
+        2,
+        np.arange(len(picks)),
+        0,
+        starts_at=first_token,
+        random_next=masked.random_next.astype(np.int32),
+        is_example=np.ones(len(picks), bool),
+    )
+    return tokens | predictions | examples

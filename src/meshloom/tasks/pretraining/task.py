@@ -1,0 +1,77 @@
+"""The pretraining task: which examples a store gives, and the loss on them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Integer
+
+from meshloom.data.store import Store
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.errors import require
+from meshloom.models.bert import PretrainingBert
+from meshloom.nn.attention import Segments
+from meshloom.nn.context import Context
+from meshloom.nn.embedding import cross_entropy
+from meshloom.tasks.pretraining.from_records import RecordExamples
+from meshloom.tasks.pretraining.from_text import TextExamples
+from meshloom.tasks.pretraining.masking import PretrainingConfig
+from meshloom.training.metrics import Count, Loss, Mean, Metrics
+
+Rows = Mapping[str, jax.Array]
+
+
+def make_examples(
+    store: Store, tokenizer: Tokenizer, config: PretrainingConfig, *, length: int, cache: Path
+) -> TextExamples | RecordExamples:
+    if store.kind == "text":
+        return TextExamples(store, tokenizer, config, length=length, cache=cache)
+    return RecordExamples(store, tokenizer, length=length, cache=cache)
+
+
+def check_masking_applies(store: Store, config: PretrainingConfig) -> None:
+    require(
+        store.kind == "text" or config == PretrainingConfig(next_sentence=config.next_sentence),
+        "TFRecords come with their masks, so task.mask_rate, task.max_predictions and task.whole_word would "
+        "do nothing. Leave them unset, or train from the text.",
+    )
+
+
+def encode(model: PretrainingBert, rows: Rows, ctx: Context) -> Float[Array, "batch seq embed"]:
+    ctx = ctx.for_tokens(rows["example_bits"], rows["positions"])
+    return model.encoder(rows["tokens"], rows["types"], Segments(rows["segments"], rows["positions"]), ctx)
+
+
+def pretraining_loss(
+    model: PretrainingBert, rows: Rows, ctx: Context, *, next_sentence: bool = True
+) -> Metrics:
+    hidden = encode(model, rows, ctx)
+    logits = model.word_logits(_at(hidden, rows["predict_at"], ctx), ctx)
+    losses, right = cross_entropy(logits, rows["targets"])
+    is_token = rows["segments"] > 0
+    metrics: dict[str, Loss | Mean | Count] = {
+        "examples": Count(rows["is_example"].sum()),
+        "tokens": Count(is_token.sum()),
+        "fill": Mean(is_token.sum(), jnp.asarray(is_token.size)),
+        "mlm_loss": Loss(*_sums(losses, rows["is_prediction"])),
+        "accuracy": Mean(*_sums(right, rows["is_prediction"])),
+        # Leaves out the predictions at which the model is shown a token, half the time the right one.
+        "mask_loss": Mean(*_sums(losses, rows["is_mask"])),
+    }
+    if next_sentence:
+        logits = model.pair_logits(_at(hidden, rows["starts_at"], ctx), ctx)
+        losses, right = cross_entropy(logits, rows["random_next"])
+        metrics["nsp_loss"] = Loss(*_sums(losses, rows["is_example"]))
+        metrics["nsp_accuracy"] = Mean(*_sums(right, rows["is_example"]))
+    return metrics
+
+
+def _at(
+    hidden: Float[Array, "batch seq embed"], places: Integer[Array, "batch n"], ctx: Context
+) -> Float[Array, "batch n embed"]:
+    return ctx.constrain(jax.vmap(lambda row, at: row[at])(hidden, places), "batch n embed")
+
+
+def _sums(values: jax.Array, counted: Bool[Array, "batch n"]) -> tuple[jax.Array, jax.Array]:
+    return jnp.where(counted, values.astype(jnp.float32), 0).sum(), counted.sum(dtype=jnp.float32)

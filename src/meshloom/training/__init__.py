@@ -1,0 +1,1 @@
+"""State, step, loop and optimizers, for any model and any task."""

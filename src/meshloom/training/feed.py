@@ -1,0 +1,51 @@
+"""Getting batches from the host to the devices, ahead of the step that needs them."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from meshloom.data.batches import Microbatches
+from meshloom.errors import require
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def prefetched(function: Callable[[A], B], items: Iterable[A], *, ahead: int = 2) -> Iterator[B]:
+    """`map`, on a thread that stays a few items ahead."""
+    pending: deque[Future[B]] = deque()
+    pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def stack_steps(batches: Sequence[Any], *, passes: int, shards: int) -> Any:
+    """The batches of one dispatch, as arrays of [steps, passes, rows]."""
+    if isinstance(batches[0], Microbatches):
+        return jax.tree.map(_stack_padded, *(batch.arrays for batch in batches))
+    rows = {np.shape(x)[0] if np.ndim(x) else 0 for x in jax.tree.leaves(batches)}
+    require(
+        len(rows) == 1 and min(rows) > 0 and min(rows) % (passes * shards) == 0,
+        f"A batch's arrays have {' and '.join(map(str, sorted(rows)))} rows. They must all have the same "
+        f"number, a multiple of {passes * shards} ({passes} microbatches on {shards} shards). Pad the batch "
+        "with rows of weight 0.",
+    )
+    return jax.tree.map(lambda *xs: np.stack(xs).reshape(len(xs), passes, -1, *np.shape(xs[0])[1:]), *batches)
+
+
+def _stack_padded(*arrays: np.ndarray) -> np.ndarray:
+    stacked = np.zeros((len(arrays), *np.max([x.shape for x in arrays], axis=0)), arrays[0].dtype)
+    for step, x in enumerate(arrays):
+        stacked[step, : x.shape[0], : x.shape[1]] = x
+    return stacked

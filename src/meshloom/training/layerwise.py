@@ -1,0 +1,97 @@
+"""The parts of LAMB and Adafactor that take statistics over a weight.
+
+optax would see a stack of layers as one tensor, with padding in it and with attention's matrices in three
+dimensions. These follow the dimension names instead: one statistic for each layer's original matrix.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from meshloom.mesh.param import LAYER, VOCAB, Param, map_params
+
+_MIN_SIDE_TO_FACTOR = 128
+_MIN_WEIGHT_SCALE = 1e-3
+
+
+def scale_by_trust_ratio() -> optax.GradientTransformation:
+    """LAMB (You et al., 2020): an update as large as its weight, unless either is zero."""
+
+    def scale(update: Param, weight: Param) -> Param:
+        of_update, of_weight = _rms(update), _rms(weight)
+        ratio = jnp.where((of_update == 0) | (of_weight == 0), 1, of_weight / of_update)
+        return replace(update, value=update.value * ratio)
+
+    return optax.stateless(lambda updates, weights: map_params(scale, updates, weights))
+
+
+class AdafactorState(NamedTuple):
+    steps: jax.Array
+    moments: Any
+    """For each weight, the mean squared gradient: along each side of a large matrix, or else whole."""
+
+
+def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> optax.GradientTransformation:
+    """Adafactor (Shazeer and Stern, 2018), with clipped updates that are relative to the weight's scale."""
+
+    def init(weights: Any) -> AdafactorState:
+        def zeros(weight: Param) -> tuple[Param, ...]:
+            return tuple(
+                _drop(weight, jnp.zeros_like(_mean(weight, over)), over) for over in _averaged(weight)
+            )
+
+        return AdafactorState(jnp.zeros((), jnp.int32), map_params(zeros, weights))
+
+    def update(grads: Any, state: AdafactorState, weights: Any) -> tuple[Any, AdafactorState]:
+        keep = 1 - (jnp.maximum(state.steps - step_offset, 0) + 1.0) ** -decay
+
+        def advance(grad: Param, moments: tuple[Param, ...]) -> tuple[Param, ...]:
+            squared = replace(grad, value=jnp.square(grad.value))
+            fresh = (_drop(grad, _mean(squared, over), over).value + epsilon for over in _averaged(grad))
+            pairs = zip(moments, fresh, strict=True)
+            return tuple(replace(old, value=keep * old.value + (1 - keep) * new) for old, new in pairs)
+
+        def scale(grad: Param, moments: tuple[Param, ...], weight: Param) -> Param:
+            value = grad.value
+            for moment, over in zip(moments, _averaged(grad), strict=True):
+                # The padding's moment is zero after a restore, and its gradient always.
+                factor = jnp.where(moment.value > 0, jax.lax.rsqrt(moment.value), 0)
+                value *= jnp.expand_dims(factor, _axes(grad, over))
+            if len(moments) == 2:
+                overall = _mean(moments[0], grad.sides[1])
+                value *= jnp.expand_dims(jnp.sqrt(overall), _axes(grad, grad.sides[0]))
+            value /= jnp.maximum(_rms(replace(grad, value=value)), 1)
+            return replace(grad, value=value * jnp.maximum(_rms(weight), _MIN_WEIGHT_SCALE))
+
+        moments = map_params(advance, grads, state.moments)
+        return map_params(scale, grads, moments, weights), AdafactorState(state.steps + 1, moments)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _averaged(param: Param) -> tuple[tuple[str, ...], ...]:
+    """The dimensions that each of a weight's moments is a mean over."""
+    factored = len(param.sides) == 2 and min(map(param.count, param.sides)) >= _MIN_SIDE_TO_FACTOR
+    return param.sides if factored else ((),)
+
+
+def _axes(param: Param, dims: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(param.dims.index(dim) for dim in dims)
+
+
+def _mean(param: Param, dims: tuple[str, ...]) -> jax.Array:
+    return param.value.sum(_axes(param, dims), keepdims=True) / param.count(dims)
+
+
+def _rms(param: Param) -> jax.Array:
+    squared = replace(param, value=jnp.square(param.value))
+    return jnp.sqrt(_mean(squared, tuple(dim for dim in param.dims if dim != LAYER)))
+
+
+def _drop(param: Param, reduced: jax.Array, dims: tuple[str, ...]) -> Param:
+    """A reduction of `param` over `dims`, with the names that are left, so that it is sharded like them."""
+    left = tuple(dim for dim in param.dims if dim not in dims)
+    return Param(reduced.squeeze(_axes(param, dims)), left, param.padding if VOCAB in left else 0)

@@ -1,0 +1,128 @@
+"""The training loop. It is a generator: logging, saving and stopping are ordinary code in the caller."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from meshloom.errors import require
+from meshloom.nn.context import Context, Remat
+from meshloom.training.feed import prefetched, stack_steps
+from meshloom.training.metrics import LossFunction, report
+from meshloom.training.state import State
+from meshloom.training.step import Outcome, take_step
+
+
+class Indexed(Protocol):
+    def __getitem__(self, step: int, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that has been sent to the devices, and may still be running."""
+
+    number: int
+    """Counted from 1."""
+    state: State
+    """The state at the end of this step's dispatch. The next dispatch reuses its memory."""
+    ends_dispatch: bool
+    _outcome: Callable[[], Outcome]
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Any]:
+        """Waits for the step. Read it one step late, and the devices never wait for the host."""
+        outcome = self._outcome()
+        figures = report(outcome.metrics)
+        return {
+            "loss": figures.pop("loss"),
+            "grad_norm": float(outcome.grad_norm),
+            "learning_rate": None if outcome.learning_rate is None else float(outcome.learning_rate),
+            "skipped": bool(outcome.skipped),
+            **figures,
+        }
+
+
+class Trainer:
+    """The compiled programs of one run: one for each shape of batch."""
+
+    def __init__(
+        self,
+        loss: LossFunction,
+        ctx: Context,
+        *,
+        clip: float | None = None,
+        microbatches: int = 1,
+        steps_per_dispatch: int = 1,
+        deterministic: bool = False,
+    ) -> None:
+        require(min(microbatches, steps_per_dispatch) > 0, "Microbatches and steps per dispatch start at 1.")
+        require(clip is None or clip > 0, f"The clipping norm is {clip}. It must be above 0, or None.")
+        self.layout, self.microbatches, self.steps_per_dispatch = ctx.layout, microbatches, steps_per_dispatch
+        self._step = functools.partial(take_step, loss=loss, ctx=ctx, clip=clip)
+        self._options = {"xla_gpu_deterministic_ops": True} if deterministic else None
+        self.programs: dict[Any, jax.stages.Compiled] = {}
+
+    def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:
+        """Go on from `state.step` until that many steps are done."""
+        groups = _dispatches(int(state.step), until, self.steps_per_dispatch)
+        for group, feed in prefetched(lambda group: (group, self.feed([batches[i] for i in group])), groups):
+            program = self._dispatch if jax.config.jax_disable_jit else self.compile(state, feed)
+            state, outcomes = program(state, feed)
+            for offset, index in enumerate(group):
+                outcome = functools.partial(_fetch, outcomes, offset)
+                yield Step(index + 1, state, ends_dispatch=index == group[-1], _outcome=outcome)
+
+    def feed(self, batches: Sequence[Any]) -> Any:
+        stacked = stack_steps(batches, passes=self.microbatches, shards=self.layout.batch_shards)
+        return self.layout.place_batch(stacked, axis=2)
+
+    def compile(self, state: State, feed: Any) -> jax.stages.Compiled:
+        shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(feed))
+        if shapes not in self.programs:
+            shardings = (self.layout.storage(state), self.layout.replicated)
+            program = jax.jit(self._dispatch, donate_argnums=0, out_shardings=shardings)
+            self.programs[shapes] = program.lower(state, feed).compile(self._options)
+        return self.programs[shapes]
+
+    def _dispatch(self, state: State, feed: Any) -> tuple[State, Outcome]:
+        if len(jax.tree.leaves(feed)[0]) > 1:
+            return jax.lax.scan(self._step, state, feed)
+        state, outcome = self._step(state, jax.tree.map(lambda x: x[0], feed))
+        return state, jax.tree.map(lambda x: x[None], outcome)
+
+
+def _dispatches(start: int, stop: int, size: int) -> Iterator[range]:
+    """Steps that do not fill a dispatch go singly, so that there are only two counts to compile for."""
+    while start < stop:
+        count = size if start % size == 0 and start + size <= stop else 1
+        yield range(start, start + count)
+        start += count
+
+
+def _fetch(outcomes: Outcome, offset: int) -> Outcome:
+    return jax.tree.map(lambda x: x[offset], jax.device_get(outcomes))
+
+
+def train(
+    state: State,
+    loss: LossFunction,
+    batches: Indexed,
+    *,
+    steps: int,
+    clip: float | None = None,
+    microbatches: int = 1,
+    steps_per_dispatch: int = 1,
+    dtype: DTypeLike = jnp.float32,
+    remat: Remat = "none",
+) -> Iterator[Step]:
+    """Train until `steps` steps are done in all, and yield each one. The `state` passed in is used up.
+
+    `batches[i]` is the batch of step `i + 1`: a pytree of host arrays whose first dimension is the rows.
+    """
+    ctx = Context(state.layout, dtype=jnp.dtype(dtype), remat=remat)
+    trainer = Trainer(loss, ctx, clip=clip, microbatches=microbatches, steps_per_dispatch=steps_per_dispatch)
+    return trainer.steps(state, batches, until=steps)

@@ -1,0 +1,68 @@
+"""What a loss function returns: sums and weights, which add up the same however a batch is cut."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshloom.nn.context import Context
+from meshloom.nn.module import module
+
+
+@module
+class Loss:
+    """A term to minimise. The step divides `total` by `weight`, each summed over the whole batch.
+
+    The weight must follow from the batch alone, and not from the model.
+    """
+
+    total: jax.Array
+    weight: jax.Array
+
+
+@module
+class Mean:
+    """A figure to report, such as an accuracy."""
+
+    total: jax.Array
+    weight: jax.Array
+
+
+@module
+class Count:
+    """A figure that is reported as its sum."""
+
+    total: jax.Array
+
+
+Metrics = Mapping[str, Loss | Mean | Count]
+LossFunction = Callable[[Any, Any, Context], Loss | Metrics]
+"""Takes the model, a microbatch and the context."""
+
+
+def measure(loss: LossFunction, model: Any, batch: Any, ctx: Context) -> Metrics:
+    # Accelerators round float32 products to fewer bits unless they are asked not to.
+    with jax.default_matmul_precision("highest" if ctx.dtype == jnp.float32 else "default"):
+        result = loss(model, batch, ctx)
+    metrics = {"loss": result} if isinstance(result, Loss) else result
+    if not isinstance(metrics, Mapping) or not loss_terms(metrics):
+        raise TypeError("A loss function returns Loss(total, weight), or a dict with one or more of them.")
+    return dict(metrics)
+
+
+def loss_terms(metrics: Metrics) -> dict[str, Loss]:
+    return {name: term for name, term in metrics.items() if isinstance(term, Loss)}
+
+
+def report(metrics: Metrics) -> dict[str, float | int | None]:
+    """Sums on the host as plain figures. A mean of nothing is None, and adds nothing to the loss."""
+    figures: dict[str, float | int | None] = {
+        "loss": sum((float(t.total / t.weight) for t in loss_terms(metrics).values() if t.weight), 0.0)
+    }
+    for name, metric in metrics.items():
+        if isinstance(metric, Count):
+            figures.setdefault(name, metric.total.item())
+        else:
+            figures.setdefault(name, float(metric.total / metric.weight) if metric.weight else None)
+    return figures

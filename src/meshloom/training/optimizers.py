@@ -1,0 +1,126 @@
+"""Optimizers and learning-rate schedules, from their settings."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from meshloom.errors import require
+from meshloom.mesh.param import map_params
+from meshloom.training.layerwise import scale_by_adafactor, scale_by_trust_ratio
+
+_ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-6}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "adamw": {**_ADAM, "weight_decay": 0.01},
+    "adam": {**_ADAM, "weight_decay": 0.0},
+    "lamb": {**_ADAM, "weight_decay": 0.01},
+    "adafactor": {"decay": 0.8, "step_offset": 0, "epsilon": 1e-30, "weight_decay": 0.0},
+    "sgd": {"momentum": 0.0, "weight_decay": 0.0},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    name: Literal["adamw", "adam", "lamb", "adafactor", "sgd"] = "adamw"
+    lr: float = 1e-4
+    schedule: Literal["linear", "polynomial", "cosine", "inverse-sqrt", "constant"] = "linear"
+    warmup: float = 0.01
+    """Steps, or if below 1 a fraction of the run."""
+    end_lr: float = 0.0
+    power: float = 2.0
+    clip: float | None = 1.0
+    # Each optimizer has its own defaults for those of these that it takes.
+    weight_decay: float | None = None
+    beta1: float | None = None
+    beta2: float | None = None
+    epsilon: float | None = None
+    momentum: float | None = None
+    decay: float | None = None
+    step_offset: int | None = None
+
+    def __post_init__(self) -> None:
+        def check(names: str, valid: Any, rule: str) -> None:
+            for name in names.split():
+                value = getattr(self, name)
+                require(value is None or valid(value), f"optimizer.{name} is {value}. It must be {rule}.")
+
+        check("lr end_lr weight_decay", lambda x: x >= 0, "0 or more")
+        check("power epsilon decay", lambda x: x > 0, "above 0")
+        check("clip", lambda x: x > 0, "above 0, or none for no clipping")
+        check("beta1 beta2 momentum", lambda x: 0 <= x < 1, "at least 0, and below 1")
+        check("warmup", lambda x: 0 <= x < 1 or (x > 0 and x % 1 == 0), "whole steps, or a fraction below 1")
+        check("end_lr", lambda x: x <= self.lr, f"at most the peak rate, {self.lr}")
+        others = {name for defaults in _DEFAULTS.values() for name in defaults} - set(_DEFAULTS[self.name])
+        check(" ".join(sorted(others)), lambda _: False, f"none, as {self.name} has no such setting")
+
+    def with_defaults(self) -> Self:
+        return replace(self, **{k: v for k, v in _DEFAULTS[self.name].items() if getattr(self, k) is None})
+
+
+def make_schedule(config: OptimizerConfig, *, steps: int) -> optax.Schedule:
+    """The rate after a number of steps. Warm-up ends on the peak, and the decay on `end_lr` after `steps`."""
+    warmup = round(config.warmup * steps if config.warmup < 1 else config.warmup)
+
+    def rate(done: jax.Array) -> jax.Array:
+        progress = jnp.clip((done - warmup) / max(steps - warmup, 1), 0, 1)
+        match config.schedule:
+            case "linear":
+                left = 1 - progress
+            case "polynomial":
+                left = (1 - progress) ** config.power
+            case "cosine":
+                left = (1 + jnp.cos(jnp.pi * progress)) / 2
+            case "constant":
+                left = jnp.ones_like(progress)
+            case "inverse-sqrt":
+                left = jnp.sqrt(max(warmup, 1) / (done + 1))
+        after = config.end_lr + (config.lr - config.end_lr) * left
+        if config.schedule == "inverse-sqrt":  # It has no end, so the end rate is a floor.
+            after = jnp.maximum(config.lr * left, config.end_lr)
+        return jnp.where(done < warmup, config.lr * (done + 1) / max(warmup, 1), after)
+
+    return rate
+
+
+def make_optimizer(config: OptimizerConfig, *, steps: int) -> optax.GradientTransformationExtraArgs:
+    """For a model whose weights are all Params. Clipping is left to the step, which has the norm at hand."""
+    settings: Any = config.with_defaults()
+    # Norms and biases are the vectors.
+    decay = optax.stateless(
+        lambda updates, weights: map_params(
+            lambda u, w: (
+                replace(u, value=u.value + settings.weight_decay * w.value) if len(w.sides) > 1 else u
+            ),
+            updates,
+            weights,
+        )
+    )
+    if config.name == "sgd":
+        parts = [decay, optax.trace(settings.momentum) if settings.momentum else optax.identity()]
+    elif config.name == "adafactor":
+        scale = scale_by_adafactor(
+            decay=settings.decay, step_offset=settings.step_offset, epsilon=settings.epsilon
+        )
+        parts = [scale, decay]
+    else:
+        adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+        parts = {
+            "adamw": [adam, decay],
+            "adam": [decay, adam],
+            "lamb": [adam, decay, scale_by_trust_ratio()],
+        }[config.name]
+    return optax.chain(*parts, _descend(make_schedule(config, steps=steps)))
+
+
+class RateState(NamedTuple):
+    learning_rate: jax.Array
+
+
+def _descend(schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+    def update(updates: Any, state: RateState, weights: Any, *, step: jax.Array) -> tuple[Any, RateState]:
+        rate = jnp.asarray(schedule(step), jnp.float32)
+        return optax.tree.scale(-rate, updates), RateState(rate)
+
+    return optax.GradientTransformationExtraArgs(lambda _: RateState(jnp.zeros((), jnp.float32)), update)
