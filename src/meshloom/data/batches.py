@@ -60,7 +60,7 @@ class Batches:
         self.order = Order(len(examples), seed)
         sample = range(min(len(self), int(np.clip(2**17 // size, 16, 256))))
         rows = [self.plan(step)[1].rows for step in sample]
-        self.shapes = choose_shapes(rows, shards=shards, passes=passes, steps=len(self))
+        self.shapes = choose_shapes(rows, batch=size, shards=shards, passes=passes, steps=len(self))
 
     def __len__(self) -> int:
         return -(-self.total // self.size)

@@ -54,10 +54,13 @@ class Shape(NamedTuple):
     rows: int
 
 
-def choose_shapes(sampled_rows: Sequence[int], *, shards: int, passes: int, steps: int) -> tuple[Shape, ...]:
-    """The shapes, smallest first, that waste least on `steps` steps that need rows as in the sample."""
-    needs = -(-np.asarray(sampled_rows) // (shards * passes))
-    *smaller, largest = np.unique(np.quantile(needs, np.linspace(0, 1, 17), method="higher")).tolist()
+def choose_shapes(sample: Sequence[int], *, batch: int, shards: int, passes: int, steps: int) -> tuple[Shape, ...]:
+    """The shapes, smallest first, that waste least on a run whose first steps need `sample` rows."""
+    most = max(sample)
+    if steps > len(sample):  # Leave room for the worst step to expect, as if the counts were normal.
+        most = max(most, min(round(np.mean(sample) + np.std(sample) * np.sqrt(2 * np.log(steps))), batch))
+    needs, largest = -(-np.asarray(sample) // (shards * passes)), -(-most // (shards * passes))
+    smaller = sorted(set(np.quantile(needs, np.linspace(0, 1, 17), method="higher").tolist()) - {largest})
 
     def cost(choice: tuple[int, ...]) -> float:
         used = np.asarray(choice)[np.searchsorted(choice, needs)]

@@ -1,12 +1,13 @@
 """Scoring a model on every example of some batches, once each."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from meshloom.data.batches import Batches
+from meshloom.data.batches import Batches, Microbatches
 from meshloom.nn.context import Context
 from meshloom.training.feed import prefetched
 from meshloom.training.metrics import LossFunction, measure, report
@@ -19,9 +20,9 @@ class Evaluator:
             functools.partial(measure, loss, ctx=ctx), out_shardings=ctx.layout.replicated
         )
 
-    def __call__(self, model: Any, batches: Batches) -> dict[str, Any]:
+    def __call__(self, model: Any, batches: Batches | Sequence[Microbatches]) -> dict[str, Any]:
         total = None
-        for microbatches in prefetched(lambda step: self._feed(batches, step), range(len(batches))):
+        for microbatches in prefetched(lambda step: self._feed(batches[step]), range(len(batches))):
             for microbatch in microbatches:
                 # Added up in 64 bits, which a long evaluation needs to count exactly.
                 sums = jax.tree.map(_widen, jax.device_get(self._measure(model, microbatch)))
@@ -29,8 +30,8 @@ class Evaluator:
         assert total is not None
         return report(total)
 
-    def _feed(self, batches: Batches, step: int) -> list[Any]:
-        arrays = batches[step].arrays
+    def _feed(self, batch: Microbatches) -> list[Any]:
+        arrays = batch.arrays
         passes = zip(*arrays.values(), strict=True)
         return [self._layout.place_batch(dict(zip(arrays, rows, strict=True)), axis=0) for rows in passes]
 
