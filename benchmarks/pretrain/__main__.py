@@ -6,6 +6,7 @@ make benchmark
 import contextlib
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -107,7 +108,9 @@ def race(settings: Settings, folder: Path) -> dict[str, list[float]]:
     with contextlib.ExitStack() as stack:
         contestants, losses = [], {}
         for name, (python, script, *options) in commands.items():
-            contestants.append(contestant := Contestant(name, [python, HERE / script, folder, *options], folder))
+            contestants.append(
+                contestant := Contestant(name, [python, HERE / script, folder, *options], folder)
+            )
             stack.callback(contestant.process.kill)
             losses[name] = contestant.hear("loss")
             print(f"{name}: first loss {losses[name]:.6f}, with dropout off", file=sys.stderr)
@@ -125,6 +128,7 @@ def race(settings: Settings, folder: Path) -> dict[str, list[float]]:
 
 
 def main(settings: Settings) -> None:
+    os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # As the meshloom command sets it, for everyone.
     with tempfile.TemporaryDirectory() as folder:
         lay_out_work(settings, Path(folder))
         seconds = race(settings, Path(folder))

@@ -15,7 +15,11 @@ def examples(step: int) -> Iterator[Example]:
     saved = dict(np.load(FOLDER / f"examples-{step}.npz"))
     for row, length in enumerate(saved["lengths"]):
         labels = np.where(saved["predicted"][row], saved["originals"][row], -100)
-        per_token = {"input_ids": saved["inputs"][row], "token_type_ids": saved["second"][row], "labels": labels}
+        per_token = {
+            "input_ids": saved["inputs"][row],
+            "token_type_ids": saved["second"][row],
+            "labels": labels,
+        }
         yield {
             **{name: torch.tensor(values[:length]).long() for name, values in per_token.items()},
             "attention_mask": torch.ones(length).long(),

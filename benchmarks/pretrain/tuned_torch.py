@@ -13,7 +13,9 @@ from torch.nn import functional
 PACKED, COMPILED = "packed" in sys.argv[2:], "compiled" in sys.argv[2:]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-model = transformers.BertForPreTraining.from_pretrained(FOLDER / "model", attn_implementation="sdpa").to(DEVICE)
+model = transformers.BertForPreTraining.from_pretrained(FOLDER / "model", attn_implementation="sdpa").to(
+    DEVICE
+)
 
 
 def load(step: int) -> dict[str, torch.Tensor]:
@@ -30,12 +32,16 @@ def load(step: int) -> dict[str, torch.Tensor]:
 
 def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
     bert, segments = model.bert, batch["segments"]
-    x = bert.embeddings(input_ids=batch["tokens"], token_type_ids=batch["types"], position_ids=batch["positions"])
+    x = bert.embeddings(
+        input_ids=batch["tokens"], token_type_ids=batch["types"], position_ids=batch["positions"]
+    )
     visible = segments[:, None, :, None] == segments[:, None, None, :]
     hidden = bert.encoder(x, attention_mask=visible).last_hidden_state.flatten(0, 1)
     words = model.cls.predictions(hidden[batch["predict_at"]])
     pairs = model.cls.seq_relationship(torch.tanh(bert.pooler.dense(hidden[batch["starts_at"]])))
-    return functional.cross_entropy(words, batch["targets"]) + functional.cross_entropy(pairs, batch["random_next"])
+    return functional.cross_entropy(words, batch["targets"]) + functional.cross_entropy(
+        pairs, batch["random_next"]
+    )
 
 
 batches = [load(step) for step in range(PLAN["steps"])]

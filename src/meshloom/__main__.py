@@ -1,3 +1,3 @@
-from meshloom.cli import main
+from meshloom.cli.main import main
 
 raise SystemExit(main())

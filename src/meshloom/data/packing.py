@@ -9,8 +9,8 @@ import numpy as np
 
 from meshloom.data.hashing import Ints
 
-MAX_SHAPES = 3
-_COMPILE_COST = 20  # In steps: a further shape has to save this much work over the run.
+MAX_SHAPES = 5
+_COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ class Shape(NamedTuple):
     rows: int
 
 
-def choose_shapes(sample: Sequence[int], *, batch: int, shards: int, passes: int, steps: int) -> tuple[Shape, ...]:
+def choose_shapes(
+    sample: Sequence[int], *, batch: int, shards: int, passes: int, steps: int
+) -> tuple[Shape, ...]:
     """The shapes, smallest first, that waste least on a run whose first steps need `sample` rows."""
     most = max(sample)
     if steps > len(sample):  # Leave room for the worst step to expect, as if the counts were normal.

@@ -1,7 +1,7 @@
 """BERT (Devlin et al., 2019), with its two pretraining heads."""
 
-from dataclasses import dataclass
-from typing import Annotated, Self
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from meshloom.nn.attention import Attention, Segments
 from meshloom.nn.block import Block, Stack
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
-from meshloom.nn.embedding import look_up, vocab_logits
+from meshloom.nn.embedding import look_up, sinusoids, vocab_logits
 from meshloom.nn.linear import Linear
 from meshloom.nn.mlp import ACTIVATIONS, Activation, Mlp
 from meshloom.nn.module import Init, full, module, static
@@ -35,6 +35,8 @@ class BertConfig:
     attention_dropout: float = 0.0
     norm_epsilon: float = 1e-12
     init_std: float = 0.02
+    position_init: Literal["normal", "sinusoids"] = "normal"
+    """Where the learnt positions start. Sinusoids tell a small model from step 1 which tokens are near."""
 
     def __post_init__(self) -> None:
         for name in (
@@ -93,9 +95,12 @@ class Bert:
                 dropout=config.dropout,
             )
 
+        positions = (init / "positions").normal(positions=config.positions, embed=embed)
+        if config.position_init == "sinusoids":
+            positions = replace(positions, value=2 * init.std * sinusoids(config.positions, embed))
         return cls(
             words=(init / "words").normal(vocab=config.vocab, embed=embed),
-            positions=(init / "positions").normal(positions=config.positions, embed=embed),
+            positions=positions,
             types=(init / "types").normal(types=config.types, embed=embed),
             norm=norm,
             stack=Stack.init(init / "stack", make_block, layers=config.layers),

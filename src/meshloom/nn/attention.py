@@ -1,5 +1,6 @@
 """Multi-head self-attention that keeps the examples in a packed row apart."""
 
+import functools
 from typing import Self
 
 import jax
@@ -59,10 +60,11 @@ def attend(
     rate: float,
     ctx: Context,
 ) -> Float[Array, "batch seq heads head"]:
-    """Long rows go a block of queries at a time, so that nothing of size length squared is stored."""
+    """Nothing of size length squared is kept: queries go in blocks, whose weights the backward pass redoes."""
     _, length, heads, head = q.shape
     bits = ctx.noise.bits if ctx.noise is not None and rate > 0 else None
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def for_queries(q: jax.Array, ids: jax.Array, bits: jax.Array | None) -> jax.Array:
         scores = jnp.einsum("bqhd,bkhd->bhqk", q * head**-0.5, k, preferred_element_type=jnp.float32)
         # Padding attends to padding, so every query has a key and no softmax is empty.
@@ -83,6 +85,5 @@ def attend(
         x = jnp.pad(x, [(0, blocks * size - length if axis == 1 else 0) for axis in range(x.ndim)])
         return x.reshape(len(x), blocks, size, *x.shape[2:]).swapaxes(0, 1)
 
-    one_block = jax.checkpoint(lambda block: for_queries(*block), prevent_cse=False)
-    mixed = jax.lax.map(one_block, jax.tree.map(split, (q, segments.ids, bits)))
+    mixed = jax.lax.map(lambda block: for_queries(*block), jax.tree.map(split, (q, segments.ids, bits)))
     return mixed.swapaxes(0, 1).reshape(len(q), blocks * size, heads, head)[:, :length]

@@ -1,6 +1,8 @@
 """A linear map between named dimensions."""
 
+import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Self
 
 import jax
@@ -21,11 +23,42 @@ class Linear:
         return cls(weight=init.normal(**inputs, **outputs), bias=full(0, **outputs))
 
     def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
-        inputs, outputs = len(self.weight.dims) - len(self.bias.dims), len(self.bias.dims)
-
-        def multiply(x: jax.Array, weight: Param) -> jax.Array:
-            return jnp.tensordot(x, ctx.weight(weight), inputs)
-
-        # The backward pass gathers the weight again. Kept instead, all layers would lie whole on each device.
-        y = jax.checkpoint(multiply, prevent_cse=False)(x, self.weight)
+        outputs = len(self.bias.dims)
+        y = _multiply(
+            replace(ctx, step_bits=None, noise=None), len(self.weight.dims) - outputs, x, self.weight
+        )
         return y + jnp.expand_dims(ctx.weight(self.bias), range(y.ndim - outputs))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _multiply(ctx: Context, inputs: int, x: jax.Array, weight: Param) -> jax.Array:
+    """Contracts the last `inputs` dimensions of `x`. The backward pass is written out for two reasons.
+
+    It gathers the weight again, where JAX would keep it and so leave every layer whole on each device. And it
+    puts the narrower operand first in the weight's gradient: on the CPU, XLA transposes that one and uses its
+    fast kernel, where JAX's own order gets a kernel of half the speed.
+    """
+    return jnp.tensordot(x, ctx.weight(weight), inputs)
+
+
+def _forward(
+    ctx: Context, inputs: int, x: jax.Array, weight: Param
+) -> tuple[jax.Array, tuple[jax.Array, Param]]:
+    return jnp.tensordot(x, ctx.weight(weight), inputs), (x, weight)
+
+
+def _backward(
+    ctx: Context, inputs: int, kept: tuple[jax.Array, Param], dy: jax.Array
+) -> tuple[jax.Array, Param]:
+    x, weight = kept
+    rows, outputs = list(range(x.ndim - inputs)), list(range(inputs - len(weight.dims), 0))
+    dx = jnp.tensordot(dy, ctx.weight(weight), (outputs, outputs))
+    contract = functools.partial(jnp.tensordot, axes=(rows, rows), preferred_element_type=weight.value.dtype)
+    if x.size <= dy.size:
+        dw = contract(x, dy)
+    else:  # The barrier keeps XLA from folding the result's transposition back into the product.
+        dw = jnp.moveaxis(jax.lax.optimization_barrier(contract(dy, x)), range(len(outputs)), outputs)
+    return dx.astype(x.dtype), replace(weight, value=dw)
+
+
+_multiply.defvjp(_forward, _backward)

@@ -44,4 +44,6 @@ class Mlp:
 
     def __call__(self, x: Float[Array, "batch seq embed"], ctx: Context) -> Float[Array, "batch seq embed"]:
         hidden = ctx.constrain(self.up(x, ctx), "batch seq mlp")
-        return self.down(ACTIVATIONS[self.activation](hidden), ctx)
+        # The activation is cheaper to work out again than its three wide intermediates are to keep.
+        finish = jax.checkpoint(lambda down, x: down(ACTIVATIONS[self.activation](x), ctx), prevent_cse=False)
+        return finish(self.down, hidden)

@@ -11,7 +11,7 @@ from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module
-from meshloom.training.metrics import LossFunction, Metrics, loss_terms, measure
+from meshloom.training.metrics import LossFunction, Metrics, loss_terms, measure, precision_of
 from meshloom.training.state import State
 
 
@@ -69,7 +69,8 @@ def gradient(model: Any, batch: Any, *, loss: LossFunction, ctx: Context) -> tup
             ]
             return jnp.stack(shares).sum(), metrics
 
-        grads, metrics = jax.grad(share_of_loss, has_aux=True)(model)
+        with precision_of(ctx):
+            grads, metrics = jax.grad(share_of_loss, has_aux=True)(model)
         return layout.constrain_stored(grads), metrics
 
     def accumulate(layout: Layout, batch: Any) -> tuple[Any, Metrics]:
