@@ -46,4 +46,5 @@ def describe_scores(row: Mapping[str, Any]) -> str:
 
 def _describe_step(row: Mapping[str, Any], *, steps: int, seconds_left: float | None) -> str:
     left = "" if seconds_left is None else f"  {datetime.timedelta(seconds=round(seconds_left))} left"
-    return f"step {row['step']:,}/{steps:,}  loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s{left}"
+    speed = f"{row['tokens_per_second']:,.0f} tokens/s"
+    return f"step {row['step']:,}/{steps:,}  loss {row['loss']:.3f}  {speed}{left}"

@@ -17,8 +17,8 @@ def script() -> int:
 def _ask_for_huge_pages() -> None:
     """Start again with glibc's huge pages on, where the kernel gives them only on request.
 
-    On the CPU, XLA allocates a step's scratch memory anew each time, and faulting it in 4 kB at a time takes a
-    fifth of the step. glibc reads this setting only when a process starts.
+    On the CPU, XLA allocates a step's scratch memory anew each time, and faulting it in 4 kB at a time takes
+    a fifth of the step. glibc reads this setting only when a process starts.
     """
     with contextlib.suppress(OSError):
         mode = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()

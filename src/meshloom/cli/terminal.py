@@ -1,4 +1,4 @@
-"""What commands share in writing to a terminal. Results go to standard output, and the rest to standard error."""
+"""What the commands share. Results go to standard output, and all else to standard error."""
 
 import logging
 import re

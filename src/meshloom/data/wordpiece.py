@@ -1,4 +1,4 @@
-"""BERT's WordPiece tokenizer: built from a vocabulary, or trained so that the same text gives the same one."""
+"""BERT's WordPiece tokenizer: from a vocabulary, or trained so that the same text gives the same one."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

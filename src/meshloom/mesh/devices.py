@@ -13,7 +13,7 @@ MAX_VIRTUAL = 256  # Each is a few threads.
 
 def find_devices(wanted: int | None) -> Sequence[Any]:
     """All the accelerators, whatever is wanted. Without any, `wanted` virtual devices if JAX still allows."""
-    if wanted is not None and jax.config.jax_num_cpu_devices < wanted <= MAX_VIRTUAL:
+    if wanted is not None and jax.config.values["jax_num_cpu_devices"] < wanted <= MAX_VIRTUAL:
         with contextlib.suppress(RuntimeError):  # Too late if JAX has already used a device.
             jax.config.update("jax_num_cpu_devices", wanted)
     devices = jax.devices()

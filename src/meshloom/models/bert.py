@@ -9,11 +9,12 @@ from jaxtyping import Array, Float, Integer
 
 from meshloom.errors import require
 from meshloom.mesh.param import Param
+from meshloom.models.neighbours import looking_sideways, sinusoids
 from meshloom.nn.attention import Attention, Segments
 from meshloom.nn.block import Block, Stack
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
-from meshloom.nn.embedding import look_up, sinusoids, vocab_logits
+from meshloom.nn.embedding import look_up, vocab_logits
 from meshloom.nn.linear import Linear
 from meshloom.nn.mlp import ACTIVATIONS, Activation, Mlp
 from meshloom.nn.module import Init, full, module, static
@@ -35,8 +36,7 @@ class BertConfig:
     attention_dropout: float = 0.0
     norm_epsilon: float = 1e-12
     init_std: float = 0.02
-    position_init: Literal["normal", "sinusoids"] = "normal"
-    """Where the learnt positions start. Sinusoids tell a small model from step 1 which tokens are near."""
+    init: Literal["random", "neighbours"] = "random"
 
     def __post_init__(self) -> None:
         for name in (
@@ -96,14 +96,18 @@ class Bert:
             )
 
         positions = (init / "positions").normal(positions=config.positions, embed=embed)
-        if config.position_init == "sinusoids":
-            positions = replace(positions, value=2 * init.std * sinusoids(config.positions, embed))
+        stack = Stack.init(init / "stack", make_block, layers=config.layers)
+        if config.init == "neighbours":
+            positions = sinusoids(positions, amplitude=2 * init.std)
+            stack = Stack(
+                replace(stack.blocks, attention=looking_sideways(stack.blocks.attention, positions))
+            )
         return cls(
             words=(init / "words").normal(vocab=config.vocab, embed=embed),
             positions=positions,
             types=(init / "types").normal(types=config.types, embed=embed),
             norm=norm,
-            stack=Stack.init(init / "stack", make_block, layers=config.layers),
+            stack=stack,
             dropout=config.dropout,
         )
 

@@ -60,7 +60,7 @@ def attend(
     rate: float,
     ctx: Context,
 ) -> Float[Array, "batch seq heads head"]:
-    """Nothing of size length squared is kept: queries go in blocks, whose weights the backward pass redoes."""
+    """Nothing of size length squared is kept: queries go in blocks, which the backward pass redoes."""
     _, length, heads, head = q.shape
     bits = ctx.noise.bits if ctx.noise is not None and rate > 0 else None
 

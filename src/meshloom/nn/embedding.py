@@ -13,13 +13,6 @@ def look_up(table: Param, ids: Integer[Array, "batch seq"], ctx: Context) -> Flo
     return ctx.constrain(ctx.weight(table, jnp.float32)[ids], "batch seq embed")
 
 
-def sinusoids(positions: int, embed: int) -> Float[Array, "positions embed"]:
-    """Sines and cosines of each position, at wavelengths from a few tokens to several times the longest."""
-    position, feature = jnp.indices((positions, embed))
-    angle = position * float(positions) ** (-(feature // 2 * 2) / embed)
-    return jnp.where(feature % 2 == 0, jnp.sin(angle), jnp.cos(angle))
-
-
 def vocab_logits(
     x: Float[Array, "batch seq embed"], table: Param, bias: Param, ctx: Context
 ) -> Float[Array, "batch seq vocab"]:

@@ -1,4 +1,4 @@
-"""What a layer is made of: a frozen dataclass that is a pytree, and weights whose values follow their paths."""
+"""What a layer is made of: a frozen dataclass that is a pytree, and weights drawn by their paths."""
 
 import zlib
 from dataclasses import dataclass, field, replace

@@ -67,7 +67,7 @@ def read_config(path: Path) -> dict[str, Any]:
     for key, supported in {**_FIXED, "embedding_size": config.get("hidden_size")}.items():
         require(
             config.get(key, supported) == supported,
-            f"{path}: {key} is {config.get(key)!r}, and only {supported!r} is supported. Change or remove it.",
+            f"{path}: {key} is {config.get(key)!r}, and only {supported!r} is supported. Remove it.",
         )
     missing = [
         CONFIG_KEYS[name] for name in ("layers", "embed", "heads", "mlp") if CONFIG_KEYS[name] not in config

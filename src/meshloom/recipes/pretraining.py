@@ -47,9 +47,10 @@ def bert_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -
 def _for_a_laptop(config: RunConfig) -> RunConfig:
     return replace(
         config,
+        model=replace(config.model, init="neighbours", init_std=0.04),
         data=replace(config.data, vocab_size=8192),
-        optimizer=OptimizerConfig(lr=2e-3, warmup=0.05),
-        train=TrainConfig(steps=4000, batch=32),
+        optimizer=OptimizerConfig(lr=1.5e-3, warmup=0.05),
+        train=TrainConfig(steps=3000, batch=32),
         eval=EvalConfig(every=500),
     )
 

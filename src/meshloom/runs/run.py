@@ -54,7 +54,7 @@ class Run:
             f"{self.out} is already there, and is not an empty folder. Choose another --out.",
         )
         self.job = job = Job(config)
-        if jax.config.jax_compilation_cache_dir is None:
+        if jax.config.values["jax_compilation_cache_dir"] is None:
             jax.config.update("jax_compilation_cache_dir", str(job.cache / "compiled"))
         write_whole(self.out / "config.json", strict_json(job.description(), indent=2) + "\n")
         self.logs = Logs(self.out)

@@ -63,14 +63,14 @@ class Trainer:
         require(clip is None or clip > 0, f"The clipping norm is {clip}. It must be above 0, or None.")
         self.layout, self.microbatches, self.steps_per_dispatch = ctx.layout, microbatches, steps_per_dispatch
         self._step = functools.partial(take_step, loss=loss, ctx=ctx, clip=clip)
-        self._options = {"xla_gpu_deterministic_ops": True} if deterministic else None
+        self._options: dict[str, str | bool] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
         self.programs: dict[Any, jax.stages.Compiled] = {}
 
     def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:
         """Go on from `state.step` until that many steps are done."""
         groups = _dispatches(int(state.step), until, self.steps_per_dispatch)
         for group, feed in prefetched(lambda group: (group, self.feed([batches[i] for i in group])), groups):
-            program = self._dispatch if jax.config.jax_disable_jit else self.compile(state, feed)
+            program = self._dispatch if jax.config.values["jax_disable_jit"] else self.compile(state, feed)
             state, outcomes = program(state, feed)
             for offset, index in enumerate(group):
                 outcome = functools.partial(_fetch, outcomes, offset)

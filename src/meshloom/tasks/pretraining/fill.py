@@ -35,7 +35,7 @@ def fill_masks(
     guesses = np.asarray(best(model, tokens, segments))
     return [
         [
-            [tokenizer.backend.id_to_token(id_) for id_ in guesses[row, at]]
+            [tokenizer.backend.id_to_token(id_) or "?" for id_ in guesses[row, at]]
             for at in np.flatnonzero(np.equal(ids, mask))
         ]
         for row, ids in enumerate(encoded)

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PEERS := benchmarks/.peers
+INSTALL := -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
+
+.PHONY: demo test test-without-torch lint benchmark
+
+demo: $(VENV)/installed
+	$(BIN)/meshloom demo
+
+test: $(VENV)/installed-torch test-without-torch
+
+# Skips the comparisons with `transformers` unless PyTorch is there.
+test-without-torch: $(VENV)/installed-dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/installed $(PEERS)/installed
+	$(BIN)/python benchmarks/pretrain $(ARGS)
+
+$(VENV)/installed: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt
+	$(BIN)/python $(INSTALL) --requirement requirements/dev.txt
+	touch $@
+
+$(VENV)/installed-torch: $(VENV)/installed
+	$(BIN)/python $(INSTALL) torch
+	touch $@
+
+$(PEERS)/installed: requirements/pins.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python $(INSTALL) torch transformers accelerate
+	touch $@

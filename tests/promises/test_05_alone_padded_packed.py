@@ -1,0 +1,55 @@
+"""Promise 5: an example gives the same result alone, padded or packed."""
+
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import PAD, small_job
+
+from meshloom.data.packing import one_per_row
+from meshloom.tasks.pretraining.task import encode
+
+
+@functools.cache
+def encoder(corpus, length, training):
+    job = small_job(corpus, {"data.length": length, "model.positions": length})
+    ctx = replace(job.ctx, step_bits=jnp.uint32(7) if training else None)
+    return job, functools.partial(jax.jit(functools.partial(encode, ctx=ctx)), job.initial_state().model)
+
+
+@pytest.mark.parametrize(
+    ("length", "training"), [(32, False), (32, True), (131, True)], ids=["eval", "dropout", "in query blocks"]
+)
+def test_an_example_is_encoded_the_same_alone_padded_and_packed(corpus, length, training):
+    job, hidden = encoder(corpus, length, training)
+    examples, (picks, packing) = job.batches.examples, job.batches.plan(0)
+    sizes = examples.sizes(picks.index)
+    packed = hidden(examples.lay_out(picks, packing, packing.rows))
+    rows = examples.lay_out(picks, one_per_row(sizes), len(picks))
+    padded = hidden(rows)
+    for example, (row, start) in enumerate(zip(packing.row, packing.offsets[:, 0], strict=True)):
+        size = sizes[example, 0]
+        np.testing.assert_allclose(packed[row, start : start + size], padded[example, :size], atol=1e-5)
+
+    example = packing.offsets[:, 0].argmax()
+    assert packing.offsets[example, 0] > 0, "nothing was packed"
+    alone = hidden({name: x[example : example + 1, : sizes[example, 0]] for name, x in rows.items()})
+    np.testing.assert_allclose(alone[0], padded[example, : sizes[example, 0]], atol=1e-5)
+
+
+def test_masks_come_from_lengths_and_not_from_the_pad_id(corpus):
+    job, hidden = encoder(corpus, 32, False)
+    rows = {name: x[0] for name, x in job.batches[0].arrays.items()}
+    real = rows["segments"] > 0
+    assert not real.all()
+    with_junk = rows | {"tokens": np.where(real, rows["tokens"], 77)}
+    np.testing.assert_array_equal(hidden(with_junk)[real], hidden(rows)[real])
+
+    # Were a [PAD] inside an example hidden, moving it could not reach the example's first token.
+    rows["tokens"][0, 2] = PAD
+    moved = rows | {"positions": rows["positions"].copy()}
+    moved["positions"][0, 2] = 20
+    assert np.abs(hidden(moved)[0, 0] - hidden(rows)[0, 0]).max() > 1e-3

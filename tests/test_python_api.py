@@ -1,0 +1,59 @@
+"""A user's own model, loss and loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import meshloom as ml
+
+RANDOM = np.random.default_rng(0)
+BATCHES = [
+    {"x": RANDOM.normal(size=(8, 4)).astype("f4"), "weight": (np.arange(8) < rows).astype("f4")}
+    for rows in (8, 3, 0, 5)
+]
+
+
+def make_model(key):
+    return {"matrix": ml.Param(jax.random.normal(key, (4, 6)), ("embed", "mlp")), "gain": jnp.ones(())}
+
+
+def loss(model, batch, ctx):
+    errors = jnp.square(model["gain"] * batch["x"] @ model["matrix"].value - 1).sum(axis=1)
+    return ml.Loss((errors * batch["weight"]).sum(), batch["weight"].sum())
+
+
+def test_the_loop_is_clipped_gradient_descent_as_numpy_does_it():
+    state = ml.init(make_model, optax.sgd(0.1), ml.Layout("data=2,fsdp=2,tensor=2"))
+    matrix, gain = np.array(state.model["matrix"].value), 1.0
+    assert state.model["matrix"].value.addressable_shards[0].data.shape == (2, 3)
+    for step, batch in zip(
+        ml.train(state, loss, BATCHES, steps=4, microbatches=2, clip=2), BATCHES, strict=True
+    ):
+        x = batch["x"][batch["weight"] > 0]
+        error, rows = gain * x @ matrix - 1, max(len(x), 1)
+        of_matrix, of_gain = 2 * gain * x.T @ error / rows, 2 * (error * (x @ matrix)).sum() / rows
+        norm = np.sqrt(np.square(of_matrix).sum() + of_gain**2)
+        scale = 0.1 * 2 / max(norm, 2)
+        matrix, gain = matrix - scale * of_matrix, gain - scale * of_gain
+        assert step.metrics["loss"] == pytest.approx(np.square(error).sum() / rows, rel=1e-5)
+        assert step.metrics["grad_norm"] == pytest.approx(norm, rel=1e-5)
+        np.testing.assert_allclose(step.state.model["matrix"].value, matrix, atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", [optax.adamw(0.1), optax.adafactor(0.1, min_dim_size_to_factor=2)])
+def test_stock_optax_optimizers_work_on_a_mesh(optimizer):
+    state = ml.init(make_model, optimizer, ml.Layout("fsdp=2,tensor=2"))
+    losses = [step.metrics["loss"] for step in ml.train(state, loss, BATCHES[:1] * 10, steps=10)]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_rows_that_the_mesh_does_not_divide_are_explained():
+    state = ml.init(make_model, optax.sgd(0.1), ml.Layout("data=3"))
+    with pytest.raises(ml.InputError, match=r"8 rows.*multiple of 3"):
+        next(ml.train(state, loss, BATCHES, steps=1))
+
+
+def test_every_public_name_is_there():
+    assert all(callable(getattr(ml, name)) for name in set(ml.__all__) - {"recipes"})

@@ -1,0 +1,11 @@
+"""Checks the shapes in annotations while the tests run."""
+
+from typing import Self
+
+from beartype import BeartypeConf, beartype
+
+
+def check(function):
+    if function.__annotations__.get("return") is Self:  # beartype can check it only on a whole class.
+        del function.__annotations__["return"]
+    return beartype(function, conf=BeartypeConf(is_pep484_tower=True))
