@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEERS := benchmarks/.peers
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test test-without-torch lint benchmark
+.PHONY: demo test test-without-torch test-system lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/meshloom demo
@@ -13,7 +13,11 @@ test: $(VENV)/installed-torch test-without-torch
 
 # Skips the comparisons with `transformers` unless PyTorch is there.
 test-without-torch: $(VENV)/installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not system"
+
+# The S3 tests need SeaweedFS's `weed` on the PATH, and the network test needs root. Without, they are skipped.
+test-system: $(VENV)/installed-dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m system
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -7,6 +7,11 @@ from hypothesis import HealthCheck, settings
 from jaxtyping import install_import_hook
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+# The tests' programs are tiny and run a few times, so nearly all their time would go into optimising them.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+# Nothing may look for credentials or a cluster beyond what a test sets up.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile(
@@ -33,7 +38,10 @@ def shared():
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"  # Workers share it.
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     os.environ["MESHLOOM_CACHE"] = str(folder)
     return folder
 
@@ -59,3 +67,16 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def unbroken(corpus, tmp_path_factory):
+    """A finished run on one device, with a checkpoint of each of its steps. Copy it before changing it."""
+    from helpers import THREE_EPOCHS, small_config
+
+    import meshloom as ml
+
+    settings = {"checkpoint.every": 1, "checkpoint.keep": 99, "out": tmp_path_factory.mktemp("unbroken")}
+    return ml.run(
+        small_config(corpus, THREE_EPOCHS | settings | {"eval.data": corpus.text, "eval.every": 2})
+    ).out

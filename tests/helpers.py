@@ -1,7 +1,12 @@
 """A ragged corpus and a very small BERT, on which a fault in weighting, packing or padding shows."""
 
 import json
+import os
+import socket
 import struct
+import subprocess
+import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +38,8 @@ SMALL = {
     "train.dtype": "float32",
     "execution.mesh": "data=1",
 }
+# Seven steps, of which the third and the fifth cross an epoch's end, and the last is short.
+THREE_EPOCHS = {"train.steps": None, "train.epochs": 3, "train.batch": 30, "optimizer.lr": 0.01}
 
 
 class Corpus(NamedTuple):
@@ -67,9 +74,59 @@ def small_job(corpus, settings=None):
 def small_flags(corpus, settings=None):
     """The command-line form of `small_config`."""
     words = ["bert-pretrain", "--size", "tiny", "--data", corpus.text, "--tokenizer", corpus.vocab]
-    return words + [
-        word for item in (SMALL | (settings or {})).items() for word in ("--set", "{}={}".format(*item))
-    ]
+    for key, value in (SMALL | (settings or {})).items():
+        words += ["--set", f"{key}={value}"]
+    return list(map(str, words))
+
+
+def spawn(*arguments, env=None, before=()):
+    """The command line, in a process of its own."""
+    command = [*before, sys.executable, "-m", "meshloom", *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=os.environ | (env or {}), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(process, *, timeout=240):
+    """A process's status and output."""
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def wait_until(condition, *processes, timeout=240):
+    give_up = time.monotonic() + timeout
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < give_up, "timed out"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def status_of(out):
+    return json.loads((out / "status.json").read_text())
+
+
+def saved_steps(out):
+    return sorted(int(record.parent.name) for record in (out / "checkpoints").glob("*/checkpoint.json"))
+
+
+def losses(out):
+    rows = read_rows(out / "metrics.jsonl")
+    assert column(rows, "step").tolist() == list(range(1, len(rows) + 1))
+    return column(rows, "loss")
+
+
+def exported(out):
+    return (out / "export/model.safetensors").read_bytes()
 
 
 def train(job):

@@ -35,6 +35,8 @@ def test_a_run_directory_tells_the_whole_run_and_repeats_it(corpus, cli, tmp_pat
     board = EventAccumulator(str(out / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(column(metrics, "loss"))
     assert [event.step for event in board.Scalars("again/loss")] == [0, 8, 16, 20]
+    assert 0 < metrics[-1]["mfu"] < 1
+    assert metrics[-1]["peak_memory_bytes"] > 1 << 20
     assert len(list((out / "tensorboard").rglob("*.xplane.pb"))) == 1
 
     config = json.loads((out / "config.json").read_text())
@@ -92,7 +94,11 @@ def test_tfrecords_train(corpus, tmp_path):
         ("--data TEXT --lr nan", "must be a number"),
         ("--data TEXT --tokenizer VOCAB --set model.vocab=100", "has 131 tokens"),
         ("--data TEXT --tokenizer ./vocab.txt", "no such file"),
-        ("--data TEXT --config records", "binary data"),
+        ("--data TEXT --config records", "records:1: byte 0"),
+        ("--data TEXT --checkpoint-every soon", "a time such as 90s"),
+        ("--data TEXT --set checkpoint.best=acuracy", "Did you mean 'accuracy'"),
+        ("--data TEXT --init .", "is not a run"),
+        ("--data http://example/text", "only local paths, s3:// and gs://"),
         ("--data TEXT --out empty", "Choose another --out"),
     ],
 )

@@ -5,23 +5,41 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from meshloom import recipes
-    from meshloom.errors import InputError, RunError
+    from meshloom.errors import InputError, RunError, Stopped
     from meshloom.mesh.layout import Layout
     from meshloom.mesh.param import Param
-    from meshloom.runs.run import run
+    from meshloom.runs.run import resume, run
+    from meshloom.runs.weights import export
     from meshloom.training.loop import train
     from meshloom.training.metrics import Loss, Mean
     from meshloom.training.state import init
 
-__all__ = ["InputError", "Layout", "Loss", "Mean", "Param", "RunError", "init", "recipes", "run", "train"]
+__all__ = [
+    "InputError",
+    "Layout",
+    "Loss",
+    "Mean",
+    "Param",
+    "RunError",
+    "Stopped",
+    "export",
+    "init",
+    "recipes",
+    "resume",
+    "run",
+    "train",
+]
 
 # Imported on first use, so that `meshloom --help` and `meshloom data` do not wait for JAX.
 _HOMES = {
     "InputError": "errors",
     "RunError": "errors",
+    "Stopped": "errors",
     "Layout": "mesh.layout",
     "Param": "mesh.param",
     "run": "runs.run",
+    "resume": "runs.run",
+    "export": "runs.weights",
     "train": "training.loop",
     "Loss": "training.metrics",
     "Mean": "training.metrics",

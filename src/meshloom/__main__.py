@@ -1,3 +1,3 @@
-from meshloom.cli.main import main
+from meshloom.cli.script import run_and_exit
 
-raise SystemExit(main())
+raise SystemExit(run_and_exit())

@@ -1,4 +1,4 @@
-"""The two ways in which a job ends badly, and the helpers that word them."""
+"""The ways in which a job ends early, and the helpers that word them."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A job that started could not finish."""
+
+
+class Stopped(RunError):
+    """A signal stopped the run, and it has saved a checkpoint to go on from."""
 
 
 def require(condition: object, message: str) -> None:

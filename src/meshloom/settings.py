@@ -75,8 +75,10 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
     for option in sorted(options, key=lambda option: option is not type(None)):  # "none" before any text.
         with contextlib.suppress(ValueError, OverflowError):
             return _as(option, value)
-    if typing.get_origin(hint) is Literal:
-        raise unknown(key, str(value), typing.get_args(hint))
+    if choices := [
+        c for option in options if typing.get_origin(option) is Literal for c in typing.get_args(option)
+    ]:
+        raise unknown(key, str(value), choices)
     raise InputError(
         f"{key} is {value!r}. It must be {' or '.join(_WORDS.get(o, 'a list') for o in options)}."
     )

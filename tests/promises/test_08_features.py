@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import CLS, MASK, SEP, VOCAB, bert_record, small_job
 
-from meshloom.data import prepare
+from meshloom.data import encode
 from meshloom.data.order import Order
 from meshloom.data.tfrecord import TfRecords
 
@@ -24,7 +24,7 @@ def parts(masked, row):
 
 @pytest.mark.parametrize("shard_size", [100, 1 << 20])
 def test_every_token_is_in_one_example(corpus, monkeypatch, tmp_path, shard_size):
-    monkeypatch.setattr(prepare, "SHARD_SIZE", shard_size)
+    monkeypatch.setattr(encode, "SHARD_SIZE", shard_size)
     job = small_job(corpus, {"task.next_sentence": False, "cache": tmp_path})
     assert (len(job.store.shards) > 20) == (shard_size == 100)
     masked = read_epoch(job)

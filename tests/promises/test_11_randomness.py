@@ -103,4 +103,10 @@ def test_the_order_the_masks_and_the_hash_are_those_of_format_1(corpus):
         "masks": digest(examples_in(small_job(corpus).batches[9])),
         "whole words": digest(examples_in(small_job(corpus, {"task.whole_word": True}).batches[9])),
         "dropout": digest(kept(seed=5, step=6) > 0),
-    } == {"GOLDEN": 1}
+    } == {
+        "small order": [8, 1, 6, 9, 5, 3, 0, 2, 4, 7, 8, 0],
+        "large order": [8668312385, 7279935062, 4941245741],
+        "masks": "f31d1f3c53ee4965",
+        "whole words": "dd4a41f3be6e10ac",
+        "dropout": "65aae63ee2c372e0",
+    }

@@ -1,6 +1,7 @@
 """`meshloom data preview`, `count` and `prepare`."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import Positional, arg
 
 from meshloom.cli.terminal import Json, Settings, printable
+from meshloom.cluster import share_of_work
 from meshloom.errors import require
 from meshloom.settings import override, parse_assignments
 
@@ -33,12 +35,13 @@ class _Command:
         return override(DataConfig(), settings | parse_assignments(self.set), prefix="data.")
 
     def sources(self) -> list["Source | Path"]:
+        from meshloom.data.locations import locate
         from meshloom.data.sources import find_sources
         from meshloom.data.store import is_store
 
         config, found = self.config(), list["Source | Path"]()
         for path in self.paths:
-            found += [Path(path)] if is_store(Path(path)) else find_sources([path], config)
+            found += [locate(path)] if is_store(locate(path)) else find_sources([path], config)
         return found
 
 
@@ -94,18 +97,36 @@ class Prepare(_Command):
     """Where to put the store. Without it, it goes in the cache, where `train` finds it."""
     cache: Annotated[str | None, arg(metavar="DIR")] = None
     """The default is ~/.cache/meshloom."""
+    task: Annotated[str | None, arg(metavar="K/N")] = None
+    """Do share K, from 0, of N. Under `launch`, srun, mpirun or a Slurm job array, that is worked out."""
 
     def __call__(self) -> None:
-        from meshloom.data.corpus import Corpus
+        from meshloom.data.corpus import Files
         from meshloom.data.files import cache_folder
+        from meshloom.data.locations import locate
+        from meshloom.data.store import Store, is_store
 
-        corpus = Corpus(self.paths, self.config(tokenizer=self.tokenizer), cache=cache_folder(self.cache))
+        config, (worker, workers) = self.config(tokenizer=self.tokenizer), self._share()
+        require(self.out or workers == 1, "Several tasks need a store to share. Name it with --out.")
         require(
-            len(corpus.parts) == 1 and corpus.sources, "One of these is a store already. Name only files."
+            not any(is_store(locate(path)) for path in self.paths),
+            "One of these is a store. Name only files.",
         )
-        store = corpus.store(corpus.tokenizer(), out=Path(self.out).expanduser() if self.out else None)
-        folder = str(store.folders[0])
-        if self.json:
-            print(json.dumps({"store": folder, "records": store.documents, "tokens": store.tokens}))
-        else:
-            print(printable(f"{store.documents:,} records and {store.tokens:,} tokens are in {folder}."))
+        files = Files(self.paths, config, cache=cache_folder(self.cache))
+        tokenizer = files.tokenizer()
+        folder = locate(self.out) if self.out else files.cached(tokenizer)
+        summary: dict[str, Any] = {"store": str(folder), "complete": False}
+        message = f"Task {worker} of {workers} is done. The last to finish completes {folder}."
+        if not self.out or files.prepare(tokenizer, folder, worker=worker, workers=workers):
+            store = Store(folder)
+            summary |= {"complete": True, "records": store.documents, "tokens": store.tokens}
+            message = f"{store.documents:,} records and {store.tokens:,} tokens are in {folder}."
+        print(json.dumps(summary) if self.json else printable(message))
+
+    def _share(self) -> tuple[int, int]:
+        if self.task is None:
+            return share_of_work()
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", self.task)
+        worker, workers = map(int, match.groups()) if match else (0, 0)
+        require(worker < workers, f"--task is {self.task!r}. Write it as K/N, with K from 0 to N-1.")
+        return worker, workers

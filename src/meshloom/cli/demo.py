@@ -5,7 +5,7 @@ from typing import Annotated
 
 from tyro.conf import arg
 
-from meshloom.cli.train import print_whereabouts, run_with_progress
+from meshloom.cli.train import whereabouts, with_progress
 
 _SENTENCES = (
     "If the key is not found, an [MASK] is raised.",
@@ -32,6 +32,7 @@ class Demo:
 
         from meshloom.data.files import cache_folder, write_whole
         from meshloom.recipes import bert_pretrain
+        from meshloom.runs.run import Run
         from meshloom.tasks.pretraining.fill import fill_masks
 
         text = cache_folder(None) / "demo" / "python-manual.txt"
@@ -51,8 +52,8 @@ class Demo:
             steps=self.steps,
             set=settings,
         )
-        result = run_with_progress(config.override({"out": self.out}))
+        result = with_progress(Run(config.override({"out": self.out})))
         guesses = fill_masks(result.state.model, result.tokenizer, _SENTENCES, result.state.layout)
         for sentence, [(best, *others)] in zip(_SENTENCES, guesses, strict=True):
             print(f"{sentence.replace('[MASK]', f'[{best}]'):<62}or: {'  '.join(others)}")
-        print_whereabouts(result)
+        print(whereabouts(result))

@@ -13,14 +13,17 @@ import tyro
 
 from meshloom.cli.data import Count, Prepare, Preview
 from meshloom.cli.demo import Demo
-from meshloom.cli.terminal import Notices, printable
-from meshloom.cli.train import Recipes, Train
-from meshloom.errors import InputError, RunError
+from meshloom.cli.launch import Launch
+from meshloom.cli.terminal import Notices
+from meshloom.cli.train import Export, Recipes, Resume, Train
+from meshloom.cluster import detect_cluster
+from meshloom.data.locations import is_store_failure
+from meshloom.errors import InputError, RunError, Stopped
 
 _Data = Annotated[
     Preview | Count | Prepare, tyro.conf.subcommand("data", description="Look at, count or prepare data.")
 ]
-_COMMANDS: Any = Train | _Data | Recipes | Demo
+_COMMANDS: Any = Train | Resume | Export | _Data | Launch | Recipes | Demo
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,16 +42,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     logger = logging.getLogger("meshloom")
     logger.handlers, logger.propagate = [Notices()], False
-    logger.setLevel(logging.INFO)
     try:
-        command()
+        cluster = detect_cluster()
+        logger.setLevel(logging.ERROR if cluster and cluster.rank else logging.INFO)  # One voice is enough.
+        return command() or 0
     except BrokenPipeError:  # As in `meshloom data preview | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (InputError, RunError, OSError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+    except Stopped as stopped:
+        logger.info("%s", stopped)
+        return 75
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        logger.error("Interrupted.")
         return 130
-    return 0
+    except Exception as error:
+        if not isinstance(error, InputError | RunError | OSError) and not is_store_failure(error):
+            raise
+        logger.error("%s", error)
+        return 2 if isinstance(error, InputError) else 1

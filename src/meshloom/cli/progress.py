@@ -14,7 +14,7 @@ from meshloom.cli.terminal import printable
 _SECONDS_BETWEEN_LINES = 10
 
 
-def follow(rows: Iterable[Mapping[str, Any]], *, done: int, steps: int) -> None:
+def follow(rows: Iterable[Mapping[str, Any]], *, steps: int) -> None:
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(bar_width=None),
@@ -24,13 +24,15 @@ def follow(rows: Iterable[Mapping[str, Any]], *, done: int, steps: int) -> None:
         redirect_stdout=False,
         refresh_per_second=4,
     )
-    task = bar.add_task("compiling", total=steps, completed=done)
+    task = bar.add_task("compiling", total=steps)
     printed = -float("inf")
     with bar:
         for row in rows:
             if "dataset" in row:
                 print(describe_scores(row), file=sys.stderr)
                 continue
+            if not bar.tasks[task].completed:  # The steps before a resume say nothing of the speed.
+                bar.reset(task, completed=row["step"])
             bar.update(task, completed=row["step"])
             line = _describe_step(row, steps=steps, seconds_left=bar.tasks[task].time_remaining)
             bar.update(task, description=line)

@@ -3,15 +3,29 @@
 import contextlib
 import os
 import sys
+import traceback
 from pathlib import Path
 
 
 def script() -> int:
-    if sys.argv[1:2] in (["train"], ["demo"]):
+    if sys.argv[1:2] in (["train"], ["resume"], ["launch"], ["demo"]):
         _ask_for_huge_pages()
+    return run_and_exit()
+
+
+def run_and_exit() -> int:
     from meshloom.cli.main import main
 
-    return main()
+    try:
+        status = main()
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if status not in (0, 75):
+        # Python's own exit would wait for peers, collectives and uploads that may never finish.
+        sys.stdout.flush()
+        os._exit(status)
+    return status
 
 
 def _ask_for_huge_pages() -> None:

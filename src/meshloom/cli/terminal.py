@@ -22,5 +22,5 @@ def printable(text: str) -> str:
 
 class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "notice: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr)
+        prefix = {logging.WARNING: "notice: ", logging.ERROR: "error: "}.get(record.levelno, "")
+        sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # At once, as processes share it.

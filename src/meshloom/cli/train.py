@@ -1,4 +1,4 @@
-"""`meshloom train` and `meshloom recipes`."""
+"""`meshloom train`, `resume`, `export` and `recipes`."""
 
 import json
 from collections.abc import Callable
@@ -13,15 +13,55 @@ from meshloom.settings import parse_assignments
 
 if TYPE_CHECKING:
     from meshloom.runs.config import RunConfig
-    from meshloom.runs.run import Result
+    from meshloom.runs.run import Result, Run
 
 # Appending, so that a second --data adds to the first and does not silently replace it.
 _Paths = UseAppendAction[tuple[tuple[str, ...], ...]]
 
 
-@dataclass(frozen=True)
-class Train:
-    """Train a model. An option that is left out takes the recipe's default."""
+@dataclass(frozen=True, kw_only=True)
+class _Running:
+    """What `train` and `resume` share."""
+
+    mesh: Annotated[str | None, arg(metavar="AXIS=N,...")] = None
+    """Sizes of data, fsdp and tensor, as in data=2,tensor=2. Without it, all devices do data parallelism."""
+    devices: int | None = None
+    """Without an accelerator, how many virtual devices to make."""
+    microbatches: int | None = None
+    """Cut each step into this many passes, to save memory."""
+    deterministic: bool = False
+    """Make a run on GPUs repeat bit for bit, at some cost in speed."""
+    cache: Annotated[str | None, arg(metavar="DIR")] = None
+    """Where tokenised data and compiled programs are kept. The default is ~/.cache/meshloom."""
+    stop_after: Annotated[str | None, arg(metavar="STEPS|DURATION")] = None
+    """Save and exit once this step is done, or after this long. The schedule stays as it is."""
+    set: Settings = ()
+    json: Json = False
+
+    def given(self) -> dict[str, Any]:
+        """The flags that were given and that stand for settings."""
+        from meshloom.recipes.options import KEYS
+
+        flags = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        return {name: value for name, value in flags.items() if name in KEYS}
+
+    def show(self, result: "Result") -> None:
+        from meshloom.data.jsonio import strict_json
+        from meshloom.mesh import processes
+
+        if processes.rank() == 0:
+            summary = {
+                "out": str(result.out),
+                "status": result.status,
+                **result.metrics,
+                "eval": result.scores,
+            }
+            print(strict_json(summary) if self.json else whereabouts(result))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(_Running):
+    """Train a model, or go on with the run in --out. Options left out take the recipe's defaults."""
 
     recipe: Annotated[Positional[str], arg(metavar="RECIPE")]
     """A name from `meshloom recipes`."""
@@ -31,6 +71,8 @@ class Train:
     """Held-out data. Each name is scored separately."""
     size: Annotated[str | None, arg(metavar="NAME")] = None
     """tiny, small, medium, base or large, or the path of a bert_config.json."""
+    init: Annotated[str | None, arg(metavar="MODEL")] = None
+    """Start from another run's weights and tokenizer: DIR, DIR@STEP or DIR@best."""
     tokenizer: Annotated[str | None, arg(metavar="MODEL")] = None
     """A hub name, folder, tokenizer.json or vocab.txt. Without it, one is trained on the data."""
     length: int | None = None
@@ -46,55 +88,73 @@ class Train:
     optimizer: Annotated[str | None, arg(metavar="NAME")] = None
     """adamw, adam, lamb, adafactor or sgd."""
     dtype: Annotated[str | None, arg(metavar="NAME")] = None
-    """What to compute in: float32, or bfloat16, which is the default on accelerators."""
+    """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
     seed: int | None = None
     """Decides the first weights, the order of examples, the masks and the dropout."""
     eval_every: Annotated[int | None, arg(metavar="STEPS")] = None
     """How often to evaluate, besides at the end."""
-    mesh: Annotated[str | None, arg(metavar="AXIS=N,...")] = None
-    """Sizes of data, fsdp and tensor, as in data=2,tensor=2. Without it, all devices do data parallelism."""
-    devices: int | None = None
-    """Without an accelerator, how many virtual devices to make."""
-    microbatches: int | None = None
-    """Cut each step into this many passes, to save memory."""
-    deterministic: bool = False
-    """Make a run on GPUs repeat bit for bit, at some cost in speed."""
-    cache: Annotated[str | None, arg(metavar="DIR")] = None
-    """Where tokenised data and compiled programs are kept. The default is ~/.cache/meshloom."""
+    checkpoint_every: Annotated[str | None, arg(metavar="STEPS|DURATION")] = None
+    """How often to save, as in 500 or 10m, besides at the end."""
     out: Annotated[str | None, arg(metavar="DIR")] = None
     """The run directory. The default is runs/RECIPE-TIMESTAMP."""
     config: Annotated[str | None, arg(metavar="FILE")] = None
     """Settings from a TOML file, or from a run's config.json."""
-    set: Settings = ()
     print_config: bool = False
     """Print the settings as JSON, and stop."""
-    json: Json = False
 
     def __call__(self) -> None:
         from meshloom.data.jsonio import strict_json
         from meshloom.runs.job import describe
+        from meshloom.runs.run import Run
 
         if self.recipe not in (recipes := _recipes()):
             raise unknown("recipe", self.recipe, recipes)
-        config = recipes[self.recipe](**self._options())
-        if self.print_config:
-            print(strict_json(describe(config), indent=2))
-            return
-        result = run_with_progress(config)
-        if self.json:
-            print(strict_json({"out": str(result.out), **result.metrics, "eval": result.scores}))
-        else:
-            print_whereabouts(result)
-
-    def _options(self) -> dict[str, Any]:
-        options = {
-            f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not f.default
+        options = self.given() | {
+            "size": self.size,
+            "config": self.config,
+            "set": parse_assignments(self.set),
         }
-        for name in ("recipe", "print_config", "json"):
-            options.pop(name, None)
         for name in ("data", "eval_data"):
             options[name] = [path for paths in getattr(self, name) for path in paths] or None
-        return options | {"set": parse_assignments(self.set)}
+        config = recipes[self.recipe](**options)
+        if self.print_config:
+            print(strict_json(describe(config), indent=2))
+        else:
+            self.show(with_progress(Run(config, stop_after=self.stop_after)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume(_Running):
+    """Go on with a run from its last checkpoint, on any mesh. Changed settings apply from that step."""
+
+    directory: Annotated[Positional[str], arg(metavar="DIR")]
+    """The run. DIR@STEP goes back to that checkpoint, and deletes the later ones."""
+    steps: int | None = None
+    """A new length for the run, which may extend a finished one."""
+
+    def __call__(self) -> None:
+        from meshloom.recipes.options import KEYS
+        from meshloom.runs.run import Run
+
+        settings = {KEYS[name]: value for name, value in self.given().items()} | parse_assignments(self.set)
+        self.show(with_progress(Run.resumed(self.directory, settings, stop_after=self.stop_after)))
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a run's checkpoint as a Hugging Face folder."""
+
+    model: Annotated[Positional[str], arg(metavar="MODEL")]
+    """DIR for its latest step, DIR@STEP or DIR@best."""
+    out: Annotated[str, arg(metavar="DIR")]
+    """A new folder."""
+    json: Json = False
+
+    def __call__(self) -> None:
+        from meshloom.runs.weights import export
+
+        export(self.model, self.out)
+        print(json.dumps({"out": self.out}) if self.json else printable(f"The model is in {self.out}."))
 
 
 @dataclass(frozen=True)
@@ -111,17 +171,24 @@ class Recipes:
             print("\n".join(f"{name:<16}{summary}" for name, summary in summaries.items()))
 
 
-def run_with_progress(config: "RunConfig") -> "Result":
+def with_progress(run: "Run") -> "Result":
     from meshloom.cli.progress import follow
-    from meshloom.runs.run import Run
+    from meshloom.mesh import processes
 
-    run = Run(config)
-    follow(run.progress(), done=int(run.state.step), steps=run.job.steps)
+    if processes.rank() > 0:
+        return run.complete()
+    follow(run.progress(), steps=run.job.steps)
     return run.result()
 
 
-def print_whereabouts(result: "Result") -> None:
-    print(printable(f"The run is in {result.out}, and the model in {result.out / 'export'}."))
+def whereabouts(result: "Result") -> str:
+    from meshloom.runs.run import resume_command
+
+    if result.status == "paused":
+        return printable(
+            f"Paused after step {int(result.state.step):,}. Go on with: {resume_command(result.out)}"
+        )
+    return printable(f"The run is in {result.out}, and the model in {result.out / 'export'}.")
 
 
 def _recipes() -> dict[str, Callable[..., "RunConfig"]]:

@@ -3,18 +3,22 @@
 import functools
 import itertools
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+import filelock
+
 from meshloom.data import wordpiece
-from meshloom.data.files import digest, write_whole
+from meshloom.data.encode import kind_of, passages
+from meshloom.data.files import digest, expand, write_whole
 from meshloom.data.hashing import fingerprint
-from meshloom.data.prepare import kind_of, passages, prepare
-from meshloom.data.sources import Reading, Source, find_sources
+from meshloom.data.locations import locate, remove
+from meshloom.data.prepare import prepare
+from meshloom.data.sources import Reading, Source, recognise
 from meshloom.data.store import FORMAT, Store, is_store
 from meshloom.data.tokenizer import Tokenizer, load_tokenizer
-from meshloom.errors import require
+from meshloom.errors import InputError, require
 
 log = logging.getLogger(__name__)
 
@@ -36,16 +40,72 @@ class DataConfig(Reading):
         )
 
 
-@dataclass(frozen=True)
 class Files:
     """Files that are prepared into one store."""
 
-    sources: Sequence[Source]
+    def __init__(self, patterns: Iterable[str], config: DataConfig, *, cache: Path) -> None:
+        self.paths, self.config, self.cache = expand(patterns), config, cache
+        self.reading = Reading(**{field.name: getattr(config, field.name) for field in fields(Reading)})
+        self._recognise = functools.cache(functools.partial(recognise, reading=self.reading))
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self._recognise(path) for path in self.paths]
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Covers the content and how it is read, and not where it lies."""
         return fingerprint([(digest(s.path), repr(replace(s, path=Path()))) for s in self.sources])
+
+    def tokenizer(self) -> Tokenizer:
+        """The one that is named, or else one trained on the text."""
+        if self.config.tokenizer is not None:
+            return load_tokenizer(self.config.tokenizer, lowercase=self.config.lowercase)
+        size, lowercase = self.config.vocab_size, self.config.lowercase is not False
+        path = self.cache / "tokenizers" / f"{fingerprint(FORMAT, self.fingerprint, size, lowercase)}.json"
+        if not path.exists():
+            log.info("Training a tokenizer of up to %s tokens.", f"{size:,}")
+            write_whole(path, wordpiece.train(self._texts(), size=size, lowercase=lowercase).to_str())
+        return load_tokenizer(str(path))
+
+    def prepare(self, tokenizer: Tokenizer, folder: Path, *, worker: int = 0, workers: int = 1) -> bool:
+        """Do a worker's share of a store, and say whether the store is complete."""
+        return prepare(
+            self.paths,
+            folder,
+            tokenizer=tokenizer,
+            reading=self.reading,
+            recognise=self._recognise,
+            worker=worker,
+            workers=workers,
+        )
+
+    def cached(self, tokenizer: Tokenizer) -> Path:
+        """The store in the cache, which is prepared if it is not there."""
+        folder = self.cache / "stores" / fingerprint(FORMAT, self.fingerprint, tokenizer.fingerprint)
+        if not is_store(folder):
+            with filelock.FileLock(self.cache / "prepare.lock"):  # One process on a machine does it for all.
+                try:
+                    if not is_store(folder):
+                        self.prepare(tokenizer, folder)
+                except InputError:
+                    remove(folder)
+                    raise
+        return folder
+
+    def _texts(self) -> Iterator[str]:
+        def holds_ids(path: Path) -> InputError:
+            return InputError(
+                f"{path} holds ids, and no text to train a tokenizer on. Name the one that made them, as in "
+                "--tokenizer google-bert/bert-base-uncased or --tokenizer vocab.txt."
+            )
+
+        if kind_of(self.sources) != "text":
+            raise holds_ids(self.paths[0])
+        for passage in passages(self.sources):
+            if passage.ids:
+                raise holds_ids(passage.path)
+            yield passage.text
 
 
 class Corpus:
@@ -53,40 +113,23 @@ class Corpus:
 
     def __init__(self, paths: Sequence[str], config: DataConfig, *, cache: Path) -> None:
         require(paths, "There is no data. Name files, globs or folders with --data.")
-        self.config, self.cache = config, cache
+        self.config = config
         self.parts: list[Path | Files] = []
-        for prepared, group in itertools.groupby(paths, key=lambda path: is_store(Path(path).expanduser())):
-            if prepared:
-                self.parts += [Path(path).expanduser() for path in group]
-            else:
-                self.parts.append(Files(find_sources(group, config)))
-        self.sources = [source for part in self.parts if isinstance(part, Files) for source in part.sources]
-        if self.sources:
-            kind_of(self.sources)
+        for prepared, group in itertools.groupby(paths, key=_names_store):
+            names = list(group)
+            self.parts += map(locate, names) if prepared else [Files(names, config, cache=cache)]
+        if sources := [source for part in self.parts if isinstance(part, Files) for source in part.sources]:
+            kind_of(sources)
 
     def tokenizer(self) -> Tokenizer:
         """The one that is named, else the one in a prepared store, else one trained on the text."""
-        if self.config.tokenizer is not None:
-            return load_tokenizer(self.config.tokenizer, lowercase=self.config.lowercase)
-        if stores := [part for part in self.parts if isinstance(part, Path)]:
-            return load_tokenizer(str(stores[0]))
-        require(
-            kind_of(self.sources) == "text",
-            f"{self.sources[0].path}: TFRecords hold ids, and no text to train a tokenizer on. Name the one "
-            "they were made with, as in --tokenizer google-bert/bert-base-uncased or --tokenizer vocab.txt.",
-        )
-        [files] = [part for part in self.parts if isinstance(part, Files)]
-        size, lowercase = self.config.vocab_size, self.config.lowercase is not False
-        path = self.cache / "tokenizers" / f"{fingerprint(FORMAT, files.fingerprint, size, lowercase)}.json"
-        if not path.exists():
-            log.info("Training a tokenizer of up to %s tokens.", f"{size:,}")
-            texts = (passage.text for passage in passages(files.sources))
-            write_whole(path, wordpiece.train(texts, size=size, lowercase=lowercase).to_str())
-        return load_tokenizer(str(path))
+        part = next((part for part in self.parts if not isinstance(part, Files)), self.parts[0])
+        if isinstance(part, Files):
+            return part.tokenizer()
+        return load_tokenizer(self.config.tokenizer or str(part), lowercase=self.config.lowercase)
 
-    def store(self, tokenizer: Tokenizer, *, out: Path | None = None) -> Store:
-        """Prepare what is not prepared yet, in the cache or in `out`."""
-        store = Store(*(p if isinstance(p, Path) else self._prepared(p, tokenizer, out) for p in self.parts))
+    def store(self, tokenizer: Tokenizer) -> Store:
+        store = Store(*(part.cached(tokenizer) if isinstance(part, Files) else part for part in self.parts))
         require(
             store.tokenizer == tokenizer.fingerprint,
             f"{store.folders[0]} was prepared with another tokenizer than {tokenizer.name}. "
@@ -94,12 +137,11 @@ class Corpus:
         )
         return store
 
-    def _prepared(self, files: Files, tokenizer: Tokenizer, out: Path | None) -> Path:
-        if out is not None and out.exists():
-            require(out.is_dir() and not any(out.iterdir()), f"{out} is in use. Choose another --out.")
-        folder = out or self.cache / "stores" / fingerprint(FORMAT, files.fingerprint, tokenizer.fingerprint)
-        if not is_store(folder):
-            more = len(files.sources) - 1
-            log.info("Preparing %s%s.", files.sources[0].path, f" and {more:,} more" if more else "")
-            prepare(files.sources, tokenizer, folder)
-        return folder
+
+def _names_store(name: str) -> bool:
+    folder = locate(name)
+    require(
+        is_store(folder) or not (folder.is_dir() and (folder / "progress/started.json").exists()),
+        f"{folder} is an unfinished store. Run `meshloom data prepare` again, with all of its tasks.",
+    )
+    return is_store(folder)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from meshloom.data.locations import children, is_remote, locate, matching, put
 from meshloom.errors import InputError, require
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -21,11 +22,11 @@ def expand(patterns: Iterable[str]) -> list[Path]:
     files = []
     for pattern in patterns:
         require(pattern, "A data path is empty. If it comes from a shell variable, check that it is set.")
-        path = Path(pattern).expanduser()
-        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        path = locate(pattern)
+        if _exists(path):
             matches = [path]
         elif glob.has_magic(pattern):
-            matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+            matches = matching(pattern)
             require(matches, f"{pattern}: no file matches this pattern. Check it, and the working folder.")
         else:
             raise InputError(f"{pattern}: no such file or folder. Check the path, and the working folder.")
@@ -36,9 +37,14 @@ def expand(patterns: Iterable[str]) -> list[Path]:
     return files
 
 
+def _exists(path: Path) -> bool:
+    # Path.exists raises on a name that is too long.
+    return path.exists() if is_remote(path) else os.path.exists(path)  # noqa: PTH110
+
+
 def _files_in(path: Path) -> Iterator[Path]:
     if path.is_dir():
-        for child in path.iterdir():
+        for child in children(path):
             # Hidden files are an editor's or the system's, and Spark marks finished output with _SUCCESS.
             if not child.name.startswith(".") and child.name != "_SUCCESS":
                 yield from _files_in(child)
@@ -69,12 +75,15 @@ def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
 def digest(path: Path) -> str:
     """The hash of a file's content, which a rename or a `touch` leaves alone."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        sha = hashlib.sha256()
+        while chunk := file.read(1 << 20):
+            sha.update(chunk)
+    return sha.hexdigest()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[io.BufferedIOBase]:
-    """A file that takes the place of `path` once it is complete and on disk."""
+    """A local file that takes the place of `path` once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -83,16 +92,31 @@ def replacing(path: Path) -> Iterator[io.BufferedIOBase]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+        sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    with replacing(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+    content = content.encode() if isinstance(content, str) else content
+    if is_remote(path):
+        put(path, content)
+    else:
+        with replacing(path) as file:
+            file.write(content)
+
+
+def sync(path: Path) -> None:
+    """Wait until a local file, or a folder's list of files, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def cache_folder(chosen: str | None) -> Path:
     if chosen := chosen or os.environ.get("MESHLOOM_CACHE"):
+        require("://" not in chosen, f"The cache is {chosen}, but must be a local folder.")
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshloom"

@@ -3,14 +3,15 @@
 import re
 from pathlib import Path
 
+from meshloom.data.locations import locate
 from meshloom.errors import InputError, require
 
 
 def model_file(model: str, name: str) -> Path | None:
-    """A local copy of one of a model's files, or None if the model has no such file."""
-    folder = Path(model).expanduser()
+    """One of a model's files, or None if the model has no such file."""
+    folder = locate(model)
     if folder.is_dir():
-        return next((file for file in (folder / name, folder / "export" / name) if file.is_file()), None)
+        return next((file for file in (folder / name, folder / "tokenizer" / name) if file.is_file()), None)
     # What can only be a path is not sent to the hub.
     is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not model.endswith((".txt", ".json"))
     require(is_name, f"{model}: no such file or folder. Check the path, or give a name on the hub.")

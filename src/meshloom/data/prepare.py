@@ -1,97 +1,125 @@
-"""Turning files into a token store, a shard at a time, so that memory does not grow with the corpus."""
+"""Turning files into a token store, a shard at a time, by any number of workers that never talk.
 
-import itertools
+Files are grouped into parts, and a part is cut into shards. Neither depends on who does the work. A note in
+progress/ marks each finished shard and part, so a killed worker goes on where it was, and whichever worker
+finds everything finished writes the manifest.
+"""
+
+import json
 import logging
-import shutil
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-import numpy as np
-
-from meshloom.data.bert_records import encode_records
-from meshloom.data.sources import Source
-from meshloom.data.store import Columns, is_store, write_manifest, write_shard
-from meshloom.data.text import Passage, pieces
-from meshloom.data.tfrecord import Record, TfRecords
+from meshloom.data import encode
+from meshloom.data.files import write_whole
+from meshloom.data.hashing import fingerprint
+from meshloom.data.jsonio import read_json_object
+from meshloom.data.locations import children, remove, stamp
+from meshloom.data.sources import Reading, Source
+from meshloom.data.store import Shard, is_store, write_manifest, write_shard
 from meshloom.data.tokenizer import Tokenizer
-from meshloom.errors import InputError
+from meshloom.errors import require
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-
-SHARD_SIZE = 16 << 20  # Characters of text, or bytes of records.
-_ENCODE_SIZE = 1 << 19
 
 
-def prepare(sources: Sequence[Source], tokenizer: Tokenizer, folder: Path) -> None:
-    """Write a store to `folder`, which appears complete or not at all."""
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    try:
-        shards = []
-        for number, columns in enumerate(_encode(sources, tokenizer)):
-            shards.append(write_shard(draft / f"{number:05}.bin", columns))
-            if number % 16 == 15:
-                log.info("Prepared %s tokens so far.", f"{sum(shard.tokens for shard in shards):,}")
-        tokenizer.save(draft)
-        write_manifest(draft, shards, kind=kind_of(sources), tokenizer=tokenizer.fingerprint)
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not is_store(folder):  # Otherwise another job has just prepared the same thing.
-                raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+@dataclass(frozen=True)
+class _Part:
+    files: list[Path]
+    name: str
 
 
-def kind_of(sources: Sequence[Source]) -> str:
-    kinds = {"bert-records" if isinstance(source, TfRecords) else "text": source for source in sources}
-    if len(kinds) > 1:
-        raise InputError(
-            f"{kinds['bert-records'].path} holds TFRecords and {kinds['text'].path} holds text, which cannot "
-            "be mixed. Name files of one kind, for example with a glob."
+def prepare(
+    files: Sequence[Path],
+    folder: Path,
+    *,
+    tokenizer: Tokenizer,
+    reading: Reading,
+    recognise: Callable[[Path], Source],
+    worker: int = 0,
+    workers: int = 1,
+) -> bool:
+    """Do one worker's share of the store in `folder`, and say whether the store is now complete."""
+    stamps = {file: stamp(file) for file in files}
+    parts = [
+        _Part(
+            group, fingerprint([(f.name, stamps[f]) for f in group], asdict(reading), tokenizer.fingerprint)
         )
-    return next(iter(kinds))
+        for group in encode.grouped(files, encode.SHARD_SIZE, size=lambda file: stamps[file][0])
+    ]
+    notes, inputs = _Notes(folder / "progress"), fingerprint([part.name for part in parts])
+    in_use = f"{folder} holds another store or other files. Delete it, or choose another --out."
+    if is_store(folder):
+        require(notes.read("inputs") == {"fingerprint": inputs}, in_use)
+        return True
+    require(not folder.is_file() and (not children(folder) or notes.folder.is_dir()), in_use)
+
+    for number, part in enumerate(parts):
+        # With fewer parts than workers, several read the same part and take turns at its shards.
+        team = range(number, workers, len(parts)) or [number % workers]
+        if worker in team:
+            _prepare_part(part, notes, tokenizer, recognise, turn=team.index(worker), of=len(team))
+    return _finish(parts, notes, tokenizer, inputs=inputs)
 
 
-def passages(sources: Iterable[Source]) -> Iterator[Passage]:
-    return (each for source in sources if not isinstance(source, TfRecords) for each in source.passages())
+@dataclass(frozen=True)
+class _Notes:
+    folder: Path
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        path = self.folder / f"{name}.json"
+        return read_json_object(path) if path.exists() else None
+
+    def write(self, name: str, note: dict[str, Any]) -> None:
+        write_whole(self.folder / f"{name}.json", json.dumps(note))
 
 
-def _records(sources: Iterable[Source]) -> Iterator[Record]:
-    return (each for source in sources if isinstance(source, TfRecords) for each in source.records())
+def _prepare_part(
+    part: _Part,
+    notes: _Notes,
+    tokenizer: Tokenizer,
+    recognise: Callable[[Path], Source],
+    *,
+    turn: int,
+    of: int,
+) -> None:
+    if (done := notes.read(part.name)) and all(map(notes.read, done["shards"][turn::of])):
+        return
+    sources, names = [recognise(file) for file in part.files], []
+    more = len(sources) - 1
+    log.info("Preparing %s%s.", part.files[0], f" and {more:,} more" if more else "")
+    for number, chunk in enumerate(encode.chunks(sources, tokenizer)):
+        names.append(chunk.name)
+        if number % of == turn and not notes.read(chunk.name):
+            columns = chunk.encode()
+            notes.write("started", {})  # Marks the folder as ours before anything else is in it.
+            notes.write(chunk.name, asdict(write_shard(notes.folder.parent / f"{chunk.name}.bin", columns)))
+        if number % 32 == 31:
+            log.info("Read %s shards of it so far.", number + 1)
+    notes.write(part.name, {"kind": encode.kind_of(sources), "shards": names})
 
 
-def _encode(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[Columns]:
-    if kind_of(sources) == "text":
-        for texts in _chunks(passages(sources), SHARD_SIZE, size=lambda passage: len(passage.text) + 16):
-            yield _encode_text(texts, tokenizer)
-    else:
-        for records in _chunks(_records(sources), SHARD_SIZE, size=lambda record: len(record.payload) + 16):
-            yield encode_records(records, tokenizer)
-
-
-def _encode_text(lines: Sequence[Passage], tokenizer: Tokenizer) -> Columns:
-    numbered = ((index, piece) for index, line in enumerate(lines) for piece in pieces(line.text))
-    parts, lengths = [], np.zeros(len(lines), np.int64)
-    for chunk in _chunks(numbered, _ENCODE_SIZE, size=lambda item: len(item[1]) + 16):
-        encoded = tokenizer.encode([text for _, text in chunk])
-        parts.append(np.fromiter(itertools.chain.from_iterable(encoded), tokenizer.dtype))
-        np.add.at(lengths, [index for index, _ in chunk], [len(ids) for ids in encoded])
-    tokens, starts = np.concatenate(parts), np.cumsum(lengths) - lengths
-    starts_line = np.zeros(len(tokens), bool)
-    starts_line[starts[lengths > 0]] = True
-    documents = starts[[line.opens_document for line in lines]].astype("<u4")
-    return {"tokens": tokens, "starts_line": starts_line, "documents": documents}
-
-
-def _chunks(items: Iterable[T], limit: int, *, size: Callable[[T], int]) -> Iterator[list[T]]:
-    chunk, total = [], 0
-    for item in items:
-        chunk.append(item)
-        if (total := total + size(item)) >= limit:
-            yield chunk
-            chunk, total = [], 0
-    if chunk:
-        yield chunk
+def _finish(parts: Sequence[_Part], notes: _Notes, tokenizer: Tokenizer, *, inputs: str) -> bool:
+    folder, shards, kinds = notes.folder.parent, [], {}
+    for part in parts:
+        if not (done := notes.read(part.name)):
+            return False
+        kinds[done["kind"]] = part.files[0]
+        for name in done["shards"]:
+            if not (shard := notes.read(name)):
+                return False
+            shards.append(Shard(**shard))
+    require(
+        len(kinds) == 1,
+        f"TFRecords and text cannot be mixed, as in {' and '.join(map(str, kinds.values()))}.",
+    )
+    # Shards of a file that was repaired after an earlier attempt.
+    for name in {file.name for file in children(folder) if file.suffix == ".bin"} - {s.file for s in shards}:
+        remove(notes.folder / name.replace(".bin", ".json"))
+        remove(folder / name)
+    tokenizer.save(folder)
+    notes.write("inputs", {"fingerprint": inputs})
+    write_manifest(folder, shards, kind=next(iter(kinds)), tokenizer=tokenizer.fingerprint)
+    return True

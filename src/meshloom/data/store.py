@@ -1,4 +1,4 @@
-"""The token store: text that was tokenised once, in memory-mapped shards.
+"""The token store: text that was tokenised once, in shards that are memory-mapped or read by range.
 
 A shard is a file of columns, one after another. `documents` holds the offset of each document that starts in
 the shard, and every other column has one entry for each token. A document may run on into the next shard.
@@ -20,10 +20,13 @@ from numpy.typing import NDArray
 from meshloom.data.files import replacing, write_whole
 from meshloom.data.hashing import Ints, fingerprint
 from meshloom.data.jsonio import read_json_object
+from meshloom.data.locations import file_sizes, is_remote, read_range
 from meshloom.errors import InputError, require
 
 FORMAT = 1
 MANIFEST = "store.json"
+PAGE = 256 << 10  # A store on object storage is read in pages, each about a block of the order.
+_PAGES_KEPT = 8192
 
 Columns = Mapping[str, NDArray[Any]]
 
@@ -88,7 +91,8 @@ class Store:
         self.tokens = self._starts[-1]
         self.documents = sum(shard.documents for shard in self.shards)
         self.fingerprint = fingerprint([shard.sha256 for shard in self.shards])
-        self._open = functools.lru_cache(256)(self._map)  # Each mapping holds a file descriptor.
+        self._page = functools.lru_cache(_PAGES_KEPT)(self._fetch)
+        self._mapped = functools.lru_cache(256)(self._map)  # Each mapping holds a file descriptor.
 
     def read(self, column: str, start: int, stop: int) -> NDArray[Any]:
         """A column's entries for the tokens from `start` up to `stop`."""
@@ -109,14 +113,24 @@ class Store:
 
     def _read(self, shard: int, column: str, start: int, stop: int) -> NDArray[Any]:
         name, offset = self.shards[shard].columns[column]
-        dtype, content = np.dtype(name), self._open(shard)
+        dtype = np.dtype(name)
         if dtype == np.bool_:
-            bits = np.unpackbits(content[offset + start // 8 : offset + (stop + 7) // 8])
+            bits = np.unpackbits(self._bytes(shard, offset + start // 8, offset + (stop + 7) // 8))
             return bits[start % 8 :][: stop - start].view(bool)
-        return content[offset + start * dtype.itemsize : offset + stop * dtype.itemsize].view(dtype)
+        return self._bytes(shard, offset + start * dtype.itemsize, offset + stop * dtype.itemsize).view(dtype)
+
+    def _bytes(self, shard: int, start: int, stop: int) -> NDArray[np.uint8]:
+        if not is_remote(self._paths[shard]):
+            return self._mapped(shard)[start:stop]
+        pages = range(start // PAGE, -(-stop // PAGE))
+        parts = [self._page(shard, n)[max(start - n * PAGE, 0) : stop - n * PAGE] for n in pages]
+        return np.frombuffer(b"".join(parts), np.uint8)
 
     def _map(self, shard: int) -> NDArray[np.uint8]:
         return np.asarray(np.memmap(self._paths[shard], np.uint8, "r"))
+
+    def _fetch(self, shard: int, page: int) -> bytes:
+        return read_range(self._paths[shard], page * PAGE, min((page + 1) * PAGE, self.shards[shard].bytes))
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -131,7 +145,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         manifest = {"kind": manifest["kind"], "tokenizer": manifest["tokenizer"], "shards": shards}
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder / MANIFEST}: not a store's manifest ({error!r}). {again}") from None
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    sizes = file_sizes(folder)
     for shard in shards:
         require(sizes.get(shard.file) == shard.bytes, f"{folder / shard.file}: missing or cut short. {again}")
     return manifest

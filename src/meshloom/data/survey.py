@@ -16,7 +16,7 @@ _SHOWN = 2000  # Characters of a document.
 
 def count(source: Source | Path) -> dict[str, Any]:
     """Reads all of a file, and so also checks it. A record of text is a document."""
-    if isinstance(source, Path):
+    if not isinstance(source, Source):
         store = Store(source)
         return {**_heading(source), "records": store.documents, "tokens": store.tokens}
     if isinstance(source, TfRecords):
@@ -32,13 +32,13 @@ def preview(source: Source | Path, *, limit: int) -> dict[str, Any]:
 
 
 def _heading(source: Source | Path) -> dict[str, Any]:
-    if isinstance(source, Path):
+    if not isinstance(source, Source):
         return {"path": str(source), "format": "prepared store"}
     return {"path": str(source.path), "format": str(source)}
 
 
 def _records(source: Source | Path) -> Iterator[dict[str, Any]]:
-    if isinstance(source, Path):
+    if not isinstance(source, Source):
         store, tokenizer = Store(source), load_tokenizer(str(source))
         for starts, stops in store.document_bounds():
             for start, stop in zip(starts, stops, strict=True):
@@ -52,7 +52,7 @@ def _records(source: Source | Path) -> Iterator[dict[str, Any]]:
             if passage.opens_document and line:
                 yield {"line": line, "text": text}
             if passage.opens_document:
-                line, text = passage.line, passage.text[:_SHOWN]
+                line, text = passage.line, (passage.text or " ".join(map(str, passage.ids)))[:_SHOWN]
             else:
                 text = f"{text}\n{passage.text}"[:_SHOWN]
         yield {"line": line, "text": text}

@@ -1,7 +1,7 @@
 """Plain text and JSON Lines, as a stream of passages, so that a document may be of any size."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +16,11 @@ class Passage(NamedTuple):
     """A line of a document."""
 
     text: str
+    path: Path
     line: int
     opens_document: bool
+    ids: Sequence[int] = ()
+    """In place of text, for data that is tokenised already."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class PlainText:
         opens = True
         for number, line in read_lines(self.path, self.encoding):
             if line := line.strip():
-                yield Passage(line, number, opens)
+                yield Passage(line, self.path, number, opens)
             opens = not (line and self.blank_lines)
 
 
@@ -62,12 +65,15 @@ class JsonLines:
         for number, line in read_lines(self.path, self.encoding):
             if line := line.strip():
                 text = self._text(line, place=f"{self.path}:{number}")
+                if isinstance(text, list):
+                    yield Passage("", self.path, number, opens_document=True, ids=text)
+                    continue
                 parts = [part.strip() for part in text.replace("\r", "\n").split("\n")]
                 # A record without text is still a document, so that it is counted as empty and not lost.
                 for index, part in enumerate([part for part in parts if part] or [""]):
-                    yield Passage(part, number, opens_document=index == 0)
+                    yield Passage(part, self.path, number, opens_document=index == 0)
 
-    def _text(self, line: str, *, place: str) -> str:
+    def _text(self, line: str, *, place: str) -> str | list[int]:
         advice = "JSON Lines has one whole object on each line. For plain text, use --set data.format=text."
         try:
             record = json.loads(line, strict=False)
@@ -76,14 +82,20 @@ class JsonLines:
             raise InputError(f"{place}: not valid JSON ({cause}). {advice}") from None
         require(isinstance(record, dict), f"{place}: this line is not a JSON object. {advice}")
         keys = [self.field] if self.field in record else [k for k in record if _same_name(k, self.field)]
+        if not keys and self.field == "text":
+            keys = [key for key in ("input_ids", "ids") if key in record]
         if len(keys) != 1:
             raise InputError(
                 f"{place}: no field {self.field!r}; this record has {sorted(record)[:20]}. "
                 "Add the field, or set data.text_field to the one that holds the text."
             )
         text = record[keys[0]]
+        if isinstance(text, list) and all(type(id_) is int for id_ in text):
+            return text
         if not isinstance(text, str):
-            raise InputError(f"{place}: field {keys[0]!r} is {json.dumps(text)[:40]}. Make it a string.")
+            raise InputError(
+                f"{place}: field {keys[0]!r} is {json.dumps(text)[:40]}. Make it text or a list of ids."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:

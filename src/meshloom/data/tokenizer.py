@@ -16,6 +16,7 @@ from meshloom.data.files import write_whole
 from meshloom.data.hashing import Ints, fingerprint
 from meshloom.data.hub import model_file
 from meshloom.data.jsonio import read_json_object
+from meshloom.data.locations import locate
 from meshloom.errors import InputError, require
 
 _SPELLINGS = {
@@ -95,8 +96,8 @@ class Tokenizer:
 
 def load_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer:
     """From a tokenizer.json or a vocab.txt, from a folder or run that has one, or from the hub."""
-    file: Path | None = Path(name).expanduser()
-    if not Path(name).expanduser().is_file():
+    file: Path | None = locate(name)
+    if not locate(name).is_file():
         file = model_file(name, "tokenizer.json") or model_file(name, "vocab.txt")
     if file is None:
         raise InputError(f"{name}: has neither tokenizer.json nor vocab.txt. Name a model that has one.")
@@ -118,7 +119,7 @@ def load_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer:
 
 
 def _owner(name: str) -> str:
-    path = Path(name).expanduser()
+    path = locate(name)
     return str(path.parent) if path.is_file() else name
 
 

@@ -71,8 +71,13 @@ class Layout:
             if not is_param(node):
                 return self.replicated
             # An optax transformation may put a statistic of another shape in a weight's place.
-            fits = node.value.ndim == len(node.dims) and node.value.size > 1
-            return replace(node, value=self._sharding(node.dims if fits else (), STORAGE))
+            shape = node.value.shape if node.value.ndim == len(node.dims) else ()
+            # And a vocabulary without its padding, on the way to a checkpoint, may not divide.
+            dims = [
+                d if n % _ways(d, STORAGE, self.sizes) == 0 else ""
+                for d, n in zip(node.dims, shape, strict=False)
+            ]
+            return replace(node, value=self._sharding(dims, STORAGE))
 
         return map_params(sharding, tree)
 
@@ -87,13 +92,42 @@ class Layout:
     def constrain_stored(self, tree: Any) -> Any:
         return self._pin(tree, self.storage(tree))
 
+    @functools.cached_property
+    def own_shards(self) -> tuple[int, ...]:
+        """The shards of a batch that this process's devices hold. With `tensor`, others may hold them too."""
+        held = self._sharding(["batch"], COMPUTE).addressable_devices_indices_map((self.batch_shards,))
+        return tuple(sorted({index[0].start or 0 for index in held.values() if index}))
+
     def place_batch(self, batch: Any, *, axis: int) -> Any:
-        """Put host arrays on the devices, with their rows (along `axis`) split over the batch's shards."""
-        return jax.device_put(batch, self._sharding([*[""] * axis, "batch"], COMPUTE))
+        """Put host arrays on the devices. Along `axis`, they hold the rows of this process's shards."""
+        sharding = self._sharding([*[""] * axis, "batch"], COMPUTE)
+        if sharding.is_fully_addressable:
+            return jax.device_put(batch, sharding)
+
+        def place(x: np.ndarray) -> jax.Array:
+            rows = x.shape[axis] // len(self.own_shards) * self.batch_shards
+            return jax.make_array_from_process_local_data(
+                sharding, x, (*x.shape[:axis], rows, *x.shape[axis + 1 :])
+            )
+
+        return jax.tree.map(place, batch)
 
     def fetch(self, param: Param) -> np.ndarray:
-        """A whole weight on the host, without its padding."""
-        return np.asarray(param.value)[tuple(slice(size) for size in param.sizes.values())]
+        """A whole weight on the host, without its padding. Every process must ask for it."""
+        value = param.value
+        if isinstance(value, jax.Array) and not value.is_fully_addressable:
+            value = jax.jit(_same, out_shardings=self.replicated)(value)
+        return np.asarray(value)[tuple(slice(size) for size in param.sizes.values())]
+
+    def any_process(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
+        """For each flag, whether any process has it set. Only reading the answer waits."""
+        if self.replicated.is_fully_addressable:
+            return lambda: list(flags)
+        sharding = NamedSharding(self._mesh, PartitionSpec(AXES))
+        mine = np.array([flags], np.int32)
+        every = jax.make_array_from_callback((self._mesh.size, len(flags)), sharding, lambda _: mine)
+        gathered = jax.jit(_same, out_shardings=self.replicated)(every)
+        return lambda: [bool(column.any()) for column in np.asarray(gathered).T]
 
     def per_replica(self, function: Callable[["Layout", Any], Any], batch: Any) -> Any:
         """Sum `function(layout, rows)` over the replicas along `data`, for a batch of [passes, rows].
@@ -124,7 +158,13 @@ class Layout:
     @functools.cached_property
     def _mesh(self) -> Mesh:
         self.check()
-        grid = mesh_utils.create_device_mesh(tuple(self.sizes.values()), self._devices)
+        shape = tuple(self.sizes.values())
+        on_tpu = self._devices[0].platform == "tpu"  # Whose links form a torus, which the mesh should follow.
+        grid = (
+            mesh_utils.create_device_mesh(shape, self._devices)
+            if on_tpu
+            else np.reshape(self._devices, shape)
+        )
         return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
     def _sharding(self, dims: Sequence[str], rules: Rules) -> NamedSharding:
@@ -142,6 +182,10 @@ class _Replica(Layout):
     @property
     def _compute(self) -> Rules:
         return {**COMPUTE, "batch": ("fsdp",)}
+
+
+def _same(x: jax.Array) -> jax.Array:
+    return x
 
 
 def _has_vocab(node: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 LAYER = "layer"
 VOCAB = "vocab"
@@ -62,7 +63,22 @@ def map_params(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return jax.tree.map(function, tree, *others, is_leaf=is_param)
 
 
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """A tree with its floating-point arrays in another dtype."""
+    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """A tree's arrays by their dotted paths, under which checkpoints store them."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_param)
+    return {_dotted(path): leaf.value if is_param(leaf) else leaf for path, leaf in leaves}
+
+
+def _dotted(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
 def named_params(tree: Any) -> dict[str, Param]:
     """A tree's Params by their dotted paths."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_param)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves if is_param(x)}
+    return {_dotted(path): x for path, x in leaves if is_param(x)}

@@ -77,7 +77,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def to_tensors(model: PretrainingBert, fetch: Callable[[Param], np.ndarray]) -> dict[str, np.ndarray]:
-    """A model, or its gradient, in the names and shapes of BertForPreTraining."""
+    """A model, or its gradient, in float32 and in the names and shapes of BertForPreTraining."""
     tensors = {}
     for path, param in named_params(model).items():
         owner, _, part = path.rpartition(".")
@@ -85,7 +85,7 @@ def to_tensors(model: PretrainingBert, fetch: Callable[[Param], np.ndarray]) -> 
         layers = fetch(param).reshape(param.sizes.get(LAYER, 1), *map(param.count, param.sides))
         for number, value in enumerate(layers):
             # torch.nn.Linear holds outputs by inputs.
-            tensors[name.format(number)] = np.ascontiguousarray(value.T if part == "weight" else value)
+            tensors[name.format(number)] = np.ascontiguousarray(value.T if part == "weight" else value, "f4")
     return tensors
 
 

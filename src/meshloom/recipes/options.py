@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypedDict
 
+from meshloom.data.locations import locate
 from meshloom.errors import InputError, unknown
 from meshloom.runs.config import RunConfig, read_settings
 from meshloom.settings import flatten
@@ -15,6 +15,7 @@ PathLike = str | os.PathLike[str]
 class Options(TypedDict, total=False):
     data: PathLike | Sequence[PathLike]
     eval_data: PathLike | Sequence[PathLike]
+    init: PathLike
     tokenizer: PathLike
     length: int
     steps: int
@@ -25,6 +26,7 @@ class Options(TypedDict, total=False):
     dtype: str
     seed: int
     eval_every: int
+    checkpoint_every: int | str
     mesh: str
     devices: int
     microbatches: int
@@ -40,6 +42,7 @@ class Options(TypedDict, total=False):
 KEYS = {
     "data": "data.paths",
     "eval_data": "eval.data",
+    "init": "init",
     "tokenizer": "data.tokenizer",
     "length": "data.length",
     "steps": "train.steps",
@@ -50,6 +53,7 @@ KEYS = {
     "dtype": "train.dtype",
     "seed": "train.seed",
     "eval_every": "eval.every",
+    "checkpoint_every": "checkpoint.every",
     "mesh": "execution.mesh",
     "devices": "execution.devices",
     "microbatches": "execution.microbatches",
@@ -63,7 +67,7 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
     """Later ones win: the defaults, the config file, what `--size` sets, the flags, and `--set`."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if file := given.pop("config", None):
-        from_file = read_settings(Path(file).expanduser())
+        from_file = read_settings(locate(os.fspath(file)))
         try:
             defaults = defaults.override(from_file)
         except InputError as error:

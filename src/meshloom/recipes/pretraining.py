@@ -1,4 +1,4 @@
-"""The recipe for BERT from random weights."""
+"""The recipe for pretraining BERT."""
 
 import os
 from dataclasses import replace
@@ -11,6 +11,7 @@ from meshloom.models.bert import SIZES
 from meshloom.pretrained.bert import read_config
 from meshloom.recipes.options import Options, PathLike, apply_options
 from meshloom.runs.config import EvalConfig, RunConfig, TrainConfig
+from meshloom.runs.directory import RunDirectory
 from meshloom.tasks.pretraining.masking import PretrainingConfig
 from meshloom.training.optimizers import OptimizerConfig
 
@@ -30,6 +31,9 @@ def bert_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -
         train=TrainConfig(steps=1_000_000, batch=256),
         eval=EvalConfig(every=10_000),
     )
+    if init := options.get("init"):
+        require(size is None, "--init brings its own size. Leave out --size.")
+        config = replace(config, model=RunDirectory.named(os.fspath(init)).config.model)
     if size is None:
         return apply_options(config, options, sized={})
     name = os.fspath(size)

@@ -13,14 +13,15 @@ from meshloom.data.encoding import detect_encoding, read_lines
 from meshloom.data.jsonio import read_json_object
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
-from meshloom.models.bert import BertConfig
+from meshloom.models.bert import SIZES, BertConfig
 from meshloom.nn.context import Remat
+from meshloom.runs.periods import MAX_STEPS, Period, parse_period, parse_steps
 from meshloom.tasks.pretraining.masking import PretrainingConfig
+from meshloom.training.guard import Guard
 from meshloom.training.optimizers import OptimizerConfig
 
 FORMAT = 1
 MAX_BATCH = 1 << 20
-MAX_STEPS = 2**31 - 1
 RECORDED = ("format", "versions", "fingerprints")  # What config.json holds besides the settings.
 
 
@@ -40,7 +41,12 @@ class TrainConfig:
     batch: int = 32
     """Over all devices, so that the mesh cannot change the run."""
     seed: int = 0
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    weight_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    loss_scale: Literal["auto", "dynamic"] | float = "auto"
+    max_bad_steps: int = 10
+    skip: int | str | None = None
+    inject_nan: int | str | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -48,7 +54,23 @@ class TrainConfig:
         )
         require(self.epochs is None or self.epochs > 0, f"train.epochs is {self.epochs}. It must be above 0.")
         require(0 <= self.seed < 2**32, f"train.seed is {self.seed}. It must be from 0 to {2**32 - 1}.")
-        _check_counts("train", self, steps=MAX_STEPS, batch=MAX_BATCH)
+        _check_counts("train", self, steps=MAX_STEPS, batch=MAX_BATCH, max_bad_steps=MAX_STEPS)
+        scale = self.loss_scale
+        require(
+            isinstance(scale, str) or scale > 0,
+            f"train.loss_scale is {scale}. It must be above 0, or dynamic.",
+        )
+        self.guard(clip=None)
+
+    def guard(self, *, clip: float | None) -> Guard:
+        scale = self.loss_scale
+        if scale == "auto":
+            scale = "dynamic" if self.dtype == "float16" else 1.0
+        skip, inject_nan = (
+            parse_steps("train.skip", self.skip),
+            parse_steps("train.inject_nan", self.inject_nan),
+        )
+        return Guard(clip=clip, loss_scale=scale, skip=skip, inject_nan=inject_nan)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,21 +85,45 @@ class ExecutionConfig:
     packing: bool = True
     deterministic: bool = False
     compile: bool = True
-    profile: str | None = None
-    """The steps to trace, as FIRST-LAST."""
+    profile: int | str | None = None
+    deadline: int | str = "15m"
+    peak_tflops: float | None = None
 
     def __post_init__(self) -> None:
-        _check_counts("execution", self, microbatches=MAX_BATCH, steps_per_dispatch=1000)
+        _check_counts("execution", self, microbatches=MAX_BATCH, steps_per_dispatch=1000, peak_tflops=10**6)
         Layout(self.mesh, self.devices)
-        require(
-            self.profile is None or self.profiled,
-            f"execution.profile is {self.profile!r}. Give the first and last step to trace, as in 10-12.",
-        )
+        _ = self.profiled, self.deadline_seconds
 
     @property
     def profiled(self) -> range:
-        match = re.fullmatch(r"([1-9][0-9]{0,9})(?:[-:]([0-9]{1,10}))?", self.profile or "")
-        return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        ranges = parse_steps("execution.profile", self.profile)
+        require(len(ranges) <= 1, "execution.profile takes one range of steps, as in 10-12.")
+        return ranges[0] if ranges else range(0)
+
+    @property
+    def deadline_seconds(self) -> float:
+        return parse_period("execution.deadline", self.deadline, allow_steps=False).seconds or 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: int | str | None = "10m"
+    keep: int = 3
+    keep_every: str | None = None
+    best: str | None = "loss"
+    dtype: Literal["float32", "bfloat16"] | None = None
+
+    def __post_init__(self) -> None:
+        _check_counts("checkpoint", self, keep=MAX_STEPS)
+        _ = self.period, self.keep_period
+
+    @property
+    def period(self) -> Period:
+        return parse_period("checkpoint.every", self.every)
+
+    @property
+    def keep_period(self) -> Period:
+        return parse_period("checkpoint.keep_every", self.keep_every, allow_steps=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,18 +159,21 @@ class RunConfig:
     train: TrainConfig
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    init: str | None = None
     cache: str | None = None
     out: str | None = None
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with dotted keys set. A length in steps replaces one in epochs, and the other way round."""
+        """A copy with dotted keys set. Steps and epochs replace each other, as do mesh and devices."""
         changes = dict(changes)
         require(
             changes.get("recipe", self.recipe) == self.recipe,
             f"These settings are for the recipe {changes.get('recipe')!r}, and not {self.recipe}.",
         )
-        if "train.steps" in changes or "train.epochs" in changes:
-            changes = {"train.steps": None, "train.epochs": None} | changes
+        for pair in (("train.steps", "train.epochs"), ("execution.mesh", "execution.devices")):
+            if any(key in changes for key in pair):
+                changes = dict.fromkeys(pair) | changes
         return settings.override(self, changes)
 
 
@@ -139,8 +188,29 @@ def read_settings(path: Path) -> dict[str, Any]:
             tree = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}: not valid TOML: {error}. Repair that line.") from None
+    return _settings_in(tree, source=path)
+
+
+def load_config(description: Mapping[str, Any], *, source: Path) -> RunConfig:
+    """The config that a run's config.json describes. A key that it lacks is newer, and has its default."""
+    blank = RunConfig(
+        recipe="bert-pretrain",
+        model=SIZES["base"],
+        data=DataConfig(),
+        task=PretrainingConfig(),
+        optimizer=OptimizerConfig(),
+        train=TrainConfig(steps=1),
+    )
+    stored = _settings_in(description, source=source)
+    try:
+        return blank.override(stored)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def _settings_in(tree: Mapping[str, Any], *, source: Path) -> dict[str, Any]:
     require(
         tree.get("format", FORMAT) == FORMAT,
-        f"{path}: a run of format {tree.get('format')}, where {FORMAT} is known. Upgrade meshloom.",
+        f"{source}: a run of format {tree.get('format')}, where {FORMAT} is known. Upgrade meshloom.",
     )
     return settings.flatten({key: value for key, value in tree.items() if key not in RECORDED})

@@ -5,7 +5,6 @@ import logging
 import math
 from dataclasses import asdict, replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,40 +13,59 @@ import jax.numpy as jnp
 from meshloom.data.batches import Batches, Examples
 from meshloom.data.corpus import Corpus
 from meshloom.data.files import cache_folder
+from meshloom.data.locations import absolute, locate
 from meshloom.data.store import Store
-from meshloom.errors import require
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.errors import InputError, require, unknown
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import cast
 from meshloom.models.bert import PretrainingBert
 from meshloom.nn.context import Context
-from meshloom.runs.config import FORMAT, MAX_STEPS, RunConfig
-from meshloom.tasks.pretraining.task import check_masking_applies, make_examples, pretraining_loss
+from meshloom.runs.config import FORMAT, RunConfig
+from meshloom.runs.periods import MAX_STEPS
+from meshloom.tasks.pretraining.task import (
+    check_masking_applies,
+    make_examples,
+    pretraining_loss,
+    score_names,
+)
 from meshloom.training.loop import Trainer
 from meshloom.training.optimizers import make_optimizer
-from meshloom.training.state import State, init
+from meshloom.training.state import State, abstract_state, init
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = ("meshloom", "jax", "jaxlib", "numpy", "optax", "tokenizers")
+_LIBRARIES = ("meshloom", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint", "tokenizers")
 _EVAL_SEED = 0  # Not the run's seed, so that the scores of different runs compare.
 
 
 class Job:
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, *, tokenizer: Tokenizer | None = None) -> None:
+        """`tokenizer` is the one that belongs to the weights, when the job starts from some."""
         self.cache = cache_folder(config.cache)
         self.layout = Layout(config.execution.mesh, config.execution.devices)
         _check_model(config, self.layout)
+        _check_best(config)
         corpus = Corpus(config.data.paths, config.data, cache=self.cache)
         held_out = {
             name: Corpus(paths, config.data, cache=self.cache) for name, paths in config.eval.datasets.items()
         }
 
-        self.tokenizer = corpus.tokenizer()
+        self.tokenizer = tokenizer if tokenizer and config.data.tokenizer is None else corpus.tokenizer()
+        if tokenizer and tokenizer.fingerprint != self.tokenizer.fingerprint:
+            raise InputError(
+                f"The tokenizer has changed: {self.tokenizer.name} is not the one that the weights were "
+                f"trained with. That one is in {tokenizer.name}, so name that, or none."
+            )
         self.config = config = _resolve(config, vocab=self.tokenizer.size)
         self.store = corpus.store(self.tokenizer)
         check_masking_applies(self.store, config.task)
         self.batches = self._training_batches(self._examples(self.store, "Training"))
         self.steps = len(self.batches)
+        # In steps, so that making the run longer does not bring the warm-up back.
+        optimizer = replace(config.optimizer, warmup=config.optimizer.warmup_steps(self.steps))
+        self.config = replace(config, optimizer=optimizer)
         self.eval_batches = {
             name: self._eval_batches(self._examples(each.store(self.tokenizer), f"Evaluating ({name})"))
             for name, each in held_out.items()
@@ -58,17 +76,19 @@ class Job:
         )
         self.loss = functools.partial(pretraining_loss, next_sentence=config.task.next_sentence)
         self.ctx = Context(self.layout, dtype=jnp.dtype(config.train.dtype), remat=config.execution.remat)
+        self._optimizer = make_optimizer(optimizer, steps=self.steps)
 
     def initial_state(self) -> State:
-        optimizer = make_optimizer(self.config.optimizer, steps=self.steps)
-        make_model = functools.partial(PretrainingBert.init, config=self.config.model)
-        return init(make_model, optimizer, self.layout, seed=self.config.train.seed)
+        return init(self._make_model, self._optimizer, self.layout, seed=self.config.train.seed)
+
+    def abstract_state(self) -> State:
+        return abstract_state(self._make_model, self._optimizer, self.layout)
 
     def trainer(self) -> Trainer:
         return Trainer(
             self.loss,
             self.ctx,
-            clip=self.config.optimizer.clip,
+            guard=self.config.train.guard(clip=self.config.optimizer.clip),
             steps_per_dispatch=self.config.execution.steps_per_dispatch,
             deterministic=self.config.execution.deterministic,
         )
@@ -80,6 +100,9 @@ class Job:
             "versions": {name: version(name) for name in _LIBRARIES},
             "fingerprints": {"data": self.store.fingerprint, "tokenizer": self.tokenizer.fingerprint},
         }
+
+    def _make_model(self, key: jax.Array) -> PretrainingBert:
+        return cast(PretrainingBert.init(key, self.config.model), self.config.train.weight_dtype)
 
     def _examples(self, store: Store, use: str) -> Examples:
         config = self.config
@@ -120,6 +143,7 @@ class Job:
             packed=execution.packing,
             passes=min(execution.microbatches, size),
             shards=self.layout.batch_shards,
+            own=self.layout.own_shards,
         )
 
 
@@ -141,6 +165,13 @@ def _check_model(config: RunConfig, layout: Layout) -> None:
     layout.check(jax.eval_shape(lambda: PretrainingBert.init(jax.random.key(0), replace(model, vocab=1))))
 
 
+def _check_best(config: RunConfig) -> None:
+    scores = score_names(config.task)
+    known = [*scores, *(f"{dataset}/{name}" for dataset in config.eval.datasets for name in scores)]
+    if config.checkpoint.best not in (None, *known):
+        raise unknown("checkpoint.best", str(config.checkpoint.best), known)
+
+
 def _resolve(config: RunConfig, *, vocab: int) -> RunConfig:
     """Fill in what was left to the tokenizer, the hardware or the working folder."""
     require(
@@ -151,18 +182,15 @@ def _resolve(config: RunConfig, *, vocab: int) -> RunConfig:
     dtype, tokenizer = config.train.dtype, config.data.tokenizer
     if dtype == "auto":
         dtype = "bfloat16" if on_accelerator() else "float32"
-    if tokenizer is not None and Path(tokenizer).expanduser().exists():
-        tokenizer = _absolute(tokenizer)
-    held_out = [f"{name}={_absolute(path)}" for name, paths in config.eval.datasets.items() for path in paths]
+    if tokenizer is not None and locate(tokenizer).exists():
+        tokenizer = absolute(tokenizer)
+    held_out = [f"{name}={absolute(path)}" for name, paths in config.eval.datasets.items() for path in paths]
     return replace(
         config,
         model=replace(config.model, vocab=config.model.vocab or vocab),
-        data=replace(config.data, paths=tuple(map(_absolute, config.data.paths)), tokenizer=tokenizer),
+        data=replace(config.data, paths=tuple(map(absolute, config.data.paths)), tokenizer=tokenizer),
         optimizer=config.optimizer.with_defaults(),
         train=replace(config.train, dtype=dtype),
         eval=replace(config.eval, data=tuple(held_out)),
+        init=config.init and absolute(config.init),
     )
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())

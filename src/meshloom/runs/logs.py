@@ -1,45 +1,135 @@
-"""A run's metrics and scores, as JSON Lines and for TensorBoard."""
+"""A run's logs: metrics, scores and events as JSON Lines, and the first two for TensorBoard."""
 
+import contextlib
+import json
 import math
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorboardX.proto.event_pb2 import Event
 
+from meshloom.data.files import write_whole
 from meshloom.data.jsonio import strict_json
-from meshloom.data.tfrecord import frame
+from meshloom.data.locations import children, is_remote, remove
+from meshloom.data.tfrecord import frame, starts_with_record
 
 Row = dict[str, Any]
+Entries = Callable[[BinaryIO], Iterator[int]]
+"""Reads a log's entries one at a time, and yields the step of each whole one."""
+
+_SECONDS_BETWEEN_UPLOADS = 60
+
+
+class _File:
+    """A log on a disk, cut back to step `keep` and appended to."""
+
+    def __init__(self, path: Path, entries: Entries, *, keep: float, header: bytes = b"") -> None:
+        path.parent.mkdir(exist_ok=True)
+        self.path, end = path, 0
+        with path.open("a+b") as file:
+            file.seek(0)
+            for step in entries(file):
+                if step > keep:
+                    break
+                end = file.tell()
+            file.truncate(end)
+            file.write(b"" if end else header)
+
+    def append(self, step: int, entry: bytes) -> None:
+        with self.path.open("ab") as file:
+            file.write(entry)
+
+    def flush(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+class _Segments:
+    """A log on an object store, which cannot append: metrics-0000000101.jsonl starts with step 101.
+
+    Each checkpoint ends a segment, so cutting back to one only ever deletes whole segments.
+    """
+
+    def __init__(self, path: Path, entries: Entries, *, keep: float, header: bytes = b"") -> None:
+        self.path, self.header, self.first, self.pending = path, header, 0, bytearray()
+        for file in children(path.parent):
+            stem, _, number = file.stem.rpartition("-")
+            if stem == path.stem and number.isdecimal() and int(number) > keep:
+                remove(file)
+
+    def append(self, step: int, entry: bytes) -> None:
+        self.first = self.first if self.pending else step
+        self.pending += entry
+
+    def flush(self) -> None:
+        if self.pending:
+            name = f"{self.path.stem}-{self.first:010}{self.path.suffix}"
+            write_whole(self.path.with_name(name), self.header + self.pending)
+            self.pending.clear()
 
 
 class Logs:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.events = folder / "tensorboard" / f"events.out.tfevents.{int(time.time())}.meshloom"
-        self.events.parent.mkdir(exist_ok=True)
-        _append(
-            self.events, frame(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+    """Opening them drops what was logged after `step`, since the run is about to do those steps again."""
+
+    def __init__(self, folder: Path, *, step: int) -> None:
+        log, keep = _Segments if is_remote(folder) else _File, step or -1
+        self._metrics = log(folder / "metrics.jsonl", _lines, keep=keep)
+        self._scores = log(folder / "eval.jsonl", _lines, keep=keep)
+        self._events = log(folder / "events.jsonl", _lines, keep=math.inf)
+        header = frame(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        self._board = log(
+            folder / "tensorboard/events.out.tfevents.meshloom", _records, keep=keep, header=header
         )
-        for name in ("metrics.jsonl", "eval.jsonl"):
-            (folder / name).touch()
+        self._remote, self._flushed = is_remote(folder), time.monotonic()
 
     def step(self, row: Row) -> None:
-        self._write("metrics.jsonl", row, group="train")
+        # Before the row and not after, so that no step is split between two segments.
+        if self._remote and time.monotonic() - self._flushed > _SECONDS_BETWEEN_UPLOADS:
+            self.flush()
+        self._metrics.append(row["step"], _line(row))
+        self._board.append(row["step"], _scalars(row, group="train"))
 
     def evaluation(self, row: Row) -> None:
-        self._write("eval.jsonl", row, group=row["dataset"])
+        self._scores.append(row["step"], _line(row))
+        self._board.append(row["step"], _scalars(row, group=row["dataset"]))
 
-    def _write(self, name: str, row: Mapping[str, Any], *, group: str) -> None:
-        _append(self.folder / name, f"{strict_json(row)}\n".encode())
-        event = Event(wall_time=time.time(), step=row["step"])
-        for key, value in row.items():
-            if key not in ("step", "time") and isinstance(value, int | float) and math.isfinite(value):
-                event.summary.value.add(tag=f"{group}/{key}", simple_value=value)
-        _append(self.events, frame(event.SerializeToString()))
+    def event(self, kind: str, step: int, **details: Any) -> None:
+        # Steps can repeat here, so segments are numbered by the time.
+        self._events.append(
+            time.time_ns(), _line({"event": kind, "step": step, "time": time.time(), **details})
+        )
+        self._events.flush()
+
+    def flush(self) -> None:
+        for log in (self._metrics, self._scores, self._board):
+            log.flush()
+        self._flushed = time.monotonic()
 
 
-def _append(path: Path, content: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(content)
+def _line(row: Row) -> bytes:
+    return f"{strict_json(row)}\n".encode()
+
+
+def _scalars(row: Row, *, group: str) -> bytes:
+    event = Event(wall_time=time.time(), step=row["step"])
+    for key, value in row.items():
+        if key not in ("step", "time") and isinstance(value, int | float) and math.isfinite(value):
+            event.summary.value.add(tag=f"{group}/{key}", simple_value=value)
+    return frame(event.SerializeToString())
+
+
+def _lines(file: BinaryIO) -> Iterator[int]:
+    while (line := file.readline()).endswith(b"\n"):
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # Someone's edit is not ours to judge.
+            yield json.loads(line)["step"]
+
+
+def _records(file: BinaryIO) -> Iterator[int]:
+    while starts_with_record(header := file.read(12)):
+        rest = file.read(int.from_bytes(header[:8], "little") + 4)
+        if frame(rest[:-4]) != header + rest:
+            return
+        yield Event.FromString(rest[:-4]).step

@@ -1,25 +1,35 @@
-"""A run from its first step to its export."""
+"""A run from its first step, or its last checkpoint, to its export."""
 
 import contextlib
-import itertools
 import logging
+import os
+import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import jax
 
-from meshloom.data.files import write_whole
-from meshloom.data.jsonio import strict_json
 from meshloom.data.tokenizer import Tokenizer
-from meshloom.errors import require
+from meshloom.errors import Stopped, require
+from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.param import named_params
-from meshloom.pretrained import bert
+from meshloom.runs import failures, start
+from meshloom.runs.cadence import Cadence
+from meshloom.runs.checkpoints import Record
 from meshloom.runs.config import RunConfig
-from meshloom.runs.job import Job
-from meshloom.runs.logs import Logs, Row
+from meshloom.runs.directory import RunDirectory
+from meshloom.runs.journal import Journal, WritingJournal
+from meshloom.runs.lock import DiskLock, Lease, lock
+from meshloom.runs.logs import Row
+from meshloom.runs.meter import Meter, traced
+from meshloom.runs.periods import parse_period
+from meshloom.runs.saver import Saver
+from meshloom.runs.watch import Signals, Watchdog
+from meshloom.runs.weights import write_export
 from meshloom.training.evaluation import Evaluator
 from meshloom.training.loop import Step
 from meshloom.training.state import State
@@ -30,6 +40,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Result:
     out: Path
+    status: Literal["finished", "paused"]
     state: State
     tokenizer: Tokenizer
     metrics: Row
@@ -38,117 +49,192 @@ class Result:
     """The last evaluation of each dataset."""
 
 
-def run(config: RunConfig) -> Result:
-    """Train, evaluate and export, as `meshloom train` does."""
-    the_run = Run(config)
-    for _ in the_run.progress():
-        pass
-    return the_run.result()
+def run(config: RunConfig, *, stop_after: int | str | None = None) -> Result:
+    """Train, evaluate and export, as `meshloom train` does. If `config.out` holds this run, go on with it."""
+    return Run(config, stop_after=stop_after).complete()
+
+
+def resume(
+    directory: str | os.PathLike[str],
+    *,
+    set: Mapping[str, Any] | None = None,
+    stop_after: int | str | None = None,
+) -> Result:
+    """Go on with `DIR`, or from `DIR@STEP`. The settings in `set` take effect from that step."""
+    return Run.resumed(os.fspath(directory), set or {}, stop_after=stop_after).complete()
+
+
+def resume_command(out: Path) -> str:
+    return shlex.join(["meshloom", "resume", str(out)])
 
 
 class Run:
-    def __init__(self, config: RunConfig) -> None:
-        self.out = Path(config.out).expanduser() if config.out else _fresh_folder(config.recipe)
-        require(
-            not self.out.exists() or (self.out.is_dir() and not any(self.out.iterdir())),
-            f"{self.out} is already there, and is not an empty folder. Choose another --out.",
-        )
-        self.job = job = Job(config)
-        if jax.config.values["jax_compilation_cache_dir"] is None:
-            jax.config.update("jax_compilation_cache_dir", str(job.cache / "compiled"))
-        write_whole(self.out / "config.json", strict_json(job.description(), indent=2) + "\n")
-        self.logs = Logs(self.out)
-        self.state = job.initial_state()
-        self.trainer, self.evaluator = job.trainer(), Evaluator(job.loss, job.ctx)
-        self.metrics: Row = {}
+    def __init__(
+        self, config: RunConfig, *, stop_after: int | str | None = None, resuming: RunDirectory | None = None
+    ) -> None:
+        began, limit = time.monotonic(), parse_period("--stop-after", stop_after)
+        processes.join(deadline=config.execution.deadline_seconds)
+        self.directory = resuming or start.choose_directory(config)
+        self.job, self._changes = start.plan(config, self.directory, on_purpose=resuming is not None)
+        self.step, self.metrics = 0, Row()
         self.scores: dict[str, Row] = {}
+        self._journal, self._signals = Journal(), Signals()
+        self._cadence = Cadence(self.job, self._signals, stop_after=limit, began=began)
+        self._lock: DiskLock | Lease | None = None
+        self._watchdog = Watchdog(config.execution.deadline_seconds, last_words=self._note_failure)
+
+    @classmethod
+    def resumed(cls, name: str, settings: Mapping[str, Any], *, stop_after: int | str | None = None) -> "Run":
+        directory = RunDirectory.named(name)
+        require("out" not in settings, "A run cannot be resumed into another directory. Copy it there first.")
+        return cls(directory.config.override(settings), stop_after=stop_after, resuming=directory)
+
+    def complete(self) -> Result:
+        for _ in self.progress():
+            pass
+        return self.result()
+
+    def result(self) -> Result:
+        status: Any = "finished" if self.step == self.job.steps else "paused"
+        return Result(self.directory.path, status, self.state, self.job.tokenizer, self.metrics, self.scores)
 
     def progress(self) -> Iterator[Row]:
         """Do the run, and yield each line as it is added to metrics.jsonl or eval.jsonl."""
-        job, execution = self.job, self.job.config.execution
-        weights = sum(param.count(param.dims) for param in named_params(self.state.model).values())
-        log.info(
-            "%s weights on the mesh %s, for %s steps.",
-            f"{weights:,}",
-            format_mesh(job.layout.sizes),
-            f"{job.steps:,}",
-        )
-        with jax.disable_jit(not execution.compile):
+        compiled = self.job.config.execution.compile
+        with self._locked(), self._signals, self._failures_noted(), jax.disable_jit(not compiled):
+            self._open()
             self._compile_ahead()
-            if job.config.eval.at_start:
-                yield from self._evaluate(0)
-            for start, stop in itertools.pairwise(self._pauses()):
-                traced = start + 1 in execution.profiled
-                with jax.profiler.trace(self.out / "tensorboard") if traced else contextlib.nullcontext():
-                    yield from self._train(until=stop)
-                if stop == job.steps or stop % (job.config.eval.every or job.steps) == 0:
-                    yield from self._evaluate(stop)
-        bert.export(
-            bert.to_tensors(self.state.model, job.layout.fetch),
-            job.config.model,
-            job.tokenizer,
-            self.out / "export",
+            # Without compiling, someone is at a debugger, and takes as long as they like.
+            with self._watchdog if compiled else contextlib.nullcontext():
+                yield from self._work()
+                self._close()
+        if self._cadence.signalled and self.step < self.job.steps:
+            raise Stopped(f"Saved step {self.step:,}. Go on with: {resume_command(self.directory.path)}")
+
+    def _open(self) -> None:
+        job, checkpoints = self.job, self.directory.checkpoints
+        if jax.config.values["jax_compilation_cache_dir"] is None:
+            jax.config.update("jax_compilation_cache_dir", str(job.cache / "compiled"))
+        self.state, record = start.first_state(job, self.directory)
+        if record:
+            self.step, self.metrics, self.scores = record.step, record.metrics, record.scores
+        processes.gather(None)  # Nothing is cleared while another process still reads.
+        if processes.rank() == 0:
+            checkpoints.clear_after(self.step)
+            self._journal = WritingJournal(self.directory.path, job, step=self.step, changes=self._changes)
+        self._saver = Saver(
+            checkpoints,
+            job.config.checkpoint,
+            scratch=job.cache / "scratch",
+            deadline=self._watchdog.deadline,
         )
-
-    def result(self) -> Result:
-        return Result(self.out, self.state, self.job.tokenizer, self.metrics, self.scores)
-
-    def _pauses(self) -> Iterator[int]:
-        """The steps between which training runs without a break."""
-        config, step = self.job.config, int(self.state.step)
-        traced, every = config.execution.profiled, config.eval.every or self.job.steps
-        while step < self.job.steps:
-            yield step
-            ahead = (self.job.steps, (step // every + 1) * every, traced.start - 1, traced.stop - 1)
-            step = min(stop for stop in ahead if stop > step)
-        yield step
+        self._trainer, self._meter = job.trainer(), Meter(job)
+        self._evaluator = Evaluator(job.loss, job.ctx, on_batch=lambda: self._watchdog.note("evaluating"))
+        weights = sum(param.count(param.dims) for param in named_params(self.state.model).values())
+        mesh = format_mesh(job.layout.sizes)
+        log.info("%s weights on the mesh %s, for %s steps.", f"{weights:,}", mesh, f"{job.steps:,}")
 
     def _compile_ahead(self) -> None:
         batches, execution = self.job.batches, self.job.config.execution
-        if execution.compile and execution.steps_per_dispatch <= len(batches):
+        if execution.compile and self.step + execution.steps_per_dispatch <= self._cadence.last_step:
             for shape in batches.shapes:
-                feed = self.trainer.feed([batches.empty(shape)] * execution.steps_per_dispatch)
-                self.trainer.compile(self.state, feed)
+                feed = self._trainer.feed([batches.empty(shape)] * execution.steps_per_dispatch)
+                self._trainer.compile(self.state, feed)
+        processes.gather(None)  # The deadline starts for all together, whoever had a warm cache.
+
+    def _work(self) -> Iterator[Row]:
+        """Train in stretches, and between them evaluate, save or stop."""
+        config, cadence = self.job.config, self._cadence
+        if self.step == 0 and config.eval.at_start:
+            yield from self._evaluate()
+        while self.step < cadence.last_step:
+            with traced(self.step + 1 in config.execution.profiled, self.directory.path / "tensorboard"):
+                yield from self._train(until=cadence.next_pause(self.step))
+            cadence.pause(self.step)
+            if cadence.evaluates(self.step):
+                yield from self._evaluate()
+            record = Record(self.step, time.time(), processes.count(), self.metrics, self.scores)
+            if cadence.saves(self.step) or self._saver.is_best_yet(record):
+                self._save(record)
 
     def _train(self, *, until: int) -> Iterator[Row]:
-        """A dispatch is logged once the next is on its way, so the devices never wait for the log."""
-        self._clock = time.perf_counter()
-        running: list[Step] = []
-        sent: list[Step] = []
-        for step in self.trainer.steps(self.state, self.job.batches, until=until):
+        """A dispatch's metrics and poll are read once the next is on its way, so the devices never wait."""
+        self._meter.start()
+        self._watchdog.note(f"training step {self.step + 1}")
+        running, sent = list[Step](), list[Step]()
+        answers: Callable[[], list[bool]] = list
+        for step in self._trainer.steps(self.state, self.job.batches, until=until):
             self.state = step.state
             sent.append(step)
             if step.ends_dispatch:
-                yield from self._record(running)
+                earlier, answers = answers, self._cadence.poll()
+                yield from self._log(running)
                 running, sent = sent, []
-        yield from self._record(running)
+                if any(earlier()):
+                    break
+        yield from self._log(running)
 
-    def _record(self, dispatch: list[Step]) -> Iterator[Row]:
-        if not dispatch:
-            return
-        tokens = sum(step.metrics["tokens"] for step in dispatch)
-        before, self._clock = self._clock, time.perf_counter()
-        speed = tokens / (self._clock - before)
-        for step in dispatch:
-            self.metrics = {
-                "step": step.number,
-                "time": time.time(),
-                **step.metrics,
-                "tokens_per_second": speed,
-            }
-            self.logs.step(self.metrics)
-            yield self.metrics
+    def _log(self, dispatch: list[Step]) -> Iterator[Row]:
+        for step, row in zip(dispatch, self._meter.rows(dispatch), strict=True):
+            self.step, self.metrics = step.number, row
+            self._watchdog.note(f"training step {self.step + 1}")
+            self._journal.row(row)
+            yield row
+            self._saver.check()
+            if step.bad_in_a_row >= self.job.config.train.max_bad_steps:
+                self._saver.wait()
+                raise failures.divergence(step, self.job)
 
-    def _evaluate(self, step: int) -> Iterator[Row]:
+    def _evaluate(self) -> Iterator[Row]:
         for name, batches in self.job.eval_batches.items():
-            scores = self.evaluator(self.state.model, batches)
+            scores = self._evaluator(self.state.model, batches)
             del scores["fill"]
-            self.scores[name] = {"step": step, "dataset": name, **scores}
-            self.logs.evaluation(self.scores[name])
+            self.scores = self.scores | {name: {"step": self.step, "dataset": name, **scores}}
+            self._journal.row(self.scores[name])
             yield self.scores[name]
 
+    def _save(self, record: Record) -> None:
+        self._watchdog.note(f"saving step {self.step}")
+        self._saver.wait()
+        self._write_status("running")
+        self._saver.save(self.state, record)
+        self._cadence.note_save()
 
-def _fresh_folder(recipe: str) -> Path:
-    stem = f"runs/{recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
-    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-    return next(Path(name) for name in names if not Path(name).exists())
+    def _close(self) -> None:
+        job = self.job
+        self._watchdog.note("saving the last checkpoint")
+        self._saver.wait()
+        if self.step == job.steps:
+            self._watchdog.note("exporting")
+            folder = self.directory.path / "export"
+            write_export(self.state.model, job.config.model, job.tokenizer, job.layout, folder)
+        self._write_status(self.result().status)
+
+    def _write_status(self, status: str, **details: Any) -> None:
+        if self._lock:
+            self._lock.check()
+        self._journal.flush()  # Neither a status nor a checkpoint may be ahead of the logs.
+        self._journal.status(status, self.step, **details)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        processes.on_leader(lambda: setattr(self, "_lock", lock(self.directory.path)))
+        try:
+            yield
+        finally:
+            if self._lock:
+                failures.try_briefly(self._lock.release)
+
+    @contextlib.contextmanager
+    def _failures_noted(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            explained = failures.explain(error, self.job)
+            self._note_failure(str(explained or error) or type(error).__name__)
+            if explained:
+                raise explained from error
+            raise
+
+    def _note_failure(self, message: str) -> None:
+        failures.try_briefly(lambda: self._write_status("failed", error=message))

@@ -1,7 +1,7 @@
 """Scoring a model on every example of some batches, once each."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,10 @@ from meshloom.training.metrics import LossFunction, measure, report
 
 
 class Evaluator:
-    def __init__(self, loss: LossFunction, ctx: Context) -> None:
-        self._layout = ctx.layout
+    def __init__(
+        self, loss: LossFunction, ctx: Context, *, on_batch: Callable[[], None] = lambda: None
+    ) -> None:
+        self._layout, self._on_batch = ctx.layout, on_batch
         self._measure = jax.jit(
             functools.partial(measure, loss, ctx=ctx), out_shardings=ctx.layout.replicated
         )
@@ -24,6 +26,7 @@ class Evaluator:
         total = None
         for microbatches in prefetched(lambda step: self._feed(batches[step]), range(len(batches))):
             for microbatch in microbatches:
+                self._on_batch()
                 # Added up in 64 bits, which a long evaluation needs to count exactly.
                 sums = jax.tree.map(_widen, jax.device_get(self._measure(model, microbatch)))
                 total = sums if total is None else jax.tree.map(np.add, total, sums)

@@ -30,8 +30,8 @@ def prefetched(function: Callable[[A], B], items: Iterable[A], *, ahead: int = 2
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def stack_steps(batches: Sequence[Any], *, passes: int, shards: int) -> Any:
-    """The batches of one dispatch, as arrays of [steps, passes, rows]."""
+def stack_steps(batches: Sequence[Any], *, passes: int, shards: int, own: Sequence[int]) -> Any:
+    """The batches of one dispatch, as [steps, passes, rows], with the rows of the shards in `own`."""
     if isinstance(batches[0], Microbatches):
         return jax.tree.map(_stack_padded, *(batch.arrays for batch in batches))
     rows = {np.shape(x)[0] if np.ndim(x) else 0 for x in jax.tree.leaves(batches)}
@@ -41,7 +41,13 @@ def stack_steps(batches: Sequence[Any], *, passes: int, shards: int) -> Any:
         f"number, a multiple of {passes * shards} ({passes} microbatches on {shards} shards). Pad the batch "
         "with rows of weight 0.",
     )
-    return jax.tree.map(lambda *xs: np.stack(xs).reshape(len(xs), passes, -1, *np.shape(xs[0])[1:]), *batches)
+
+    def stack(*arrays: np.ndarray) -> np.ndarray:
+        rest = np.shape(arrays[0])[1:]
+        mine = np.stack(arrays).reshape(len(arrays), passes, shards, -1, *rest)[:, :, list(own)]
+        return mine.reshape(len(arrays), passes, -1, *rest)
+
+    return jax.tree.map(stack, *batches)
 
 
 def _stack_padded(*arrays: np.ndarray) -> np.ndarray:

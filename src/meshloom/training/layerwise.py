@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from meshloom.mesh.param import LAYER, VOCAB, Param, map_params
+from meshloom.mesh.param import LAYER, VOCAB, Param, is_param, map_params, named_params
 
 _MIN_SIDE_TO_FACTOR = 128
 _MIN_WEIGHT_SCALE = 1e-3
@@ -30,7 +30,7 @@ def scale_by_trust_ratio() -> optax.GradientTransformation:
 
 class AdafactorState(NamedTuple):
     steps: jax.Array
-    moments: Any
+    moments: dict[str, tuple[Param, ...]]
     """For each weight, the mean squared gradient: along each side of a large matrix, or else whole."""
 
 
@@ -43,7 +43,9 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
                 _drop(weight, jnp.zeros_like(_mean(weight, over)), over) for over in _averaged(weight)
             )
 
-        return AdafactorState(jnp.zeros((), jnp.int32), map_params(zeros, weights))
+        return AdafactorState(
+            jnp.zeros((), jnp.int32), {name: zeros(w) for name, w in named_params(weights).items()}
+        )
 
     def update(grads: Any, state: AdafactorState, weights: Any) -> tuple[Any, AdafactorState]:
         keep = 1 - (jnp.maximum(state.steps - step_offset, 0) + 1.0) ** -decay
@@ -66,8 +68,12 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
             value /= jnp.maximum(_rms(replace(grad, value=value)), 1)
             return replace(grad, value=value * jnp.maximum(_rms(weight), _MIN_WEIGHT_SCALE))
 
-        moments = map_params(advance, grads, state.moments)
-        return map_params(scale, grads, moments, weights), AdafactorState(state.steps + 1, moments)
+        by_name, weights = named_params(grads), named_params(weights)
+        moments = {name: advance(grad, state.moments[name]) for name, grad in by_name.items()}
+        updates = [scale(grad, moments[name], weights[name]) for name, grad in by_name.items()]
+        return jax.tree.structure(grads, is_leaf=is_param).unflatten(updates), AdafactorState(
+            state.steps + 1, moments
+        )
 
     return optax.GradientTransformation(init, update)
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from meshloom.errors import require
+from meshloom.mesh.param import named_arrays
 from meshloom.nn.context import Context, Remat
 from meshloom.training.feed import prefetched, stack_steps
+from meshloom.training.guard import Guard
 from meshloom.training.metrics import LossFunction, report
 from meshloom.training.state import State
 from meshloom.training.step import Outcome, take_step
@@ -30,20 +32,44 @@ class Step:
     state: State
     """The state at the end of this step's dispatch. The next dispatch reuses its memory."""
     ends_dispatch: bool
-    _outcome: Callable[[], Outcome]
+    _fetch: Callable[[], Outcome]
+    _scaled: bool
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:
         """Waits for the step. Read it one step late, and the devices never wait for the host."""
-        outcome = self._outcome()
+        outcome = self._outcome
         figures = report(outcome.metrics)
         return {
             "loss": figures.pop("loss"),
             "grad_norm": float(outcome.grad_norm),
             "learning_rate": None if outcome.learning_rate is None else float(outcome.learning_rate),
             "skipped": bool(outcome.skipped),
+            "skipped_total": int(outcome.health.skipped),
+            **({"loss_scale": float(outcome.health.loss_scale)} if self._scaled else {}),
             **figures,
         }
+
+    @property
+    def bad_in_a_row(self) -> int:
+        """How many steps up to this one were not finite, apart from a loss scale backing off."""
+        return int(self._outcome.health.bad_in_a_row)
+
+    @property
+    def first_bad_tensor(self) -> str:
+        """Where a step that was not finite shows it first."""
+        names = [
+            f"the {kind} of {name}"
+            for kind in ("gradient", "update")
+            for name in named_arrays(self.state.model)
+        ]
+        return next(
+            (name for name, ok in zip(names, self._outcome.finite.ravel(), strict=True) if not ok), "the loss"
+        )
+
+    @functools.cached_property
+    def _outcome(self) -> Outcome:
+        return self._fetch()
 
 
 class Trainer:
@@ -54,15 +80,15 @@ class Trainer:
         loss: LossFunction,
         ctx: Context,
         *,
-        clip: float | None = None,
+        guard: Guard,
         microbatches: int = 1,
         steps_per_dispatch: int = 1,
         deterministic: bool = False,
     ) -> None:
         require(min(microbatches, steps_per_dispatch) > 0, "Microbatches and steps per dispatch start at 1.")
-        require(clip is None or clip > 0, f"The clipping norm is {clip}. It must be above 0, or None.")
         self.layout, self.microbatches, self.steps_per_dispatch = ctx.layout, microbatches, steps_per_dispatch
-        self._step = functools.partial(take_step, loss=loss, ctx=ctx, clip=clip)
+        self._step = functools.partial(take_step, loss=loss, ctx=ctx, guard=guard)
+        self._scaled = guard.loss_scale == "dynamic"
         self._options: dict[str, str | bool] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
         self.programs: dict[Any, jax.stages.Compiled] = {}
 
@@ -73,11 +99,15 @@ class Trainer:
             program = self._dispatch if jax.config.values["jax_disable_jit"] else self.compile(state, feed)
             state, outcomes = program(state, feed)
             for offset, index in enumerate(group):
-                outcome = functools.partial(_fetch, outcomes, offset)
-                yield Step(index + 1, state, ends_dispatch=index == group[-1], _outcome=outcome)
+                fetch = functools.partial(_fetch, outcomes, offset)
+                yield Step(
+                    index + 1, state, ends_dispatch=index == group[-1], _fetch=fetch, _scaled=self._scaled
+                )
 
     def feed(self, batches: Sequence[Any]) -> Any:
-        stacked = stack_steps(batches, passes=self.microbatches, shards=self.layout.batch_shards)
+        stacked = stack_steps(
+            batches, passes=self.microbatches, shards=self.layout.batch_shards, own=self.layout.own_shards
+        )
         return self.layout.place_batch(stacked, axis=2)
 
     def compile(self, state: State, feed: Any) -> jax.stages.Compiled:
@@ -123,6 +153,10 @@ def train(
 
     `batches[i]` is the batch of step `i + 1`: a pytree of host arrays whose first dimension is the rows.
     """
+    require(clip is None or clip > 0, f"The clipping norm is {clip}. It must be above 0, or None.")
+    guard = Guard(clip=clip, loss_scale="dynamic" if jnp.dtype(dtype) == jnp.float16 else 1)
     ctx = Context(state.layout, dtype=jnp.dtype(dtype), remat=remat)
-    trainer = Trainer(loss, ctx, clip=clip, microbatches=microbatches, steps_per_dispatch=steps_per_dispatch)
+    trainer = Trainer(
+        loss, ctx, guard=guard, microbatches=microbatches, steps_per_dispatch=steps_per_dispatch
+    )
     return trainer.steps(state, batches, until=steps)

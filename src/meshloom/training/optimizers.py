@@ -55,13 +55,16 @@ class OptimizerConfig:
         others = {name for defaults in _DEFAULTS.values() for name in defaults} - set(_DEFAULTS[self.name])
         check(" ".join(sorted(others)), lambda _: False, f"none, as {self.name} has no such setting")
 
+    def warmup_steps(self, steps: int) -> int:
+        return round(self.warmup * steps if self.warmup < 1 else self.warmup)
+
     def with_defaults(self) -> Self:
         return replace(self, **{k: v for k, v in _DEFAULTS[self.name].items() if getattr(self, k) is None})
 
 
 def make_schedule(config: OptimizerConfig, *, steps: int) -> optax.Schedule:
     """The rate after a number of steps. Warm-up ends on the peak, and the decay on `end_lr` after `steps`."""
-    warmup = round(config.warmup * steps if config.warmup < 1 else config.warmup)
+    warmup = config.warmup_steps(steps)
 
     def rate(done: jax.Array) -> jax.Array:
         progress = jnp.clip((done - warmup) / max(steps - warmup, 1), 0, 1)

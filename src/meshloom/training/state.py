@@ -1,5 +1,6 @@
 """Everything that a step changes, created already sharded."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 import optax
 
 from meshloom.errors import require
+from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import cast
 from meshloom.nn.module import module, static
+from meshloom.training.guard import Health
 
 
 @module
@@ -20,6 +24,7 @@ class State:
     seed: jax.Array
     model: Any
     optimizer_state: Any
+    health: Health
     optimizer: optax.GradientTransformation = static()
     layout: Layout = static()
 
@@ -36,14 +41,29 @@ def init(
     Those that are Params are split by the names of their dimensions, and each device computes only its part.
     """
     require(0 <= seed < 2**32, f"The seed is {seed}. It must be from 0 to {2**32 - 1}.")
+    processes.join()
     layout = layout or Layout()
+    shardings = layout.storage(abstract_state(make_model, optimizer, layout))
+    create = functools.partial(_create, make_model, optimizer, layout)
+    return jax.jit(create, out_shardings=shardings)(np.uint32(seed))
 
-    @jax.jit  # So that it is traced once, for its shapes and to run.
-    def create(seed: jax.Array) -> State:
-        model = layout.pad(make_model(jax.random.key(seed)))
-        return State(jnp.zeros((), jnp.int32), seed, model, optimizer.init(model), optimizer, layout)
 
+def abstract_state(
+    make_model: Callable[[jax.Array], Any], optimizer: optax.GradientTransformation, layout: Layout
+) -> State:
+    """The state's shapes and dtypes, with no memory behind them."""
     layout.open()
-    shapes = jax.eval_shape(create, np.uint32(seed))
-    layout.check(shapes.model)
-    return jax.jit(create, out_shardings=layout.storage(shapes))(np.uint32(seed))
+    state = jax.eval_shape(functools.partial(_create, make_model, optimizer, layout), np.uint32(0))
+    layout.check(state.model)
+    return state
+
+
+def _create(
+    make_model: Callable[[jax.Array], Any],
+    optimizer: optax.GradientTransformation,
+    layout: Layout,
+    seed: jax.Array,
+) -> State:
+    model = layout.pad(make_model(jax.random.key(seed)))
+    optimizer_state = optimizer.init(cast(model, jnp.float32))  # Also when the weights are narrower.
+    return State(jnp.zeros((), jnp.int32), seed, model, optimizer_state, Health.init(), optimizer, layout)

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import cast
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module
+from meshloom.training.guard import Guard, Health, among
 from meshloom.training.metrics import LossFunction, Metrics, loss_terms, measure, precision_of
 from meshloom.training.state import State
 
@@ -21,44 +23,63 @@ class Outcome:
     grad_norm: jax.Array
     learning_rate: jax.Array | None
     skipped: jax.Array
+    health: Health
+    finite: jax.Array
+    """For each weight: whether its gradient was finite, and whether its new value was."""
 
 
 def take_step(
-    state: State, batch: Any, *, loss: LossFunction, ctx: Context, clip: float | None
+    state: State, batch: Any, *, loss: LossFunction, ctx: Context, guard: Guard
 ) -> tuple[State, Outcome]:
     """`batch` is a pytree of arrays that start with [passes, rows]."""
-    ctx = replace(ctx, step_bits=mix(state.seed, state.step))
-    grads, metrics = gradient(state.model, batch, loss=loss, ctx=ctx)
-    norm = optax.tree.norm(grads)
-    if clip is not None:
-        grads = optax.tree.scale(clip / jnp.maximum(norm, clip), grads)
+    ctx, number = replace(ctx, step_bits=mix(state.seed, state.step)), state.step + 1
+    weights, scale = cast(state.model, jnp.float32), guard.scale(state.health)
+    poisoned = jnp.where(among(number, guard.inject_nan), jnp.nan, scale)
+    grads, metrics = gradient(weights, batch, loss=loss, ctx=ctx, scale=poisoned)
+    squares = jnp.stack([jnp.square(grad / scale).sum() for grad in jax.tree.leaves(grads)])
+    norm = jnp.sqrt(squares.sum())
+    clipping = 1 if guard.clip is None else guard.clip / jnp.maximum(norm, guard.clip)
+    grads = optax.tree.scale(clipping / scale, grads)
 
     # The schedule is given the step. The optimizer's own count stands still when a step is skipped.
     optimizer = optax.with_extra_args_support(state.optimizer)
-    updates, optimizer_state = optimizer.update(grads, state.optimizer_state, state.model, step=state.step)
-    model = optax.apply_updates(state.model, updates)
+    updates, optimizer_state = optimizer.update(grads, state.optimizer_state, weights, step=state.step)
+    model = optax.tree.cast_like(optax.apply_updates(weights, updates), state.model)
 
     # A finite gradient can still overflow in the optimizer, so the result is checked as well.
-    totals = [term.total for term in loss_terms(metrics).values()]
-    finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((norm, totals, model))]).all()
-    kept = optax.tree.where(finite, (model, optimizer_state), (state.model, state.optimizer_state))
-    rates = optax.tree.get_all_with_path(
+    finite = jnp.stack(
+        [jnp.isfinite(squares), jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(model)])]
+    )
+    total = jnp.stack([norm, *(term.total for term in loss_terms(metrics).values())])
+    all_finite, wanted = finite.all() & jnp.isfinite(total).all(), ~among(number, guard.skip)
+    applied = all_finite & wanted
+    kept = optax.tree.where(applied, (model, optimizer_state), (state.model, state.optimizer_state))
+    health = guard.advance(state.health, finite=all_finite, wanted=wanted)
+    return (
+        replace(state, step=number, model=kept[0], optimizer_state=kept[1], health=health),
+        Outcome(
+            metrics, norm, _learning_rate(optimizer_state), skipped=~applied, health=health, finite=finite
+        ),
+    )
+
+
+def _learning_rate(optimizer_state: Any) -> jax.Array | None:
+    found = optax.tree.get_all_with_path(
         optimizer_state, "learning_rate", lambda _, x: isinstance(x, jax.Array)
     )
-    return (
-        replace(state, step=state.step + 1, model=kept[0], optimizer_state=kept[1]),
-        Outcome(metrics, grad_norm=norm, learning_rate=rates[0][1] if rates else None, skipped=~finite),
-    )
+    return found[0][1] if found else None
 
 
-def gradient(model: Any, batch: Any, *, loss: LossFunction, ctx: Context) -> tuple[Any, Metrics]:
-    """The gradient of the whole batch's loss, and the batch's metrics."""
+def gradient(
+    model: Any, batch: Any, *, loss: LossFunction, ctx: Context, scale: jax.Array | float = 1.0
+) -> tuple[Any, Metrics]:
+    """The gradient of `scale` times the whole batch's loss, and the batch's metrics."""
 
     def weights_in(microbatch: Any) -> dict[str, jax.Array]:
         # Nothing else is used, so the compiler drops the model and keeps a few sums over the batch.
         return {name: term.weight for name, term in loss_terms(measure(loss, model, microbatch, ctx)).items()}
 
-    weights = _sum_passes(jax.lax.map(weights_in, batch))
+    weights = _sum_passes(jax.vmap(weights_in)(batch))
 
     def one_pass(layout: Layout, microbatch: Any) -> tuple[Any, Metrics]:
         def share_of_loss(model: Any) -> tuple[jax.Array, Metrics]:
@@ -67,7 +88,7 @@ def gradient(model: Any, batch: Any, *, loss: LossFunction, ctx: Context) -> tup
             shares = [
                 terms[name].total / jnp.where(weight > 0, weight, 1) for name, weight in weights.items()
             ]
-            return jnp.stack(shares).sum(), metrics
+            return scale * jnp.stack(shares).sum(), metrics
 
         with precision_of(ctx):
             grads, metrics = jax.grad(share_of_loss, has_aux=True)(model)

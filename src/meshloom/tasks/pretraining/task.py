@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Integer
 from meshloom.data.store import Store
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
-from meshloom.models.bert import PretrainingBert
+from meshloom.models.bert import BertConfig, PretrainingBert
 from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import cross_entropy
@@ -53,6 +53,7 @@ def pretraining_loss(
     metrics: dict[str, Loss | Mean | Count] = {
         "examples": Count(rows["is_example"].sum()),
         "tokens": Count(is_token.sum()),
+        "predictions": Count(rows["is_prediction"].sum()),
         "fill": Mean(is_token.sum(), jnp.asarray(is_token.size)),
         "mlm_loss": Loss(*_sums(losses, rows["is_prediction"])),
         "accuracy": Mean(*_sums(right, rows["is_prediction"])),
@@ -65,6 +66,19 @@ def pretraining_loss(
         metrics["nsp_loss"] = Loss(*_sums(losses, rows["is_example"]))
         metrics["nsp_accuracy"] = Mean(*_sums(right, rows["is_example"]))
     return metrics
+
+
+def score_names(config: PretrainingConfig) -> list[str]:
+    """The metrics by which one checkpoint can be better than another."""
+    return ["loss", "mlm_loss", "mask_loss", "accuracy", *["nsp_loss", "nsp_accuracy"] * config.next_sentence]
+
+
+def training_flops(model: BertConfig, counts: Mapping[str, int]) -> float:
+    """The matrix products that a step needs, forward and back, without padding or recomputation."""
+    length = counts["tokens"] / max(counts["examples"], 1)
+    per_token = model.layers * model.embed * (4 * model.embed + 2 * model.mlp + 2 * length)
+    per_prediction = model.embed * (model.embed + (model.vocab or 0))
+    return 6 * (counts["tokens"] * per_token + counts["predictions"] * per_prediction)
 
 
 def _at(

@@ -1,0 +1,94 @@
+"""The processes of a job: joining them, and the little that they tell each other outside the step."""
+
+import functools
+import itertools
+import json
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax._src import distributed, xla_bridge  # The key-value store and Gloo's address have no public way in.
+from jax.extend.backend import register_backend_factory
+from jaxlib import _jax
+
+from meshloom.cluster import detect_cluster
+from meshloom.errors import InputError, RunError
+
+T = TypeVar("T")
+
+_LONGEST_WAIT_MS = 30 * 24 * 3600 * 1000
+
+
+def join(*, deadline: float = 900) -> None:
+    """Connect to the job's other processes, if it has any. This must come before any use of a device."""
+    if jax.distributed.is_initialized() or not (cluster := detect_cluster()):
+        return
+    # The preemption service would take SIGTERM, which the run handles itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    on_loopback = (cluster.coordinator or "").startswith("127.")
+    try:
+        jax.distributed.initialize(
+            cluster.coordinator,
+            cluster.count,
+            cluster.rank,
+            cluster_detection_method=cluster.scheduler or "deactivate",
+            coordinator_bind_address=cluster.coordinator if on_loopback else None,
+            initialization_timeout=max(round(deadline), 60),
+            heartbeat_timeout_seconds=min(round(deadline) + 5, 100),
+        )
+    except (ValueError, RuntimeError) as error:
+        raise RunError(f"Could not join the job's other processes ({error}). See docs/clusters.md.") from None
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        register_backend_factory("cpu", _cpu_client, priority=0, fail_quietly=False)
+
+
+def _cpu_client() -> Any:
+    """Gloo would listen on the host name's address, which peers often cannot reach. This one they can."""
+    host, _, port = (distributed.global_state.coordinator_address or "").rpartition(":")
+    family, *_, coordinator = socket.getaddrinfo(host.strip("[]"), port)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(coordinator)  # Only picks the route, and sends nothing.
+        address = probe.getsockname()[0]
+    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(_client(), hostname=address))
+
+
+def rank() -> int:
+    return distributed.global_state.process_id
+
+
+def count() -> int:
+    return distributed.global_state.num_processes
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, as JSON can carry it. It waits as long as their heartbeats go on."""
+    if count() == 1:
+        return [value]
+    name = f"meshloom/{next(_rounds())}"
+    _client().key_value_set(f"{name}/{rank()}", json.dumps(value))
+    return [
+        json.loads(_client().blocking_key_value_get(f"{name}/{n}", _LONGEST_WAIT_MS)) for n in range(count())
+    ]
+
+
+def on_leader(action: Callable[[], T]) -> T:
+    """Do something in process 0 alone. Every process gets its result, or its InputError."""
+    try:
+        outcome: dict[str, Any] = {"result": action()} if rank() == 0 else {}
+    except InputError as error:
+        outcome = {"error": str(error)}
+    outcome = gather(outcome)[0]
+    if "error" in outcome:
+        raise InputError(outcome["error"])
+    return outcome["result"]
+
+
+@functools.cache
+def _rounds() -> "itertools.count[int]":
+    """Keys can be set only once, and the store lasts as long as the process."""
+    return itertools.count()
+
+
+def _client() -> Any:
+    return distributed.global_state.client

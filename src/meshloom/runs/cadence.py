@@ -1,0 +1,49 @@
+"""When a run pauses its training: to evaluate, to save, to start or end a trace, or to stop."""
+
+import time
+from collections.abc import Callable
+
+from meshloom.runs.job import Job
+from meshloom.runs.periods import Period
+from meshloom.runs.watch import Signals
+
+
+class Cadence:
+    """Steps are known to all processes alike. Clocks and signals are not, so those are put to a poll."""
+
+    def __init__(self, job: Job, signals: Signals, *, stop_after: Period, began: float) -> None:
+        self._job, self._signals, self._stop_after, self._began = job, signals, stop_after, began
+        self._save_every = job.config.checkpoint.period
+        self.last_step = min(job.steps, stop_after.steps or job.steps)
+        self.signalled = self._save_is_due = False
+        self.note_save()
+
+    def next_pause(self, step: int) -> int:
+        config, traced = self._job.config, self._job.config.execution.profiled
+        multiples = [(step // n + 1) * n for n in (config.eval.every, self._save_every.steps) if n]
+        return min(n for n in (self.last_step, *multiples, traced.start - 1, traced.stop - 1) if n > step)
+
+    def poll(self) -> Callable[[], list[bool]]:
+        """Ask every process: was there a signal, is the time up, is a save due?"""
+        out_of_time = self._stop_after.has_passed(since=self._began)
+        save_is_due = self._save_every.has_passed(since=self._saved_at)
+        return self._job.layout.any_process([self._signals.received, out_of_time, save_is_due])
+
+    def pause(self, step: int) -> None:
+        """Agree on what happens after this step."""
+        self.signalled, out_of_time, self._save_is_due = self.poll()()
+        if self.signalled or out_of_time:
+            self.last_step = step
+
+    def evaluates(self, step: int) -> bool:
+        return step == self._job.steps or _is_multiple(step, self._job.config.eval.every)
+
+    def saves(self, step: int) -> bool:
+        return self._save_is_due or step == self.last_step or _is_multiple(step, self._save_every.steps)
+
+    def note_save(self) -> None:
+        self._saved_at = time.monotonic()
+
+
+def _is_multiple(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,0 +1,61 @@
+"""Saying why a run failed, and what to do about it."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+import jax
+
+from meshloom.data.locations import is_store_failure
+from meshloom.errors import InputError, RunError
+from meshloom.mesh import processes
+from meshloom.runs.job import Job
+from meshloom.training.loop import Step
+
+_EXAMPLES_NAMED = 32
+
+
+def explain(error: BaseException, job: Job) -> RunError | None:
+    """A library's error in the user's terms, if it is one that a user can act on."""
+    cause = str(error).strip().partition("\n")[0]
+    from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not isinstance(
+        error, InputError
+    )
+    exhausted = "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower()
+    if isinstance(error, MemoryError) or (from_xla and exhausted):
+        return RunError(
+            f"Out of memory ({cause}). These save memory and leave the run the same: --microbatches "
+            f"{2 * job.config.execution.microbatches}, --set execution.remat=full, and fsdp in place of data "
+            "in --mesh."
+        )
+    if (
+        from_xla
+        and processes.count() > 1
+        and any(word in cause.lower() for word in ("gloo", "nccl", "unavail"))
+    ):
+        return RunError(f"Another process has died or stalled ({cause}). Start the job again to resume it.")
+    if isinstance(error, OSError) or is_store_failure(error):
+        return RunError(f"Reading or writing failed: {cause}. Saved checkpoints are untouched.")
+    return None
+
+
+def divergence(step: Step, job: Job) -> RunError:
+    picks, _ = job.batches.plan(step.number - 1)
+    examples = ", ".join(map(str, picks.index[:_EXAMPLES_NAMED])) + ", ..." * (len(picks) > _EXAMPLES_NAMED)
+    return RunError(
+        f"{step.bad_in_a_row} steps in a row were not finite, and were skipped. In the last, step "
+        f"{step.number}, the first bad tensor was {step.first_bad_tensor}, and the examples were {examples} "
+        f"(counted from 0, in epoch {picks.epoch[0] + 1}). Resume with a lower optimizer.lr, or train.skip."
+    )
+
+
+def try_briefly(action: Callable[[], None], *, seconds: float = 5) -> None:
+    """For a last write, to storage that may be the very thing that has failed or hangs."""
+
+    def quietly() -> None:
+        with contextlib.suppress(Exception):
+            action()
+
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    thread.join(seconds)

@@ -1,0 +1,60 @@
+"""Everything that a run writes besides checkpoints. Only process 0 has a journal that writes."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from meshloom.data.files import write_whole
+from meshloom.data.jsonio import read_json_object, strict_json
+from meshloom.mesh import processes
+from meshloom.mesh.axes import format_mesh
+from meshloom.runs.changes import Change
+from meshloom.runs.job import Job
+from meshloom.runs.logs import Logs, Row
+
+
+class Journal:
+    """The journal of the other processes."""
+
+    def row(self, row: Row) -> None: ...
+    def event(self, kind: str, step: int, **details: Any) -> None: ...
+    def status(self, status: str, step: int, **details: Any) -> None: ...
+    def flush(self) -> None: ...
+
+
+class WritingJournal(Journal):
+    def __init__(self, out: Path, job: Job, *, step: int, changes: dict[str, Change] | None) -> None:
+        """`changes` is None for a new run."""
+        self._path = out / "status.json"
+        previous = read_json_object(self._path) if self._path.exists() else {}
+        self._exported, self._mesh = previous.get("exported_step"), format_mesh(job.layout.sizes)
+        if changes is None:
+            job.tokenizer.save(out / "tokenizer")
+        write_whole(out / "config.json", strict_json(job.description(), indent=2) + "\n")
+        self._logs = Logs(out, step=step)
+        self.event(
+            "start" if changes is None else "resume", step, mesh=self._mesh, processes=processes.count()
+        )
+        if previous.get("mesh", self._mesh) != self._mesh:
+            self.event("mesh", step, old=previous["mesh"], new=self._mesh)
+        if changes:
+            self.event("settings", step, changes={key: asdict(change) for key, change in changes.items()})
+        self.status("running", step)
+
+    def row(self, row: Row) -> None:
+        (self._logs.evaluation if "dataset" in row else self._logs.step)(row)
+
+    def event(self, kind: str, step: int, **details: Any) -> None:
+        self._logs.event(kind, step, **details)
+
+    def status(self, status: str, step: int, **details: Any) -> None:
+        if status == "finished":
+            self._exported = step
+        if status != "running":
+            self.event(status, step, **details)
+        described = {"status": status, "step": step, "exported_step": self._exported, "mesh": self._mesh}
+        write_whole(self._path, strict_json({**described, "time": time.time(), **details}, indent=2) + "\n")
+
+    def flush(self) -> None:
+        self._logs.flush()

@@ -1,0 +1,54 @@
+"""Turning steps into lines of metrics.jsonl, with their speed, and tracing them."""
+
+import contextlib
+import math
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+
+from meshloom.data.files import write_whole
+from meshloom.runs.hardware import peak_flops, peak_memory
+from meshloom.runs.job import Job
+from meshloom.runs.logs import Row
+from meshloom.tasks.pretraining.task import training_flops
+from meshloom.training.loop import Step
+
+
+class Meter:
+    def __init__(self, job: Job) -> None:
+        self._model, devices = job.config.model, math.prod(job.layout.sizes.values())
+        self._peak = peak_flops(tflops_per_device=job.config.execution.peak_tflops, devices=devices)
+        self.start()
+
+    def start(self) -> None:
+        self._clock = time.perf_counter()
+
+    def rows(self, dispatch: Sequence[Step]) -> list[Row]:
+        """Waits for a dispatch. Its steps share one speed, as they arrive together."""
+        if not dispatch:
+            return []
+        tokens = sum(step.metrics["tokens"] for step in dispatch)
+        flops = sum(training_flops(self._model, step.metrics) for step in dispatch)
+        before, self._clock = self._clock, time.perf_counter()
+        seconds = self._clock - before
+        speed = {
+            "tokens_per_second": tokens / seconds,
+            "mfu": self._peak and flops / seconds / self._peak,
+            "peak_memory_bytes": peak_memory(),
+        }
+        return [{"step": step.number, "time": time.time(), **step.metrics, **speed} for step in dispatch]
+
+
+@contextlib.contextmanager
+def traced(wanted: bool, folder: Path) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as local:  # The folder may be on an object store.
+        with jax.profiler.trace(local):
+            yield
+        for file in Path(local).rglob("*.*"):
+            write_whole(folder / file.relative_to(local).as_posix(), file.read_bytes())

@@ -1,0 +1,97 @@
+"""Saving checkpoints in the background, one at a time."""
+
+import functools
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from meshloom.data.locations import is_remote
+from meshloom.errors import RunError
+from meshloom.mesh import processes
+from meshloom.runs import arrays
+from meshloom.runs.checkpoints import Checkpoints, Record, best, score, to_keep
+from meshloom.runs.config import CheckpointConfig
+from meshloom.training.state import State
+
+
+class Saver:
+    def __init__(
+        self, checkpoints: Checkpoints, config: CheckpointConfig, *, scratch: Path, deadline: float
+    ) -> None:
+        self.checkpoints, self.config, self.deadline = checkpoints, config, deadline
+        self._staging = scratch if is_remote(checkpoints.folder) else checkpoints.folder
+        self._thread: threading.Thread | None = None
+        self._failure: RunError | None = None
+        self._best = processes.on_leader(self._best_saved_score)
+
+    def is_best_yet(self, record: Record) -> bool:
+        now = score(record.scores, self.config.best, step=record.step)
+        return now is not None and (self._best is None or now > self._best)
+
+    def save(self, state: State, record: Record) -> None:
+        """Returns once the state is off the devices, and training can go on."""
+        self.wait()
+        if self.is_best_yet(record):
+            self._best = score(record.scores, self.config.best, step=record.step)
+        staged = (self._staging / f".staged-{uuid.uuid4().hex}").absolute()
+        try:
+            written = arrays.start_writing(staged / "arrays", state, state.layout, dtype=self.config.dtype)
+        except OSError as error:
+            raise self._failed(record, error) from error
+        # A daemon, so that a store that hangs cannot keep a failed run alive.
+        self._thread = threading.Thread(target=self._finish, args=(written, staged, record), daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self.check()
+
+    def _finish(self, written: Callable[[], None], staged: Path, record: Record) -> None:
+        checkpoints, step = self.checkpoints, record.step
+        try:
+            written()
+            checkpoints.add_files(step, staged / "arrays", process=processes.rank())
+            if processes.rank() > 0:
+                self._await(lambda: checkpoints.is_committed(step), "process 0")
+                return
+            for process in range(record.processes):
+                self._await(functools.partial(checkpoints.has_files_of, step, process), f"process {process}")
+            checkpoints.commit(record)
+            self._prune()
+        except Exception as error:
+            self._failure = self._failed(record, error)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _best_saved_score(self) -> float | None:
+        record = best(self.checkpoints.records(), self.config.best)
+        return score(record.scores, self.config.best, step=record.step) if record else None
+
+    def _prune(self) -> None:
+        config, records = self.config, self.checkpoints.records()
+        kept = to_keep(records, last=config.keep, every=config.keep_period.seconds, metric=config.best)
+        for record in records:
+            if record.step not in kept:
+                self.checkpoints.delete(record.step)
+
+    def _await(self, done: Callable[[], bool], who: str) -> None:
+        start = time.monotonic()
+        while not done():
+            if (waited := time.monotonic() - start) > self.deadline:
+                raise TimeoutError(f"{who} did not do its part in time. Do all processes see the same --out?")
+            time.sleep(min(0.01 + waited / 10, 2))
+
+    def _failed(self, record: Record, error: Exception) -> RunError:
+        cause = str(error).partition(" [")[0] or repr(error)  # TensorStore appends its whole spec.
+        return RunError(
+            f"Saving step {record.step} to {self.checkpoints.folder} failed: {cause}. "
+            "Earlier checkpoints are untouched, so resume once that is put right."
+        )

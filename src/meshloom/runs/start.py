@@ -1,0 +1,82 @@
+"""Starting a run, or taking one up again: every check, and then the state to go on from."""
+
+import itertools
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from meshloom.data.locations import locate
+from meshloom.errors import require
+from meshloom.mesh import processes
+from meshloom.runs import arrays
+from meshloom.runs.changes import Change, compare
+from meshloom.runs.checkpoints import Record
+from meshloom.runs.config import RunConfig
+from meshloom.runs.directory import RunDirectory
+from meshloom.runs.job import Job
+from meshloom.runs.weights import read_model
+from meshloom.training.state import State
+
+log = logging.getLogger(__name__)
+
+
+def choose_directory(config: RunConfig) -> RunDirectory:
+    def fresh() -> str:
+        stem = f"runs/{config.recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
+        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        return next(name for name in names if not Path(name).exists())
+
+    directory = RunDirectory(locate(config.out or processes.on_leader(fresh)))
+    require(
+        directory.holds_run() or directory.is_free(),
+        f"{directory.path} is already there, and is neither a run nor an empty folder. Choose another --out.",
+    )
+    return directory
+
+
+def plan(
+    config: RunConfig, directory: RunDirectory, *, on_purpose: bool
+) -> tuple[Job, dict[str, Change] | None]:
+    """The job, and how its settings differ from those of the run in the directory, if there is one."""
+    if not directory.holds_run():
+        job, changes = (
+            Job(config, tokenizer=RunDirectory.named(config.init).tokenizer if config.init else None),
+            None,
+        )
+    else:
+        stored, where = directory.config, directory.path
+        if config.train.dtype == "auto":  # What other hardware chose stays.
+            config = replace(config, train=replace(config.train, dtype=stored.train.dtype))
+        job = Job(config, tokenizer=directory.tokenizer)
+        changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
+        require(
+            job.store.fingerprint == directory.description["fingerprints"]["data"],
+            f"The data has changed: {', '.join(job.config.data.paths)} does not give the tokens that the run "
+            f"in {where} was trained on. Restore it, or start a new run from these weights with --init.",
+        )
+    # This is also where processes wait for the slowest to prepare, with no deadline running.
+    views = processes.gather([job.store.fingerprint, job.steps, changes is None])
+    odd = next((process for process, view in enumerate(views) if view != views[0]), None)
+    require(odd is None, f"Processes 0 and {odd} see different data, settings or --out. Give all the same.")
+    return job, changes
+
+
+def first_state(job: Job, directory: RunDirectory) -> tuple[State, Record | None]:
+    scratch = job.cache / "scratch"
+    with directory.checkpoint(scratch=scratch) as found:
+        if found is not None:
+            record, folder = found
+            require(
+                record.step <= job.steps,
+                f"The run in {directory.path} is at step {record.step:,}, so it cannot end at {job.steps:,}.",
+            )
+            log.info("Resuming from step %s.", f"{record.step:,}")
+            return arrays.read(folder, job.abstract_state(), job.layout), record
+    state = job.initial_state()
+    if job.config.init:
+        source = RunDirectory.named(job.config.init)
+        state = replace(
+            state, model=read_model(source, job.abstract_state().model, job.layout, scratch=scratch)
+        )
+    return state, None

@@ -1,0 +1,72 @@
+"""What a run watches for while it works: signals, and its own deadline."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Self
+
+log = logging.getLogger(__name__)
+
+
+class Signals:
+    """Turns SIGTERM and Ctrl-C into a flag. A second Ctrl-C interrupts as usual."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {n: signal.signal(n, self._handle) for n in (signal.SIGTERM, signal.SIGINT)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        self.received = True
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)
+
+
+class Watchdog:
+    """Ends the process when it has made no progress for `deadline` seconds.
+
+    A thread that is stuck in a collective cannot be interrupted, so there is no exception to raise.
+    """
+
+    def __init__(self, deadline: float, *, last_words: Callable[[str], None]) -> None:
+        self.deadline, self._last_words = deadline, last_words
+        self._done = threading.Event()
+        self.note("starting")
+
+    def __enter__(self) -> Self:
+        self.note("starting")
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+
+    def note(self, doing: str) -> None:
+        """Progress was made, and this comes next."""
+        self._doing, self._idle = doing, 0.0
+
+    def _watch(self) -> None:
+        # Ticks are counted, and not the clock, so that a laptop's sleep or Ctrl-Z is no stall.
+        tick = min(self.deadline / 20, 1)
+        while not self._done.wait(tick):
+            self._idle += tick
+            if self._idle > self.deadline:
+                message = (
+                    f"No progress for {self.deadline:g} s while {self._doing}. Another process or the "
+                    "storage has probably died or stalled. Resume the run; if it is only slow, raise "
+                    "execution.deadline."
+                )
+                log.error("%s", message)
+                self._last_words(message)
+                os._exit(1)

@@ -1,0 +1,59 @@
+"""What stands between a gradient and the weights: loss scaling, clipping, and skipping bad steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from meshloom.nn.module import module
+
+FIRST_SCALE = 2.0**15
+MAX_SCALE = 2.0**24
+STEPS_TO_GROW = 2000
+
+
+@module
+class Health:
+    """The guard's part of the state."""
+
+    loss_scale: jax.Array
+    good_in_a_row: jax.Array
+    bad_in_a_row: jax.Array
+    """Not counting steps at which the loss scale backed off."""
+    skipped: jax.Array
+
+    @classmethod
+    def init(cls) -> Self:
+        return cls(jnp.float32(FIRST_SCALE), jnp.int32(0), jnp.int32(0), jnp.int32(0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    clip: float | None = None
+    loss_scale: float | Literal["dynamic"] = 1.0
+    skip: Sequence[range] = ()
+    """Steps, counted from 1, that make no update."""
+    inject_nan: Sequence[range] = ()
+
+    def scale(self, health: Health) -> jax.Array:
+        return health.loss_scale if self.loss_scale == "dynamic" else jnp.float32(self.loss_scale)
+
+    def advance(self, health: Health, *, finite: jax.Array, wanted: jax.Array) -> Health:
+        """The health after a step. One that the user did not want only counts as skipped."""
+        good, bad = wanted & finite, wanted & ~finite
+        streak = jnp.where(bad, 0, health.good_in_a_row + good)
+        dynamic = self.loss_scale == "dynamic"
+        backs_off = dynamic & bad & (health.loss_scale > 1)
+        grows = dynamic & good & (streak % STEPS_TO_GROW == 0) & (health.loss_scale < MAX_SCALE)
+        return Health(
+            loss_scale=health.loss_scale * jnp.where(backs_off, 0.5, jnp.where(grows, 2, 1)),
+            good_in_a_row=streak,
+            bad_in_a_row=jnp.where(good, 0, health.bad_in_a_row + (bad & ~backs_off)),
+            skipped=health.skipped + ~good,
+        )
+
+
+def among(step: jax.Array, ranges: Sequence[range]) -> jax.Array:
+    return jnp.array([(steps.start <= step) & (step < steps.stop) for steps in ranges], bool).any()

@@ -1,0 +1,101 @@
+"""Finding out which process this is. Nothing here connects to anything."""
+
+import socket
+
+import jax
+import pytest
+from helpers import small_config
+from jax._src.clusters import ClusterEnv
+
+import meshloom as ml
+from meshloom import cluster
+from meshloom.cluster import Cluster, detect_cluster, share_of_work
+from meshloom.mesh import processes
+
+SLURM = "SLURM_JOB_ID=1 SLURM_STEP_NODELIST=node[07-08] SLURM_NTASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1"
+KUBERNETES = "KUBERNETES_SERVICE_HOST=stand-in JOB_COMPLETION_INDEX=1"
+OPEN_MPI = "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1"
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    return lambda text: [monkeypatch.setenv(*assignment.split("=")) for assignment in text.split()]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", None),
+        ("SLURM_JOB_ID=1 SLURM_NTASKS=4 SLURM_PROCID=0", None),
+        (f"{SLURM} SLURM_NTASKS=1 SLURM_PROCID=0", None),
+        (f"{KUBERNETES} JAX_NUM_PROCESSES=1", None),
+        ("KUBERNETES_SERVICE_HOST=stand-in", None),
+        (SLURM, Cluster("slurm", None, 4, 3)),
+        (f"{SLURM} {OPEN_MPI}", Cluster("ompi", None, 2, 1)),
+        (f"{OPEN_MPI} JAX_COORDINATOR_ADDRESS=a:1", Cluster(None, "a:1", 2, 1)),
+        ("TPU_WORKER_HOSTNAMES=a,b", Cluster("gketpu")),
+        (KUBERNETES, Cluster("k8s", rank=1)),
+        (f"{KUBERNETES} JAX_NUM_PROCESSES=2 JAX_COORDINATOR_ADDRESS=a:1", Cluster(None, "a:1", 2, 1)),
+        (
+            f"{SLURM} JAX_PROCESS_ID=0 JAX_NUM_PROCESSES=2 JAX_COORDINATOR_ADDRESS=a:1",
+            Cluster(None, "a:1", 2, 0),
+        ),
+    ],
+)
+def test_the_environment_says_which_process_this_is(environment, variables, expected):
+    environment(variables)
+    assert detect_cluster() == expected
+    assert expected is None or expected.scheduler in (
+        None,
+        *(kind.name for kind in ClusterEnv._cluster_types),
+    )
+
+
+def test_a_tpu_vm_is_known_by_its_library_and_its_chips(monkeypatch):
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY")
+    monkeypatch.setattr(cluster, "find_spec", lambda name: name == "libtpu")
+    monkeypatch.setattr(cluster, "_has_tpu", lambda: True)
+    assert detect_cluster() == Cluster("gcetpu")
+
+
+def test_under_slurm_jax_arrives_at_the_first_node_and_this_tasks_gpu(environment, monkeypatch):
+    def initialize(coordinator, count, rank, *, cluster_detection_method, **_):
+        found = ClusterEnv.auto_detect_unset_distributed_params(
+            coordinator, count, rank, None, cluster_detection_method, 1
+        )
+        raise ValueError(found)
+
+    environment(SLURM)
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    with pytest.raises(ml.RunError, match=r"\('node07:\d+', 4, 3, \[1\]\)"):
+        processes.join()
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ("JAX_NUM_PROCESSES=2", "Set all of"),
+        ("JAX_NUM_PROCESSES=two", "whole number"),
+        ("JAX_NUM_PROCESSES=2 JAX_PROCESS_ID=2 JAX_COORDINATOR_ADDRESS=a:1", "ranks start at 0"),
+        ("JAX_NUM_PROCESSES=2 JAX_PROCESS_ID=0 JAX_COORDINATOR_ADDRESS=a", "HOST:PORT"),
+    ],
+)
+def test_a_half_described_cluster_is_refused(environment, variables, message):
+    environment(variables)
+    with pytest.raises(ml.InputError, match=message):
+        detect_cluster()
+
+
+def test_a_job_array_and_its_processes_share_the_work(environment):
+    environment("SLURM_ARRAY_TASK_COUNT=5 SLURM_ARRAY_TASK_MIN=1 SLURM_ARRAY_TASK_ID=3")
+    assert share_of_work() == (2, 5)
+    environment(SLURM)
+    assert share_of_work() == (11, 20)
+
+
+def test_a_local_run_opens_no_connection_from_python(corpus, tmp_path, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: attempts.append(address))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address: attempts.append(address))
+    assert ml.run(small_config(corpus, {"out": tmp_path}), stop_after=1).status == "paused"
+    assert (attempts, jax.distributed.is_initialized()) == ([], False)
