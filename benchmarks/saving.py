@@ -65,9 +65,7 @@ def main(size: str = "base", rounds: int = 5, folder: Path | None = None) -> Non
     for save, times in seconds.items():
         shares = [ours / theirs for ours, theirs in zip(seconds[in_background], times, strict=True)]
         share = f"{statistics.median(shares):.2f} ({min(shares):.2f} to {max(shares):.2f})"
-        print(
-            f"{save.__name__}: {statistics.median(times):.2f} s; background over this: {share}"
-        )
+        print(f"{save.__name__}: {statistics.median(times):.2f} s; background over this: {share}")
 
 
 tyro.cli(main)

@@ -45,10 +45,8 @@ def environment(monkeypatch):
 def test_the_environment_says_which_process_this_is(environment, variables, expected):
     environment(variables)
     assert detect_cluster() == expected
-    assert expected is None or expected.scheduler in (
-        None,
-        *(kind.name for kind in ClusterEnv._cluster_types),
-    )
+    known_to_jax = (None, "deactivate", *(kind.name for kind in ClusterEnv._cluster_types))
+    assert expected is None or processes.detection_method(expected) in known_to_jax
 
 
 def test_a_tpu_vm_is_known_by_its_library_and_its_chips(monkeypatch):

@@ -15,7 +15,6 @@ class Cluster:
     """What is None is left for JAX to ask the scheduler."""
 
     scheduler: str | None
-    """As `jax.distributed.initialize` names it."""
     coordinator: str | None = None
     count: int | None = None
     rank: int | None = None

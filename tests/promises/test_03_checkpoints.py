@@ -112,7 +112,7 @@ def test_time_decides_saves_and_stops(corpus, unbroken, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops(unbroken, copy, number):
     def run_into_signal():
-        for row in Run.resumed(f"{copy}@1", {"checkpoint.every": None, "eval.data": ()}).progress():
+        for row in Run.resumed(f"{copy}@1", {"checkpoint.every": None, "eval.every": None}).progress():
             if row["step"] == 2:
                 signal.raise_signal(number)
 

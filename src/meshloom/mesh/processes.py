@@ -12,7 +12,7 @@ from jax._src import distributed, xla_bridge  # The key-value store and Gloo's a
 from jax.extend.backend import register_backend_factory
 from jaxlib import _jax
 
-from meshloom.cluster import detect_cluster
+from meshloom.cluster import Cluster, detect_cluster
 from meshloom.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def join(*, deadline: float = 900) -> None:
             cluster.coordinator,
             cluster.count,
             cluster.rank,
-            cluster_detection_method=cluster.scheduler or "deactivate",
+            cluster_detection_method=detection_method(cluster),
             coordinator_bind_address=cluster.coordinator if on_loopback else None,
             initialization_timeout=max(round(deadline), 60),
             heartbeat_timeout_seconds=min(round(deadline) + 5, 100),
@@ -41,6 +41,12 @@ def join(*, deadline: float = 900) -> None:
         raise RunError(f"Could not join the job's other processes ({error}). See docs/clusters.md.") from None
     if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
         register_backend_factory("cpu", _cpu_client, priority=0, fail_quietly=False)
+
+
+def detection_method(cluster: Cluster) -> str | None:
+    if cluster.scheduler == "k8s":
+        return None  # JAX's detector for it has no name, and is reached only by trying them all.
+    return cluster.scheduler or "deactivate"
 
 
 def _cpu_client() -> Any:

@@ -1,6 +1,7 @@
 """A state as an Orbax checkpoint in a local folder, by name and with nothing of its layout."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,9 @@ from meshloom.errors import require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import is_param, map_params, named_arrays
+
+# Orbax warns at every save that it found nothing in a format that is turned off here.
+logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in record.getMessage())
 
 
 def start_writing(folder: Path, tree: Any, layout: Layout, *, dtype: str | None) -> Callable[[], None]:
@@ -29,7 +33,14 @@ def start_writing(folder: Path, tree: Any, layout: Layout, *, dtype: str | None)
 
     checkpointer = _checkpointer()
     checkpointer.save(folder, args=ocp.args.PyTreeSave(named_arrays(map_params(stored, tree))))
-    return checkpointer.close
+
+    def wait() -> None:
+        checkpointer.close()
+        (folder / "commit_success.txt").write_text(
+            ""
+        )  # Orbax notes the folder's path, which is a passing one.
+
+    return wait
 
 
 def read(folder: Path, like: Any, layout: Layout) -> Any:

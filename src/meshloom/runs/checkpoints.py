@@ -120,7 +120,7 @@ class Checkpoints:
         folder, checksums = self.folder / str(step), {}
         for file in sorted(path for path in staged.rglob("*") if path.is_file()):
             name = file.relative_to(staged).as_posix()
-            if process > 0 and file.name.startswith(("_", ".")):
+            if process > 0 and (file.parent == staged or file.name == ".zarray"):
                 continue  # Every process writes the metadata, and that of process 0 is used.
             checksums[name] = _checksum(file)
             if is_remote(folder):
