@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 
 import numpy as np
 import pytest
@@ -96,10 +95,8 @@ def test_a_signal_to_one_process_makes_all_save_the_same_step_and_exit_75(corpus
 def test_a_dead_or_frozen_process_ends_the_other_in_time(corpus, tmp_path, number, victim):
     with training_pair(corpus, tmp_path) as both:
         both[victim].send_signal(number)
-        sent = time.monotonic()
-        status, output = finish(both[1 - victim], timeout=DEADLINE + 10)
-        print(f"ended after {time.monotonic() - sent:.1f} s with {status}: {output[-600:]}")
-    assert status not in (0, 75)
+        status, output = finish(both[1 - victim], timeout=DEADLINE + 8)
+    assert status == 1
     assert "died" in output
     ml.export(tmp_path, tmp_path / "rescued")
     assert (tmp_path / "rescued/model.safetensors").exists()

@@ -39,6 +39,7 @@ class Launch:
             subprocess.Popen(
                 [sys.executable, "-m", "meshloom", *command],
                 env=os.environ | job | {RANK: str(rank), "JAX_LOCAL_DEVICE_IDS": str(rank)},
+                stdout=sys.stdout,
                 start_new_session=True,  # Or Ctrl-C would reach each twice: from the terminal, and from here.
                 preexec_fn=_die_with_parent,
             )

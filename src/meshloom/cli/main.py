@@ -42,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     logger = logging.getLogger("meshloom")
     logger.handlers, logger.propagate = [Notices()], False
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, at length, what it then raises.
     try:
         cluster = detect_cluster()
         logger.setLevel(logging.ERROR if cluster and cluster.rank else logging.INFO)  # One voice is enough.

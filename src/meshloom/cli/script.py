@@ -16,6 +16,9 @@ def script() -> int:
 def run_and_exit() -> int:
     from meshloom.cli.main import main
 
+    # Gloo and other native libraries print to standard output, which is for results alone.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    os.dup2(2, 1)
     try:
         status = main()
     except Exception:

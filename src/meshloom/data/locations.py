@@ -82,7 +82,7 @@ def remove(path: Path) -> None:
 
 def read_range(path: Path, start: int, stop: int) -> bytes:
     """Part of a remote file, in one request."""
-    return _client(path).cat_file(str(path), start, stop)
+    return _client(path).cat_file(str(path), start=start, end=stop)
 
 
 def put(path: Path, content: bytes) -> None:
@@ -98,7 +98,8 @@ def file_sizes(folder: Path) -> dict[str, int]:
     """By name, from one listing."""
     if is_remote(folder):
         return {
-            info["name"].rpartition("/")[2]: info["size"] for info in _client(folder).ls(str(folder), True)
+            info["name"].rpartition("/")[2]: info["size"]
+            for info in _client(folder).ls(str(folder), detail=True)
         }
     return {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.name[0] != "."}
 

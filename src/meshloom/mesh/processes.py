@@ -35,7 +35,7 @@ def join(*, deadline: float = 900) -> None:
             cluster_detection_method=detection_method(cluster),
             coordinator_bind_address=cluster.coordinator if on_loopback else None,
             initialization_timeout=max(round(deadline), 60),
-            heartbeat_timeout_seconds=min(round(deadline) + 5, 100),
+            heartbeat_timeout_seconds=min(round(2 * deadline) + 10, 100),
         )
     except (ValueError, RuntimeError) as error:
         raise RunError(f"Could not join the job's other processes ({error}). See docs/clusters.md.") from None

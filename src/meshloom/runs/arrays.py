@@ -90,4 +90,6 @@ def _checkpointer() -> Any:
         multiprocessing_options=alone,
         type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
     )
-    return ocp.AsyncCheckpointer(handler, multiprocessing_options=alone)
+    # Making folders in the background is signalled under keys that all processes share, and delete: a race.
+    options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+    return ocp.AsyncCheckpointer(handler, async_options=options, multiprocessing_options=alone)
