@@ -53,6 +53,9 @@ def main(size: str = "base", rounds: int = 5, folder: Path | None = None) -> Non
         def stock_orbax() -> None:
             ocp.PyTreeCheckpointer().save(Path(name, "orbax").absolute(), named_arrays(state), force=True)
 
+        until_next_step_ends(saver.wait)
+        print(f"the first save, which compiles and finds memory: {until_next_step_ends(in_background):.2f} s")
+        saver.wait()
         until_next_step_ends(synchronous)
         seconds = {save: [] for save in (in_background, synchronous, stock_orbax)}
         for _ in range(rounds):

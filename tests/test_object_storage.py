@@ -119,7 +119,7 @@ def test_a_run_on_s3_resumes_goes_back_and_starts_another(corpus, unbroken, buck
     assert remote_losses(bucket) == losses(unbroken).tolist()
     assert exported(bucket) == exported(unbroken)
     assert checkpoints.Checkpoints(bucket / "checkpoints").steps() == [4, 6, 7]
-    assert not bucket.fs.find(str(bucket / "checkpoints/2"))
+    assert bucket.fs.du(str(bucket / "checkpoints/2")) == 0
 
     frozen = small_config(corpus, {"init": str(bucket), "optimizer.lr": 0, "train.steps": 1, "out": tmp_path})
     assert exported(ml.run(frozen).out) == exported(unbroken)

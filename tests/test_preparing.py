@@ -97,9 +97,11 @@ def test_token_ids_give_the_examples_of_their_text(corpus, cli, tmp_path):
 
 @pytest.mark.system
 def test_three_processes_prepare_the_store_that_one_does(corpus, tmp_path):
-    text = corpus.text.read_text()
-    (tmp_path / "large.txt").write_text("".join(f"{text}w{n % 120} w{n // 120}\n\n" for n in range(6000)))
-    command = ["data", "prepare", tmp_path / "large.txt", "--tokenizer", corpus.vocab, "--out"]
+    for number in range(3):  # The spaces make each file a part of its own, and cost nothing to tokenise.
+        (tmp_path / f"{number}.txt").write_text(
+            f"{corpus.text.read_text()}w{number}{' ' * encode.SHARD_SIZE}"
+        )
+    command = ["data", "prepare", tmp_path / "*.txt", "--tokenizer", corpus.vocab, "--out"]
     assert finish(spawn(*command, tmp_path / "one"))[0] == 0
     assert finish(spawn("launch", "-n", 3, "--", *command, tmp_path / "three"))[0] == 0
     assert len(list((tmp_path / "one").glob("*.bin"))) >= 3

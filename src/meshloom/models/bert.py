@@ -117,10 +117,12 @@ class Bert:
         types: Integer[Array, "batch seq"],
         segments: Segments,
         ctx: Context,
-    ) -> Float[Array, "batch seq embed"]:
+        at: Integer[Array, "batch n"] | None = None,
+    ) -> Float[Array, "batch n embed"]:
+        """The vectors at the places `at` of each row, or at all of them."""
         x = look_up(self.words, tokens, ctx) + look_up(self.types, types, ctx)
         x = self.norm(x + look_up(self.positions, segments.positions, ctx), ctx)
-        return self.stack(dropout(x, self.dropout, (ctx / "embeddings").noise), segments, ctx)
+        return self.stack(dropout(x, self.dropout, (ctx / "embeddings").noise), segments, ctx, at)
 
 
 @module

@@ -1,4 +1,4 @@
-"""Multi-head self-attention that keeps the examples in a packed row apart."""
+"""Multi-head attention that keeps the examples in a packed row apart."""
 
 import functools
 from typing import Self
@@ -43,23 +43,28 @@ class Attention:
         )
 
     def __call__(
-        self, x: Float[Array, "batch seq embed"], segments: Segments, ctx: Context
-    ) -> Float[Array, "batch seq embed"]:
-        q, k, v = (
-            ctx.constrain(f(x, ctx), "batch seq heads head") for f in (self.query, self.key, self.value)
-        )
-        mixed = attend(q, k, v, segments, self.dropout, ctx)
-        return self.out(ctx.constrain(mixed, "batch seq heads head"), ctx)
+        self,
+        x: Float[Array, "batch n embed"],
+        ids: Integer[Array, "batch n"],
+        source: Float[Array, "batch seq embed"],
+        segments: Segments,
+        ctx: Context,
+    ) -> Float[Array, "batch n embed"]:
+        """The tokens `x`, which are in the segments `ids`, attend to `source`."""
+        heads = functools.partial(ctx.constrain, dims="batch seq heads head")
+        q, k, v = heads(self.query(x, ctx)), heads(self.key(source, ctx)), heads(self.value(source, ctx))
+        return self.out(heads(attend(q, ids, k, v, segments, self.dropout, ctx)), ctx)
 
 
 def attend(
-    q: Float[Array, "batch seq heads head"],
+    q: Float[Array, "batch n heads head"],
+    ids: Integer[Array, "batch n"],
     k: Float[Array, "batch seq heads head"],
     v: Float[Array, "batch seq heads head"],
     segments: Segments,
     rate: float,
     ctx: Context,
-) -> Float[Array, "batch seq heads head"]:
+) -> Float[Array, "batch n heads head"]:
     """Nothing of size length squared is kept: queries go in blocks, which the backward pass redoes."""
     _, length, heads, head = q.shape
     bits = ctx.noise.bits if ctx.noise is not None and rate > 0 else None
@@ -77,7 +82,7 @@ def attend(
         return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
     if length <= QUERY_BLOCK:
-        return for_queries(q, segments.ids, bits)
+        return for_queries(q, ids, bits)
     blocks = -(-length // QUERY_BLOCK)
     size = -(-length // blocks)
 
@@ -85,5 +90,5 @@ def attend(
         x = jnp.pad(x, [(0, blocks * size - length if axis == 1 else 0) for axis in range(x.ndim)])
         return x.reshape(len(x), blocks, size, *x.shape[2:]).swapaxes(0, 1)
 
-    mixed = jax.lax.map(lambda block: for_queries(*block), jax.tree.map(split, (q, segments.ids, bits)))
+    mixed = jax.lax.map(lambda block: for_queries(*block), jax.tree.map(split, (q, ids, bits)))
     return mixed.swapaxes(0, 1).reshape(len(q), blocks * size, heads, head)[:, :length]

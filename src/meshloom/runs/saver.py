@@ -8,9 +8,13 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+
 from meshloom.data.locations import is_remote
 from meshloom.errors import RunError
 from meshloom.mesh import processes
+from meshloom.mesh.devices import on_accelerator
 from meshloom.runs import arrays
 from meshloom.runs.checkpoints import Checkpoints, Record, best, score, to_keep
 from meshloom.runs.config import CheckpointConfig
@@ -23,6 +27,7 @@ class Saver:
     ) -> None:
         self.checkpoints, self.config, self.deadline = checkpoints, config, deadline
         self._staging = scratch if is_remote(checkpoints.folder) else checkpoints.folder
+        self._copy: State | None = None
         self._thread: threading.Thread | None = None
         self._failure: RunError | None = None
         self._best = processes.on_leader(self._best_saved_score)
@@ -36,6 +41,10 @@ class Saver:
         self.wait()
         if self.is_best_yet(record):
             self._best = score(record.scores, self.config.best, step=record.step)
+        if not on_accelerator():
+            # Orbax would write from the state's own memory, and so make the next step find fresh pages for
+            # all of it. Copying into the pages of the last save is several times quicker.
+            self._copy = state = _copy_over(self._copy, state)
         staged = (self._staging / f".staged-{uuid.uuid4().hex}").absolute()
         try:
             written = arrays.start_writing(staged / "arrays", state, state.layout, dtype=self.config.dtype)
@@ -95,3 +104,8 @@ class Saver:
             f"Saving step {record.step} to {self.checkpoints.folder} failed: {cause}. "
             "Earlier checkpoints are untouched, so resume once that is put right."
         )
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _copy_over(old: State | None, state: State) -> State:
+    return state.layout.constrain_stored(jax.tree.map(jnp.copy, state))

@@ -13,7 +13,7 @@ from meshloom.tasks.pretraining.masking import Flags
 
 def row_room(*, length: int, predictions: int) -> Ints:
     """A row has room for tokens, for predictions and for examples."""
-    return np.array([length, predictions, min(length // 4, 16)])
+    return np.array([length, predictions, min(length // 4, max(length // 16, 8))])
 
 
 @dataclass(frozen=True)

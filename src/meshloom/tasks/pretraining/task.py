@@ -38,16 +38,21 @@ def check_masking_applies(store: Store, config: PretrainingConfig) -> None:
     )
 
 
-def encode(model: PretrainingBert, rows: Rows, ctx: Context) -> Float[Array, "batch seq embed"]:
+def encode(
+    model: PretrainingBert, rows: Rows, ctx: Context, at: Integer[Array, "batch n"] | None = None
+) -> Float[Array, "batch n embed"]:
     ctx = ctx.for_tokens(rows["example_bits"], rows["positions"])
-    return model.encoder(rows["tokens"], rows["types"], Segments(rows["segments"], rows["positions"]), ctx)
+    segments = Segments(rows["segments"], rows["positions"])
+    return model.encoder(rows["tokens"], rows["types"], segments, ctx, at)
 
 
 def pretraining_loss(
     model: PretrainingBert, rows: Rows, ctx: Context, *, next_sentence: bool = True
 ) -> Metrics:
-    hidden = encode(model, rows, ctx)
-    logits = model.word_logits(_at(hidden, rows["predict_at"], ctx), ctx)
+    places = [rows["predict_at"], rows["starts_at"]] if next_sentence else [rows["predict_at"]]
+    hidden = encode(model, rows, ctx, at=jnp.concatenate(places, axis=1))
+    at_predictions, at_starts = jnp.split(hidden, [rows["predict_at"].shape[1]], axis=1)
+    logits = model.word_logits(at_predictions, ctx)
     losses, right = cross_entropy(logits, rows["targets"])
     is_token = rows["segments"] > 0
     metrics: dict[str, Loss | Mean | Count] = {
@@ -61,7 +66,7 @@ def pretraining_loss(
         "mask_loss": Mean(*_sums(losses, rows["is_mask"])),
     }
     if next_sentence:
-        logits = model.pair_logits(_at(hidden, rows["starts_at"], ctx), ctx)
+        logits = model.pair_logits(at_starts, ctx)
         losses, right = cross_entropy(logits, rows["random_next"])
         metrics["nsp_loss"] = Loss(*_sums(losses, rows["is_example"]))
         metrics["nsp_accuracy"] = Mean(*_sums(right, rows["is_example"]))
@@ -74,17 +79,11 @@ def score_names(config: PretrainingConfig) -> list[str]:
 
 
 def training_flops(model: BertConfig, counts: Mapping[str, int]) -> float:
-    """The matrix products that a step needs, forward and back, without padding or recomputation."""
+    """A step's matrix products, forward and back, as usually counted: every layer on every token."""
     length = counts["tokens"] / max(counts["examples"], 1)
     per_token = model.layers * model.embed * (4 * model.embed + 2 * model.mlp + 2 * length)
     per_prediction = model.embed * (model.embed + (model.vocab or 0))
     return 6 * (counts["tokens"] * per_token + counts["predictions"] * per_prediction)
-
-
-def _at(
-    hidden: Float[Array, "batch seq embed"], places: Integer[Array, "batch n"], ctx: Context
-) -> Float[Array, "batch n embed"]:
-    return ctx.constrain(jax.vmap(lambda row, at: row[at])(hidden, places), "batch n embed")
 
 
 def _sums(values: jax.Array, counted: Bool[Array, "batch n"]) -> tuple[jax.Array, jax.Array]:
