@@ -1,5 +1,7 @@
 """A user's own model, loss and loop."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,3 +59,11 @@ def test_rows_that_the_mesh_does_not_divide_are_explained():
 
 def test_every_public_name_is_there():
     assert all(callable(getattr(ml, name)) for name in set(ml.__all__) - {"recipes"})
+
+
+def test_the_manuals_example_learns(capsys):
+    code = (Path(__file__).parents[1] / "docs/python.md").read_text().split("```python")[2].split("```")[0]
+    exec(code, {})
+    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
+    assert len(losses) == 100
+    assert losses[-1] < losses[0] / 10

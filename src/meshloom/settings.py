@@ -88,7 +88,7 @@ def _as(kind: Any, value: Any) -> Any:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     word = str(value).strip().lower()
     if typing.get_origin(kind) is tuple:
-        items = json.loads(value) if isinstance(value, str) and word.startswith('["') else value
+        items = json.loads(value) if isinstance(value, str) and word.startswith(('["', "[]")) else value
         items = items if isinstance(items, list | tuple) else [items]
         return tuple(_as(typing.get_args(kind)[0], item) for item in items)
     if typing.get_origin(kind) is Literal and (word := word.replace("_", "-")):

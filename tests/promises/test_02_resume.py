@@ -92,7 +92,9 @@ def test_adafactor_resumes_across_a_change_of_padding(corpus, tmp_path):
 def test_train_goes_on_in_its_directory_wherever_the_data_now_lies(corpus, unbroken, copy, cli, tmp_path):
     for step in (5, 6, 7):
         shutil.rmtree(copy / f"checkpoints/{step}")
-    moved = corpus._replace(text=shutil.copy(corpus.text, tmp_path / "moved.txt"))
+    moved = corpus._replace(
+        text=shutil.copy(corpus.text, tmp_path / "moved.txt"), vocab=tmp_path / "lost.txt"
+    )
     status, _, err = cli("train", *small_flags(moved, THREE_EPOCHS), "--out", copy)
     assert (status, "Resuming from step 4." in err) == (0, True)
     assert exported(copy) == exported(unbroken)
@@ -146,8 +148,8 @@ def test_changes_on_purpose_apply_from_that_step_and_are_recorded(unbroken, copy
 
 def test_any_checkpoint_can_be_exported_or_start_another_run(corpus, unbroken, cli, tmp_path):
     scores = {row["step"]: row["loss"] for row in read_rows(unbroken / "eval.jsonl")}
-    for which in ("2", "best", str(min(scores, key=scores.get)) + " "):
-        assert cli("export", f"{unbroken}@{which.strip()}", "--out", tmp_path / which / "export")[0] == 0
+    for which in ("2", "best", str(min(scores, key=scores.get))):
+        assert cli("export", f"{unbroken}@{which}", "--out", tmp_path / which / "export")[0] == 0
     assert exported(tmp_path / "2") != exported(tmp_path / "best") == exported(tmp_path / which)
 
     settings = {"eval.at_start": True, "optimizer.lr": 0}

@@ -131,7 +131,9 @@ class Corpus:
     def store(self, tokenizer: Tokenizer) -> Store:
         store = Store(*(part.cached(tokenizer) if isinstance(part, Files) else part for part in self.parts))
         require(
-            store.tokenizer == tokenizer.fingerprint,
+            store.tokenizer == tokenizer.fingerprint
+            # A newer library may write the same tokenizer down differently.
+            or load_tokenizer(str(store.folders[0])).fingerprint == tokenizer.fingerprint,
             f"{store.folders[0]} was prepared with another tokenizer than {tokenizer.name}. "
             "Use the store's own, or prepare it again with this one.",
         )

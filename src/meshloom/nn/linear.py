@@ -24,9 +24,8 @@ class Linear:
 
     def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
         outputs = len(self.bias.dims)
-        y = _multiply(
-            replace(ctx, step_bits=None, noise=None), len(self.weight.dims) - outputs, x, self.weight
-        )
+        untraced = replace(ctx, step_bits=None, noise=None)  # It goes in as a static argument.
+        y = _multiply(untraced, len(self.weight.dims) - outputs, x, self.weight)
         return y + jnp.expand_dims(ctx.weight(self.bias), range(y.ndim - outputs))
 
 

@@ -36,9 +36,8 @@ def start_writing(folder: Path, tree: Any, layout: Layout, *, dtype: str | None)
 
     def wait() -> None:
         checkpointer.close()
-        (folder / "commit_success.txt").write_text(
-            ""
-        )  # Orbax notes the folder's path, which is a passing one.
+        # Orbax notes the folder's path here, and the files are about to leave it.
+        (folder / "commit_success.txt").write_text("")
 
     return wait
 

@@ -1,11 +1,14 @@
 """When a run pauses its training: to evaluate, to save, to start or end a trace, or to stop."""
 
+import logging
 import time
 from collections.abc import Callable
 
 from meshloom.runs.job import Job
 from meshloom.runs.periods import Period
 from meshloom.runs.watch import Signals
+
+log = logging.getLogger(__name__)
 
 
 class Cadence:
@@ -34,6 +37,7 @@ class Cadence:
         self.signalled, out_of_time, self._save_is_due = self.poll()()
         if self.signalled or out_of_time:
             self.last_step = step
+            log.info("Stopping after step %s.", f"{step:,}")
 
     def evaluates(self, step: int) -> bool:
         return step == self._job.steps or _is_multiple(step, self._job.config.eval.every)

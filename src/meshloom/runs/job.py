@@ -52,12 +52,7 @@ class Job:
             name: Corpus(paths, config.data, cache=self.cache) for name, paths in config.eval.datasets.items()
         }
 
-        self.tokenizer = tokenizer if tokenizer and config.data.tokenizer is None else corpus.tokenizer()
-        if tokenizer and tokenizer.fingerprint != self.tokenizer.fingerprint:
-            raise InputError(
-                f"The tokenizer has changed: {self.tokenizer.name} is not the one that the weights were "
-                f"trained with. That one is in {tokenizer.name}, so name that, or none."
-            )
+        self.tokenizer = _confirm(tokenizer, corpus) if tokenizer else corpus.tokenizer()
         self.config = config = _resolve(config, vocab=self.tokenizer.size)
         self.store = corpus.store(self.tokenizer)
         check_masking_applies(self.store, config.task)
@@ -163,6 +158,21 @@ def _check_model(config: RunConfig, layout: Layout) -> None:
     layout.open()
     # Any vocabulary is padded to fit, so this need not wait for the tokenizer.
     layout.check(jax.eval_shape(lambda: PretrainingBert.init(jax.random.key(0), replace(model, vocab=1))))
+
+
+def _confirm(tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
+    """The weights' own tokenizer, once any that the config names has proved to be the same."""
+    try:
+        named = tokenizer if corpus.config.tokenizer is None else corpus.tokenizer()
+    except InputError as error:
+        log.warning("Using the copy in %s, because of this: %s", tokenizer.name, error)
+        return tokenizer
+    require(
+        named.fingerprint == tokenizer.fingerprint,
+        f"The tokenizer has changed: {named.name} is not the one that the weights were trained with. "
+        f"That one is in {tokenizer.name}, so name that, or none.",
+    )
+    return tokenizer
 
 
 def _check_best(config: RunConfig) -> None:

@@ -74,8 +74,9 @@ class Run:
     ) -> None:
         began, limit = time.monotonic(), parse_period("--stop-after", stop_after)
         processes.join(deadline=config.execution.deadline_seconds)
-        self.directory = resuming or start.choose_directory(config)
-        self.job, self._changes = start.plan(config, self.directory, on_purpose=resuming is not None)
+        directory = resuming or start.given_directory(config)
+        self.job, self._changes = start.plan(config, directory, on_purpose=resuming is not None)
+        self.directory = directory or start.new_directory(config.recipe)
         self.step, self.metrics = 0, Row()
         self.scores: dict[str, Row] = {}
         self._journal, self._signals = Journal(), Signals()

@@ -1,5 +1,6 @@
 """Starting a run, or taking one up again: every check, and then the state to go on from."""
 
+import contextlib
 import itertools
 import logging
 import time
@@ -21,13 +22,10 @@ from meshloom.training.state import State
 log = logging.getLogger(__name__)
 
 
-def choose_directory(config: RunConfig) -> RunDirectory:
-    def fresh() -> str:
-        stem = f"runs/{config.recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
-        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-        return next(name for name in names if not Path(name).exists())
-
-    directory = RunDirectory(locate(config.out or processes.on_leader(fresh)))
+def given_directory(config: RunConfig) -> RunDirectory | None:
+    if not config.out:
+        return None
+    directory = RunDirectory(locate(config.out))
     require(
         directory.holds_run() or directory.is_free(),
         f"{directory.path} is already there, and is neither a run nor an empty folder. Choose another --out.",
@@ -35,15 +33,25 @@ def choose_directory(config: RunConfig) -> RunDirectory:
     return directory
 
 
+def new_directory(recipe: str) -> RunDirectory:
+    def reserve() -> str:
+        stem = f"runs/{recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for number in itertools.count(1):
+            with contextlib.suppress(FileExistsError):  # Another job started in the same second.
+                Path(name := stem if number == 1 else f"{stem}-{number}").mkdir(parents=True)
+                break
+        return name
+
+    return RunDirectory(Path(processes.on_leader(reserve)))
+
+
 def plan(
-    config: RunConfig, directory: RunDirectory, *, on_purpose: bool
+    config: RunConfig, directory: RunDirectory | None, *, on_purpose: bool
 ) -> tuple[Job, dict[str, Change] | None]:
     """The job, and how its settings differ from those of the run in the directory, if there is one."""
-    if not directory.holds_run():
-        job, changes = (
-            Job(config, tokenizer=RunDirectory.named(config.init).tokenizer if config.init else None),
-            None,
-        )
+    if directory is None or not directory.holds_run():
+        tokenizer = RunDirectory.named(config.init).tokenizer if config.init else None
+        job, changes = Job(config, tokenizer=tokenizer), None
     else:
         stored, where = directory.config, directory.path
         if config.train.dtype == "auto":  # What other hardware chose stays.
