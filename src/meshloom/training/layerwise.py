@@ -71,9 +71,8 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
         by_name, weights = named_params(grads), named_params(weights)
         moments = {name: advance(grad, state.moments[name]) for name, grad in by_name.items()}
         updates = [scale(grad, moments[name], weights[name]) for name, grad in by_name.items()]
-        return jax.tree.structure(grads, is_leaf=is_param).unflatten(updates), AdafactorState(
-            state.steps + 1, moments
-        )
+        structure = jax.tree.structure(grads, is_leaf=is_param)
+        return jax.tree.unflatten(structure, updates), AdafactorState(state.steps + 1, moments)
 
     return optax.GradientTransformation(init, update)
 
