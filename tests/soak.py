@@ -17,7 +17,7 @@ def main(kills: int = 50, seed: int = 0):
     chance = random.Random(seed)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        out, settings = folder / "killed", {"train.steps": 12 * kills, "checkpoint.keep": 1}
+        out, settings = folder / "killed", {"train.steps": 20 * kills, "checkpoint.keep": 1}
         command = ["train", *small_flags(write_corpus(folder), settings), "--cache", folder / "cache"]
         began = time.monotonic()
         status, output = finish(spawn(*command, "--out", folder / "unbroken"))
@@ -25,15 +25,15 @@ def main(kills: int = 50, seed: int = 0):
 
         start_up, in_saves = time.monotonic() - began, 0
         for kill in range(1, kills + 1):
-            began = time.monotonic()
+            began, since = time.monotonic(), time.time()
             process = spawn(*command, "--out", out, "--checkpoint-every", 2)
             if kill % 5:  # Most land among steps and saves, and every fifth in the start and the restore.
-                before = last_written(out)
-                wait_until(lambda before=before: last_written(out) > before, process)
+                more = chance.randint(1, 7)
+                wait_until(lambda since=since, more=more: steps_since(out, since) >= more, process)
                 start_up = time.monotonic() - began
-                time.sleep(chance.uniform(0, 0.8))
+                time.sleep(chance.uniform(0, 0.5))
             else:
-                time.sleep(chance.uniform(0.3, 1) * start_up)
+                time.sleep(chance.uniform(0.3, 0.9) * start_up)
             process.kill()
             status, output = finish(process)
             assert status == -9, f"The run ended before it was killed:\n{output}"
@@ -52,11 +52,10 @@ def main(kills: int = 50, seed: int = 0):
         )
 
 
-def last_written(out):
-    """The time of the last step that was logged."""
+def steps_since(out, moment):
     log = out / "metrics.jsonl"
     times = re.findall(r'"time": ([\d.]+),', log.read_text()) if log.exists() else []
-    return float(times[-1]) if times else 0
+    return sum(float(logged) > moment for logged in times)
 
 
 if __name__ == "__main__":

@@ -26,8 +26,7 @@ def model_file(model: str, name: str) -> Path | None:
     except (OSError, ValueError) as error:
         if huggingface_hub.try_to_load_from_cache(model, name) is not None:
             return None  # The hub is out of reach, but has said before that this file does not exist.
-        cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"{model}: not a local folder, and the hub did not supply it ({cause}) "
+            f"{model}: not a local folder, and the hub did not supply it ({type(error).__name__}). "
             "Check the name and the connection, or give a local folder."
         ) from None
