@@ -66,4 +66,5 @@ def _create(
 ) -> State:
     model = layout.pad(make_model(jax.random.key(seed)))
     optimizer_state = optimizer.init(cast(model, jnp.float32))  # Also when the weights are narrower.
-    return State(jnp.zeros((), jnp.int32), seed, model, optimizer_state, Health.init(), optimizer, layout)
+    step, seed = jnp.zeros((), jnp.int32), jnp.asarray(seed)
+    return State(step, seed, model, optimizer_state, Health.init(), optimizer, layout)
