@@ -83,7 +83,7 @@ class Stack:
             jnp.arange(depth),
             map_params(lambda param: replace(param, dims=param.dims[1:]), self.blocks),
         )
-        if at is None or depth > _SHALLOW:
+        if at is None or not 1 < depth <= _SHALLOW:
             return ctx.constrain(_pick(scan(layers), at), "batch n embed")
         # No later layer reads the last one's other places, so it leaves them out.
         return apply(scan(jax.tree.map(lambda a: a[:-1], layers)), jax.tree.map(lambda a: a[-1], layers), at)
