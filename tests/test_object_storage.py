@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import subprocess
+import time
 import uuid
 
 import numpy as np
@@ -44,6 +45,12 @@ class Server:
             command = ["weed", "server", "-s3", f"-dir={self.folder}", *flags]
             self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
         wait_until(self.listens, timeout=90)
+        bucket = locate("s3://bucket")
+        bucket.fs.makedirs("bucket", exist_ok=True)
+        # A new server holds an early write for many seconds, which is longer than a lease lasts here.
+        for _ in range(4):
+            (bucket / "warm-up").write_bytes(b"x")
+            time.sleep(0.3)
 
     def listens(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()
@@ -70,7 +77,6 @@ def server(tmp_path_factory):
         patch.setattr(lock, "LEASE_SECONDS", 2)
         try:
             server.start()
-            locate("s3://bucket").fs.mkdir("bucket")
             yield server
         finally:
             server.stop()

@@ -19,6 +19,7 @@ def run_and_exit() -> int:
     # Gloo and other native libraries print to standard output, which is for results alone.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
+    _silence_late_callbacks()
     try:
         status = main()
     except Exception:
@@ -29,6 +30,17 @@ def run_and_exit() -> int:
         sys.stdout.flush()
         os._exit(status)
     return status
+
+
+def _silence_late_callbacks() -> None:
+    """After a failed save, each write still under way prints a traceback about Orbax's closed event loop."""
+
+    def is_late(error: BaseException | None) -> bool:
+        return isinstance(error, RuntimeError) and str(error) == "Event loop is closed"
+
+    uncaught, unraisable = sys.excepthook, sys.unraisablehook
+    sys.excepthook = lambda kind, error, trace: None if is_late(error) else uncaught(kind, error, trace)
+    sys.unraisablehook = lambda report: None if is_late(report.exc_value) else unraisable(report)
 
 
 def _ask_for_huge_pages() -> None:

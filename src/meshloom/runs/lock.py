@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from meshloom.data.locations import is_remote
+from meshloom.data.locations import is_remote, read_range
 from meshloom.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,8 @@ class Lease:
 
     def _read(self) -> bytes:
         try:
-            return self._path.read_bytes()
+            # In one request: opening it as a file takes two, and fails if it is renewed between them.
+            return read_range(self._path, 0, 4096)
         except FileNotFoundError:
             return b""
 
