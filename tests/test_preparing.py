@@ -1,6 +1,7 @@
 """Preparing a store in shares, after a kill, and from token ids."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -106,3 +107,16 @@ def test_three_processes_prepare_the_store_that_one_does(corpus, tmp_path):
     assert finish(spawn("launch", "-n", 3, "--", *command, tmp_path / "three"))[0] == 0
     assert len(list((tmp_path / "one").glob("*.bin"))) >= 3
     assert contents(tmp_path / "three") == contents(tmp_path / "one")
+
+
+def test_clearing_stale_shards_spares_other_files(prepare_into, tmp_path):
+    (tmp_path / "store/progress").mkdir(parents=True)
+    (tmp_path / "store/model.bin").write_text("mine")
+    assert prepare_into("store")[0] == 0
+    assert (tmp_path / "store/model.bin").read_text() == "mine"
+
+
+def test_a_missing_extra_is_named(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "upath", None)
+    status, _, err = cli("data", "count", "s3://bucket/text")
+    assert (status, "pip install 'meshloom[s3]'" in err) == (2, True)

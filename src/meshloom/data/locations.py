@@ -23,10 +23,10 @@ def locate(name: str) -> Path:
         raise InputError(
             f"{name}: only local paths, s3:// and gs:// can be used. Copy the data to one of them."
         )
-    from upath import UPath
-
     extra, options = _STORES[scheme[1]]
     try:
+        from upath import UPath
+
         path = UPath(name, use_listings_cache=False, **options)
         _ = path.fs
     except ImportError:

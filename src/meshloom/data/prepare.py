@@ -7,6 +7,7 @@ finds everything finished writes the manifest.
 
 import json
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -116,7 +117,8 @@ def _finish(parts: Sequence[_Part], notes: _Notes, tokenizer: Tokenizer, *, inpu
         f"TFRecords and text cannot be mixed, as in {' and '.join(map(str, kinds.values()))}.",
     )
     # Shards of a file that was repaired after an earlier attempt.
-    for name in {file.name for file in children(folder) if file.suffix == ".bin"} - {s.file for s in shards}:
+    ours = {file.name for file in children(folder) if re.fullmatch(r"[0-9a-f]{24}\.bin", file.name)}
+    for name in ours - {shard.file for shard in shards}:
         remove(notes.folder / name.replace(".bin", ".json"))
         remove(folder / name)
     tokenizer.save(folder)
