@@ -142,8 +142,10 @@ class Corpus:
 
 def _names_store(name: str) -> bool:
     folder = locate(name)
+    if is_store(folder):
+        return True
     require(
-        is_store(folder) or not (folder.is_dir() and (folder / "progress/started.json").exists()),
+        not (folder.is_dir() and (folder / "progress/started.json").exists()),
         f"{folder} is an unfinished store. Run `meshloom data prepare` again, with all of its tasks.",
     )
-    return is_store(folder)
+    return False

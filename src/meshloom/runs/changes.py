@@ -13,7 +13,6 @@ _FREE = (
     "eval.",
     "checkpoint.",
     "cache",
-    "out",
     "train.max_bad_steps",
     *(f"data.{key}" for key in ("paths", "tokenizer", "format", "documents", "encoding", "text_field")),
 )

@@ -68,7 +68,9 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The steps that were saved completely, oldest first."""
         return sorted(
-            int(c.name) for c in children(self.folder) if c.name.isdecimal() and (c / RECORD).exists()
+            int(c.name)
+            for c in children(self.folder)
+            if c.name.isdecimal() and self.is_committed(int(c.name))
         )
 
     def record(self, step: int) -> Record:
@@ -84,15 +86,13 @@ class Checkpoints:
 
     def choose(self, which: str, *, metric: str | None) -> int:
         """The step that `DIR@which` names."""
-        steps = self.steps()
         if which == "best":
-            found = best(self.records(), metric)
-            require(
-                found,
-                f"{self.folder}: no checkpoint has a score. That needs --eval-data and checkpoint.best.",
+            if found := best(self.records(), metric):
+                return found.step
+            raise InputError(
+                f"{self.folder}: no checkpoint has a score. That needs --eval-data and checkpoint.best."
             )
-            assert found
-            return found.step
+        steps = self.steps()
         require(
             int(which) in steps, f"{self.folder}: no checkpoint of step {which}. It has {steps or 'none'}."
         )
