@@ -16,7 +16,8 @@ test-without-torch: $(VENV)/installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not system"
 
 # The S3 tests need SeaweedFS's `weed` on the PATH, and the network test needs root. Without, they are skipped.
-test-system: $(VENV)/installed-dev
+test-system: $(VENV)/installed-dev $(VENV)-tf/installed
+	MESHLOOM_TEST_TF_PYTHON=$(abspath $(VENV)-tf/bin/python) \
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m system
 
 lint: $(VENV)/installed-dev
@@ -26,7 +27,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/installed $(PEERS)/installed
-	$(BIN)/python benchmarks/pretrain $(ARGS)
+	$(BIN)/python benchmarks/speed $(ARGS)
 
 $(VENV)/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv $(VENV)
@@ -39,6 +40,12 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt
 
 $(VENV)/installed-torch: $(VENV)/installed
 	$(BIN)/python $(INSTALL) torch
+	touch $@
+
+# Apart, because other libraries behave differently when TensorFlow is installed.
+$(VENV)-tf/installed: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv $(VENV)-tf
+	$(VENV)-tf/bin/python $(INSTALL) --editable '.[tf]'
 	touch $@
 
 $(PEERS)/installed: requirements/pins.txt

@@ -53,6 +53,13 @@ def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("corpus"))
 
 
+@pytest.fixture(scope="session")
+def labelled(tmp_path_factory):
+    from labelled import write_labelled
+
+    return write_labelled(tmp_path_factory.mktemp("labelled"))
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and gives its status, standard output and standard error."""

@@ -15,7 +15,7 @@ import numpy as np
 
 import meshloom as ml
 from meshloom.data.tfrecord import frame
-from meshloom.pretrained.bert import to_tensors
+from meshloom.pretrained.bert import BERT
 from meshloom.runs.job import Job
 
 WORDS = [f"w{n}" for n in range(120)]
@@ -137,6 +137,10 @@ def train(job):
 
 def tensors(state):
     return to_tensors(state.model, state.layout.fetch)
+
+
+def to_tensors(model, fetch):
+    return BERT.tensors(model, "pretraining", fetch)
 
 
 def column(rows, key):

@@ -161,7 +161,8 @@ assert main(["data", "prepare", {str(corpus.text)!r}]) == 0 and "jax" not in sys
 
 def test_every_setting_is_documented():
     documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    assert sorted(documented) == sorted(set(settings.keys(ml.recipes.bert_pretrain())) - {"recipe"})
+    keys = {key for name in ml.recipes.__all__ for key in settings.keys(getattr(ml.recipes, name)())}
+    assert sorted(documented) == sorted(keys - {"recipe"})
 
 
 def test_the_demo_runs_from_anywhere(tmp_path):

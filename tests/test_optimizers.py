@@ -6,12 +6,11 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import share_on_fullest_device
+from helpers import share_on_fullest_device, to_tensors
 
 import meshloom as ml
 from meshloom.mesh.param import map_params
 from meshloom.models.bert import BertConfig, PretrainingBert
-from meshloom.pretrained.bert import to_tensors
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer, make_schedule
 
 # Wide enough for Adafactor to factor, but only if it takes `heads head` as one side.

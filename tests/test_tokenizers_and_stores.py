@@ -22,7 +22,7 @@ def test_training_gives_the_same_tokenizer_every_time():
 
 
 def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(wordpiece, "SAMPLE_CHARACTERS", 100)
+    monkeypatch.setattr("meshloom.data.text.SAMPLE_CHARACTERS", 100)
     assert wordpiece._even_sample(f"{n:04}" for n in range(1000)) == [f"{n:04}" for n in range(0, 1000, 64)]
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import small_job
 
 from meshloom.data.packing import one_per_row
-from meshloom.pretrained import bert
+from meshloom.pretrained.bert import BERT
 from meshloom.tasks.pretraining.task import encode
 from meshloom.training.metrics import report
 from meshloom.training.step import gradient
@@ -31,7 +31,7 @@ def test_logits_loss_and_gradients_agree(corpus, tmp_path, settings):
     random = np.random.default_rng(0)
     # Fresh biases and norms are all alike, and would hide a mix-up between them.
     model = jax.tree.map(lambda x: x + random.normal(0, 0.1, x.shape).astype("f4"), job.initial_state().model)
-    bert.export(bert.to_tensors(model, job.layout.fetch), job.config.model, job.tokenizer, tmp_path)
+    job.export(model, tmp_path)
     theirs, loading = transformers.BertForPreTraining.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(loading.values())
 
@@ -68,7 +68,7 @@ def test_logits_loss_and_gradients_agree(corpus, tmp_path, settings):
         (their_words.argmax(-1) == masked.originals)[masked.predicted].mean()
     )
     assert figures["nsp_accuracy"] == pytest.approx((pairs[:13].argmax(-1) == masked.random_next).mean())
-    ours = bert.to_tensors(grads, job.layout.fetch)
+    ours = BERT.tensors(grads, "pretraining", job.layout.fetch)
     assert set(ours) == {name for name, _ in theirs.named_parameters()}
     for name, parameter in theirs.named_parameters():
         np.testing.assert_allclose(ours[name], parameter.grad.numpy(), atol=1e-5, rtol=1e-4, err_msg=name)

@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from meshloom.errors import InputError, RunError, Stopped
     from meshloom.mesh.layout import Layout
     from meshloom.mesh.param import Param
+    from meshloom.runs.export import export
+    from meshloom.runs.open_loop import Loop
     from meshloom.runs.run import resume, run
-    from meshloom.runs.weights import export
+    from meshloom.runs.use import evaluate, generate, predict
     from meshloom.training.loop import train
     from meshloom.training.metrics import Loss, Mean
     from meshloom.training.state import init
@@ -17,13 +19,17 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "Layout",
+    "Loop",
     "Loss",
     "Mean",
     "Param",
     "RunError",
     "Stopped",
+    "evaluate",
     "export",
+    "generate",
     "init",
+    "predict",
     "recipes",
     "resume",
     "run",
@@ -39,7 +45,11 @@ _HOMES = {
     "Param": "mesh.param",
     "run": "runs.run",
     "resume": "runs.run",
-    "export": "runs.weights",
+    "export": "runs.export",
+    "evaluate": "runs.use",
+    "predict": "runs.use",
+    "generate": "runs.use",
+    "Loop": "runs.open_loop",
     "train": "training.loop",
     "Loss": "training.metrics",
     "Mean": "training.metrics",

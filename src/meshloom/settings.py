@@ -65,8 +65,23 @@ def _override(config: Any, settings: Mapping[str, Any], *, prefix: str) -> Any:
         if dataclasses.is_dataclass(value):
             changes[field.name] = _override(value, settings, prefix=f"{key}.")
         elif key in settings:
-            changes[field.name] = _convert(key, settings[key], hints[field.name])
+            given = _listed(settings[key]) if field.metadata.get("words") else settings[key]
+            changes[field.name] = _convert(key, given, hints[field.name])
     return dataclasses.replace(config, **changes)
+
+
+def words(default: tuple[str, ...] | None) -> Any:
+    """A field that is a list of words, which may also be given with commas between them."""
+    return dataclasses.field(default=default, metadata={"words": True})
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().lower() not in ("none", "null"):
+        try:
+            value = json.loads(value) if value.startswith("[") else value.split(",")
+        except ValueError:
+            value = value.split(",")
+    return [str(item).strip() for item in value] if isinstance(value, list | tuple) else value
 
 
 def _convert(key: str, value: Any, hint: Any) -> Any:

@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 from helpers import small_job
 
-from meshloom.training.evaluation import Evaluator
-
 
 def eval_job(corpus, settings):
     return small_job(corpus, {"eval.data": corpus.text} | settings)
 
 
 def evaluate(job):
-    scores = Evaluator(job.loss, job.ctx)(job.initial_state().model, job.eval_batches["eval"])
-    del scores["fill"]
-    return scores
+    return job.scorer.scores(job.initial_state().model, job.held_out["eval"])
+
+
+def eval_batches(corpus, settings):
+    job = eval_job(corpus, settings)
+    return job.scorer.batches(job.held_out["eval"])
 
 
 @functools.cache
@@ -45,10 +46,10 @@ def test_scores_do_not_depend_on_batch_size_or_mesh(corpus, settings):
 
 
 def test_the_cap_on_examples_is_exact(corpus):
-    batches = eval_job(corpus, {"eval.batch": 4, "eval.max_examples": 10}).eval_batches["eval"]
+    batches = eval_batches(corpus, {"eval.batch": 4, "eval.max_examples": 10})
     assert sum(batch.arrays["is_example"].sum() for batch in batches) == 10
 
 
 def test_the_masks_do_not_follow_the_seed(corpus):
-    a, b = (eval_job(corpus, {"train.seed": seed}).eval_batches["eval"][0] for seed in (1, 2))
+    a, b = (eval_batches(corpus, {"train.seed": seed})[0] for seed in (1, 2))
     np.testing.assert_equal(a.arrays, b.arrays)

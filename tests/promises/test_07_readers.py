@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from meshloom import InputError
 from meshloom.data import encoding, tfrecord
-from meshloom.data.sources import Reading, find_sources
+from meshloom.data.reading import Reading
+from meshloom.data.sources import find_sources
 from meshloom.data.survey import count, preview
 from meshloom.data.tfrecord import TfRecords, frame
 

@@ -26,7 +26,7 @@ def parts(masked, row):
 def test_every_token_is_in_one_example(corpus, monkeypatch, tmp_path, shard_size):
     monkeypatch.setattr(encode, "SHARD_SIZE", shard_size)
     job = small_job(corpus, {"task.next_sentence": False, "cache": tmp_path})
-    assert (len(job.store.shards) > 20) == (shard_size == 100)
+    assert (len(job.batches.examples.store.shards) > 20) == (shard_size == 100)
     masked = read_epoch(job)
     documents = job.tokenizer.encode(corpus.text.read_text().split("\n\n"))
     spans = [ids[start : start + 30] for ids in documents for start in range(0, len(ids), 30)]

@@ -14,11 +14,11 @@ from helpers import (
     small_flags,
     small_job,
     status_of,
+    to_tensors,
     train,
 )
 
 import meshloom as ml
-from meshloom.pretrained.bert import to_tensors
 from meshloom.training.guard import STEPS_TO_GROW, Guard, Health
 from meshloom.training.loop import Trainer
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer

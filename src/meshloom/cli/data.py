@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +16,7 @@ from meshloom.settings import override, parse_assignments
 if TYPE_CHECKING:
     from meshloom.data.corpus import DataConfig
     from meshloom.data.sources import Source
+    from meshloom.data.tables import TableFile
 
 _WIDTH = 300
 
@@ -34,14 +35,18 @@ class _Command:
         settings = {f"data.{name}": value for name, value in flags.items() if value is not None}
         return override(DataConfig(), settings | parse_assignments(self.set), prefix="data.")
 
-    def sources(self) -> list["Source | Path"]:
+    def sources(self) -> list["Source | TableFile | Path"]:
         from meshloom.data.locations import locate
         from meshloom.data.sources import find_sources
         from meshloom.data.store import is_store
+        from meshloom.data.survey import as_people_see_it
 
-        config, found = self.config(), list["Source | Path"]()
+        config, found = self.config(), list["Source | TableFile | Path"]()
         for path in self.paths:
-            found += [locate(path)] if is_store(locate(path)) else find_sources([path], config)
+            if is_store(locate(path)):
+                found.append(locate(path))
+            else:
+                found += [as_people_see_it(source, config) for source in find_sources([path], config)]
         return found
 
 
@@ -72,7 +77,7 @@ class Preview(_Command):
 
 @dataclass(frozen=True)
 class Count(_Command):
-    """Count the documents or TFRecords in files, checking every one."""
+    """Count the documents, rows or TFRecords in files, checking every one."""
 
     def __call__(self) -> None:
         from meshloom.data.survey import count
@@ -112,8 +117,10 @@ class Prepare(_Command):
             not any(is_store(locate(path)) for path in self.paths),
             "One of these is a store. Name only files.",
         )
+        tokenizer = Files(self.paths, config, cache=cache_folder(self.cache)).tokenizer()
+        if "mask" not in tokenizer.specials:  # It is a language model's.
+            config = replace(config, verbatim=True)
         files = Files(self.paths, config, cache=cache_folder(self.cache))
-        tokenizer = files.tokenizer()
         folder = locate(self.out) if self.out else files.cached(tokenizer)
         summary: dict[str, Any] = {"store": str(folder), "complete": False}
         message = f"Task {worker} of {workers} is done. The last to finish completes {folder}."

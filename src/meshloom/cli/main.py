@@ -16,6 +16,7 @@ from meshloom.cli.demo import Demo
 from meshloom.cli.launch import Launch
 from meshloom.cli.terminal import Notices
 from meshloom.cli.train import Export, Recipes, Resume, Train
+from meshloom.cli.use import Eval, Generate, Predict
 from meshloom.cluster import detect_cluster
 from meshloom.data.locations import is_store_failure
 from meshloom.errors import InputError, RunError, Stopped
@@ -23,7 +24,7 @@ from meshloom.errors import InputError, RunError, Stopped
 _Data = Annotated[
     Preview | Count | Prepare, tyro.conf.subcommand("data", description="Look at, count or prepare data.")
 ]
-_COMMANDS: Any = Train | Resume | Export | _Data | Launch | Recipes | Demo
+_COMMANDS: Any = Train | Resume | Eval | Predict | Generate | Export | _Data | Launch | Recipes | Demo
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,9 +1,10 @@
 """Showing a run as it goes: a bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from rich import progress
@@ -39,6 +40,29 @@ def follow(rows: Iterable[Mapping[str, Any]], *, steps: int) -> None:
             if bar.disable and (time.monotonic() - printed > _SECONDS_BETWEEN_LINES or row["step"] == steps):
                 print(line, file=sys.stderr)
                 printed = time.monotonic()
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to tell how much of some work is done. Work that is soon over shows nothing."""
+    console, printed = Console(stderr=True), time.monotonic()
+    bar = progress.Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("", total=None)
+
+    def tell(done: int, total: int) -> None:
+        nonlocal printed
+        bar.update(task, completed=done, total=total)
+        if not bar.disable:
+            bar.start()
+        elif time.monotonic() - printed > 3 * _SECONDS_BETWEEN_LINES and done < total:
+            print(f"{done / total:.0%} done", file=sys.stderr)
+            printed = time.monotonic()
+
+    try:
+        yield tell
+    finally:
+        if not bar.disable:
+            bar.stop()
 
 
 def describe_scores(row: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def script() -> int:
-    if sys.argv[1:2] in (["train"], ["resume"], ["launch"], ["demo"]):
+    if sys.argv[1:2] in (["train"], ["resume"], ["eval"], ["predict"], ["generate"], ["launch"], ["demo"]):
         _ask_for_huge_pages()
     return run_and_exit()
 

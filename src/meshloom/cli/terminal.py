@@ -3,15 +3,36 @@
 import logging
 import re
 import sys
+from dataclasses import dataclass
 from typing import Annotated
 
-import tyro
+from tyro.conf import UseAppendAction, arg
 
-Json = Annotated[bool, tyro.conf.arg(help="Print one JSON document, and nothing else, on standard output.")]
+Json = Annotated[bool, arg(help="Print one JSON document, and nothing else, on standard output.")]
 Settings = Annotated[
-    tyro.conf.UseAppendAction[tuple[str, ...]],
-    tyro.conf.arg(metavar="KEY=VALUE", help="Any setting in docs/settings.md. May be repeated."),
+    UseAppendAction[tuple[str, ...]],
+    arg(metavar="KEY=VALUE", help="Any setting in docs/settings.md. May be repeated."),
 ]
+# Appending, so that a second --data adds to the first and does not silently replace it.
+Paths = UseAppendAction[tuple[tuple[str, ...], ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Where:
+    """The flags of every command that runs a model."""
+
+    mesh: Annotated[str | None, arg(metavar="AXIS=N,...")] = None
+    """Sizes of data, fsdp and tensor, as in data=2,tensor=2. Without it, all devices do data parallelism."""
+    devices: int | None = None
+    """Without an accelerator, how many virtual devices to make."""
+    microbatches: int | None = None
+    """Cut each step into this many passes, to save memory."""
+    deterministic: bool = False
+    """Make a run on GPUs repeat bit for bit, at some cost in speed."""
+    cache: Annotated[str | None, arg(metavar="DIR")] = None
+    """Where tokenised data and compiled programs are kept. The default is ~/.cache/meshloom."""
+    set: Settings = ()
+    json: Json = False
 
 
 def printable(text: str) -> str:

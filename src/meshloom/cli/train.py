@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any
 
-from tyro.conf import Positional, UseAppendAction, arg
+from tyro.conf import Positional, arg
 
-from meshloom.cli.terminal import Json, Settings, printable
+from meshloom.cli.terminal import Json, Paths, Where, printable
 from meshloom.errors import unknown
 from meshloom.settings import parse_assignments
 
@@ -15,28 +15,13 @@ if TYPE_CHECKING:
     from meshloom.runs.config import RunConfig
     from meshloom.runs.run import Result, Run
 
-# Appending, so that a second --data adds to the first and does not silently replace it.
-_Paths = UseAppendAction[tuple[tuple[str, ...], ...]]
-
 
 @dataclass(frozen=True, kw_only=True)
-class _Running:
+class _Running(Where):
     """What `train` and `resume` share."""
 
-    mesh: Annotated[str | None, arg(metavar="AXIS=N,...")] = None
-    """Sizes of data, fsdp and tensor, as in data=2,tensor=2. Without it, all devices do data parallelism."""
-    devices: int | None = None
-    """Without an accelerator, how many virtual devices to make."""
-    microbatches: int | None = None
-    """Cut each step into this many passes, to save memory."""
-    deterministic: bool = False
-    """Make a run on GPUs repeat bit for bit, at some cost in speed."""
-    cache: Annotated[str | None, arg(metavar="DIR")] = None
-    """Where tokenised data and compiled programs are kept. The default is ~/.cache/meshloom."""
     stop_after: Annotated[str | None, arg(metavar="STEPS|DURATION")] = None
     """Save and exit once this step is done, or after this long. The schedule stays as it is."""
-    set: Settings = ()
-    json: Json = False
 
     def given(self) -> dict[str, Any]:
         """The flags that were given and that stand for settings."""
@@ -65,14 +50,14 @@ class Train(_Running):
 
     recipe: Annotated[Positional[str], arg(metavar="RECIPE")]
     """A name from `meshloom recipes`."""
-    data: Annotated[_Paths, arg(metavar="PATH...")] = ()
-    """Text, JSON Lines or TFRecords, as files, globs or folders; or a prepared store."""
-    eval_data: Annotated[_Paths, arg(metavar="[NAME=]PATH...")] = ()
+    data: Annotated[Paths, arg(metavar="PATH...")] = ()
+    """Files, globs, folders or a prepared store: text, CSV, TSV, JSON, Parquet, CoNLL or TFRecords."""
+    eval_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
     """Held-out data. Each name is scored separately."""
     size: Annotated[str | None, arg(metavar="NAME")] = None
-    """tiny, small, medium, base or large, or the path of a bert_config.json."""
+    """Start from random weights: tiny, small, medium, base or large, or the path of a model's config.json."""
     init: Annotated[str | None, arg(metavar="MODEL")] = None
-    """Start from another run's weights and tokenizer: DIR, DIR@STEP or DIR@best."""
+    """Start from a model's weights and tokenizer: a hub name, a folder, or a run (DIR[@STEP|@best])."""
     tokenizer: Annotated[str | None, arg(metavar="MODEL")] = None
     """A hub name, folder, tokenizer.json or vocab.txt. Without it, one is trained on the data."""
     length: int | None = None
@@ -142,18 +127,20 @@ class Resume(_Running):
 
 @dataclass(frozen=True)
 class Export:
-    """Write a run's checkpoint as a Hugging Face folder."""
+    """Write a run's checkpoint, or any model, as a Hugging Face folder."""
 
     model: Annotated[Positional[str], arg(metavar="MODEL")]
-    """DIR for its latest step, DIR@STEP or DIR@best."""
+    """DIR for a run's latest step, DIR@STEP or DIR@best; a hub name, a folder or a TensorFlow checkpoint."""
     out: Annotated[str, arg(metavar="DIR")]
     """A new folder."""
+    encoder_only: bool = False
+    """Leave the head out, for AutoModel."""
     json: Json = False
 
     def __call__(self) -> None:
-        from meshloom.runs.weights import export
+        from meshloom.runs.export import export
 
-        export(self.model, self.out)
+        export(self.model, self.out, encoder_only=self.encoder_only)
         print(json.dumps({"out": self.out}) if self.json else printable(f"The model is in {self.out}."))
 
 

@@ -40,6 +40,8 @@ class Microbatches:
 class Batches:
     """The batches of a run: `total` examples in a seeded order, `size` to a step.
 
+    With `first`, only that many of the examples are used.
+
     Rows are dealt in turn to `shards` shards, and only those of the shards in `own` are read.
     """
 
@@ -50,6 +52,7 @@ class Batches:
         size: int,
         total: int,
         seed: int,
+        first: int | None = None,
         packed: bool = True,
         passes: int = 1,
         shards: int = 1,
@@ -57,7 +60,7 @@ class Batches:
     ) -> None:
         self.examples, self.size, self.total, self.packed, self.shards = examples, size, total, packed, shards
         self.own = np.arange(shards) if own is None else np.asarray(own)
-        self.order = Order(len(examples), seed)
+        self.order = Order(first or len(examples), seed)
         sample = range(min(len(self), int(np.clip(2**17 // size, 16, 256))))
         rows = [self.plan(step)[1].rows for step in sample]
         self.shapes = choose_shapes(rows, batch=size, shards=shards, passes=passes, steps=len(self))

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import filelock
 
-from meshloom.data import wordpiece
+from meshloom.data import bpe, wordpiece
 from meshloom.data.encode import kind_of, passages
 from meshloom.data.files import digest, expand, write_whole
 from meshloom.data.hashing import fingerprint
 from meshloom.data.locations import locate, remove
 from meshloom.data.prepare import prepare
-from meshloom.data.sources import Reading, Source, recognise
+from meshloom.data.reading import Reading
+from meshloom.data.sources import Source, recognise
 from meshloom.data.store import FORMAT, Store, is_store
 from meshloom.data.tokenizer import Tokenizer, load_tokenizer
 from meshloom.errors import InputError, require
@@ -30,14 +31,28 @@ class DataConfig(Reading):
     tokenizer: str | None = None
     vocab_size: int = 30_522
     lowercase: bool | None = None
+    max_examples: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.length >= 8, f"data.length (--length) is {self.length}. It must be 8 or more.")
+        limit = self.max_examples
+        require(limit is None or limit > 0, f"data.max_examples is {limit}. It must be 1 or more.")
         require(
             100 <= self.vocab_size <= 1 << 22,
             f"data.vocab_size is {self.vocab_size}. It must be from 100 to {1 << 22:,}.",
         )
+
+
+def trained_tokenizer(texts: Iterable[str], config: DataConfig) -> Tokenizer:
+    """GPT-2's kind for verbatim text, and BERT's for any other."""
+    log.info("Training a tokenizer of up to %s tokens.", f"{config.vocab_size:,}")
+    if config.verbatim:
+        require(not config.lowercase, "A language model's tokenizer keeps letter case. Unset data.lowercase.")
+        backend = bpe.train(texts, size=config.vocab_size)
+    else:
+        backend = wordpiece.train(texts, size=config.vocab_size, lowercase=config.lowercase is not False)
+    return Tokenizer(backend, name="the tokenizer trained on the data")
 
 
 class Files:
@@ -55,7 +70,8 @@ class Files:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Covers the content and how it is read, and not where it lies."""
-        return fingerprint([(digest(s.path), repr(replace(s, path=Path()))) for s in self.sources])
+        sources = [(digest(s.path), repr(replace(s, path=Path()))) for s in self.sources]
+        return fingerprint(sources, self.reading.verbatim)
 
     def tokenizer(self) -> Tokenizer:
         """The one that is named, or else one trained on the text."""
@@ -64,8 +80,7 @@ class Files:
         size, lowercase = self.config.vocab_size, self.config.lowercase is not False
         path = self.cache / "tokenizers" / f"{fingerprint(FORMAT, self.fingerprint, size, lowercase)}.json"
         if not path.exists():
-            log.info("Training a tokenizer of up to %s tokens.", f"{size:,}")
-            write_whole(path, wordpiece.train(self._texts(), size=size, lowercase=lowercase).to_str())
+            write_whole(path, trained_tokenizer(self._texts(), self.config).backend.to_str())
         return load_tokenizer(str(path))
 
     def prepare(self, tokenizer: Tokenizer, folder: Path, *, worker: int = 0, workers: int = 1) -> bool:
@@ -120,6 +135,11 @@ class Corpus:
             self.parts += map(locate, names) if prepared else [Files(names, config, cache=cache)]
         if sources := [source for part in self.parts if isinstance(part, Files) for source in part.sources]:
             kind_of(sources)
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether some of it is a store, and so brings a tokenizer."""
+        return not all(isinstance(part, Files) for part in self.parts)
 
     def tokenizer(self) -> Tokenizer:
         """The one that is named, else the one in a prepared store, else one trained on the text."""

@@ -65,8 +65,8 @@ def detect_encoding(path: Path, named: str | None = None) -> str:
     return "cp1252"
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Each line with its number, from 1. A line ends in LF, CRLF or CR."""
+def read_lines(path: Path, encoding: str, *, end: str = "") -> Iterator[tuple[int, str]]:
+    """Each line with its number, from 1. A line ends in LF, CRLF or CR, and `end` takes the place of that."""
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     number, rest = 1, ""
@@ -98,6 +98,7 @@ def read_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
             if lines:
                 lines[0], rest = rest + lines[0], ""
             rest += last
+            lines = [each + end for each in lines] if end else lines
             if not chunk and rest:
                 lines.append(rest)
             for line_text in lines:

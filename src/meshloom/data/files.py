@@ -5,13 +5,15 @@ import gzip
 import hashlib
 import io
 import os
+import shutil
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from meshloom.data.locations import children, is_remote, locate, matching, put
+from meshloom.data.hashing import fingerprint
+from meshloom.data.locations import children, is_remote, locate, matching, put, stamp
 from meshloom.errors import InputError, require
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -106,6 +108,18 @@ def write_whole(path: Path, content: str | bytes) -> None:
             file.write(content)
 
 
+def check_writable(name: str, *, inputs: Iterable[str]) -> None:
+    """For a result that takes long to work out."""
+    path = locate(name)
+    require(name and not path.is_dir(), f"--out is {name!r}, which is a folder. Name a file.")
+    if not is_remote(path):
+        is_input = path.exists() and any(not is_remote(f) and path.samefile(f) for f in expand(inputs))
+        require(not is_input, f"--out is {name}, which is also the data. Name another file.")
+        parent = next(folder for folder in path.absolute().parents if folder.exists())
+        require(parent.is_dir() and os.access(parent, os.W_OK), f"{name}: cannot write in {parent}.")
+        require(path.is_file() or not path.exists(), f"--out is {name}, which is not a file. Leave it out.")
+
+
 def sync(path: Path) -> None:
     """Wait until a local file, or a folder's list of files, is on disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -113,6 +127,17 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def local_copy(path: Path) -> Path:
+    """A file itself, or if it is on an object store, its copy in the cache."""
+    if not is_remote(path):
+        return path
+    copy = cache_folder(None) / "downloads" / fingerprint(str(path), stamp(path))
+    if not copy.exists():
+        with path.open("rb") as source, replacing(copy) as file:
+            shutil.copyfileobj(source, file)
+    return copy
 
 
 def cache_folder(chosen: str | None) -> Path:

@@ -6,6 +6,14 @@ from pathlib import Path
 from meshloom.data.locations import locate
 from meshloom.errors import InputError, require
 
+# Files that a model can do without, if it has one of these.
+_ALSO_CACHED = {
+    "tokenizer.json": ("vocab.txt", "vocab.json"),
+    "vocab.txt": ("vocab.json",),
+    "added_tokens.json": ("vocab.txt", "vocab.json"),
+    "model.safetensors": ("model.safetensors.index.json",),
+}
+
 
 def model_file(model: str, name: str) -> Path | None:
     """One of a model's files, or None if the model has no such file."""
@@ -24,8 +32,11 @@ def model_file(model: str, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        if huggingface_hub.try_to_load_from_cache(model, name) is not None:
-            return None  # The hub is out of reach, but has said before that this file does not exist.
+        # A mirror's 404 does not say what is missing. With the hub out of reach, the cache is all there is.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        witnesses = (name, *_ALSO_CACHED.get(name, ()))
+        if status == 404 or any(huggingface_hub.try_to_load_from_cache(model, each) for each in witnesses):
+            return None
         raise InputError(
             f"{model}: not a local folder, and the hub did not supply it ({type(error).__name__}). "
             "Check the name and the connection, or give a local folder."

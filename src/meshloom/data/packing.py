@@ -24,6 +24,16 @@ class Packing:
     def rows(self) -> int:
         return int(self.row.max(initial=-1)) + 1
 
+    def spread(
+        self, kind: int, shape: tuple[int, int], example: Ints, index: Ints | int, **values: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Arrays of [rows, room] for one kind of thing. `values` are the `index`-th of their `example`."""
+        arrays = {}
+        for name, value in values.items():
+            arrays[name] = np.zeros(shape, np.int32 if value.dtype.kind == "i" else value.dtype)
+            arrays[name][self.row[example], self.offsets[example, kind] + index] = value
+        return arrays
+
 
 def pack(sizes: Ints, room: Ints) -> Packing:
     """First fit, largest first. Example `i` takes `sizes[i, k]` of a row's `room[k]`, for every `k`."""

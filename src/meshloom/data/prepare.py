@@ -18,7 +18,8 @@ from meshloom.data.files import write_whole
 from meshloom.data.hashing import fingerprint
 from meshloom.data.jsonio import read_json_object
 from meshloom.data.locations import children, remove, stamp
-from meshloom.data.sources import Reading, Source
+from meshloom.data.reading import Reading
+from meshloom.data.sources import Source
 from meshloom.data.store import Shard, is_store, write_manifest, write_shard
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
@@ -61,7 +62,10 @@ def prepare(
         # With fewer parts than workers, several read the same part and take turns at its shards.
         team = range(number, workers, len(parts)) or [number % workers]
         if worker in team:
-            _prepare_part(part, notes, tokenizer, recognise, turn=team.index(worker), of=len(team))
+            turn = team.index(worker)
+            _prepare_part(
+                part, notes, tokenizer, recognise, turn=turn, of=len(team), verbatim=reading.verbatim
+            )
     return _finish(parts, notes, tokenizer, inputs=inputs)
 
 
@@ -85,6 +89,7 @@ def _prepare_part(
     *,
     turn: int,
     of: int,
+    verbatim: bool,
 ) -> None:
     if (done := notes.read(part.name)) and all(map(notes.read, done["shards"][turn::of])):
         return
@@ -99,7 +104,8 @@ def _prepare_part(
             notes.write(chunk.name, asdict(write_shard(notes.folder.parent / f"{chunk.name}.bin", columns)))
         if number % 32 == 31:
             log.info("Read %s shards of it so far.", number + 1)
-    notes.write(part.name, {"kind": encode.kind_of(sources), "shards": names})
+    kind = encode.kind_of(sources)
+    notes.write(part.name, {"kind": "verbatim" if verbatim and kind == "text" else kind, "shards": names})
 
 
 def _finish(parts: Sequence[_Part], notes: _Notes, tokenizer: Tokenizer, *, inputs: str) -> bool:

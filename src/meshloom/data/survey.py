@@ -1,12 +1,19 @@
 """Counting the records in files and stores, and showing the first few."""
 
+import contextlib
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from meshloom.data.encoding import read_lines
+from meshloom.data.reading import Reading
+from meshloom.data.rows import plain
 from meshloom.data.sources import Source
 from meshloom.data.store import Store
+from meshloom.data.tables import TableFile
+from meshloom.data.text import JsonLines, TableText
 from meshloom.data.tfrecord import Record, TfRecords
 from meshloom.data.tokenizer import load_tokenizer
 from meshloom.errors import InputError
@@ -14,8 +21,21 @@ from meshloom.errors import InputError
 _SHOWN = 2000  # Characters of a document.
 
 
-def count(source: Source | Path) -> dict[str, Any]:
+def as_people_see_it(source: Source, reading: Reading) -> Source | TableFile:
+    """With no task to say how a file is meant, it is a table if it has more in it than running text."""
+    table = TableFile(source.path, reading)
+    if isinstance(source, JsonLines) and reading.text_field == "text":
+        _, line = next((n, line) for n, line in read_lines(source.path, source.encoding) if line.strip())
+        with contextlib.suppress(ValueError, AttributeError, RecursionError):
+            fields = set(map(plain, json.loads(line).keys()))
+            return table if "label" in fields or not fields & {"text", "inputids", "ids"} else source
+    return table if isinstance(source, TableText) or table.format in ("CoNLL", "CSV or TSV") else source
+
+
+def count(source: Source | TableFile | Path) -> dict[str, Any]:
     """Reads all of a file, and so also checks it. A record of text is a document."""
+    if isinstance(source, TableFile):
+        return {**_heading(source), "records": sum(1 for _ in source.rows())}
     if not isinstance(source, Source):
         store = Store(source)
         return {**_heading(source), "records": store.documents, "tokens": store.tokens}
@@ -27,18 +47,20 @@ def count(source: Source | Path) -> dict[str, Any]:
     return {**_heading(source), "records": records, "lines": lines}
 
 
-def preview(source: Source | Path, *, limit: int) -> dict[str, Any]:
+def preview(source: Source | TableFile | Path, *, limit: int) -> dict[str, Any]:
     return {**_heading(source), "records": list(itertools.islice(_records(source), limit))}
 
 
-def _heading(source: Source | Path) -> dict[str, Any]:
-    if not isinstance(source, Source):
+def _heading(source: Source | TableFile | Path) -> dict[str, Any]:
+    if not isinstance(source, Source | TableFile):
         return {"path": str(source), "format": "prepared store"}
     return {"path": str(source.path), "format": str(source)}
 
 
-def _records(source: Source | Path) -> Iterator[dict[str, Any]]:
-    if not isinstance(source, Source):
+def _records(source: Source | TableFile | Path) -> Iterator[dict[str, Any]]:
+    if isinstance(source, TableFile):
+        yield from (json.loads(json.dumps(row.fields, default=str)) for row in source.rows())
+    elif not isinstance(source, Source):
         store, tokenizer = Store(source), load_tokenizer(str(source))
         for starts, stops in store.document_bounds():
             for start, stop in zip(starts, stops, strict=True):

@@ -1,19 +1,24 @@
-"""Plain text and JSON Lines, as a stream of passages, so that a document may be of any size."""
+"""Running text, as a stream of passages, so that a document may be of any size."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from meshloom.data.encoding import read_lines
+from meshloom.data.reading import Reading
+from meshloom.data.tables import TableFile
 from meshloom.errors import InputError, require
 
+SAMPLE_CHARACTERS = 16 << 20
+_PASSAGE = 1 << 14
 _LOOKAHEAD = 16 << 20  # Characters in which a blank line must appear for blank lines to separate documents.
 
 
 class Passage(NamedTuple):
-    """A line of a document."""
+    """A line of a document, or of verbatim text any stretch that can be tokenised by itself."""
 
     text: str
     path: Path
@@ -29,6 +34,7 @@ class PlainText:
     encoding: str
     blank_lines: bool
     """Whether blank lines separate the documents. Otherwise each line is one."""
+    verbatim: bool = False
 
     def __str__(self) -> str:
         return "text, blank lines between documents" if self.blank_lines else "text, one document a line"
@@ -36,9 +42,53 @@ class PlainText:
     def passages(self) -> Iterator[Passage]:
         opens = True
         for number, line in read_lines(self.path, self.encoding):
-            if line := line.strip():
-                yield Passage(line, self.path, number, opens)
-            opens = not (line and self.blank_lines)
+            if trimmed := line.strip():
+                text = "\n" * (not opens) + line if self.verbatim else trimmed
+                yield Passage(text, self.path, number, opens)
+            opens = not (trimmed and self.blank_lines)
+
+
+@dataclass(frozen=True)
+class WholeText:
+    path: Path
+    encoding: str
+
+    def __str__(self) -> str:
+        return "text, one document"
+
+    def passages(self) -> Iterator[Passage]:
+        held, first = "", 1
+        for number, line in read_lines(self.path, self.encoding, end="\n"):
+            held += line
+            # No token runs from a word into the space after it.
+            if len(held) > _PASSAGE and (last := re.search(r"\S(\n)\Z|\S( +\n)\Z", line[-100:])):
+                cut = len(held) - len(last[1] or last[2])
+                yield Passage(held[:cut], self.path, first, opens_document=first == 1)
+                held, first = held[cut:], number + 1
+        yield Passage(held, self.path, first, opens_document=first == 1)
+
+
+@dataclass(frozen=True)
+class TableText:
+    """A document in each row of a table."""
+
+    path: Path
+    reading: Reading
+
+    def __str__(self) -> str:
+        return str(TableFile(self.path, self.reading))
+
+    def passages(self) -> Iterator[Passage]:
+        column = self.reading.text_column()
+        for number, row in enumerate(TableFile(self.path, self.reading).rows(), start=1):
+            yield from _document(row.text(column), self.path, number, verbatim=self.reading.verbatim)
+
+
+def _document(text: str, path: Path, line: int, *, verbatim: bool) -> Iterator[Passage]:
+    parts = [text] if verbatim else [part.strip() for part in text.replace("\r", "\n").split("\n")]
+    # A record without text is still a document, so that it is counted as empty and not lost.
+    for index, part in enumerate([part for part in parts if part] or [""]):
+        yield Passage(part, path, line, opens_document=index == 0)
 
 
 def has_blank_lines(path: Path, encoding: str) -> bool:
@@ -57,6 +107,7 @@ class JsonLines:
     path: Path
     encoding: str
     field: str
+    verbatim: bool = False
 
     def __str__(self) -> str:
         return "JSON Lines"
@@ -67,11 +118,8 @@ class JsonLines:
                 text = self._text(line, place=f"{self.path}:{number}")
                 if isinstance(text, list):
                     yield Passage("", self.path, number, opens_document=True, ids=text)
-                    continue
-                parts = [part.strip() for part in text.replace("\r", "\n").split("\n")]
-                # A record without text is still a document, so that it is counted as empty and not lost.
-                for index, part in enumerate([part for part in parts if part] or [""]):
-                    yield Passage(part, self.path, number, opens_document=index == 0)
+                else:
+                    yield from _document(text, self.path, number, verbatim=self.verbatim)
 
     def _text(self, line: str, *, place: str) -> str | list[int]:
         advice = "JSON Lines has one whole object on each line. For plain text, use --set data.format=text."
@@ -118,3 +166,17 @@ def pieces(text: str, limit: int = 1 << 16) -> Iterator[str]:
         yield text[start:stop]
         start = stop
     yield text[start:]
+
+
+def even_sample(texts: Iterable[str]) -> list[str]:
+    """Every n-th piece of the texts, for the least power of two that keeps the sample within its size."""
+    sample: list[str] = []
+    stride, characters = 1, 0
+    for index, text in enumerate(piece for whole in texts for piece in pieces(whole)):
+        if index % stride == 0:
+            sample.append(text)
+            characters += len(text)
+            if characters > SAMPLE_CHARACTERS:
+                sample, stride = sample[::2], stride * 2
+                characters = sum(map(len, sample))
+    return sample

@@ -43,8 +43,12 @@ class Record:
     number: int
     offset: int
 
+    @property
+    def place(self) -> str:
+        return f"{self.path}: record {self.number} at byte {self.offset:,}"
+
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.path}: record {self.number} at byte {self.offset:,}: {problem}")
+        return InputError(f"{self.place}: {problem}")
 
     def features(self) -> Features:
         try:

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from meshloom.data import wordpiece
+from meshloom.data import bpe, wordpiece
 from meshloom.data.encoding import detect_encoding, read_lines
 from meshloom.data.files import write_whole
 from meshloom.data.hashing import Ints, fingerprint
@@ -22,6 +22,8 @@ from meshloom.errors import InputError, require
 _SPELLINGS = {
     "pad": ("[PAD]", "<pad>"),
     "unk": ("[UNK]", "<unk>"),
+    "bos": ("<|endoftext|>", "<s>"),
+    "eos": ("<|endoftext|>", "</s>"),
     "cls": ("[CLS]", "<s>"),
     "sep": ("[SEP]", "</s>"),
     "mask": ("[MASK]", "<mask>"),
@@ -42,11 +44,32 @@ class Tokenizer:
     def special(self, role: str) -> int:
         if role not in self.specials:
             spelling = _SPELLINGS[role][0]
-            raise InputError(f"{self.name}: this tokenizer has no {spelling} token. Use one made for BERT.")
+            family = "GPT-2" if role == "eos" else "BERT"
+            raise InputError(
+                f"{self.name}: this tokenizer has no {spelling} token. Use one made for {family}."
+            )
         return self.ids[self.specials[role]]
+
+    def find(self, role: str) -> int | None:
+        return self.special(role) if role in self.specials else None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids))
+
+    def spell(self, id_: int) -> str:
+        """A token as the vocabulary has it."""
+        return self.backend.id_to_token(int(id_)) or f"<{id_}>"
+
+    def for_words(self) -> "Tokenizer":
+        """One that reads a lone word as it would inside a sentence, which for bytes is after a space."""
+        if not isinstance(self.backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.pre_tokenizer.add_prefix_space = True
+        return Tokenizer(backend, name=self.name)
 
     @functools.cached_property
     def ordinary(self) -> Ints:
@@ -76,8 +99,13 @@ class Tokenizer:
     def _description(self) -> dict[str, Any]:
         return json.loads(self.backend.to_str())
 
-    def save(self, folder: Path, *, max_length: int | None = None) -> None:
-        """Write the files from which `transformers.AutoTokenizer` makes the same tokenizer."""
+    def save(
+        self, folder: Path, *, max_length: int | None = None, pad: int | None = None, types: bool = True
+    ) -> None:
+        """Write the files from which `transformers.AutoTokenizer` makes the same tokenizer.
+
+        `types` says whether its model is to be given token types.
+        """
         config: dict[str, Any] = {f"{role}_token": token for role, token in self.specials.items()}
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
         normalizer = self._description["normalizer"] or {}
@@ -88,6 +116,10 @@ class Tokenizer:
                 "strip_accents": normalizer["strip_accents"],
                 "tokenize_chinese_chars": normalizer["handle_chinese_chars"],
             }
+        config["model_input_names"] = ["input_ids", *["token_type_ids"] * types, "attention_mask"]
+        config["add_prefix_space"] = bool((self._description["pre_tokenizer"] or {}).get("add_prefix_space"))
+        if pad is not None:
+            config["pad_token"] = self.spell(pad)
         if max_length:
             config["model_max_length"] = max_length
         write_whole(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
@@ -96,15 +128,40 @@ class Tokenizer:
 
 def load_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer:
     """From a tokenizer.json or a vocab.txt, from a folder or run that has one, or from the hub."""
+    if found := find_tokenizer(name, lowercase=lowercase):
+        return found
+    raise InputError(f"{name}: has neither tokenizer.json nor vocab.txt. Name a model that has one.")
+
+
+def find_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer | None:
     file: Path | None = locate(name)
     if not locate(name).is_file():
         file = model_file(name, "tokenizer.json") or model_file(name, "vocab.txt")
-    if file is None:
-        raise InputError(f"{name}: has neither tokenizer.json nor vocab.txt. Name a model that has one.")
-    if file.suffix.lower() != ".json":
+    if file is not None and file.suffix.lower() == ".json":
+        return _from_description(file, lowercase, name=name)
+    if file is not None:
         if lowercase is None and (config := model_file(_owner(name), "tokenizer_config.json")):
             lowercase = read_json_object(config).get("do_lower_case")
-        return Tokenizer(_from_vocab_file(file, lowercase), name=name)
+        backend = _from_vocab_file(file, lowercase)
+    elif (ids := model_file(name, "vocab.json")) and (merges := model_file(name, "merges.txt")):
+        backend = _from_merges(ids, merges)
+    else:
+        return None
+    if added := model_file(_owner(name), "added_tokens.json"):
+        numbered = read_json_object(added)
+        backend.add_tokens(sorted(numbered, key=numbered.__getitem__))
+    return Tokenizer(backend, name=name)
+
+
+def _from_merges(ids: Path, merges: Path) -> tokenizers.Tokenizer:
+    lines = [line for _, line in read_lines(merges, "utf-8") if line and not line.startswith("#version")]
+    try:
+        return bpe.from_vocabulary(read_json_object(ids), [line.partition(" ")[::2] for line in lines])
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(f"{merges}: does not fit {ids.name} ({error}). Copy both again.") from None
+
+
+def _from_description(file: Path, lowercase: bool | None, *, name: str) -> Tokenizer:
     description = read_json_object(file)
     if lowercase is not None and (description.get("normalizer") or {}).get("lowercase") != lowercase:
         raise InputError(

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from meshloom.data.text import pieces
+from meshloom.data.text import even_sample
 from meshloom.errors import require
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-SAMPLE_CHARACTERS = 16 << 20
 
 
 def from_vocabulary(vocabulary: Sequence[str], *, lowercase: bool) -> tokenizers.Tokenizer:
@@ -30,7 +29,7 @@ def from_vocabulary(vocabulary: Sequence[str], *, lowercase: bool) -> tokenizers
 
 def train(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tokenizer:
     """A tokenizer of at most `size` tokens, learnt from an even sample of the texts."""
-    sample = _even_sample(piece for text in texts for piece in pieces(text))
+    sample = even_sample(texts)
     learner = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
     learner.normalizer = normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     learner.pre_tokenizer = splitter = pre_tokenizers.BertPreTokenizer()
@@ -58,17 +57,3 @@ def train(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tok
     learner.train_from_iterator(sample, trainer)
     ids = learner.get_vocab()
     return from_vocabulary(sorted(ids, key=ids.__getitem__), lowercase=lowercase)
-
-
-def _even_sample(texts: Iterable[str]) -> list[str]:
-    """Every n-th text, for the least power of two that keeps the sample within its size."""
-    sample: list[str] = []
-    stride, characters = 1, 0
-    for index, text in enumerate(texts):
-        if index % stride == 0:
-            sample.append(text)
-            characters += len(text)
-            if characters > SAMPLE_CHARACTERS:
-                sample, stride = sample[::2], stride * 2
-                characters = sum(map(len, sample))
-    return sample

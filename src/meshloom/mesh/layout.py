@@ -40,7 +40,7 @@ class Layout:
 
     @property
     def batch_shards(self) -> int:
-        return _ways("batch", COMPUTE, self.sizes)
+        return _ways("batch", self._compute, self.sizes)
 
     def open(self) -> None:
         """Find the devices. Virtual ones can be made only before anything else has used JAX."""
@@ -111,6 +111,18 @@ class Layout:
             )
 
         return jax.tree.map(place, batch)
+
+    def place(self, value: np.ndarray, like: Param) -> Param:
+        """A weight from the host, padded and stored as `like` is. Each device is sent only its own part."""
+        shape, dtype = like.value.shape, like.value.dtype
+
+        def part(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            real = value[index].astype(dtype, copy=False)
+            sizes = [len(range(size)[each]) for each, size in zip(index, shape, strict=True)]
+            return np.pad(real, [(0, size - have) for size, have in zip(sizes, real.shape, strict=True)])
+
+        return replace(like, value=jax.make_array_from_callback(shape, self.storage(like).value, part))
 
     def fetch(self, param: Param) -> np.ndarray:
         """A whole weight on the host, without its padding. Every process must ask for it."""

@@ -1,7 +1,7 @@
 """An array that carries the names of its dimensions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -82,3 +82,8 @@ def named_params(tree: Any) -> dict[str, Param]:
     """A tree's Params by their dotted paths."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_param)
     return {_dotted(path): x for path, x in leaves if is_param(x)}
+
+
+def with_params(tree: Any, params: Mapping[str, Param]) -> Any:
+    """A tree with the Params at some dotted paths replaced."""
+    return jax.tree.map_with_path(lambda path, x: params.get(_dotted(path), x), tree, is_leaf=is_param)

@@ -1,4 +1,4 @@
-"""BERT (Devlin et al., 2019), with its two pretraining heads."""
+"""BERT (Devlin et al., 2019) with its pretraining heads, and RoBERTa, XLM-R and DistilBERT, which vary it."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
@@ -10,55 +10,37 @@ from jaxtyping import Array, Float, Integer
 from meshloom.errors import require
 from meshloom.mesh.param import Param
 from meshloom.models.neighbours import looking_sideways, sinusoids
-from meshloom.nn.attention import Attention, Segments
-from meshloom.nn.block import Block, Stack
+from meshloom.models.shape import StackConfig
+from meshloom.nn.attention import Segments
+from meshloom.nn.block import Stack
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
 from meshloom.nn.embedding import look_up, vocab_logits
 from meshloom.nn.linear import Linear
-from meshloom.nn.mlp import ACTIVATIONS, Activation, Mlp
+from meshloom.nn.mlp import ACTIVATIONS, Activation
 from meshloom.nn.module import Init, full, module, static
 from meshloom.nn.norm import LayerNorm
 
 
 @dataclass(frozen=True, kw_only=True)
-class BertConfig:
-    layers: int
-    embed: int
-    heads: int
-    mlp: int
-    vocab: int | None = None
-    """The tokenizer's size, unless set."""
-    positions: int = 512
+class BertConfig(StackConfig):
+    architecture: Literal["bert", "roberta", "xlm-roberta", "distilbert"] = "bert"
     types: int = 2
-    activation: Activation = "gelu"
-    dropout: float = 0.1
-    attention_dropout: float = 0.0
-    norm_epsilon: float = 1e-12
-    init_std: float = 0.02
+    """DistilBERT has none, whatever this says."""
     init: Literal["random", "neighbours"] = "random"
 
     def __post_init__(self) -> None:
-        for name in (
-            "layers",
-            "embed",
-            "heads",
-            "mlp",
-            "vocab",
-            "positions",
-            "types",
-            "norm_epsilon",
-            "init_std",
-        ):
-            value = getattr(self, name)
-            require(value is None or value > 0, f"model.{name} is {value}. It must be above 0.")
-        for name in ("dropout", "attention_dropout"):
-            value = getattr(self, name)
-            require(0 <= value < 1, f"model.{name} is {value}. It must be at least 0, and below 1.")
-        require(
-            self.embed % self.heads == 0,
-            f"model.heads is {self.heads}, which does not divide model.embed, {self.embed}. Change either.",
-        )
+        super().__post_init__()
+        require(self.types > 0, f"model.types is {self.types}. It must be above 0.")
+
+    @property
+    def first_position(self) -> int:
+        """RoBERTa counts positions from one past its padding's id."""
+        return 2 if self.architecture.endswith("roberta") else 0
+
+    @property
+    def max_length(self) -> int:
+        return self.positions - self.first_position
 
 
 SIZES = {
@@ -74,41 +56,30 @@ SIZES = {
 class Bert:
     words: Annotated[Param, "vocab embed"]
     positions: Annotated[Param, "positions embed"]
-    types: Annotated[Param, "types embed"]
+    types: Annotated[Param | None, "types embed"]
     norm: LayerNorm
     stack: Stack
     dropout: float = static()
+    first_position: int = static()
 
     @classmethod
     def init(cls, init: Init, config: BertConfig) -> Self:
-        assert config.vocab is not None, "the vocabulary's size comes from the tokenizer"
-        embed, norm = config.embed, LayerNorm.init(embed=config.embed, epsilon=config.norm_epsilon)
-
-        def make_block(init: Init) -> Block:
-            return Block(
-                attention=Attention.init(
-                    init / "attention", embed=embed, heads=config.heads, dropout=config.attention_dropout
-                ),
-                attention_norm=norm,
-                mlp=Mlp.init(init / "mlp", embed=embed, mlp=config.mlp, activation=config.activation),
-                mlp_norm=norm,
-                dropout=config.dropout,
-            )
-
+        embed, distilled = config.embed, config.architecture == "distilbert"
         positions = (init / "positions").normal(positions=config.positions, embed=embed)
-        stack = Stack.init(init / "stack", make_block, layers=config.layers)
+        stack = config.stack(init / "stack", dropouts=(0.0 if distilled else config.dropout, config.dropout))
         if config.init == "neighbours":
             positions = sinusoids(positions, amplitude=2 * init.std)
             stack = Stack(
                 replace(stack.blocks, attention=looking_sideways(stack.blocks.attention, positions))
             )
         return cls(
-            words=(init / "words").normal(vocab=config.vocab, embed=embed),
+            words=config.words(init / "words"),
             positions=positions,
-            types=(init / "types").normal(types=config.types, embed=embed),
-            norm=norm,
+            types=None if distilled else (init / "types").normal(types=config.types, embed=embed),
+            norm=config.norm(),
             stack=stack,
             dropout=config.dropout,
+            first_position=config.first_position,
         )
 
     def __call__(
@@ -120,8 +91,10 @@ class Bert:
         at: Integer[Array, "batch n"] | None = None,
     ) -> Float[Array, "batch n embed"]:
         """The vectors at the places `at` of each row, or at all of them."""
-        x = look_up(self.words, tokens, ctx) + look_up(self.types, types, ctx)
-        x = self.norm(x + look_up(self.positions, segments.positions, ctx), ctx)
+        x = look_up(self.words, tokens, ctx)
+        if self.types is not None:
+            x += look_up(self.types, jnp.minimum(types, len(self.types.value) - 1), ctx)
+        x = self.norm(x + look_up(self.positions, self.first_position + segments.positions, ctx), ctx)
         return self.stack(dropout(x, self.dropout, (ctx / "embeddings").noise), segments, ctx, at)
 
 
@@ -131,22 +104,25 @@ class PretrainingBert:
     transform: Linear
     transform_norm: LayerNorm
     word_bias: Annotated[Param, "vocab"]
-    pooler: Linear
-    next_sentence: Linear
+    pooler: Linear | None
+    next_sentence: Linear | None
     activation: Activation = static()
 
     @classmethod
-    def init(cls, key: jax.Array, config: BertConfig) -> Self:
+    def init(cls, key: jax.Array, config: BertConfig, *, pairs: bool = True) -> Self:
+        """Without `pairs`, it has only the head for masked words."""
         init, embed = Init(key, config.init_std), config.embed
         encoder = Bert.init(init / "encoder", config)
+        pooler = Linear.init(init / "pooler", {"hidden": embed}, {"embed": embed})
+        next_sentence = Linear.init(init / "next_sentence", {"embed": embed}, {"classes": 2})
         return cls(
             encoder=encoder,
             transform=Linear.init(init / "transform", {"hidden": embed}, {"embed": embed}),
-            transform_norm=LayerNorm.init(embed=embed, epsilon=config.norm_epsilon),
+            transform_norm=config.norm(),
             word_bias=full(0, vocab=encoder.words.sizes["vocab"]),
-            pooler=Linear.init(init / "pooler", {"hidden": embed}, {"embed": embed}),
-            next_sentence=Linear.init(init / "next_sentence", {"embed": embed}, {"classes": 2}),
-            activation=config.activation,
+            pooler=pooler if pairs else None,
+            next_sentence=next_sentence if pairs else None,
+            activation="gelu" if config.architecture.endswith("roberta") else config.activation,
         )
 
     def word_logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n vocab"]:
@@ -156,5 +132,7 @@ class PretrainingBert:
 
     def pair_logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n 2"]:
         """From the vectors of [CLS]. Class 1 says that the second text does not follow the first."""
+        assert self.pooler is not None
+        assert self.next_sentence is not None
         pooled = jnp.tanh(ctx.constrain(self.pooler(x, ctx), "batch n embed"))
         return self.next_sentence(pooled, ctx).astype(jnp.float32)

@@ -24,15 +24,24 @@ class Segments:
 
 
 @module
+class Memory:
+    """What queries attend to. In decoding, it is the key-value cache."""
+
+    keys: Float[Array, "batch heads seq head"]
+    values: Float[Array, "batch heads seq head"]
+
+
+@module
 class Attention:
     query: Linear
     key: Linear
     value: Linear
     out: Linear
     dropout: float = static()
+    causal: bool = static()
 
     @classmethod
-    def init(cls, init: Init, *, embed: int, heads: int, dropout: float) -> Self:
+    def init(cls, init: Init, *, embed: int, heads: int, dropout: float, causal: bool) -> Self:
         outer, inner = {"embed": embed}, {"heads": heads, "head": embed // heads}
         return cls(
             query=Linear.init(init / "query", outer, inner),
@@ -40,49 +49,58 @@ class Attention:
             value=Linear.init(init / "value", outer, inner),
             out=Linear.init(init / "out", inner, outer),
             dropout=dropout,
+            causal=causal,
         )
 
+    def remember(self, source: Float[Array, "batch seq embed"], ctx: Context) -> Memory:
+        keys, values = (_by_head(linear(source, ctx), ctx) for linear in (self.key, self.value))
+        return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+
     def __call__(
-        self,
-        x: Float[Array, "batch n embed"],
-        ids: Integer[Array, "batch n"],
-        source: Float[Array, "batch seq embed"],
-        segments: Segments,
-        ctx: Context,
+        self, x: Float[Array, "batch n embed"], asking: Segments, memory: Memory, held: Segments, ctx: Context
     ) -> Float[Array, "batch n embed"]:
-        """The tokens `x`, which are in the segments `ids`, attend to `source`."""
-        heads = functools.partial(ctx.constrain, dims="batch seq heads head")
-        q, k, v = heads(self.query(x, ctx)), heads(self.key(source, ctx)), heads(self.value(source, ctx))
-        return self.out(heads(attend(q, ids, k, v, segments, self.dropout, ctx)), ctx)
+        """`asking` says where the tokens of `x` lie, and `held` where those of the memory do."""
+        q = _by_head(self.query(x, ctx), ctx)
+        mixed = attend(q, asking, memory, held, ctx, rate=self.dropout, causal=self.causal)
+        return self.out(_by_head(mixed, ctx), ctx)
+
+
+def _by_head(x: jax.Array, ctx: Context) -> jax.Array:
+    return ctx.constrain(x, "batch seq heads head")
 
 
 def attend(
     q: Float[Array, "batch n heads head"],
-    ids: Integer[Array, "batch n"],
-    k: Float[Array, "batch seq heads head"],
-    v: Float[Array, "batch seq heads head"],
-    segments: Segments,
-    rate: float,
+    asking: Segments,
+    memory: Memory,
+    held: Segments,
     ctx: Context,
+    *,
+    rate: float,
+    causal: bool,
 ) -> Float[Array, "batch n heads head"]:
     """Nothing of size length squared is kept: queries go in blocks, which the backward pass redoes."""
     _, length, heads, head = q.shape
     bits = ctx.noise.bits if ctx.noise is not None and rate > 0 else None
+    k, v = memory.keys, memory.values
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def for_queries(q: jax.Array, ids: jax.Array, bits: jax.Array | None) -> jax.Array:
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q * head**-0.5, k, preferred_element_type=jnp.float32)
+    def for_queries(q: jax.Array, ids: jax.Array, positions: jax.Array, bits: jax.Array | None) -> jax.Array:
+        scores = jnp.einsum("bqhd,bhkd->bhqk", q * head**-0.5, k, preferred_element_type=jnp.float32)
         # Padding attends to padding, so every query has a key and no softmax is empty.
-        visible = ids[:, None, :, None] == segments.ids[:, None, None, :]
+        visible = ids[:, None, :, None] == held.ids[:, None, None, :]
+        if causal:
+            visible &= positions[:, None, :, None] >= held.positions[:, None, None, :]
         weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
         if bits is not None:
             of_head = mix(bits[:, None, :, None], jnp.arange(heads)[None, :, None, None])
-            keep = keeps(of_head, segments.positions[:, None, None, :], rate)
+            keep = keeps(of_head, held.positions[:, None, None, :], rate)
             weights = jnp.where(keep, weights * (1 / (1 - rate)), 0)
-        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+        return jnp.einsum("bhqk,bhkd->bqhd", weights.astype(v.dtype), v)
 
+    queries = (q, asking.ids, asking.positions, bits)
     if length <= QUERY_BLOCK:
-        return for_queries(q, ids, bits)
+        return for_queries(*queries)
     blocks = -(-length // QUERY_BLOCK)
     size = -(-length // blocks)
 
@@ -90,5 +108,5 @@ def attend(
         x = jnp.pad(x, [(0, blocks * size - length if axis == 1 else 0) for axis in range(x.ndim)])
         return x.reshape(len(x), blocks, size, *x.shape[2:]).swapaxes(0, 1)
 
-    mixed = jax.lax.map(lambda block: for_queries(*block), jax.tree.map(split, (q, ids, bits)))
+    mixed = jax.lax.map(lambda block: for_queries(*block), jax.tree.map(split, queries))
     return mixed.swapaxes(0, 1).reshape(len(q), blocks * size, heads, head)[:, :length]

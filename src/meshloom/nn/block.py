@@ -1,16 +1,17 @@
 """The Transformer block, and a stack of them."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.param import LAYER, map_params
-from meshloom.nn.attention import Attention, Segments
-from meshloom.nn.context import Context
+from meshloom.nn.attention import Attention, Memory, Segments
+from meshloom.nn.context import Context, pick
 from meshloom.nn.dropout import dropout
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import Init, module, static
@@ -26,7 +27,10 @@ class Block:
     attention_norm: LayerNorm
     mlp: Mlp
     mlp_norm: LayerNorm
-    dropout: float = static()
+    dropouts: tuple[float, float] = static()
+    """On the attention's output, and on the feed-forward's."""
+    norm_first: bool = static()
+    """Whether a norm comes at the start of its branch, as in GPT-2, or after the sum, as in BERT."""
 
     def __call__(
         self,
@@ -36,16 +40,42 @@ class Block:
         at: Integer[Array, "batch n"] | None = None,
     ) -> Float[Array, "batch n embed"]:
         """The output at the places `at` of each row, or at all of them."""
-        source = x
-        x, ids, noise = _pick((x, segments.ids, ctx.noise), at)
-        ctx = replace(ctx, noise=noise)
-        attended = self.attention(x, ids, source, segments, ctx / "weights")
-        x = self._add(x, attended, self.attention_norm, ctx / "attention")
-        return self._add(x, self.mlp(x, ctx), self.mlp_norm, ctx / "mlp")
+        source = self._enter(x, self.attention_norm, ctx)
+        memory = self.attention.remember(source, ctx)
+        (x, source, asking), ctx = pick((x, source, segments), at), ctx.at(at)
+        return self._finish(x, self.attention(source, asking, memory, segments, ctx / "weights"), ctx)
 
-    def _add(self, x: jax.Array, branch: jax.Array, norm: LayerNorm, ctx: Context) -> jax.Array:
-        branch = dropout(ctx.constrain(branch, "batch seq embed"), self.dropout, ctx.noise)
-        return ctx.constrain(norm(x + branch, ctx), "batch seq embed")
+    def decode(
+        self,
+        x: Float[Array, "batch n embed"],
+        asking: Segments,
+        cache: Memory,
+        held: Segments,
+        ctx: Context,
+        *,
+        index: Integer[Array, ""] | int,
+    ) -> tuple[Float[Array, "batch n embed"], Memory]:
+        """The output for new tokens, and the cache with them written at `index`."""
+
+        def write(old: jax.Array, new: jax.Array) -> jax.Array:
+            written = jax.lax.dynamic_update_slice_in_dim(old, new, index, axis=2)
+            return ctx.constrain(written, "batch heads seq head")
+
+        source = self._enter(x, self.attention_norm, ctx)
+        cache = jax.tree.map(write, cache, self.attention.remember(source, ctx))
+        return self._finish(x, self.attention(source, asking, cache, held, ctx), ctx), cache
+
+    def _finish(self, x: jax.Array, attended: jax.Array, ctx: Context) -> jax.Array:
+        x = self._add(x, attended, self.attention_norm, self.dropouts[0], ctx / "attention")
+        branch = self.mlp(self._enter(x, self.mlp_norm, ctx), ctx)
+        return self._add(x, branch, self.mlp_norm, self.dropouts[1], ctx / "mlp")
+
+    def _enter(self, x: jax.Array, norm: LayerNorm, ctx: Context) -> jax.Array:
+        return norm(x, ctx) if self.norm_first else x
+
+    def _add(self, x: jax.Array, branch: jax.Array, norm: LayerNorm, rate: float, ctx: Context) -> jax.Array:
+        x += dropout(ctx.constrain(branch, "batch seq embed"), rate, ctx.noise)
+        return ctx.constrain(x if self.norm_first else norm(x, ctx), "batch seq embed")
 
 
 @module
@@ -78,16 +108,20 @@ class Stack:
         def scan(layers: tuple[jax.Array, Block]) -> jax.Array:
             return jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, layers)[0]
 
-        depth = len(self.blocks.mlp_norm.scale.value)
-        layers = (
-            jnp.arange(depth),
-            map_params(lambda param: replace(param, dims=param.dims[1:]), self.blocks),
-        )
-        if at is None or not 1 < depth <= _SHALLOW:
-            return ctx.constrain(_pick(scan(layers), at), "batch n embed")
+        layers = (jnp.arange(self.depth), self._unnamed)
+        if at is None or not 1 < self.depth <= _SHALLOW or 2 * at.shape[1] > x.shape[1]:
+            return ctx.constrain(pick(scan(layers), at), "batch n embed")
         # No later layer reads the last one's other places, so it leaves them out.
         return apply(scan(jax.tree.map(lambda a: a[:-1], layers)), jax.tree.map(lambda a: a[-1], layers), at)
 
+    @property
+    def depth(self) -> int:
+        return len(self.blocks.mlp_norm.scale.value)
 
-def _pick(tree: Any, at: jax.Array | None) -> Any:
-    return tree if at is None else jax.tree.map(lambda x: jax.vmap(lambda row, i: row[i])(x, at), tree)
+    def unstacked(self) -> list[Block]:
+        return [jax.tree.map(operator.itemgetter(layer), self._unnamed) for layer in range(self.depth)]
+
+    @property
+    def _unnamed(self) -> Block:
+        """The blocks, with the dimension names that one of them has."""
+        return map_params(lambda param: replace(param, dims=param.dims[1:]), self.blocks)

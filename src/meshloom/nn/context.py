@@ -1,7 +1,8 @@
 """How one pass through a model is computed. It is an argument, so that nothing is held in global state."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,10 @@ class Context:
     def constrain(self, x: jax.Array, dims: str) -> jax.Array:
         return self.layout.constrain(x, dims.split())
 
+    def precision(self) -> AbstractContextManager[None]:
+        """Accelerators round float32 products to fewer bits unless they are asked not to."""
+        return jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default")
+
     def for_tokens(
         self, examples: UInt32[Array, "batch seq"], positions: Integer[Array, "batch seq"]
     ) -> Self:
@@ -39,6 +44,22 @@ class Context:
             return self
         return replace(self, noise=Noise(mix(mix(examples, self.step_bits), positions)))
 
+    def at(self, places: Integer[Array, "batch n"] | None) -> Self:
+        """The context of some places in each row, which keep their noise."""
+        return replace(self, noise=pick(self.noise, places))
+
+    @property
+    def untraced(self) -> Self:
+        """Without its arrays, to be a static argument."""
+        return replace(self, step_bits=None, noise=None)
+
     def __truediv__(self, site: str | jax.Array) -> Self:
         """The context of a part of the model, which has noise of its own."""
         return self if self.noise is None else replace(self, noise=self.noise / site)
+
+
+def pick(tree: Any, places: Integer[Array, "batch n"] | None) -> Any:
+    """Each array's entries at some places of each row, or at all of them."""
+    if places is None:
+        return tree
+    return jax.tree.map(lambda x: jax.vmap(lambda row, at: row[at])(x, places), tree)

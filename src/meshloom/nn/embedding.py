@@ -14,11 +14,12 @@ def look_up(table: Param, ids: Integer[Array, "batch seq"], ctx: Context) -> Flo
 
 
 def vocab_logits(
-    x: Float[Array, "batch seq embed"], table: Param, bias: Param, ctx: Context
+    x: Float[Array, "batch seq embed"], table: Param, bias: Param | None, ctx: Context
 ) -> Float[Array, "batch seq vocab"]:
     """In float32. The vocabulary's padding gets the lowest logit there is, and so no probability."""
     logits = jnp.einsum("bse,ve->bsv", x, ctx.weight(table), preferred_element_type=jnp.float32)
-    logits += ctx.weight(bias, jnp.float32)[None, None]
+    if bias is not None:
+        logits += ctx.weight(bias, jnp.float32)[None, None]
     if table.padding:
         real = jax.lax.broadcasted_iota(int, logits.shape, 2) < table.sizes[VOCAB]
         logits = jnp.where(real, logits, jnp.finfo(jnp.float32).min)

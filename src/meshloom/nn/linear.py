@@ -16,17 +16,18 @@ from meshloom.nn.module import Init, full, module
 @module
 class Linear:
     weight: Param
-    bias: Param
+    bias: Param | None
 
     @classmethod
-    def init(cls, init: Init, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> Self:
-        return cls(weight=init.normal(**inputs, **outputs), bias=full(0, **outputs))
+    def init(
+        cls, init: Init, inputs: Mapping[str, int], outputs: Mapping[str, int], *, bias: bool = True
+    ) -> Self:
+        return cls(weight=init.normal(**inputs, **outputs), bias=full(0, **outputs) if bias else None)
 
     def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
-        outputs = len(self.bias.dims)
-        untraced = replace(ctx, step_bits=None, noise=None)  # It goes in as a static argument.
-        y = _multiply(untraced, len(self.weight.dims) - outputs, x, self.weight)
-        return y + jnp.expand_dims(ctx.weight(self.bias), range(y.ndim - outputs))
+        inputs, outputs = map(len, self.weight.sides)
+        y = _multiply(ctx.untraced, inputs, x, self.weight)
+        return y if self.bias is None else y + jnp.expand_dims(ctx.weight(self.bias), range(y.ndim - outputs))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -1,101 +1,141 @@
-"""BERT as `transformers` and Google's original code store it."""
+"""BERT, RoBERTa, XLM-R and DistilBERT as `transformers` stores them."""
 
-import json
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
-import safetensors.numpy
+from meshloom.models.bert import SIZES
+from meshloom.pretrained.family import Family
 
-from meshloom.data.files import write_whole
-from meshloom.data.jsonio import read_json_object
-from meshloom.data.tokenizer import Tokenizer
-from meshloom.errors import require
-from meshloom.mesh.param import LAYER, Param, named_params
-from meshloom.models.bert import BertConfig, PretrainingBert
-
-CONFIG_KEYS = {
-    "layers": "num_hidden_layers",
-    "embed": "hidden_size",
-    "heads": "num_attention_heads",
-    "mlp": "intermediate_size",
-    "vocab": "vocab_size",
-    "positions": "max_position_embeddings",
-    "types": "type_vocab_size",
-    "activation": "hidden_act",
-    "dropout": "hidden_dropout_prob",
-    "attention_dropout": "attention_probs_dropout_prob",
-    "norm_epsilon": "layer_norm_eps",
-    "init_std": "initializer_range",
+_BASE = replace(SIZES["base"], vocab=30_522, attention_dropout=0.1)
+_EMBEDDINGS = {
+    "words": "embeddings.word_embeddings.weight",
+    "positions": "embeddings.position_embeddings.weight",
+    "norm": "embeddings.LayerNorm",
 }
-# Options that would make it another model, with the only value that is supported.
-_FIXED = {
-    "model_type": "bert",
-    "position_embedding_type": "absolute",
-    "is_decoder": False,
-    "add_cross_attention": False,
-    "tie_word_embeddings": True,
-}
-
-_TABLES = {
-    "encoder.words": "bert.embeddings.word_embeddings.weight",
-    "encoder.positions": "bert.embeddings.position_embeddings.weight",
-    "encoder.types": "bert.embeddings.token_type_embeddings.weight",
-    "word_bias": "cls.predictions.bias",
-}
-_LAYERS = {
-    "encoder.norm": "bert.embeddings.LayerNorm",
-    "encoder.stack.blocks.attention.query": "bert.encoder.layer.{}.attention.self.query",
-    "encoder.stack.blocks.attention.key": "bert.encoder.layer.{}.attention.self.key",
-    "encoder.stack.blocks.attention.value": "bert.encoder.layer.{}.attention.self.value",
-    "encoder.stack.blocks.attention.out": "bert.encoder.layer.{}.attention.output.dense",
-    "encoder.stack.blocks.attention_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
-    "encoder.stack.blocks.mlp.up": "bert.encoder.layer.{}.intermediate.dense",
-    "encoder.stack.blocks.mlp.down": "bert.encoder.layer.{}.output.dense",
-    "encoder.stack.blocks.mlp_norm": "bert.encoder.layer.{}.output.LayerNorm",
-    "pooler": "bert.pooler.dense",
+_MASKED_WORDS = {
     "transform": "cls.predictions.transform.dense",
     "transform_norm": "cls.predictions.transform.LayerNorm",
-    "next_sentence": "cls.seq_relationship",
+    "word_bias": "cls.predictions.bias",
 }
 
+BERT = Family(
+    title="Bert",
+    prefix="bert",
+    defaults=_BASE,
+    keys={
+        "layers": "num_hidden_layers",
+        "embed": "hidden_size",
+        "heads": "num_attention_heads",
+        "mlp": "intermediate_size",
+        "vocab": "vocab_size",
+        "positions": "max_position_embeddings",
+        "types": "type_vocab_size",
+        "activation": "hidden_act",
+        "dropout": "hidden_dropout_prob",
+        "attention_dropout": "attention_probs_dropout_prob",
+        "head_dropout": "classifier_dropout",
+        "norm_epsilon": "layer_norm_eps",
+        "init_std": "initializer_range",
+    },
+    fixed={
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "add_cross_attention": False,
+        "tie_word_embeddings": True,
+    },
+    body={
+        **_EMBEDDINGS,
+        "types": "embeddings.token_type_embeddings.weight",
+        "stack.blocks.attention.query": "encoder.layer.{}.attention.self.query",
+        "stack.blocks.attention.key": "encoder.layer.{}.attention.self.key",
+        "stack.blocks.attention.value": "encoder.layer.{}.attention.self.value",
+        "stack.blocks.attention.out": "encoder.layer.{}.attention.output.dense",
+        "stack.blocks.attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
+        "stack.blocks.mlp.up": "encoder.layer.{}.intermediate.dense",
+        "stack.blocks.mlp.down": "encoder.layer.{}.output.dense",
+        "stack.blocks.mlp_norm": "encoder.layer.{}.output.LayerNorm",
+    },
+    heads={
+        "none": {"pooler": "bert.pooler.dense"},
+        "masked-lm": _MASKED_WORDS,
+        "pretraining": {
+            **_MASKED_WORDS,
+            "pooler": "bert.pooler.dense",
+            "next_sentence": "cls.seq_relationship",
+        },
+        "classify": {"pooler": "bert.pooler.dense", "classes": "classifier"},
+        "tag": {"classes": "classifier"},
+        "qa": {"classes": "qa_outputs"},
+    },
+    tied={
+        "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    },
+)
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The fields of BertConfig that a bert_config.json sets."""
-    config = read_json_object(path)
-    for key, supported in {**_FIXED, "embedding_size": config.get("hidden_size")}.items():
-        require(
-            config.get(key, supported) == supported,
-            f"{path}: {key} is {config.get(key)!r}, and only {supported!r} is supported. Remove it.",
-        )
-    missing = [
-        CONFIG_KEYS[name] for name in ("layers", "embed", "heads", "mlp") if CONFIG_KEYS[name] not in config
-    ]
-    require(not missing, f"{path}: lacks {', '.join(missing)}. Check that it is a BERT config.")
-    return {name: config[key] for name, key in CONFIG_KEYS.items() if key in config}
+ROBERTA = replace(
+    BERT,
+    title="Roberta",
+    prefix="roberta",
+    defaults=replace(_BASE, architecture="roberta", vocab=50_265),
+    fixed={**BERT.fixed, "pad_token_id": 1},  # Positions are counted from it.
+    heads={
+        "none": {"pooler": "roberta.pooler.dense"},
+        "masked-lm": {
+            "transform": "lm_head.dense",
+            "transform_norm": "lm_head.layer_norm",
+            "word_bias": "lm_head.bias",
+        },
+        "classify": {"pooler": "classifier.dense", "classes": "classifier.out_proj"},
+        "tag": {"classes": "classifier"},
+        "qa": {"classes": "qa_outputs"},
+    },
+    tied={
+        "lm_head.decoder.weight": "roberta.embeddings.word_embeddings.weight",
+        "lm_head.decoder.bias": "lm_head.bias",
+    },
+)
 
+XLM_ROBERTA = replace(ROBERTA, title="XLMRoberta", defaults=replace(_BASE, architecture="xlm-roberta"))
 
-def to_tensors(model: PretrainingBert, fetch: Callable[[Param], np.ndarray]) -> dict[str, np.ndarray]:
-    """A model, or its gradient, in float32 and in the names and shapes of BertForPreTraining."""
-    tensors = {}
-    for path, param in named_params(model).items():
-        owner, _, part = path.rpartition(".")
-        name = _TABLES.get(path) or f"{_LAYERS[owner]}.{'bias' if part == 'bias' else 'weight'}"
-        layers = fetch(param).reshape(param.sizes.get(LAYER, 1), *map(param.count, param.sides))
-        for number, value in enumerate(layers):
-            # torch.nn.Linear holds outputs by inputs.
-            tensors[name.format(number)] = np.ascontiguousarray(value.T if part == "weight" else value, "f4")
-    return tensors
-
-
-def export(tensors: dict[str, np.ndarray], config: BertConfig, tokenizer: Tokenizer, folder: Path) -> None:
-    described = {
-        "architectures": ["BertForPreTraining"],
-        **_FIXED,
-        **{key: getattr(config, name) for name, key in CONFIG_KEYS.items()},
-        "pad_token_id": tokenizer.ids.get(tokenizer.specials.get("pad", "")),
-    }
-    write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, metadata={"format": "pt"}))
-    write_whole(folder / "config.json", json.dumps(described, indent=2) + "\n")
-    tokenizer.save(folder, max_length=config.positions)
+DISTILBERT = Family(
+    title="DistilBert",
+    prefix="distilbert",
+    defaults=replace(_BASE, architecture="distilbert", layers=6, head_dropout=0.2),
+    keys={
+        "layers": "n_layers",
+        "embed": "dim",
+        "heads": "n_heads",
+        "mlp": "hidden_dim",
+        "vocab": "vocab_size",
+        "positions": "max_position_embeddings",
+        "activation": "activation",
+        "dropout": "dropout",
+        "attention_dropout": "attention_dropout",
+        "head_dropout": "seq_classif_dropout",
+        "init_std": "initializer_range",
+    },
+    fixed={"tie_word_embeddings": True},
+    body={
+        **_EMBEDDINGS,
+        "stack.blocks.attention.query": "transformer.layer.{}.attention.q_lin",
+        "stack.blocks.attention.key": "transformer.layer.{}.attention.k_lin",
+        "stack.blocks.attention.value": "transformer.layer.{}.attention.v_lin",
+        "stack.blocks.attention.out": "transformer.layer.{}.attention.out_lin",
+        "stack.blocks.attention_norm": "transformer.layer.{}.sa_layer_norm",
+        "stack.blocks.mlp.up": "transformer.layer.{}.ffn.lin1",
+        "stack.blocks.mlp.down": "transformer.layer.{}.ffn.lin2",
+        "stack.blocks.mlp_norm": "transformer.layer.{}.output_layer_norm",
+    },
+    heads={
+        "none": {},
+        "masked-lm": {
+            "transform": "vocab_transform",
+            "transform_norm": "vocab_layer_norm",
+            "word_bias": "vocab_projector.bias",
+        },
+        "classify": {"pooler": "pre_classifier", "classes": "classifier"},
+        "tag": {"classes": "classifier"},
+        "qa": {"classes": "qa_outputs"},
+    },
+    tied={"vocab_projector.weight": "distilbert.embeddings.word_embeddings.weight"},
+)

@@ -1,5 +1,7 @@
 """One function for each job, which returns a frozen config."""
 
+from meshloom.recipes.fine_tuning import classify, qa, tag
+from meshloom.recipes.language_model import lm
 from meshloom.recipes.pretraining import bert_pretrain
 
-__all__ = ["bert_pretrain"]
+__all__ = ["bert_pretrain", "classify", "lm", "qa", "tag"]

@@ -77,3 +77,11 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
         if name not in KEYS:
             raise unknown("option", name, Options.__annotations__)
     return defaults.override({**sized, **{KEYS[name]: value for name, value in given.items()}, **changes})
+
+
+def init_of(options: Options) -> str | None:
+    """The model to start from, which the recipe's other defaults depend on."""
+    file, given = options.get("config"), {"init": options["init"]} if options.get("init") is not None else {}
+    from_file = read_settings(locate(os.fspath(file))) if file else {}
+    init = (from_file | given | dict(options.get("set") or {})).get("init")
+    return None if str(init).lower() == "none" else str(init)

@@ -17,13 +17,15 @@ class Cadence:
     def __init__(self, job: Job, signals: Signals, *, stop_after: Period, began: float) -> None:
         self._job, self._signals, self._stop_after, self._began = job, signals, stop_after, began
         self._save_every = job.config.checkpoint.period
+        every = job.config.eval.every
+        self._eval_every = every if job.held_out and isinstance(every, int) else None
         self.last_step = min(job.steps, stop_after.steps or job.steps)
         self.signalled = self._save_is_due = False
         self.note_save()
 
     def next_pause(self, step: int) -> int:
-        config, traced = self._job.config, self._job.config.execution.profiled
-        multiples = [(step // n + 1) * n for n in (config.eval.every, self._save_every.steps) if n]
+        traced = self._job.config.execution.profiled
+        multiples = [(step // n + 1) * n for n in (self._eval_every, self._save_every.steps) if n]
         return min(n for n in (self.last_step, *multiples, traced.start - 1, traced.stop - 1) if n > step)
 
     def poll(self) -> Callable[[], list[bool]]:
@@ -40,7 +42,7 @@ class Cadence:
             log.info("Stopping after step %s.", f"{step:,}")
 
     def evaluates(self, step: int) -> bool:
-        return step == self._job.steps or _is_multiple(step, self._job.config.eval.every)
+        return step == self._job.steps or _is_multiple(step, self._eval_every)
 
     def saves(self, step: int) -> bool:
         return self._save_is_due or step == self.last_step or _is_multiple(step, self._save_every.steps)

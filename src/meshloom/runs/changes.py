@@ -12,9 +12,12 @@ _FREE = (
     "execution.",
     "eval.",
     "checkpoint.",
+    "decode.",
     "cache",
     "train.max_bad_steps",
-    *(f"data.{key}" for key in ("paths", "tokenizer", "format", "documents", "encoding", "text_field")),
+    *(f"data.{key}" for key in ("paths", "tokenizer", "format", "documents", "encoding", "separator")),
+    *(f"data.{key}" for key in ("header", "quotes", "text_field", "pair_field", "label_field")),
+    *(f"task.{key}" for key in ("stride", "max_answer", "n_best", "no_answer")),
 )
 # These do, but leave the state's shape and the place in the data as they are.
 _ON_PURPOSE = (
@@ -22,8 +25,7 @@ _ON_PURPOSE = (
     *(f"optimizer.{key}" for key in ("lr", "end_lr", "warmup", "schedule", "power", "clip", "weight_decay")),
     *(f"optimizer.{key}" for key in ("beta1", "beta2", "epsilon", "decay")),
     *(f"task.{key}" for key in ("mask_rate", "max_predictions", "whole_word")),
-    "model.dropout",
-    "model.attention_dropout",
+    *(f"model.{key}dropout" for key in ("", "attention_", "embedding_", "head_")),
 )
 
 
@@ -36,6 +38,7 @@ class Change:
 def compare(stored: RunConfig, new: RunConfig, *, on_purpose: bool, where: object) -> dict[str, Change]:
     """The settings that differ, if they all may."""
     before, after = settings.keys(stored), settings.keys(new)
+    before = {key: value for key, value in before.items() if key in after}  # Another family has other keys.
     changes = {
         key: Change(before[key], after[key]) for key in before if key != "out" and before[key] != after[key]
     }

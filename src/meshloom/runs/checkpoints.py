@@ -35,6 +35,8 @@ class Record:
     metrics: Row
     scores: dict[str, Row]
     """Each dataset's latest evaluation, which may be of an earlier step."""
+    stale: int = 0
+    """How many evaluations there have been since the best."""
 
 
 def score(scores: dict[str, Row], metric: str | None, *, step: int) -> float | None:

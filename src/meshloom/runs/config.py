@@ -3,20 +3,26 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from meshloom import settings
 from meshloom.data.corpus import DataConfig
 from meshloom.data.encoding import detect_encoding, read_lines
+from meshloom.data.files import cache_folder
 from meshloom.data.jsonio import read_json_object
-from meshloom.errors import InputError, require
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.decode.sampling import DecodeConfig
+from meshloom.errors import InputError, require, unknown
 from meshloom.mesh.layout import Layout
-from meshloom.models.bert import SIZES, BertConfig
+from meshloom.models import bert, gpt2
+from meshloom.models.heads import ModelConfig
 from meshloom.nn.context import Remat
+from meshloom.pretrained.configs import FAMILIES
 from meshloom.runs.periods import MAX_STEPS, Period, parse_period, parse_steps
-from meshloom.tasks.pretraining.masking import PretrainingConfig
+from meshloom.tasks.catalogue import TASKS
+from meshloom.tasks.task import Task
 from meshloom.training.guard import Guard
 from meshloom.training.optimizers import OptimizerConfig
 
@@ -29,7 +35,7 @@ def _check_counts(section: str, config: Any, **limits: int) -> None:
     for name, limit in limits.items():
         value = getattr(config, name)
         require(
-            value is None or 1 <= value <= limit,
+            value in (None, "auto") or 1 <= value <= limit,
             f"{section}.{name} is {value}. It must be from 1 to {limit:,}.",
         )
 
@@ -47,6 +53,7 @@ class TrainConfig:
     max_bad_steps: int = 10
     skip: int | str | None = None
     inject_nan: int | str | None = None
+    freeze: tuple[str, ...] = settings.words(())
 
     def __post_init__(self) -> None:
         require(
@@ -112,6 +119,8 @@ class CheckpointConfig:
     keep_every: str | None = None
     best: str | None = "loss"
     dtype: Literal["float32", "bfloat16"] | None = None
+    export: Literal["auto", "last", "best"] = "auto"
+    """With "auto", the best if the run may stop early."""
 
     def __post_init__(self) -> None:
         _check_counts("checkpoint", self, keep=MAX_STEPS)
@@ -130,13 +139,14 @@ class CheckpointConfig:
 class EvalConfig:
     data: tuple[str, ...] = ()
     """Each is PATH or NAME=PATH."""
-    every: int | None = None
+    every: int | Literal["auto"] | None = None
     batch: int | None = None
     max_examples: int | None = None
     at_start: bool = False
+    patience: int | None = None
 
     def __post_init__(self) -> None:
-        _check_counts("eval", self, every=MAX_STEPS, batch=MAX_BATCH, max_examples=2**53)
+        _check_counts("eval", self, every=MAX_STEPS, batch=MAX_BATCH, max_examples=2**53, patience=MAX_STEPS)
 
     @property
     def datasets(self) -> dict[str, list[str]]:
@@ -152,17 +162,30 @@ class EvalConfig:
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     recipe: str
-    model: BertConfig
+    model: ModelConfig
     data: DataConfig
-    task: PretrainingConfig
+    task: Any
+    """The settings of the recipe's own task."""
     optimizer: OptimizerConfig
     train: TrainConfig
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    decode: DecodeConfig = field(default_factory=DecodeConfig)
     init: str | None = None
     cache: str | None = None
     out: str | None = None
+
+    def __post_init__(self) -> None:
+        heads = FAMILIES[self.model.architecture].heads
+        require(
+            {"bert-pretrain": "masked-lm"}.get(self.recipe, self.recipe) in heads,
+            f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm, and the "
+            "encoders with bert-pretrain.",
+        )
+
+    def make_task(self, tokenizer: Tokenizer) -> Task[Any]:
+        return TASKS[self.recipe](self.task, self.model, self.data, tokenizer, cache_folder(self.cache))
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set. Steps and epochs replace each other, as do mesh and devices."""
@@ -174,7 +197,24 @@ class RunConfig:
         for pair in (("train.steps", "train.epochs"), ("execution.mesh", "execution.devices")):
             if any(key in changes for key in pair):
                 changes = dict.fromkeys(pair) | changes
+        family = FAMILIES.get(str(changes.get("model.architecture")))
+        if family and type(family.defaults) is not type(self.model):  # Its settings are other ones.
+            return replace(self, model=replace(family.defaults, vocab=None)).override(changes)
         return settings.override(self, changes)
+
+
+def blank_config(recipe: str) -> RunConfig:
+    """With the defaults of each section, and none of the recipe's."""
+    if recipe not in TASKS:
+        raise unknown("recipe", recipe, TASKS)
+    return RunConfig(
+        recipe=recipe,
+        model=gpt2.SIZES["small"] if recipe == "lm" else bert.SIZES["base"],
+        data=DataConfig(),
+        task=TASKS[recipe].Config(),
+        optimizer=OptimizerConfig(),
+        train=TrainConfig(steps=1),
+    )
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -193,17 +233,9 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def load_config(description: Mapping[str, Any], *, source: Path) -> RunConfig:
     """The config that a run's config.json describes. A key that it lacks is newer, and has its default."""
-    blank = RunConfig(
-        recipe="bert-pretrain",
-        model=SIZES["base"],
-        data=DataConfig(),
-        task=PretrainingConfig(),
-        optimizer=OptimizerConfig(),
-        train=TrainConfig(steps=1),
-    )
     stored = _settings_in(description, source=source)
     try:
-        return blank.override(stored)
+        return blank_config(str(stored.get("recipe"))).override(stored)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 

@@ -1,11 +1,12 @@
 """How well a run uses its devices."""
 
+import functools
 import resource
 import sys
 import time
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from meshloom.mesh import processes
 from meshloom.mesh.devices import on_accelerator
@@ -40,10 +41,12 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _measure_cpu(size: int = 1024) -> float:
-    matrix, times = np.ones((size, size), np.float32), []
-    for _ in range(5):
-        start = time.perf_counter()
-        matrix @ matrix
-        times.append(time.perf_counter() - start)
+@functools.cache
+def _measure_cpu(size: int = 2048) -> float:
+    with jax.disable_jit(False):
+        matrix, square, times = jnp.ones((size, size), jnp.float32), jax.jit(lambda x: x @ x), []
+        for _ in range(4):
+            start = time.perf_counter()
+            square(matrix).block_until_ready()
+            times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)

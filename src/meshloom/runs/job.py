@@ -3,142 +3,185 @@
 import functools
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from meshloom.data.batches import Batches, Examples
+from meshloom import settings
+from meshloom.data.batches import Batches
 from meshloom.data.corpus import Corpus
 from meshloom.data.files import cache_folder
 from meshloom.data.locations import absolute, locate
-from meshloom.data.store import Store
-from meshloom.data.tokenizer import Tokenizer
+from meshloom.data.tokenizer import Tokenizer, load_tokenizer
 from meshloom.errors import InputError, require, unknown
-from meshloom.mesh.devices import on_accelerator
-from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import cast
-from meshloom.models.bert import PretrainingBert
-from meshloom.nn.context import Context
+from meshloom.models.heads import Model, abstract_model, make_model
+from meshloom.pretrained.configs import FAMILIES
+from meshloom.runs import fitting
 from meshloom.runs.config import FORMAT, RunConfig
+from meshloom.runs.export import write_export
+from meshloom.runs.freezing import choose_frozen
+from meshloom.runs.origin import Origin, Wanted, lasting_name, match, open_model
 from meshloom.runs.periods import MAX_STEPS
-from meshloom.tasks.pretraining.task import (
-    check_masking_applies,
-    make_examples,
-    pretraining_loss,
-    score_names,
-)
+from meshloom.runs.portion import Portion
+from meshloom.runs.scoring import Metric, Scorer
+from meshloom.tasks.catalogue import TASKS
+from meshloom.tasks.labels import listing
+from meshloom.tasks.showing import show
+from meshloom.tasks.task import Raw
 from meshloom.training.loop import Trainer
 from meshloom.training.optimizers import make_optimizer
-from meshloom.training.state import State, abstract_state, init
+from meshloom.training.state import Blueprint, State
 
 log = logging.getLogger(__name__)
 
 _LIBRARIES = ("meshloom", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint", "tokenizers")
-_EVAL_SEED = 0  # Not the run's seed, so that the scores of different runs compare.
+_EXAMPLES_SHOWN = 3
+_MOST_EVALUATIONS = 20
 
 
 class Job:
-    def __init__(self, config: RunConfig, *, tokenizer: Tokenizer | None = None) -> None:
-        """`tokenizer` is the one that belongs to the weights, when the job starts from some."""
-        self.cache = cache_folder(config.cache)
-        self.layout = Layout(config.execution.mesh, config.execution.devices)
-        _check_model(config, self.layout)
-        _check_best(config)
-        corpus = Corpus(config.data.paths, config.data, cache=self.cache)
+    def __init__(
+        self,
+        config: RunConfig,
+        *,
+        tokenizer: Tokenizer | None = None,
+        resuming: bool = False,
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> None:
+        """`tokenizer` is that of a run that goes on. When `resuming`, the `--init` model may be gone."""
+        self.config, self.cache, kind = config, cache_folder(config.cache), TASKS[config.recipe]
+        self.layout = fitting.open_layout(config)
+        origin = None if resuming else self._origin
+        raw = kind.open(config.data.paths, config.data, cache=self.cache)
         held_out = {
-            name: Corpus(paths, config.data, cache=self.cache) for name, paths in config.eval.datasets.items()
+            name: kind.open(paths, config.data, cache=self.cache)
+            for name, paths in config.eval.datasets.items()
         }
 
-        self.tokenizer = _confirm(tokenizer, corpus) if tokenizer else corpus.tokenizer()
-        self.config = config = _resolve(config, vocab=self.tokenizer.size)
-        self.store = corpus.store(self.tokenizer)
-        check_masking_applies(self.store, config.task)
-        self.batches = self._training_batches(self._examples(self.store, "Training"))
-        self.steps = len(self.batches)
-        # In steps, so that making the run longer does not bring the warm-up back.
-        optimizer = replace(config.optimizer, warmup=config.optimizer.warmup_steps(self.steps))
-        self.config = replace(config, optimizer=optimizer)
-        self.eval_batches = {
-            name: self._eval_batches(self._examples(each.store(self.tokenizer), f"Evaluating ({name})"))
+        self.tokenizer = _choose_tokenizer(config, raw, tokenizer or (origin.tokenizer if origin else None))
+        config = fitting.with_vocabulary_and_dtype(config, vocab=self.tokenizer.size)
+        self.task = config.make_task(self.tokenizer).settled(raw, origin.head if origin else None)
+        self.data = Portion.of(self.task.for_training(), raw, use="Training", first=config.data.max_examples)
+        self.held_out = {
+            name: Portion.of(self.task, each, use=f"Evaluating ({name})", sample=config.eval.max_examples)
             for name, each in held_out.items()
         }
-        require(
-            config.execution.profiled.start <= self.steps,
-            f"execution.profile is {config.execution.profile}, but the run has {self.steps} steps.",
-        )
-        self.loss = functools.partial(pretraining_loss, next_sentence=config.task.next_sentence)
-        self.ctx = Context(self.layout, dtype=jnp.dtype(config.train.dtype), remat=config.execution.remat)
-        self._optimizer = make_optimizer(optimizer, steps=self.steps)
+        self.batches = self._training_batches()
+        self.steps = len(self.batches)
+        self.config = config = self._resolved(config, own_scores=list(metrics or {}))
+
+        self.loss, self.ctx = self.task.loss, fitting.make_context(config, self.layout)
+        self.scorer = Scorer(self.task, config, self.ctx, metrics or {})
+        for portion in self.held_out.values():
+            self.scorer.check(portion)
+        head = self.task.head
+        stored = FAMILIES[config.model.architecture].stored(abstract_model(config.model, head), head.kind)
+        optimizer = make_optimizer(config.optimizer, steps=self.steps)
+        frozen = choose_frozen(config.train.freeze, stored)
+        self._blueprint = Blueprint(self._make_model, optimizer, self.layout, frozen)
+
+    def introduce(self) -> None:
+        """For a new run: show its labels and examples, and check the weights that it starts from."""
+        if len(labels := self.task.head.labels) > 1:
+            log.info("Labels: %s.", listing(labels))
+        log.info("The first examples, with what carries loss in braces:")
+        for line in show(self.task, self.data.dataset, count=min(_EXAMPLES_SHOWN, self.data.first)):
+            log.info("  %s", line)
+        _ = self._given
 
     def initial_state(self) -> State:
-        return init(self._make_model, self._optimizer, self.layout, seed=self.config.train.seed)
+        given = self._origin.read(self._given, self.layout) if self._origin else {}
+        return self._blueprint.create(seed=self.config.train.seed, given=given)
 
     def abstract_state(self) -> State:
-        return abstract_state(self._make_model, self._optimizer, self.layout)
+        return self._blueprint.abstract()
 
     def trainer(self) -> Trainer:
+        train, optimizer = self.config.train, self.config.optimizer
+        may_overflow = optimizer.may_overflow or train.weight_dtype != "float32"
         return Trainer(
             self.loss,
             self.ctx,
-            guard=self.config.train.guard(clip=self.config.optimizer.clip),
+            guard=replace(train.guard(clip=optimizer.clip), may_overflow=may_overflow),
             steps_per_dispatch=self.config.execution.steps_per_dispatch,
             deterministic=self.config.execution.deterministic,
         )
+
+    def export(self, model: Model, out: Path) -> None:
+        config, chosen = self.config, settings.keys(self.config)
+        write_export(model, config.model, self.task.head, self.tokenizer, chosen, layout=self.layout, out=out)
 
     def description(self) -> dict[str, Any]:
         """The content of config.json."""
         return {
             **describe(self.config),
             "versions": {name: version(name) for name in _LIBRARIES},
-            "fingerprints": {"data": self.store.fingerprint, "tokenizer": self.tokenizer.fingerprint},
+            "fingerprints": {"data": self.data.dataset.fingerprint, "tokenizer": self.tokenizer.fingerprint},
         }
 
-    def _make_model(self, key: jax.Array) -> PretrainingBert:
-        return cast(PretrainingBert.init(key, self.config.model), self.config.train.weight_dtype)
-
-    def _examples(self, store: Store, use: str) -> Examples:
-        config = self.config
-        examples = make_examples(
-            store, self.tokenizer, config.task, length=config.data.length, cache=self.cache
+    @functools.cached_property
+    def _origin(self) -> Origin | None:
+        if not self.config.init:
+            return None
+        origin, architecture = open_model(self.config.init), self.config.model.architecture
+        require(
+            origin.model.architecture == architecture,
+            f"{origin.name} is a {origin.model.architecture}, but model.architecture is {architecture}.",
         )
-        require(len(examples), f"{use}: the data gives {examples}. Check it with `meshloom data preview`.")
-        log.info("%s on %s.", use, examples)
-        return examples
+        return origin
 
-    def _training_batches(self, examples: Examples) -> Batches:
+    @functools.cached_property
+    def _given(self) -> Wanted:
+        if self._origin is None:
+            return {}
+        like, fresh = self.abstract_state().model, getattr(self.task.config, "fresh_head", False)
+        return match(self._origin, like, self.task.head, fresh_head=fresh, complete=False)
+
+    def _make_model(self, key: jax.Array) -> Model:
+        return cast(make_model(key, self.config.model, self.task.head), self.config.train.weight_dtype)
+
+    def _training_batches(self) -> Batches:
         train = self.config.train
-        total = (
-            train.steps * train.batch
-            if train.steps
-            else math.ceil(round((train.epochs or 0) * len(examples), 6))
-        )
+        in_epochs = math.ceil(round((train.epochs or 0) * self.data.first, 6))
+        total = train.steps * train.batch if train.steps else in_epochs
         require(
             0 < total <= MAX_STEPS * train.batch,
             f"train.epochs is {train.epochs}, which gives no step or more than {MAX_STEPS:,}.",
         )
-        return self._batches(examples, size=train.batch, total=total, seed=train.seed)
+        return self.data.batches(self.config, self.layout, size=train.batch, total=total, seed=train.seed)
 
-    def _eval_batches(self, examples: Examples) -> Batches:
-        config = self.config
-        total = min(len(examples), config.eval.max_examples or len(examples))
-        return self._batches(
-            examples, size=config.eval.batch or config.train.batch, total=total, seed=_EVAL_SEED
+    def _resolved(self, config: RunConfig, *, own_scores: list[str]) -> RunConfig:
+        """Fill in what was left to the data or the working folder."""
+        require(
+            config.execution.profiled.start <= self.steps,
+            f"execution.profile is {config.execution.profile}, but the run has {self.steps} steps.",
         )
-
-    def _batches(self, examples: Examples, *, size: int, total: int, seed: int) -> Batches:
-        execution = self.config.execution
-        return Batches(
-            examples,
-            size=size,
-            total=total,
-            seed=seed,
-            packed=execution.packing,
-            passes=min(execution.microbatches, size),
-            shards=self.layout.batch_shards,
-            own=self.layout.own_shards,
+        every, epoch = config.eval.every, self.data.first / config.train.batch
+        if every == "auto":
+            every = math.ceil(epoch * math.ceil(self.steps / math.ceil(epoch) / _MOST_EVALUATIONS))
+        tokenizer = config.data.tokenizer
+        if tokenizer is not None and locate(tokenizer).exists():
+            tokenizer = absolute(tokenizer)
+        held_out = [
+            f"{name}={absolute(path)}" for name, paths in config.eval.datasets.items() for path in paths
+        ]
+        # In steps, so that making the run longer does not bring the warm-up back.
+        warmup = config.optimizer.warmup_steps(self.steps)
+        return replace(
+            config,
+            data=replace(config.data, paths=tuple(map(absolute, config.data.paths)), tokenizer=tokenizer),
+            task=self.task.config,
+            optimizer=replace(config.optimizer.with_defaults(), warmup=warmup),
+            eval=replace(config.eval, data=tuple(held_out), every=every),
+            checkpoint=replace(
+                config.checkpoint, best=_best_by(config, [*self.task.score_names, *own_scores])
+            ),
+            init=config.init and lasting_name(config.init),
         )
 
 
@@ -147,60 +190,38 @@ def describe(config: RunConfig) -> dict[str, Any]:
     return {"format": FORMAT, **{key: value for key, value in asdict(config).items() if key != "out"}}
 
 
-def _check_model(config: RunConfig, layout: Layout) -> None:
-    model, length = config.model, config.data.length
-    require(
-        length <= model.positions,
-        f"--length is {length}, but the model has {model.positions} positions. "
-        f"Shorten it, or add --set model.positions={length}.",
-    )
-    require(model.types >= 2, f"model.types is {model.types}, but a pair of texts needs 2.")
-    layout.open()
-    # Any vocabulary is padded to fit, so this need not wait for the tokenizer.
-    layout.check(jax.eval_shape(lambda: PretrainingBert.init(jax.random.key(0), replace(model, vocab=1))))
-
-
-def _confirm(tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
-    """The weights' own tokenizer, once any that the config names has proved to be the same."""
+def _choose_tokenizer(config: RunConfig, raw: Raw, own: Tokenizer | None) -> Tokenizer:
+    """The weights' `own`, which any that the config names must equal; else the named one, or a new one."""
+    kind, data = TASKS[config.recipe], config.data
+    if data.tokenizer is None:
+        prepared = isinstance(raw, Corpus) and raw.is_prepared
+        require(
+            own or prepared or not config.init,
+            f"{config.init} has no tokenizer. Name its own with --tokenizer.",
+        )
+        return kind.adapt(own or kind.new_tokenizer(raw, data))
     try:
-        named = tokenizer if corpus.config.tokenizer is None else corpus.tokenizer()
+        named = kind.adapt(load_tokenizer(data.tokenizer, lowercase=data.lowercase))
     except InputError as error:
-        log.warning("Using the copy in %s, because of this: %s", tokenizer.name, error)
-        return tokenizer
-    require(
-        named.fingerprint == tokenizer.fingerprint,
-        f"The tokenizer has changed: {named.name} is not the one that the weights were trained with. "
-        f"That one is in {tokenizer.name}, so name that, or none.",
-    )
-    return tokenizer
+        if own is None:
+            raise
+        log.warning("Using the copy in %s, because of this: %s", own.name, error)
+        return kind.adapt(own)
+    if own and named.fingerprint != kind.adapt(own).fingerprint:
+        raise InputError(
+            f"The tokenizer has changed: {named.name} is not the one that the weights were trained with. "
+            f"That one is in {own.name}, so name that, or none."
+        )
+    return named
 
 
-def _check_best(config: RunConfig) -> None:
-    scores = score_names(config.task)
+def _best_by(config: RunConfig, scores: list[str]) -> str | None:
+    best = scores[0] if config.checkpoint.best == "auto" else config.checkpoint.best
     known = [*scores, *(f"{dataset}/{name}" for dataset in config.eval.datasets for name in scores)]
-    if config.checkpoint.best not in (None, *known):
-        raise unknown("checkpoint.best", str(config.checkpoint.best), known)
-
-
-def _resolve(config: RunConfig, *, vocab: int) -> RunConfig:
-    """Fill in what was left to the tokenizer, the hardware or the working folder."""
+    if best not in (None, *known):
+        raise unknown("checkpoint.best", str(best), known)
     require(
-        (config.model.vocab or vocab) >= vocab,
-        f"The tokenizer has {vocab:,} tokens, so its ids go beyond the model's vocabulary of "
-        f"{config.model.vocab}. Use the model's own tokenizer, or add --set model.vocab={vocab}.",
+        (best and config.eval.data) or not (config.eval.patience or config.checkpoint.export == "best"),
+        "Stopping early and exporting the best checkpoint need --eval-data, and a score in checkpoint.best.",
     )
-    dtype, tokenizer = config.train.dtype, config.data.tokenizer
-    if dtype == "auto":
-        dtype = "bfloat16" if on_accelerator() else "float32"
-    if tokenizer is not None and locate(tokenizer).exists():
-        tokenizer = absolute(tokenizer)
-    held_out = [f"{name}={absolute(path)}" for name, paths in config.eval.datasets.items() for path in paths]
-    return replace(
-        config,
-        model=replace(config.model, vocab=config.model.vocab or vocab),
-        data=replace(config.data, paths=tuple(map(absolute, config.data.paths)), tokenizer=tokenizer),
-        optimizer=config.optimizer.with_defaults(),
-        train=replace(config.train, dtype=dtype),
-        eval=replace(config.eval, data=tuple(held_out)),
-        init=config.init and absolute(config.init),
-    )
+    return best

@@ -50,7 +50,7 @@ class WritingJournal(Journal):
 
     def status(self, status: str, step: int, **details: Any) -> None:
         if status == "finished":
-            self._exported = step
+            self._exported = details.get("exported_step")
         if status != "running":
             self.event(status, step, **details)
         described = {"status": status, "step": step, "exported_step": self._exported, "mesh": self._mesh}

@@ -13,13 +13,12 @@ from meshloom.data.files import write_whole
 from meshloom.runs.hardware import peak_flops, peak_memory
 from meshloom.runs.job import Job
 from meshloom.runs.logs import Row
-from meshloom.tasks.pretraining.task import training_flops
 from meshloom.training.loop import Step
 
 
 class Meter:
     def __init__(self, job: Job) -> None:
-        self._model, devices = job.config.model, math.prod(job.layout.sizes.values())
+        self._task, devices = job.task, math.prod(job.layout.sizes.values())
         self._peak = peak_flops(tflops_per_device=job.config.execution.peak_tflops, devices=devices)
         self.start()
 
@@ -31,7 +30,7 @@ class Meter:
         if not dispatch:
             return []
         tokens = sum(step.metrics["tokens"] for step in dispatch)
-        flops = sum(training_flops(self._model, step.metrics) for step in dispatch)
+        flops = sum(self._task.flops(step.metrics) for step in dispatch)
         before, self._clock = self._clock, time.perf_counter()
         seconds = self._clock - before
         speed = {

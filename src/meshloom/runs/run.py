@@ -5,7 +5,7 @@ import logging
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +17,8 @@ from meshloom.errors import Stopped, require
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.param import named_params
-from meshloom.runs import failures, start
+from meshloom.models.heads import Model
+from meshloom.runs import arrays, failures, fitting, start
 from meshloom.runs.cadence import Cadence
 from meshloom.runs.checkpoints import Record
 from meshloom.runs.config import RunConfig
@@ -28,9 +29,8 @@ from meshloom.runs.logs import Row
 from meshloom.runs.meter import Meter, traced
 from meshloom.runs.periods import parse_period
 from meshloom.runs.saver import Saver
+from meshloom.runs.scoring import Metric
 from meshloom.runs.watch import Signals, Watchdog
-from meshloom.runs.weights import write_export
-from meshloom.training.evaluation import Evaluator
 from meshloom.training.loop import Step
 from meshloom.training.state import State
 
@@ -49,9 +49,23 @@ class Result:
     """The last evaluation of each dataset."""
 
 
-def run(config: RunConfig, *, stop_after: int | str | None = None) -> Result:
-    """Train, evaluate and export, as `meshloom train` does. If `config.out` holds this run, go on with it."""
-    return Run(config, stop_after=stop_after).complete()
+Listener = Callable[[Row], object]
+
+
+def run(
+    config: RunConfig,
+    *,
+    stop_after: int | str | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    on_step: Listener | None = None,
+    on_eval: Listener | None = None,
+) -> Result:
+    """Train, evaluate and export, as `meshloom train` does. If `config.out` holds this run, go on with it.
+
+    `metrics` are added to every evaluation. In process 0, `on_step` is given each line of metrics.jsonl, and
+    `on_eval` each of eval.jsonl.
+    """
+    return Run(config, stop_after=stop_after, metrics=metrics).complete(on_step, on_eval)
 
 
 def resume(
@@ -59,9 +73,13 @@ def resume(
     *,
     set: Mapping[str, Any] | None = None,
     stop_after: int | str | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    on_step: Listener | None = None,
+    on_eval: Listener | None = None,
 ) -> Result:
     """Go on with `DIR`, or from `DIR@STEP`. The settings in `set` take effect from that step."""
-    return Run.resumed(os.fspath(directory), set or {}, stop_after=stop_after).complete()
+    resumed = Run.resumed(os.fspath(directory), set or {}, stop_after=stop_after, metrics=metrics)
+    return resumed.complete(on_step, on_eval)
 
 
 def resume_command(out: Path) -> str:
@@ -70,14 +88,21 @@ def resume_command(out: Path) -> str:
 
 class Run:
     def __init__(
-        self, config: RunConfig, *, stop_after: int | str | None = None, resuming: RunDirectory | None = None
+        self,
+        config: RunConfig,
+        *,
+        stop_after: int | str | None = None,
+        resuming: RunDirectory | None = None,
+        metrics: Mapping[str, Metric] | None = None,
     ) -> None:
         began, limit = time.monotonic(), parse_period("--stop-after", stop_after)
         processes.join(deadline=config.execution.deadline_seconds)
         directory = resuming or start.given_directory(config)
-        self.job, self._changes = start.plan(config, directory, on_purpose=resuming is not None)
+        self.job, self._changes = start.plan(
+            config, directory, on_purpose=resuming is not None, metrics=metrics
+        )
         self.directory = directory or start.new_directory(config.recipe)
-        self.step, self.metrics = 0, Row()
+        self.step, self.metrics, self._stale = 0, Row(), 0
         self.scores: dict[str, Row] = {}
         self._journal, self._signals = Journal(), Signals()
         self._cadence = Cadence(self.job, self._signals, stop_after=limit, began=began)
@@ -85,21 +110,23 @@ class Run:
         self._watchdog = Watchdog(config.execution.deadline_seconds, last_words=self._note_failure)
 
     @classmethod
-    def resumed(cls, name: str, settings: Mapping[str, Any], *, stop_after: int | str | None = None) -> "Run":
+    def resumed(cls, name: str, settings: Mapping[str, Any], **options: Any) -> "Run":
         directory = RunDirectory.named(name)
         require("out" not in settings, "A run cannot be resumed into another directory. Copy it there first.")
-        return cls(directory.config.override(settings), stop_after=stop_after, resuming=directory)
+        return cls(directory.config.override(settings), resuming=directory, **options)
 
-    def complete(self) -> Result:
-        for _ in self.progress():
-            pass
+    def complete(self, on_step: Listener | None = None, on_eval: Listener | None = None) -> Result:
+        with contextlib.closing(self.progress()) as rows:  # If a listener raises, the lock is let go.
+            for row in rows:
+                if (listener := on_eval if "dataset" in row else on_step) and processes.rank() == 0:
+                    listener(dict(row))
         return self.result()
 
     def result(self) -> Result:
-        status: Any = "finished" if self.step == self.job.steps else "paused"
+        status: Any = "finished" if self._is_finished else "paused"
         return Result(self.directory.path, status, self.state, self.job.tokenizer, self.metrics, self.scores)
 
-    def progress(self) -> Iterator[Row]:
+    def progress(self) -> Generator[Row, None, None]:
         """Do the run, and yield each line as it is added to metrics.jsonl or eval.jsonl."""
         compiled = self.job.config.execution.compile
         with self._locked(), self._signals, self._failures_noted(), jax.disable_jit(not compiled):
@@ -109,16 +136,21 @@ class Run:
             with self._watchdog if compiled else contextlib.nullcontext():
                 yield from self._work()
                 self._close()
-        if self._cadence.signalled and self.step < self.job.steps:
+        if self._cadence.signalled and not self._is_finished:
             raise Stopped(f"Saved step {self.step:,}. Go on with: {resume_command(self.directory.path)}")
+
+    @property
+    def _is_finished(self) -> bool:
+        patience = self.job.config.eval.patience
+        return self.step == self.job.steps or (patience is not None and self._stale >= patience)
 
     def _open(self) -> None:
         job, checkpoints = self.job, self.directory.checkpoints
-        if jax.config.values["jax_compilation_cache_dir"] is None:
-            jax.config.update("jax_compilation_cache_dir", str(job.cache / "compiled"))
+        fitting.keep_compiled_programs(job.config)
         self.state, record = start.first_state(job, self.directory)
         if record:
             self.step, self.metrics, self.scores = record.step, record.metrics, record.scores
+            self._stale = record.stale
         processes.gather(None)  # Nothing is cleared while another process still reads.
         if processes.rank() == 0:
             checkpoints.clear_after(self.step)
@@ -129,8 +161,9 @@ class Run:
             scratch=job.cache / "scratch",
             deadline=self._watchdog.deadline,
         )
+        jax.block_until_ready(self.state)  # The meter measures the devices, which must be idle.
         self._trainer, self._meter = job.trainer(), Meter(job)
-        self._evaluator = Evaluator(job.loss, job.ctx, on_batch=lambda: self._watchdog.note("evaluating"))
+        job.scorer.on_batch = lambda done, total: self._watchdog.note("evaluating")
         weights = sum(param.count(param.dims) for param in named_params(self.state.model).values())
         mesh = format_mesh(job.layout.sizes)
         log.info("%s weights on the mesh %s, for %s steps.", f"{weights:,}", mesh, f"{job.steps:,}")
@@ -148,15 +181,19 @@ class Run:
         config, cadence = self.job.config, self._cadence
         if self.step == 0 and config.eval.at_start:
             yield from self._evaluate()
-        while self.step < cadence.last_step:
+        while self.step < cadence.last_step and not self._is_finished:
             with traced(self.step + 1 in config.execution.profiled, self.directory.path / "tensorboard"):
                 yield from self._train(until=cadence.next_pause(self.step))
             cadence.pause(self.step)
-            if cadence.evaluates(self.step):
+            if evaluates := cadence.evaluates(self.step):
                 yield from self._evaluate()
-            record = Record(self.step, time.time(), processes.count(), self.metrics, self.scores)
-            if cadence.saves(self.step) or self._saver.is_best_yet(record):
-                self._save(record)
+            is_best = self._saver.is_best_yet(self._record())
+            self._stale = 0 if is_best else self._stale + evaluates
+            if cadence.saves(self.step) or is_best or self._is_finished:
+                self._save(self._record())
+
+    def _record(self) -> Record:
+        return Record(self.step, time.time(), processes.count(), self.metrics, self.scores, self._stale)
 
     def _train(self, *, until: int) -> Iterator[Row]:
         """A dispatch's metrics and poll are read once the next is on its way, so the devices never wait."""
@@ -187,9 +224,8 @@ class Run:
                 raise failures.divergence(step, self.job)
 
     def _evaluate(self) -> Iterator[Row]:
-        for name, batches in self.job.eval_batches.items():
-            scores = self._evaluator(self.state.model, batches)
-            del scores["fill"]
+        for name, portion in self.job.held_out.items():
+            scores = self.job.scorer.scores(self.state.model, portion)
             self.scores = self.scores | {name: {"step": self.step, "dataset": name, **scores}}
             self._journal.row(self.scores[name])
             yield self.scores[name]
@@ -202,14 +238,32 @@ class Run:
         self._cadence.note_save()
 
     def _close(self) -> None:
-        job = self.job
         self._watchdog.note("saving the last checkpoint")
         self._saver.wait()
-        if self.step == job.steps:
-            self._watchdog.note("exporting")
-            folder = self.directory.path / "export"
-            write_export(self.state.model, job.config.model, job.tokenizer, job.layout, folder)
-        self._write_status(self.result().status)
+        if not self._is_finished:
+            self._write_status("paused")
+            return
+        if self.step < self.job.steps:
+            log.info("Stopping early, after %s evaluations without a better score.", self._stale)
+            self._journal.event("stopped early", self.step)
+        self._watchdog.note("exporting")
+        step, model = self._to_export()
+        self.job.export(model, self.directory.path / "export")
+        self._write_status("finished", exported_step=step)
+
+    def _to_export(self) -> tuple[int, Model]:
+        job, config = self.job, self.job.config
+        if config.checkpoint.export == "last" or (
+            config.checkpoint.export == "auto" and not config.eval.patience
+        ):
+            return self.step, self.state.model
+        with RunDirectory(self.directory.path, "best").checkpoint(scratch=job.cache / "scratch") as found:
+            assert found is not None
+            record, folder = found
+            log.info("Exporting step %s, which has the best %s.", f"{record.step:,}", config.checkpoint.best)
+            return record.step, arrays.read(folder, {"model": job.abstract_state().model}, job.layout)[
+                "model"
+            ]
 
     def _write_status(self, status: str, **details: Any) -> None:
         if self._lock:

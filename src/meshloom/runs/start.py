@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from meshloom.runs.checkpoints import Record
 from meshloom.runs.config import RunConfig
 from meshloom.runs.directory import RunDirectory
 from meshloom.runs.job import Job
-from meshloom.runs.weights import read_model
+from meshloom.runs.scoring import Metric
 from meshloom.training.state import State
 
 log = logging.getLogger(__name__)
@@ -46,25 +47,33 @@ def new_directory(recipe: str) -> RunDirectory:
 
 
 def plan(
-    config: RunConfig, directory: RunDirectory | None, *, on_purpose: bool
+    config: RunConfig,
+    directory: RunDirectory | None,
+    *,
+    on_purpose: bool,
+    metrics: Mapping[str, Metric] | None,
 ) -> tuple[Job, dict[str, Change] | None]:
     """The job, and how its settings differ from those of the run in the directory, if there is one."""
     if directory is None or not directory.holds_run():
-        tokenizer = RunDirectory.named(config.init).tokenizer if config.init else None
-        job, changes = Job(config, tokenizer=tokenizer), None
+        job, changes = Job(config, metrics=metrics), None
+        job.introduce()
     else:
         stored, where = directory.config, directory.path
+        require(
+            stored.recipe == config.recipe,
+            f"The run in {where} is one of {stored.recipe}, and not {config.recipe}. Choose another --out.",
+        )
         if config.train.dtype == "auto":  # What other hardware chose stays.
             config = replace(config, train=replace(config.train, dtype=stored.train.dtype))
-        job = Job(config, tokenizer=directory.tokenizer)
+        job = Job(config, tokenizer=directory.tokenizer, resuming=on_purpose, metrics=metrics)
         changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
         require(
-            job.store.fingerprint == directory.description["fingerprints"]["data"],
+            job.data.dataset.fingerprint == directory.description["fingerprints"]["data"],
             f"The data has changed: {', '.join(job.config.data.paths)} does not give the tokens that the run "
             f"in {where} was trained on. Restore it, or start a new run from these weights with --init.",
         )
     # This is also where processes wait for the slowest to prepare, with no deadline running.
-    views = processes.gather([job.store.fingerprint, job.steps, changes is None])
+    views = processes.gather([job.data.dataset.fingerprint, job.steps, changes is None])
     odd = next((process for process, view in enumerate(views) if view != views[0]), None)
     require(odd is None, f"Processes 0 and {odd} see different data, settings or --out. Give all the same.")
     return job, changes
@@ -81,10 +90,4 @@ def first_state(job: Job, directory: RunDirectory) -> tuple[State, Record | None
             )
             log.info("Resuming from step %s.", f"{record.step:,}")
             return arrays.read(folder, job.abstract_state(), job.layout), record
-    state = job.initial_state()
-    if job.config.init:
-        source = RunDirectory.named(job.config.init)
-        state = replace(
-            state, model=read_model(source, job.abstract_state().model, job.layout, scratch=scratch)
-        )
-    return state, None
+    return job.initial_state(), None

@@ -1,8 +1,7 @@
-"""Scoring a model on every example of some batches, once each."""
+"""Running a model over every example of some batches, once each."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,28 +9,59 @@ import numpy as np
 from meshloom.data.batches import Batches, Microbatches
 from meshloom.nn.context import Context
 from meshloom.training.feed import prefetched
-from meshloom.training.metrics import LossFunction, measure, report
+from meshloom.training.metrics import Metrics, report
+
+
+class Outputs(NamedTuple):
+    """What a model says at the places of a batch that are read. Both start with [rows, places]."""
+
+    numbers: jax.Array
+    """Each place's number in the whole dataset, from 1. With 0, there is nothing there."""
+    values: jax.Array
+
+
+Forward = Callable[[Any, Any, Context], tuple[Metrics, Outputs | None]]
+
+
+class Evaluation(NamedTuple):
+    figures: dict[str, Any]
+    outputs: np.ndarray
+    """The values of all places, in the order of their numbers. Every process has them."""
 
 
 class Evaluator:
-    def __init__(
-        self, loss: LossFunction, ctx: Context, *, on_batch: Callable[[], None] = lambda: None
-    ) -> None:
-        self._layout, self._on_batch = ctx.layout, on_batch
-        self._measure = jax.jit(
-            functools.partial(measure, loss, ctx=ctx), out_shardings=ctx.layout.replicated
-        )
+    def __init__(self, forward: Forward, ctx: Context) -> None:
+        def run(model: Any, batch: Any) -> tuple[Metrics, Outputs | None]:
+            with ctx.precision():
+                return forward(model, batch, ctx)
 
-    def __call__(self, model: Any, batches: Batches | Sequence[Microbatches]) -> dict[str, Any]:
-        total = None
-        for microbatches in prefetched(lambda step: self._feed(batches[step]), range(len(batches))):
+        self._layout = ctx.layout
+        self._run = jax.jit(run, out_shardings=ctx.layout.replicated)
+
+    def __call__(
+        self,
+        model: Any,
+        batches: Batches | Sequence[Microbatches],
+        *,
+        on_batch: Callable[[int, int], None] | None = None,
+    ) -> Evaluation:
+        """`on_batch` is told how many batches are done, and how many there are."""
+        total, numbers, values = None, [], []
+        fed = prefetched(lambda step: self._feed(batches[step]), range(len(batches)))
+        for done, microbatches in enumerate(fed, start=1):
             for microbatch in microbatches:
-                self._on_batch()
+                metrics, outputs = jax.device_get(self._run(model, microbatch))
                 # Added up in 64 bits, which a long evaluation needs to count exactly.
-                sums = jax.tree.map(_widen, jax.device_get(self._measure(model, microbatch)))
+                sums = jax.tree.map(_widen, metrics)
                 total = sums if total is None else jax.tree.map(np.add, total, sums)
+                if outputs is not None:
+                    numbers.append(outputs.numbers[outputs.numbers > 0])
+                    values.append(outputs.values[outputs.numbers > 0])
+            if on_batch:
+                on_batch(done, len(batches))
         assert total is not None
-        return report(total)
+        in_order = np.concatenate(values)[np.concatenate(numbers).argsort()] if values else np.zeros(0)
+        return Evaluation(report(total), in_order)
 
     def _feed(self, batch: Microbatches) -> list[Any]:
         arrays = batch.arrays

@@ -36,6 +36,8 @@ class Guard:
     skip: Sequence[range] = ()
     """Steps, counted from 1, that make no update."""
     inject_nan: Sequence[range] = ()
+    may_overflow: bool = True
+    """Whether a finite gradient can lead to weights that are not. Checking doubles the update's cost."""
 
     def scale(self, health: Health) -> jax.Array:
         return health.loss_scale if self.loss_scale == "dynamic" else jnp.float32(self.loss_scale)

@@ -58,11 +58,8 @@ class Step:
     @property
     def first_bad_tensor(self) -> str:
         """Where a step that was not finite shows it first."""
-        names = [
-            f"the {kind} of {name}"
-            for kind in ("gradient", "update")
-            for name in named_arrays(self.state.model)
-        ]
+        trained = named_arrays(jax.eval_shape(self.state.frozen.trained, self.state.model))
+        names = [f"the {kind} of {name}" for kind in ("gradient", "update") for name in trained]
         return next(
             (name for name, ok in zip(names, self._outcome.finite.ravel(), strict=True) if not ok), "the loss"
         )

@@ -1,11 +1,9 @@
 """What a loss function returns: sums and weights, which add up the same however a batch is cut."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from meshloom.nn.context import Context
 from meshloom.nn.module import module
@@ -42,13 +40,8 @@ LossFunction = Callable[[Any, Any, Context], Loss | Metrics]
 """Takes the model, a microbatch and the context."""
 
 
-def precision_of(ctx: Context) -> AbstractContextManager[None]:
-    """Accelerators round float32 products to fewer bits unless they are asked not to."""
-    return jax.default_matmul_precision("highest" if ctx.dtype == jnp.float32 else "default")
-
-
 def measure(loss: LossFunction, model: Any, batch: Any, ctx: Context) -> Metrics:
-    with precision_of(ctx):
+    with ctx.precision():
         result = loss(model, batch, ctx)
     metrics = {"loss": result} if isinstance(result, Loss) else result
     if not isinstance(metrics, Mapping) or not loss_terms(metrics):

@@ -58,6 +58,15 @@ class OptimizerConfig:
     def warmup_steps(self, steps: int) -> int:
         return round(self.warmup * steps if self.warmup < 1 else self.warmup)
 
+    @property
+    def may_overflow(self) -> bool:
+        """Whether float32 weights can, given a gradient whose square is finite.
+
+        Within these bounds AdamW's step is below 2e29, which cannot round the largest float up.
+        """
+        own: Any = self.with_defaults()
+        return not (self.name == "adamw" and max(own.lr, own.weight_decay) <= 1 and own.epsilon >= 1e-10)
+
     def with_defaults(self) -> Self:
         return replace(self, **{k: v for k, v in _DEFAULTS[self.name].items() if getattr(self, k) is None})
 

@@ -1,7 +1,7 @@
 """Everything that a step changes, created already sharded."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,8 +12,9 @@ import optax
 from meshloom.errors import require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import cast
+from meshloom.mesh.param import Param, cast, with_params
 from meshloom.nn.module import module, static
+from meshloom.training.freezing import Frozen
 from meshloom.training.guard import Health
 
 
@@ -27,6 +28,7 @@ class State:
     health: Health
     optimizer: optax.GradientTransformation = static()
     layout: Layout = static()
+    frozen: Frozen = static()
 
 
 def init(
@@ -42,29 +44,32 @@ def init(
     """
     require(0 <= seed < 2**32, f"The seed is {seed}. It must be from 0 to {2**32 - 1}.")
     processes.join()
-    layout = layout or Layout()
-    shardings = layout.storage(abstract_state(make_model, optimizer, layout))
-    create = functools.partial(_create, make_model, optimizer, layout)
-    return jax.jit(create, out_shardings=shardings)(np.uint32(seed))
+    return Blueprint(make_model, optimizer, layout or Layout()).create(seed=seed, given={})
 
 
-def abstract_state(
-    make_model: Callable[[jax.Array], Any], optimizer: optax.GradientTransformation, layout: Layout
-) -> State:
-    """The state's shapes and dtypes, with no memory behind them."""
-    layout.open()
-    state = jax.eval_shape(functools.partial(_create, make_model, optimizer, layout), np.uint32(0))
-    layout.check(state.model)
-    return state
+@dataclass(frozen=True)
+class Blueprint:
+    make_model: Callable[[jax.Array], Any]
+    optimizer: optax.GradientTransformation
+    layout: Layout
+    frozen: Frozen = field(default_factory=Frozen)
 
+    def abstract(self) -> State:
+        """The state's shapes and dtypes, with no memory behind them."""
+        self.layout.open()
+        state = jax.eval_shape(self._create, np.uint32(0), {})
+        self.layout.check(state.model)
+        return state
 
-def _create(
-    make_model: Callable[[jax.Array], Any],
-    optimizer: optax.GradientTransformation,
-    layout: Layout,
-    seed: jax.Array,
-) -> State:
-    model = layout.pad(make_model(jax.random.key(seed)))
-    optimizer_state = optimizer.init(cast(model, jnp.float32))  # Also when the weights are narrower.
-    step, seed = jnp.zeros((), jnp.int32), jnp.asarray(seed)
-    return State(step, seed, model, optimizer_state, Health.init(), optimizer, layout)
+    def create(self, *, seed: int, given: Mapping[str, Param]) -> State:
+        """The weights in `given` are used up, and the compiler drops the draws that they replace."""
+        shardings = self.layout.storage(self.abstract())
+        return jax.jit(self._create, out_shardings=shardings, donate_argnums=1)(np.uint32(seed), given)
+
+    def _create(self, seed: jax.Array, given: Mapping[str, Param]) -> State:
+        model = with_params(self.layout.pad(self.make_model(jax.random.key(seed))), given)
+        # In float32 also when the weights are narrower.
+        optimizer_state = self.optimizer.init(cast(self.frozen.trained(model), jnp.float32))
+        step, seed = jnp.zeros((), jnp.int32), jnp.asarray(seed)
+        health = Health.init()
+        return State(step, seed, model, optimizer_state, health, self.optimizer, self.layout, self.frozen)

@@ -13,7 +13,7 @@ from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module
 from meshloom.training.guard import Guard, Health, among
-from meshloom.training.metrics import LossFunction, Metrics, loss_terms, measure, precision_of
+from meshloom.training.metrics import Loss, LossFunction, Metrics, loss_terms, measure
 from meshloom.training.state import State
 
 
@@ -33,9 +33,14 @@ def take_step(
 ) -> tuple[State, Outcome]:
     """`batch` is a pytree of arrays that start with [passes, rows]."""
     ctx, number = replace(ctx, step_bits=mix(state.seed, state.step)), state.step + 1
-    weights, scale = cast(state.model, jnp.float32), guard.scale(state.health)
+    trained, scale = state.frozen.trained(state.model), guard.scale(state.health)
+    weights = cast(trained, jnp.float32)
+
+    def loss_of(weights: Any, microbatch: Any, ctx: Context) -> Loss | Metrics:
+        return loss(state.frozen.merged(state.model, weights), microbatch, ctx)
+
     poisoned = jnp.where(among(number, guard.inject_nan), jnp.nan, scale)
-    grads, metrics = gradient(weights, batch, loss=loss, ctx=ctx, scale=poisoned)
+    grads, metrics = gradient(weights, batch, loss=loss_of, ctx=ctx, scale=poisoned)
     squares = jnp.stack([jnp.square(grad / scale).sum() for grad in jax.tree.leaves(grads)])
     norm = jnp.sqrt(squares.sum())
     clipping = 1 if guard.clip is None else guard.clip / jnp.maximum(norm, guard.clip)
@@ -44,19 +49,18 @@ def take_step(
     # The schedule is given the step. The optimizer's own count stands still when a step is skipped.
     optimizer = optax.with_extra_args_support(state.optimizer)
     updates, optimizer_state = optimizer.update(grads, state.optimizer_state, weights, step=state.step)
-    model = optax.tree.cast_like(optax.apply_updates(weights, updates), state.model)
+    updated = optax.tree.cast_like(optax.apply_updates(weights, updates), trained)
 
-    # A finite gradient can still overflow in the optimizer, so the result is checked as well.
-    finite = jnp.stack(
-        [jnp.isfinite(squares), jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(model)])]
-    )
+    results = [jnp.isfinite(x).all() if guard.may_overflow else True for x in jax.tree.leaves(updated)]
+    finite = jnp.stack([jnp.isfinite(squares), jnp.array(results)])
     total = jnp.stack([norm, *(term.total for term in loss_terms(metrics).values())])
     all_finite, wanted = finite.all() & jnp.isfinite(total).all(), ~among(number, guard.skip)
     applied = all_finite & wanted
-    kept = optax.tree.where(applied, (model, optimizer_state), (state.model, state.optimizer_state))
+    kept = optax.tree.where(applied, (updated, optimizer_state), (trained, state.optimizer_state))
+    model = state.frozen.merged(state.model, kept[0])
     health = guard.advance(state.health, finite=all_finite, wanted=wanted)
     return (
-        replace(state, step=number, model=kept[0], optimizer_state=kept[1], health=health),
+        replace(state, step=number, model=model, optimizer_state=kept[1], health=health),
         Outcome(
             metrics, norm, _learning_rate(optimizer_state), skipped=~applied, health=health, finite=finite
         ),
@@ -90,7 +94,7 @@ def gradient(
             ]
             return scale * jnp.stack(shares).sum(), metrics
 
-        with precision_of(ctx):
+        with ctx.precision():
             grads, metrics = jax.grad(share_of_loss, has_aux=True)(model)
         return layout.constrain_stored(grads), metrics
 

@@ -30,12 +30,7 @@ class Masked:
 
 def to_rows(masked: Masked, picks: Picks, packing: Packing, *, rows: int, room: Ints, mask_id: int) -> Arrays:
     def spread(kind: int, example: Ints, index: Ints | int, **values: np.ndarray) -> Arrays:
-        """Arrays with room for one kind of thing, where `values` are the `index`-th of their `example`."""
-        arrays = {}
-        for name, value in values.items():
-            arrays[name] = np.zeros((rows, room[kind]), np.int32 if value.dtype.kind == "i" else value.dtype)
-            arrays[name][packing.row[example], packing.offsets[example, kind] + index] = value
-        return arrays
+        return packing.spread(kind, (rows, room[kind]), example, index, **values)
 
     first_token, _, slot = packing.offsets.T
     example, position = np.nonzero(np.arange(room[0]) < masked.lengths[:, None])

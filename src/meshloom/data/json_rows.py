@@ -1,0 +1,79 @@
+"""Tables in JSON: an object on each line, a list of objects, columns, or SQuAD's nested articles."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from meshloom.data.rows import Row
+from meshloom.errors import InputError
+
+_DECODER = json.JSONDecoder(strict=False)
+_GAP = re.compile(r"[\s,]*")
+
+
+def read_json(path: Path, lines: Sequence[str]) -> Iterator[Row]:
+    columns: tuple[str, ...] | None = None
+    for place, record in _records(path, "\n".join(lines)):
+        if not isinstance(record, dict):
+            raise InputError(
+                f"{place}: {json.dumps(record)[:40]} is not a JSON object. Make each record one."
+            )
+        columns = tuple(record) if columns is None else columns
+        yield Row(place, record, columns)
+
+
+def _records(path: Path, text: str) -> Iterable[tuple[str, Any]]:
+    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+    if text[start] == "[":
+        if text[end - 1] != "]":
+            last = text.count("\n", 0, end) + 1
+            raise InputError(f"{path}:{last}: not valid JSON, as the list never ends. Write the file again.")
+        return _values(path, text[: end - 1], start + 1)
+    values = list(_values(path, text, start))
+    return _inside(path, *values[0]) if len(values) == 1 and isinstance(values[0][1], dict) else values
+
+
+def _values(path: Path, text: str, at: int) -> Iterator[tuple[str, Any]]:
+    """One after another, each with the line on which it starts."""
+    line, counted = 1, 0
+    while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            value, at = _DECODER.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            cause: object = error
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg}, at line {error.lineno}, column {error.colno}"
+            raise InputError(f"{path}:{line}: not valid JSON ({cause}). Repair this record.") from None
+        yield f"{path}:{line}", value
+
+
+def _inside(path: Path, place: str, whole: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+    """The records of a file that is one object."""
+    lists = [
+        value for value in whole.values() if isinstance(value, list) and value and type(value[0]) is dict
+    ]
+    if len(lists) == 1 and "paragraphs" in lists[0][0]:
+        return _questions(path, lists[0])
+    if len(lists) == 1 and "answers" not in whole:
+        return ((f"{path}: record {number}", record) for number, record in enumerate(lists[0], start=1))
+    if whole and all(isinstance(column, dict) for column in whole.values()):  # As pandas writes by default.
+        keys = dict.fromkeys(key for column in whole.values() for key in column)
+        return ((f"{path}: record {key!r}", {name: c.get(key) for name, c in whole.items()}) for key in keys)
+    return [(place, whole)]
+
+
+def _questions(path: Path, articles: list[Any]) -> Iterator[tuple[str, Any]]:
+    for number, article in enumerate(articles, start=1):
+        try:
+            for paragraph in article["paragraphs"]:
+                for question in paragraph["qas"]:
+                    place = f"{path}: article {number}, question {question.get('id')!r}"
+                    yield place, {**question, "context": paragraph["context"]}
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{path}: article {number} is not as in SQuAD ({error!r}). It needs paragraphs, each with "
+                "context and qas."
+            ) from None

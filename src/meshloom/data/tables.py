@@ -1,0 +1,151 @@
+"""Files of records with named fields: recognising them, and reading them as rows."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Self
+
+from meshloom.data.conll import looks_like_conll, read_conll
+from meshloom.data.delimited import read_delimited
+from meshloom.data.encoding import detect_encoding, read_lines
+from meshloom.data.files import expand, open_bytes
+from meshloom.data.json_rows import read_json
+from meshloom.data.reading import Reading
+from meshloom.data.rows import Row
+from meshloom.data.sniffing import first_bytes, is_parquet, is_tfrecord, refuse_binary, suffix
+from meshloom.data.tfrecord import TfRecords
+from meshloom.errors import InputError, require
+
+MAX_TABLE = 2 << 30  # Bytes of a file, or characters once it is decompressed. A table is held in memory.
+
+Format = Literal["CSV or TSV", "JSON", "Parquet", "CoNLL", "TFRecord", "text, one record a line"]
+_STATED: dict[str, Format] = {
+    "csv": "CSV or TSV",
+    "tsv": "CSV or TSV",
+    "json": "JSON",
+    "jsonl": "JSON",
+    "parquet": "Parquet",
+    "conll": "CoNLL",
+    "tfrecord": "TFRecord",
+    "text": "text, one record a line",
+}
+
+
+@dataclass(frozen=True)
+class TableFile:
+    path: Path
+    reading: Reading
+
+    def __str__(self) -> str:
+        return self.format
+
+    @functools.cached_property
+    def format(self) -> Format:
+        """By the content before the name."""
+        head = first_bytes(self.path)
+        if self.reading.format != "auto":
+            return _STATED[self.reading.format]
+        if is_tfrecord(self.path, head):
+            return "TFRecord"
+        if is_parquet(head):
+            return "Parquet"
+        refuse_binary(self.path, head, self.reading)
+        lines = [line for line in self._head if line.strip()]
+        ending = suffix(self.path)
+        if ending in ("json", "jsonl", "ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:3])[:200]):
+            return "JSON"
+        if ending in ("conll", "conllu") or (ending != "csv" and looks_like_conll(lines)):
+            return "CoNLL"
+        tabbed = len(lines) > 1 and sum("\t" in line.strip() for line in lines) > 0.9 * len(lines)
+        is_table = tabbed or ending in ("csv", "tsv", "tab") or self.reading.separator
+        return "CSV or TSV" if is_table else "text, one record a line"
+
+    def has_a_word_on_each_line(self, *, tagged: bool) -> bool:
+        if self.format not in ("CSV or TSV", "text, one record a line"):
+            return False
+        widths = {len(line.split()) for line in self._head if line.strip() and not line.startswith("# ")}
+        return len(widths) == 1 and (min(widths) > 1 if tagged else suffix(self.path) != "csv")
+
+    def first_row(self) -> Row | None:
+        """Of a file that may be too large for a table."""
+        if self.format == "JSON" and suffix(self.path) != "json":
+            return next(read_json(self.path, [next(filter(str.strip, self._lines()))]), None)
+        return next(self.rows(), None) if self.format in ("JSON", "Parquet", "CSV or TSV") else None
+
+    def rows(self) -> Iterator[Row]:
+        if self.format == "TFRecord":
+            return self._records()
+        if self.format == "Parquet":
+            return self._parquet()
+        too_large = f"{self.path}: over the limit of {MAX_TABLE >> 30} GiB for a table. Use a part of it."
+        require(self.path.stat().st_size <= MAX_TABLE, too_large)
+        lines, size = [], 0
+        for line in self._lines():
+            lines.append(line)
+            require((size := size + len(line)) <= MAX_TABLE, too_large)
+        require(any(map(str.strip, lines)), f"{self.path}: the file is empty. Remove it, or write it again.")
+        if self.format == "JSON":
+            return read_json(self.path, lines)
+        if self.format == "CoNLL":
+            return read_conll(self.path, lines)
+        if self.format == "CSV or TSV":
+            return read_delimited(self.path, lines, self.reading)
+        numbered = enumerate(lines, start=1)
+        return (Row(f"{self.path}:{n}", {"text": line}, ("text",)) for n, line in numbered if line.strip())
+
+    def _lines(self) -> Iterator[str]:
+        return (line for _, line in read_lines(self.path, self._encoding))
+
+    @functools.cached_property
+    def _head(self) -> list[str]:
+        return list(itertools.islice(self._lines(), 200))
+
+    @functools.cached_property
+    def _encoding(self) -> str:
+        return detect_encoding(self.path, self.reading.encoding)
+
+    def _records(self) -> Iterator[Row]:
+        for record in TfRecords(self.path).records():
+            features = record.features()
+            yield Row(record.place, features, tuple(features))
+
+    def _parquet(self) -> Iterator[Row]:
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise InputError(
+                f"{self.path}: Parquet needs an extra. Run pip install 'meshloom[parquet]'."
+            ) from None
+        try:
+            with open_bytes(self.path) as file:
+                table = pyarrow.parquet.ParquetFile(file)
+                columns = tuple(table.schema_arrow.names)
+                records = (record for batch in table.iter_batches(1024) for record in batch.to_pylist())
+                for number, record in enumerate(records, start=1):
+                    yield Row(f"{self.path}: row {number}", record, columns)
+        except pyarrow.ArrowException as error:
+            raise InputError(f"{self.path}: not a whole Parquet file ({error}). Copy it again.") from None
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of some files, one file after another."""
+
+    rows: Sequence[Row]
+
+    @classmethod
+    def read(cls, patterns: Sequence[str], reading: Reading) -> Self:
+        require(patterns, "There is no data. Name files, globs or folders with --data.")
+        return cls([row for path in expand(patterns) for row in cls.of(TableFile(path, reading)).rows])
+
+    @classmethod
+    def of(cls, file: TableFile) -> Self:
+        rows = list(file.rows())
+        require(rows, f"{file.path}: has no records, or only a header. Remove it, or write it again.")
+        return cls(rows)
+
+    def only(self, numbers: Sequence[int]) -> Self:
+        return replace(self, rows=[self.rows[number] for number in numbers])

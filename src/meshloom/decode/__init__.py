@@ -1,0 +1,1 @@
+"""Writing text with a model, a token at a time."""

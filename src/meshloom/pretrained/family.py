@@ -1,0 +1,95 @@
+"""How `transformers` stores one architecture: the table, and the conversions that follow from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from meshloom.mesh.param import LAYER, Param, named_params
+from meshloom.models.heads import Kind, Model, ModelConfig
+
+CLASSES: Mapping[Kind, str] = {
+    "none": "Model",
+    "masked-lm": "ForMaskedLM",
+    "pretraining": "ForPreTraining",
+    "classify": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+    "qa": "ForQuestionAnswering",
+    "lm": "LMHeadModel",
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where one of our weights lies among their tensors."""
+
+    names: Sequence[str]
+    """One for each layer of a stack."""
+    shape: tuple[int, ...]
+    """Of each of those tensors."""
+    transposed: bool
+    columns: slice
+    """Our part of a tensor that holds several weights side by side."""
+    in_body: bool
+
+    def ours(self, read: Callable[[str], np.ndarray], like: Param) -> np.ndarray:
+        parts = [read(name)[..., self.columns] for name in self.names]
+        parts = [part.T for part in parts] if self.transposed else parts
+        return (np.stack(parts) if LAYER in like.dims else parts[0]).reshape(tuple(like.sizes.values()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    title: str
+    """The start of its classes' names."""
+    prefix: str
+    """The start of its body's tensors' names, in a model that has a head."""
+    defaults: ModelConfig
+    keys: Mapping[str, str]
+    """Our settings, and what its config calls them."""
+    fixed: Mapping[str, Any]
+    """Options that would make it another model, with the only value that is supported."""
+    body: Mapping[str, str]
+    """Paths of layers or tables, and their names. Layers of one name lie side by side in one tensor."""
+    heads: Mapping[Kind, Mapping[str, str]]
+    tied: Mapping[str, str] = field(default_factory=dict)
+    """Second names under which some files repeat a tensor."""
+    inputs_first: bool = False
+    """Whether the blocks' matrices are inputs by outputs, and not outputs by inputs as in torch.nn.Linear."""
+
+    def stored(self, model: Model, kind: Kind) -> dict[str, Stored]:
+        """For each path of a model, which may be abstract."""
+        body = {path: f"{self.prefix}.{name}" for path, name in self.body.items()}
+        found = {}
+        for path, param in named_params(model).items():
+            top, _, rest = path.partition(".")
+            in_body = top in ("body", "encoder")
+            table, key = (body, rest) if in_body else (self.heads[kind], path)
+            owner, _, part = (key, "", "") if key in table else key.rpartition(".")
+            name = table[owner] + {"": "", "bias": ".bias"}.get(part, ".weight")
+            sharing = [each for each in table if table[each] == table[owner]]
+            transposed = part == "weight" and not (in_body and self.inputs_first)
+            *rows, width = [param.count(side) for side in param.sides][:: -1 if transposed else 1]
+            found[path] = Stored(
+                names=[name.format(layer) for layer in range(param.sizes.get(LAYER, 1))],
+                shape=(*rows, width * len(sharing)),
+                transposed=transposed,
+                columns=slice(width * sharing.index(owner), width * (sharing.index(owner) + 1)),
+                in_body=in_body,
+            )
+        return found
+
+    def tensors(
+        self, model: Model, kind: Kind, fetch: Callable[[Param], np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """A model, or its gradient, in float32 and in their names and shapes."""
+        tensors: dict[str, np.ndarray] = {}
+        for param, stored in zip(
+            named_params(model).values(), self.stored(model, kind).values(), strict=True
+        ):
+            layers = fetch(param).reshape(len(stored.names), *map(param.count, param.sides))
+            for name, value in zip(stored.names, layers, strict=True):
+                whole = tensors.setdefault(name, np.empty(stored.shape, np.float32))
+                whole[..., stored.columns] = value.T if stored.transposed else value
+        return tensors

@@ -1,0 +1,125 @@
+"""A model as a Hugging Face folder, here or on the hub, or as an original TensorFlow checkpoint."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from meshloom.data.files import write_whole
+from meshloom.data.hub import model_file
+from meshloom.data.jsonio import read_json_object
+from meshloom.data.tokenizer import Tokenizer, find_tokenizer
+from meshloom.errors import InputError, require
+from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import Param
+from meshloom.models.heads import Head, ModelConfig, unnamed
+from meshloom.pretrained import configs, tensorflow
+from meshloom.pretrained.family import CLASSES, Stored
+from meshloom.pretrained.tensors import Tensor, read_safetensors
+
+_OURS = "meshloom"  # The key in config.json for settings that `transformers` has no word for.
+_BUFFERS = r".*\.(position_ids|token_type_ids|attn\.bias|attn\.masked_bias)"
+
+
+class Pretrained:
+    """Making one reads only the config."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._checkpoint = name, tensorflow.find_checkpoint(name)
+        self._folder = str(self._checkpoint.parent) if self._checkpoint else name
+        file = model_file(self._folder, "config.json") or model_file(self._folder, "bert_config.json")
+        if file is None:
+            raise InputError(
+                f"{name}: has no config.json, so it is neither a model nor a run. Check the name."
+            )
+        self._described = read_json_object(file)
+        self.model = configs.read_model(self._described, source=name)
+        self._family = configs.FAMILIES[self.model.architecture]
+        ours = self._described.get(_OURS)
+        self.settings: Mapping[str, Any] = ours if isinstance(ours, dict) else {}
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return find_tokenizer(self._folder)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self._tensors.items()}
+
+    @functools.cached_property
+    def head(self) -> Head:
+        """By the class that the config names, or else by the tensors. One that we lack counts as none."""
+        classes = str(self._described.get("architectures") or "")
+        named = [kind for kind in ("classify", "tag", "qa") if CLASSES[kind] in classes]
+        unnamed_class = () if classes else ("qa", "classify", "tag")
+        held = [kind for kind in ("pretraining", "masked-lm", *unnamed_class, "lm") if self._holds(kind)]
+        kind: Any = next(iter(named + held), "none")
+        if self._described.get("problem_type") == "multi_label_classification":
+            kind = "none"
+        if kind not in ("classify", "tag"):
+            return Head(kind)
+        last = self._tensors.get(f"{self._family.heads[kind]['classes']}.weight")
+        labels = configs.read_labels(self._described, source=self.name)
+        return Head(kind, labels or unnamed(last.shape[0] if last and last.shape else 2))
+
+    def read(self, wanted: Mapping[str, tuple[Param, Stored]], layout: Layout) -> dict[str, Param]:
+        """The host holds one weight at a time."""
+        return {
+            path: layout.place(stored.ours(lambda name: self._tensors[name].read(), like), like)
+            for path, (like, stored) in wanted.items()
+        }
+
+    def _holds(self, kind: Any) -> bool:
+        layers = self._family.heads.get(kind)
+        return layers is not None and all(
+            any(name.startswith(layer) for name in self._tensors) for layer in layers.values()
+        )
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        """Under today's names, as a model with a head has them, and each tied tensor once."""
+        family, checkpoint = self._family, self._checkpoint
+        found = tensorflow.read_checkpoint(checkpoint) if checkpoint else read_safetensors(self.name)
+        bare = {name.partition(".")[0] for name in family.body.values()} | {"pooler"}
+        tensors = {}
+        for name, tensor in found.items():
+            name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+            if not re.fullmatch(_BUFFERS, name):
+                tensors[f"{family.prefix}.{name}" if name.partition(".")[0] in bare else name] = tensor
+        for second, first in family.tied.items():
+            if repeated := tensors.pop(second, None):
+                require(
+                    np.array_equal(tensors.setdefault(first, repeated).read(), repeated.read()),
+                    f"{self.name}: {second} differs from {first}, and only tied weights are supported.",
+                )
+        return tensors
+
+
+def write_folder(
+    folder: Path,
+    tensors: Mapping[str, np.ndarray],
+    *,
+    model: ModelConfig,
+    head: Head,
+    tokenizer: Tokenizer | None,
+    settings: Mapping[str, Any],
+) -> None:
+    family, described = configs.FAMILIES[model.architecture], configs.describe(model, head)
+    if head.kind == "none":
+        tensors = {name.removeprefix(f"{family.prefix}."): value for name, value in tensors.items()}
+    if tokenizer:
+        # GPT-2 has no padding of its own, and `transformers` needs one to classify a batch.
+        pad = tokenizer.find("pad" if "pad" in tokenizer.specials or head.kind == "lm" else "eos")
+        ids = {"pad": pad, "bos": tokenizer.find("bos"), "eos": tokenizer.find("eos")}
+        described = {f"{role}_token_id": id_ for role, id_ in ids.items()} | described
+        tokenizer.save(folder, max_length=model.max_length, pad=pad, types=model.architecture == "bert")
+    write_whole(
+        folder / "model.safetensors", safetensors.numpy.save(dict(tensors), metadata={"format": "pt"})
+    )
+    described |= {_OURS: settings} if settings else {}
+    write_whole(folder / "config.json", json.dumps(described, indent=2) + "\n")

@@ -1,0 +1,74 @@
+"""Tensors in safetensors files, whole or sharded, which are mapped into memory and read when used."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from meshloom.data.files import local_copy
+from meshloom.data.hub import model_file
+from meshloom.data.jsonio import read_json_object
+from meshloom.errors import InputError, require
+
+_FLOATS = {
+    "F64": jnp.float64,
+    "F32": jnp.float32,
+    "F16": jnp.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+}
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+def read_safetensors(model: str) -> dict[str, Tensor]:
+    return {name: tensor for file in _files(model) for name, tensor in _tensors_in(local_copy(file))}
+
+
+def _files(model: str) -> Iterator[Path]:
+    if whole := model_file(model, "model.safetensors"):
+        yield whole
+        return
+    if not (index := model_file(model, "model.safetensors.index.json")):
+        raise InputError(
+            f"{model}: has no model.safetensors. Pickled weights, such as pytorch_model.bin, are never "
+            "opened: load them in `transformers`, and write them again with save_pretrained."
+        )
+    files = read_json_object(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise InputError(f"{index}: has no weight_map. Save the model again.")
+    for name in sorted(set(map(str, files.values()))):
+        if Path(name).name != name or not (file := model_file(model, name)):
+            raise InputError(f"{model}: its index names the shard {name}, which it lacks. Copy that again.")
+        yield file
+
+
+def _tensors_in(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """The library only checks the file, as it would copy each tensor, and refuse 8-bit floats."""
+    try:
+        safetensors.safe_open(path, "numpy")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path}: not a whole safetensors file ({error}). Download or copy it again."
+        ) from None
+    content = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+
+    def tensor(name: str, dtype: str, shape: list[int], data_offsets: list[int]) -> Tensor:
+        def read() -> np.ndarray:
+            require(dtype in _FLOATS, f"{path}: {name} is {dtype}. Use a model that is not quantised.")
+            return content[start:][slice(*data_offsets)].view(np.dtype(_FLOATS[dtype])).reshape(shape)
+
+        return Tensor(tuple(shape), read)
+
+    for name, entry in json.loads(content[8:start].tobytes()).items():
+        if name != "__metadata__":
+            yield name, tensor(name, entry["dtype"], entry["shape"], entry["data_offsets"])

@@ -1,0 +1,44 @@
+"""The recipes that put a head on a model. Each takes `init`, or a `size` of BERT with random weights."""
+
+from dataclasses import replace
+from typing import Unpack
+
+from meshloom.data.corpus import DataConfig
+from meshloom.models.bert import SIZES
+from meshloom.recipes.options import Options, PathLike
+from meshloom.recipes.start import finish, is_tiny, starts_from
+from meshloom.runs.config import CheckpointConfig, EvalConfig, RunConfig, TrainConfig, blank_config
+from meshloom.training.optimizers import OptimizerConfig
+
+# The rates, batches and epochs are among those that Devlin et al. (2019) recommend.
+
+
+def classify(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
+    """Give a class or a number to each text, or to each pair of texts."""
+    return _fine_tuning("classify", size, options, length=128, lr=4e-5, batch=32, epochs=3)
+
+
+def qa(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
+    """Find the answer to a question in a passage, or that it has none."""
+    return _fine_tuning("qa", size, options, length=384, lr=4e-5, batch=16, epochs=2)
+
+
+def tag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
+    """Give a tag to each word, such as the kind of name that it is part of."""
+    return _fine_tuning("tag", size, options, length=256, lr=5e-5, batch=32, epochs=3)
+
+
+def _fine_tuning(
+    recipe: str, size: PathLike | None, options: Options, *, length: int, lr: float, batch: int, epochs: int
+) -> RunConfig:
+    tiny = is_tiny(size)
+    config = replace(
+        blank_config(recipe),
+        model=starts_from(options) or SIZES["base"],
+        data=DataConfig(length=length, vocab_size=8192 if tiny else 30_522),
+        optimizer=OptimizerConfig(lr=1e-3 if tiny else lr, warmup=0.1),
+        train=TrainConfig(epochs=epochs, batch=batch),
+        eval=EvalConfig(every="auto"),
+        checkpoint=CheckpointConfig(best="auto"),
+    )
+    return finish(config, options, size=size, sizes=SIZES)

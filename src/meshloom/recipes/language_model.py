@@ -1,0 +1,42 @@
+"""The recipe for GPT-2."""
+
+from dataclasses import replace
+from typing import Unpack
+
+from meshloom.data.corpus import DataConfig
+from meshloom.models.gpt2 import SIZES
+from meshloom.recipes.options import Options, PathLike
+from meshloom.recipes.start import finish, is_tiny, starts_from
+from meshloom.runs.config import EvalConfig, RunConfig, TrainConfig
+from meshloom.tasks.lm.task import LmConfig
+from meshloom.training.optimizers import OptimizerConfig
+
+
+def lm(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
+    """Train or fine-tune GPT-2 on running text, or on prompts with their completions.
+
+    `size` is tiny, small (the default, with 124 million weights), medium, large or xl.
+    """
+    # The optimizer of GPT-3's smallest model (Brown et al., 2020), which has this size.
+    config = RunConfig(
+        recipe="lm",
+        model=replace(SIZES["small"], dropout=0.0),
+        data=DataConfig(length=1024, vocab_size=50_257, verbatim=True),
+        task=LmConfig(),
+        optimizer=OptimizerConfig(lr=6e-4, schedule="cosine"),
+        train=TrainConfig(steps=100_000, batch=512),
+        eval=EvalConfig(every=1000),
+    )
+    if model := starts_from(options):
+        optimizer, train = OptimizerConfig(lr=5e-5, warmup=0.06), TrainConfig(epochs=3, batch=8)
+        config = replace(config, model=model, optimizer=optimizer, train=train, eval=EvalConfig(every="auto"))
+    elif is_tiny(size):
+        config = replace(
+            config,
+            model=SIZES["small"],
+            data=replace(config.data, length=128, vocab_size=4096),
+            optimizer=OptimizerConfig(lr=2e-3, warmup=0.05, schedule="cosine"),
+            train=TrainConfig(steps=2000, batch=32),
+            eval=EvalConfig(every=500),
+        )
+    return finish(config, options, size=size, sizes=SIZES)

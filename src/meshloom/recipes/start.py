@@ -1,0 +1,55 @@
+"""Where a recipe's model comes from: the weights of `--init`, or a `--size`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from meshloom.data.jsonio import read_json_object
+from meshloom.errors import InputError, require, unknown
+from meshloom.models.heads import ModelConfig
+from meshloom.models.shape import SHAPE
+from meshloom.pretrained.configs import stated_settings
+from meshloom.recipes.options import Options, PathLike, apply_options, init_of
+from meshloom.runs.config import RunConfig
+from meshloom.runs.origin import open_model
+
+
+def is_tiny(size: PathLike | None) -> bool:
+    return size is not None and os.fspath(size).lower() == "tiny"
+
+
+def starts_from(options: Options) -> ModelConfig | None:
+    """The model that `--init` names, in whichever way that was given."""
+    init = init_of(options)
+    return None if init is None else open_model(init).model
+
+
+def finish(
+    config: RunConfig, options: Options, *, size: PathLike | None, sizes: Mapping[str, ModelConfig]
+) -> RunConfig:
+    """A recipe's defaults with the user's options. The default length yields to a shorter model."""
+    require(size is None or not init_of(options), "--init brings its own size. Leave out --size.")
+    sized = {} if size is None else _sized(os.fspath(size), sizes, config)
+    longest = apply_options(config, options, sized=sized).model.max_length
+    data = replace(config.data, length=max(min(config.data.length, longest), 8))
+    return apply_options(replace(config, data=data), options, sized=sized)
+
+
+def _sized(name: str, sizes: Mapping[str, ModelConfig], config: RunConfig) -> dict[str, Any]:
+    if name.lower() in sizes:
+        return {f"model.{key}": getattr(sizes[name.lower()], key) for key in SHAPE}
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path = next((f for f in (path / "bert_config.json", path / "config.json") if f.is_file()), path)
+    if not path.is_file():
+        require("/" not in name and "." not in name, f"{name}: no model's config.json there. Check the path.")
+        raise unknown("size", name, sizes)
+    shape = stated_settings(read_json_object(path), source=path)
+    try:
+        vocab = config.override(shape).model.vocab
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    # A tokenizer that is trained on the spot fills the model's vocabulary.
+    return shape | ({"data.vocab_size": max(vocab, 100)} if vocab else {})

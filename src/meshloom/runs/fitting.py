@@ -1,0 +1,58 @@
+"""Checking that a model, a tokenizer and the devices fit one another, for training and for use alike."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from meshloom.data.files import cache_folder
+from meshloom.errors import require
+from meshloom.mesh.devices import on_accelerator
+from meshloom.mesh.layout import Layout
+from meshloom.models.heads import Head, abstract_model
+from meshloom.nn.context import Context
+from meshloom.runs.config import RunConfig
+
+
+def open_layout(config: RunConfig) -> Layout:
+    model, length = config.model, config.data.length
+    require(
+        length <= model.max_length,
+        f"--length is {length}, but the model has {model.max_length} positions. Shorten it"
+        + (
+            "."
+            if config.init
+            else f", or add --set model.positions={model.positions - model.max_length + length}."
+        ),
+    )
+    layout = Layout(config.execution.mesh, config.execution.devices)
+    layout.open()
+    # Any vocabulary is padded to fit, so this need not wait for the tokenizer.
+    layout.check(abstract_model(replace(model, vocab=1), Head("none")))
+    return layout
+
+
+def with_vocabulary_and_dtype(config: RunConfig, *, vocab: int) -> RunConfig:
+    require(
+        (config.model.vocab or vocab) >= vocab,
+        f"The tokenizer has {vocab:,} tokens, so its ids go beyond the model's vocabulary of "
+        f"{config.model.vocab}. Use the model's own tokenizer"
+        + ("." if config.init else f", or add --set model.vocab={vocab}."),
+    )
+    dtype = config.train.dtype
+    if dtype == "auto":
+        dtype = "bfloat16" if on_accelerator() else "float32"
+    model, train = (
+        replace(config.model, vocab=config.model.vocab or vocab),
+        replace(config.train, dtype=dtype),
+    )
+    return replace(config, model=model, train=train)
+
+
+def make_context(config: RunConfig, layout: Layout) -> Context:
+    return Context(layout, dtype=jnp.dtype(config.train.dtype), remat=config.execution.remat)
+
+
+def keep_compiled_programs(config: RunConfig) -> None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder(config.cache) / "compiled"))

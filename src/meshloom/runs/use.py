@@ -1,0 +1,214 @@
+"""Using a model that is trained: scoring it, predicting with it, and continuing prompts."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack
+
+import jax
+
+from meshloom import settings
+from meshloom.data.files import cache_folder
+from meshloom.data.tokenizer import load_tokenizer
+from meshloom.errors import InputError, require, unknown
+from meshloom.mesh import processes
+from meshloom.mesh.param import with_params
+from meshloom.models.heads import Head, Model, abstract_model
+from meshloom.runs import fitting
+from meshloom.runs.config import RunConfig, blank_config
+from meshloom.runs.origin import Origin, SavedRun, match, open_model, remembered
+from meshloom.runs.portion import Portion
+from meshloom.runs.scoring import Metric, Scorer
+from meshloom.tasks.catalogue import TASKS
+from meshloom.tasks.lm.task import Lm
+from meshloom.tasks.task import Prediction
+
+PathLike = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    recipe: str
+    """For a model whose config does not say what its head is for."""
+    batch: int
+    length: int
+    dtype: str
+    mesh: str
+    devices: int
+    microbatches: int
+    cache: PathLike
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    set: Mapping[str, Any]
+
+
+KEYS = {
+    "batch": "eval.batch",
+    "length": "data.length",
+    "dtype": "train.dtype",
+    "cache": "cache",
+    **{name: f"execution.{name}" for name in ("mesh", "devices", "microbatches", "deterministic")},
+    **{name: f"decode.{name}" for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")},
+}
+_APPLY = (
+    "data.",
+    "task.",
+    "decode.",
+    "execution.",
+    "eval.batch",
+    "eval.max_examples",
+    "train.dtype",
+    "cache",
+)
+_RECIPES = {"pretraining": "bert-pretrain", "masked-lm": "bert-pretrain"}
+_TOKENS_IN_A_BATCH = 1 << 13
+
+
+def evaluate(
+    model: PathLike,
+    data: PathLike | Sequence[PathLike] = (),
+    *,
+    metrics: Mapping[str, Metric] | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """The scores that `meshloom eval` gives. Without `data`, a run is scored on its held-out data."""
+    return Use(model, options, metrics=metrics).evaluate(data)
+
+
+def predict(
+    model: PathLike, data: PathLike | Sequence[PathLike], **options: Unpack[Options]
+) -> list[Prediction]:
+    """A prediction for each record, in order. The data needs no labels."""
+    return Use(model, options).predict(data)
+
+
+def generate(
+    model: PathLike, prompts: str | Sequence[str], **options: Unpack[Options]
+) -> list[dict[str, Any]]:
+    """For each prompt, the `text` and `ids` that follow it. The ids include the end token, if that came."""
+    return Use(model, options).generate([prompts] if isinstance(prompts, str) else prompts)
+
+
+class Use:
+    def __init__(
+        self, model: PathLike, options: Mapping[str, Any], *, metrics: Mapping[str, Metric] | None = None
+    ) -> None:
+        processes.join()
+        self.on_progress: Callable[[int, int], None] = lambda done, total: None
+        self._origin = origin = open_model(os.fspath(model))
+        self._changes, self._metrics = _changes(options), metrics or {}
+        config = _defaults(origin, options.get("recipe")).override(self._changes)
+        self._layout = fitting.open_layout(config)
+        named = config.data.tokenizer
+        tokenizer = load_tokenizer(named, lowercase=config.data.lowercase) if named else origin.tokenizer
+        if tokenizer is None:
+            raise InputError(f"{origin.name} has no tokenizer. Name its own with --set data.tokenizer=MODEL.")
+        self.config = fitting.with_vocabulary_and_dtype(config, vocab=tokenizer.size)
+        self._task = self.config.make_task(TASKS[config.recipe].adapt(tokenizer))
+        fitting.keep_compiled_programs(config)
+
+    def evaluate(self, data: PathLike | Sequence[PathLike]) -> dict[str, Any]:
+        paths, reading = _paths(data) or self.config.data.paths, self.config.data
+        if not paths and isinstance(self._origin, SavedRun):
+            run = self._origin.config
+            paths = next(iter(run.eval.datasets.values()), [])
+            changed = {key: value for key, value in self._changes.items() if key.startswith("data.")}
+            reading = settings.override(run.data, changed, prefix="data.")
+            self._task = replace(self._task, data=reading)
+        raw = self._task.open(paths, reading, cache=cache_folder(self.config.cache))
+        self._task = self._task.settled(raw, self._origin.head)
+        first, sample = self.config.data.max_examples, self.config.eval.max_examples
+        portion = Portion.of(self._task, raw, use="Evaluating", first=first, sample=sample)
+        self._scorer.check(portion)
+        return self._scorer.scores(self._model, portion)
+
+    def predict(self, data: PathLike | Sequence[PathLike]) -> list[Prediction]:
+        config = self.config
+        require(config.recipe != "bert-pretrain", _not_fine_tuned(self._origin))
+        paths = _paths(data) or config.data.paths
+        raw = self._task.open(paths, config.data, cache=cache_folder(config.cache), labelled=False)
+        portion = Portion.of(
+            self._task, raw, use="Predicting", first=config.data.max_examples, labelled=False
+        )
+        return self._scorer.predictions(self._model, portion)
+
+    def generate(self, texts: Sequence[str]) -> list[dict[str, Any]]:
+        task = self._task
+        if not isinstance(task, Lm):
+            raise InputError(f"{self._origin.name} does not write text. Use `meshloom predict`, or a GPT-2.")
+        require(texts, "There is no prompt. Give one or more, each in quotes.")
+        prompts = task.prompts(texts, [f"Prompt {number}" for number in range(1, len(texts) + 1)])
+        return [
+            {"text": task.tokenizer.decode(ids), "ids": ids}
+            for ids in self._scorer.write(self._model, prompts)
+        ]
+
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        scorer = Scorer(
+            self._task, self.config, fitting.make_context(self.config, self._layout), self._metrics
+        )
+        scorer.on_batch = lambda done, total: self.on_progress(done, total)
+        return scorer
+
+    @functools.cached_property
+    def _model(self) -> Model:
+        head = self._task.head
+        if head.kind == "pretraining" and not self._task.config.next_sentence:
+            head = Head("pretraining" if self._origin.head.kind == "pretraining" else "masked-lm")
+        like = jax.eval_shape(self._layout.pad, abstract_model(self.config.model, head))
+        return with_params(
+            like, self._origin.read(match(self._origin, like, head, complete=True), self._layout)
+        )
+
+
+def _defaults(origin: Origin, recipe: str | None) -> RunConfig:
+    """The settings that a model was trained with, as far as it says."""
+    head = origin.head
+    require(head.kind != "none", _not_fine_tuned(origin))
+    own = _RECIPES.get(head.kind, head.kind)
+    config = replace(blank_config(recipe := recipe or own), model=origin.model)
+    require(
+        recipe == own or {recipe, own} == {"classify", "tag"},  # Their tensors can be alike.
+        f"{origin.name} has no head for {recipe}. Leave --recipe out, or fine-tune it with `train {recipe}`.",
+    )
+    length = min(TASKS[recipe].length or origin.model.max_length, origin.model.max_length)
+    chosen: dict[str, Any] = {"data.length": length, "data.verbatim": recipe == "lm", "init": origin.name}
+    if head.labels and recipe in ("classify", "tag"):
+        chosen["task.labels"] = head.labels
+    if head.kind == "masked-lm" and recipe == own:
+        chosen["task.next_sentence"] = False
+    chosen |= remembered(origin.settings) if recipe == own else {}
+    try:
+        config = config.override(chosen)
+    except InputError as error:
+        raise InputError(f"{origin.name}: {error}") from None
+    return config.override({"eval.batch": min(max(_TOKENS_IN_A_BATCH // config.data.length, 8), 64)})
+
+
+def _not_fine_tuned(origin: Origin) -> str:
+    return (
+        f"{origin.name} has no head for one class, tag, answer or next token. Fine-tune it first, as in "
+        f"`meshloom train classify --init {origin.name} --data FILE`."
+    )
+
+
+def _changes(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None and name != "recipe"}
+    changes = settings.flatten(given.pop("set", {}))
+    for name in given:
+        if name not in KEYS:
+            raise unknown("option", name, Options.__annotations__)
+    for key in changes:
+        require(
+            key.startswith(_APPLY) or key.partition(".")[0] not in RunConfig.__annotations__,
+            f"{key} is a setting for training, and would do nothing here. Leave it out.",
+        )
+    return {KEYS[name]: value for name, value in given.items()} | changes
+
+
+def _paths(data: PathLike | Sequence[PathLike]) -> Sequence[str]:
+    return [os.fspath(data)] if isinstance(data, str | os.PathLike) else [os.fspath(path) for path in data]

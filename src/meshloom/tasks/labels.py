@@ -1,0 +1,113 @@
+"""Labels as people write them, and the numbers that a head gives them."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from meshloom.data.rows import Row
+from meshloom.errors import require
+from meshloom.models.heads import Head
+from meshloom.settings import words
+
+log = logging.getLogger(__name__)
+
+MAX_LABELS = 100_000
+_MISSING = ("", "nan", "null", "n/a", "#n/a")
+_WHOLE = r"[-+]?\d{1,18}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelConfig:
+    labels: tuple[str, ...] | None = words(None)
+    fresh_head: bool = False
+
+    def __post_init__(self) -> None:
+        names = self.labels or ()
+        require(len(set(names)) == len(names), "task.labels names a label twice. Give each once.")
+
+    def with_labels(self, labels: tuple[str, ...], head: Head | None) -> Self:
+        """A head is kept for labels that were set or are its own, and not for those of the data."""
+        replaced = head is not None and not self.labels and labels != head.labels
+        return replace(self, labels=labels, fresh_head=self.fresh_head or replaced)
+
+
+def spelling(value: Any, row: Row) -> str:
+    """The same for 1, 1.0 and " 1 ", which is what spreadsheets and pandas make of one another."""
+    if isinstance(value, list | dict):
+        raise row.error(f"the label is {str(value)[:40]}. Give one label, as a word or a number.")
+    text = "" if value is None else str(value).strip()
+    if text.casefold() in _MISSING:
+        raise row.error(f"the label is missing{f' ({text})' * bool(text)}. Add it, or remove this record.")
+    return text.lower() if isinstance(value, bool) else re.sub(rf"^({_WHOLE})[.,]0{{1,2}}$", r"\1", text)
+
+
+def is_whole(label: str) -> bool:
+    return bool(re.fullmatch(_WHOLE, label))
+
+
+class Labels:
+    """Found by name, in any letter case. If no name is a number, a number is a name's place."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = tuple(names)
+        numbered = {} if any(map(is_whole, names)) else {str(number): number for number in range(len(names))}
+        self._alike = numbered | {_key(name): number for number, name in enumerate(names)}
+        self._exact = {name: number for number, name in enumerate(names)}
+
+    def find(self, label: str) -> int | None:
+        return self._exact.get(label, self._alike.get(_key(label)))
+
+    def number(self, label: str, row: Row) -> int:
+        if (number := self.find(label)) is None:
+            raise row.error(
+                f"the label {label!r} is not one of the model's: {listing(self.names)}. Correct it. To "
+                "train with other labels, list them in task.labels, or take the data's own with "
+                "--set task.fresh_head=true."
+            )
+        return number
+
+
+def choose_labels(
+    config: LabelConfig, seen: Sequence[tuple[str, Row]], head: Head | None, *, shared: Iterable[str] = ()
+) -> tuple[str, ...]:
+    """Those that were set; else the head's, if the data uses them; else the data's own.
+
+    `shared` labels are in every set, and so say nothing about whether the head is meant for this data.
+    """
+    if config.labels:
+        return config.labels
+    if head and len(head.labels) > 1 and not config.fresh_head:
+        known, used = Labels(head.labels), {label for label, _ in seen}
+        if any(known.find(label) is not None for label in used - set(shared) or used):
+            return head.labels
+    counted = Counter(label for label, _ in seen)
+    others = [(label, row) for label, row in seen if not is_whole(label)]
+    if 0 < len(others) <= len(seen) // 10 and len({label for label, _ in others}) <= 3:
+        raise others[0][1].error(
+            f"the label {others[0][0]!r} is among labels that are otherwise numbers. Correct it, or if it is "
+            "meant, list all the labels in task.labels."
+        )
+    names = {_key(label): label for label, _ in reversed(counted.most_common())}
+    if len(names) < len(counted):
+        merged = next(label for label in counted if names[_key(label)] != label)
+        log.warning("Labels that differ only as %r and %r do are taken as one.", merged, names[_key(merged)])
+    if not 1 < len(names) <= MAX_LABELS:
+        raise seen[0][1].error(
+            f"this data has {len(names):,} different labels, and there must be from 2 to {MAX_LABELS:,}. "
+            "Check that data.label_field is the right column, or list the labels in task.labels."
+        )
+    in_order = sorted(names.values(), key=lambda x: (x not in shared, int(x) if not others else x.casefold()))
+    return tuple(in_order)
+
+
+def listing(names: Sequence[str]) -> str:
+    return ", ".join(f"{number}={name!r}" for number, name in enumerate(names[:24])) + ", ..." * (
+        len(names) > 24
+    )
+
+
+def _key(label: str) -> str:
+    return str(int(label)) if is_whole(label) else " ".join(label.casefold().split())

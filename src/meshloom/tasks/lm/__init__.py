@@ -1,0 +1,1 @@
+"""Predicting the next token: of running text, or of the completion after a prompt."""

@@ -1,0 +1,157 @@
+"""The task: which of the two kinds of data some files hold, and the loss on either."""
+
+import contextlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from meshloom.data.batches import Arrays
+from meshloom.data.corpus import Corpus, DataConfig
+from meshloom.data.files import expand
+from meshloom.data.locations import locate
+from meshloom.data.rows import Column
+from meshloom.data.store import is_store
+from meshloom.data.tables import Table, TableFile
+from meshloom.errors import InputError, require
+from meshloom.models.heads import Head, Headed
+from meshloom.nn.context import Context
+from meshloom.nn.vocab_loss import vocab_loss
+from meshloom.tasks.lm.windows import Windows
+from meshloom.tasks.sequences import Example, Sequences, read
+from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts
+from meshloom.training.evaluation import Evaluation
+from meshloom.training.metrics import Count, Loss, Mean, Metrics
+
+_PROMPTS = ("prompt", "input", "question", "instruction", "source", "text")
+_COMPLETIONS = ("completion", "output", "target", "response", "answer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LmConfig:
+    stride: int | None = None
+    """Of the windows that are evaluated. Those that are trained on never overlap."""
+
+    def __post_init__(self) -> None:
+        require(
+            self.stride is None or self.stride > 0, f"task.stride is {self.stride}. It must be 1 or more."
+        )
+
+
+class Lm(Task[LmConfig]):
+    Config = LmConfig
+
+    @classmethod
+    def open(cls, paths: Sequence[str], data: DataConfig, *, cache: Path, labelled: bool = True) -> Raw:
+        if not labelled or (paths and _holds_pairs(paths[0], data)):
+            return Table.read(paths, data)
+        return Corpus(paths, data, cache=cache)
+
+    @classmethod
+    def texts(cls, table: Table, data: DataConfig) -> Iterator[str]:
+        return (row.text(column) for row in table.rows for column in _columns(data))
+
+    @property
+    def head(self) -> Head:
+        return Head("lm")
+
+    @property
+    def score_names(self) -> Sequence[str]:
+        return ("loss", "perplexity", "accuracy")
+
+    def for_training(self) -> Self:
+        return self.with_config(LmConfig())
+
+    def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
+        return self._running_text(raw) if isinstance(raw, Corpus) else self._pairs(raw, labelled=labelled)
+
+    def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, None]:
+        counted = rows["numbers"] > 0
+        total, right = vocab_loss(read(model, rows, ctx), model.body.words, rows["targets"], counted, ctx)
+        weight = counted.sum(dtype=jnp.float32)
+        metrics: Metrics = {
+            **counts(rows),
+            "predictions": Count(counted.sum()),
+            "loss": Loss(total, weight),
+            "accuracy": Mean(right, weight),
+        }
+        return metrics, None
+
+    def marks(self, row: Arrays) -> Mapping[int, str]:
+        at = row["at"].tolist() if "at" in row else itertools.count()
+        return {place + 1: "" for place, number in zip(at, row["numbers"], strict=False) if number}
+
+    def scores(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
+        loss = evaluation.figures["loss"]
+        return {"perplexity": math.inf if loss > 700 else math.exp(loss)}
+
+    def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
+        return [{"prediction": self.tokenizer.decode(ids)} for ids in outputs]
+
+    def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
+        """An empty one is the end token, after which a document starts."""
+        prompts = [ids or [self.tokenizer.special("eos")] for ids in self.tokenizer.encode(texts)]
+        for ids, place in zip(prompts, places, strict=True):
+            require(
+                len(ids) < self.model.max_length,
+                f"{place}: this prompt has {len(ids):,} tokens, which leaves none of the model's "
+                f"{self.model.max_length:,} positions to write in. Shorten it.",
+            )
+        return prompts
+
+    def _running_text(self, corpus: Corpus) -> Dataset:
+        store, length, end = corpus.store(self.tokenizer), self.data.length, self.tokenizer.special("eos")
+        require(
+            store.kind == "verbatim",
+            f"{store.folders[0]} holds TFRecords, or text without its line breaks. A language model needs "
+            "text that was prepared with data.verbatim=true.",
+        )
+        stride = self.config.stride or length
+        require(
+            stride <= length, f"task.stride is {stride}, so windows of {length} would leave gaps. Lower it."
+        )
+        windows = Windows(store, length=length, stride=stride, end=end, cache=self.cache)
+        summary = f"{len(windows):,} windows of {windows.tokens:,} tokens in {store.documents:,} documents"
+        notes = Counter({"skipped as empty": windows.empty_documents})
+        return Dataset(windows, store.fingerprint, summary, notes=notes)
+
+    def _pairs(self, table: Table, *, labelled: bool) -> Dataset:
+        prompt, completion = _columns(self.data)
+        texts, end = [row.text(prompt) for row in table.rows], self.tokenizer.special("eos")
+        references = [row.text(completion) if labelled else "" for row in table.rows]
+        if labelled:
+            prompts = [ids or [end] for ids in self.tokenizer.encode(texts)]
+        else:
+            prompts = self.prompts(texts, [row.place for row in table.rows])
+        length, notes = self.data.length, Counter[str]()
+
+        def example(asked: list[int], written: list[int]) -> Example:
+            """A prompt loses its start, but keeps half the length. Then the completion loses its end."""
+            kept = asked[-max(length - len(written) - 1, length // 2) :]
+            tokens = [*kept, *written, end][:length]
+            notes["with the prompt truncated"] += labelled and len(kept) < len(asked)
+            notes["with the completion truncated"] += len(kept) + len(written) >= length
+            return Example(tokens, [], range(len(kept) - 1, len(tokens) - 1), tokens[len(kept) :])
+
+        examples = Sequences(map(example, prompts, self.tokenizer.encode(references)), length=length)
+        summary = f"{len(examples):,} prompts{' with their completions' * labelled}"
+        prompts = [ids[1 - length :] for ids in prompts] if labelled else prompts
+        return Dataset(examples, examples.fingerprint, summary, (), references, prompts, notes)
+
+
+def _columns(data: DataConfig) -> tuple[Column, Column]:
+    return data.text_column("prompt", _PROMPTS), data.label_column("completion", _COMPLETIONS)
+
+
+def _holds_pairs(path: str, data: DataConfig) -> bool:
+    if data.label_field is not None or is_store(locate(path)):
+        return data.label_field is not None
+    with contextlib.suppress(InputError):  # Whatever is wrong is reported when the file is read as text.
+        first = TableFile(expand([path])[0], data).first_row()
+        return first is not None and first.has(_columns(data)[1])
+    return False

@@ -1,0 +1,107 @@
+"""Questions from SQuAD's JSON, from flat tables, and from the TFRecords of run_squad.py."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshloom.data.corpus import DataConfig
+from meshloom.data.rows import Column, Row
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.tasks import bert_features
+
+_ID = Column("id", "", ("id",))
+_START = Column("answer's start", "", ("answer_start",))
+_IMPOSSIBLE = Column("mark of no answer", "", ("is_impossible",))
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int
+    """In characters."""
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    text: str
+    context: str
+    answers: list[Answer]
+
+
+def question_and_context(row: Row, data: DataConfig) -> tuple[str, str]:
+    question = row.text(data.text_column("question", ("question", "query")))
+    return question.strip(), row.text(
+        data.pair_column("context", ("context", "passage", "paragraph", "text"))
+    )
+
+
+def read_question(row: Row, data: DataConfig, *, number: int, labelled: bool) -> Question:
+    text, context = question_and_context(row, data)
+    answers = list(_answers(row, data, context)) if labelled else []
+    return Question(str(row.get(_ID)) if row.find(_ID) else str(number), text, context, answers)
+
+
+def _answers(row: Row, data: DataConfig, context: str) -> Iterator[Answer]:
+    given: Any = row.get(data.label_column("answers", ("answers", "answer", "answer_text")))
+    if row.find(_IMPOSSIBLE) and str(row.fields.get(row.find(_IMPOSSIBLE) or "")).lower() in ("true", "1"):
+        return
+    if isinstance(given, dict) and isinstance(texts := given.get("text"), list):  # As `datasets` has them.
+        starts = given.get("answer_start")
+        starts = starts if isinstance(starts, list) and len(starts) == len(texts) else [None] * len(texts)
+        given = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=True)]
+    elif not isinstance(given, list | dict):
+        given = {"text": given, "answer_start": row.get(_START) if row.find(_START) else None}
+    for answer in given if isinstance(given, list) else [given]:
+        answer = answer if isinstance(answer, dict) else {"text": answer}
+        if text := row.as_text(answer.get("text"), "answer").strip():
+            yield Answer(text, _locate(row, text, answer.get("answer_start"), context))
+
+
+def _locate(row: Row, text: str, stated: Any, context: str) -> int:
+    if stated in (None, ""):
+        if text not in context:
+            raise row.error(f"the answer {text[:60]!r} is not in its context. Copy it from there exactly.")
+        return context.index(text)
+    digits = str(stated).strip().removesuffix(".0")
+    start = int(digits) if digits.isdecimal() and len(digits) < 12 else len(context)
+    start += len(context[start:]) - len(context[start:].lstrip())
+    if not context.startswith(text, start):
+        raise row.error(
+            f"answer_start is {stated}, where the context has {context[start : start + len(text)][:60]!r} "
+            f"and not the answer {text[:60]!r}. It counts characters from 0. Correct it, or leave it out."
+        )
+    return start
+
+
+class Tokenised(NamedTuple):
+    question: Question
+    asked: list[int]
+    context: list[int]
+    offsets: np.ndarray
+    """The first character of each of the context's tokens, and the one after its last."""
+
+
+def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool) -> Tokenised:
+    """A record is one window, without text. It counts as a question, whose context its tokens spell."""
+    tokens, types = bert_features.tokens_and_types(row, tokenizer)
+    first = types.index(1) if 1 in types else len(tokens)
+    asked, context, text, offsets = tokens[1 : first - 1], tokens[first:-1], "", []
+    for piece in map(tokenizer.spell, context):
+        text += " " * (bool(text) and not piece.startswith("##"))
+        offsets.append((len(text), len(text := text + piece.removeprefix("##"))))
+    answers = []
+    if labelled:
+        start, end = (int(bert_features.single(row, f"{side}_positions")) for side in ("start", "end"))
+        if (start, end) != (0, 0):
+            if not first <= start <= end < first + len(context):
+                raise row.error(
+                    f"the answer, tokens {start} to {end}, is not in the context. Write it again."
+                )
+            left, right = offsets[start - first][0], offsets[end - first][1]
+            answers = [Answer(text[left:right], left)]
+    name = str(int(bert_features.single(row, "unique_ids", default=number)))
+    return Tokenised(
+        Question(name, tokenizer.decode(asked), text, answers), asked, context, np.reshape(offsets, (-1, 2))
+    )

@@ -1,0 +1,78 @@
+"""Scores that need all the predictions at once, as their usual implementations define them."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def class_scores(predicted: np.ndarray, right: np.ndarray, *, classes: int) -> dict[str, float]:
+    """With two classes, F1 is that of class 1. With more, it is the mean over those that occur."""
+    said, true, hits = (
+        np.bincount(values, minlength=classes).astype(float)
+        for values in (predicted, right, right[predicted == right])
+    )
+    f1, total = 2 * hits / np.maximum(said + true, 1), len(right)
+    spread = np.sqrt((total**2 - said @ said) * (total**2 - true @ true))
+    return {
+        "f1": float(f1[1] if classes == 2 else f1[said + true > 0].mean()),
+        "matthews": float((hits.sum() * total - said @ true) / spread) if spread else 0.0,
+    }
+
+
+def correlations(predicted: np.ndarray, right: np.ndarray) -> dict[str, float | None]:
+    def pearson(a: np.ndarray, b: np.ndarray) -> float | None:
+        return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) and np.ptp(b) else None
+
+    def ranks(values: np.ndarray) -> np.ndarray:
+        _, which, ties = np.unique(values, return_inverse=True, return_counts=True)
+        return (ties.cumsum() - (ties - 1) / 2)[which]
+
+    return {"pearson": pearson(predicted, right), "spearman": pearson(ranks(predicted), ranks(right))}
+
+
+def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
+    """Each entity's type, first word and the word after its last, as conlleval reads IOB1, IOB2 and BIOES."""
+    kind, start = None, 0
+    for number, tag in enumerate([*tags, "O"]):
+        mark, name = (tag[0], tag[2:]) if is_entity_tag(tag) else ("O", None)
+        if kind is not None and (name != kind or mark in "BSU" or tags[number - 1][0] in "ESLU"):
+            yield kind, start, number
+            kind = None
+        if kind is None:
+            kind, start = name, number
+
+
+def is_entity_tag(tag: str) -> bool:
+    return bool(re.fullmatch(r"[BIESLU]([-_].+)|[BI]", tag))
+
+
+def entity_scores(predicted: Sequence[Sequence[str]], right: Sequence[Sequence[str]]) -> dict[str, float]:
+    said, true = (
+        {(number, *entity) for number, tags in enumerate(sentences) for entity in entities(tags)}
+        for sentences in (predicted, right)
+    )
+    hits = len(said & true)
+    return {
+        "f1": 2 * hits / max(len(said) + len(true), 1),
+        "precision": hits / max(len(said), 1),
+        "recall": hits / max(len(true), 1),
+    }
+
+
+def answer_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]:
+    """SQuAD's exact match and F1, each against the answer that suits it best, or else against silence."""
+
+    def words(text: str) -> list[str]:
+        return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()
+
+    def f1(said: list[str], true: list[str]) -> float:
+        shared = (Counter(said) & Counter(true)).total()
+        return 2 * shared / (len(said) + len(true)) if said and true else float(said == true)
+
+    said, rights = words(predicted), list(filter(None, map(words, answers))) or [[]]
+    return float(said in rights), max(f1(said, true) for true in rights)

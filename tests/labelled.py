@@ -1,0 +1,69 @@
+"""Ragged data for each recipe that has a head, over the words of `helpers.VOCAB`, and its tiny config."""
+
+import json
+
+from helpers import SMALL, WORDS, write_corpus
+
+import meshloom as ml
+
+RECORDS = 41
+# The name of each case, with its recipe and file.
+CASES = {
+    "classify": ("classify", "pairs.csv"),
+    "regression": ("classify", "scores.tsv"),
+    "qa": ("qa", "squad.json"),
+    "tag": ("tag", "tags.conll"),
+    "lm": ("lm", "text.txt"),
+    "completions": ("lm", "prompts.jsonl"),
+}
+
+
+def words(seed, count):
+    return [
+        WORDS[(seed * 31 + n * n * 7) % 113] + ["", "", "a", "", "bc"][(seed + n) % 5] for n in range(count)
+    ]
+
+
+def text(seed, most):
+    return " ".join(words(seed, 1 + seed * 7 % most))
+
+
+def write_labelled(folder):
+    write_corpus(folder)
+    numbers, labels = range(RECORDS), ["no", "yes", "maybe"]
+    rows = [f"{text(n, 22)},{text(n + 50, 9)},{labels[n * n % 7 % 3]}" for n in numbers]
+    (folder / "pairs.csv").write_text("\n".join(["premise,hypothesis,label", *rows]) + "\n")
+    rows = [f"{text(n, 12)}\t{n * n % 11 / 4}" for n in numbers]
+    (folder / "scores.tsv").write_text("\n".join(["text\tscore", *rows]) + "\n")
+
+    def paragraph(n):
+        context = words(n, 2 + n * 5 % 37)
+        first = n * 3 % len(context)
+        start = len(" ".join([*context[:first], ""]))
+        answers = [{"text": " ".join(context[first : first + 2]), "answer_start": start}] * (n % 4 > 0)
+        question = {"id": f"q{n}", "question": text(n + 9, 3), "answers": answers}
+        return {"context": " ".join(context), "qas": [question]}
+
+    (folder / "squad.json").write_text(json.dumps({"data": [{"paragraphs": list(map(paragraph, numbers))}]}))
+
+    def sentence(n):
+        tags = ["O", "B-PER", "I-PER", "O", "B-LOC", "B-PER", "O"] * 9
+        return "".join(
+            f"{word} {tag}\n" for word, tag in zip(text(n, 29).split(), tags[n % 2 :], strict=False)
+        )
+
+    (folder / "tags.conll").write_text("\n".join(map(sentence, numbers)))
+    records = [{"prompt": text(n, 5), "completion": " " + text(n + 3, 4)} for n in numbers]
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return folder
+
+
+def tiny_config(folder, case, settings=None, **options):
+    recipe, file = CASES[case]
+    chosen = {key: value for key, value in SMALL.items() if key != "model.init"}
+    chosen |= {"data.vocab_size": 283} if recipe == "lm" else {"data.tokenizer": folder / "vocab.txt"}
+    options = {"size": "tiny", "data": folder / file} | options
+    if "init" in options:
+        del options["size"]
+        chosen = {key: value for key, value in chosen.items() if not key.startswith(("model.", "data.t"))}
+    return getattr(ml.recipes, recipe)(**options, set=chosen | {"eval.every": None}).override(settings or {})

@@ -1,0 +1,58 @@
+"""Tiny models that `transformers` has made and saved, for comparisons with it."""
+
+import pytest
+from helpers import VOCAB
+
+from meshloom.data import bpe, wordpiece
+from meshloom.data.tokenizer import Tokenizer
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+_BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+_ROBERTA = _BERT | {"max_position_embeddings": 66, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
+SHAPES = {
+    "Bert": _BERT | {"max_position_embeddings": 64},
+    "Roberta": _ROBERTA,
+    "XLMRoberta": _ROBERTA,
+    "DistilBert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": 64},
+    "GPT2": {
+        "n_embd": 16,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_positions": 64,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    },
+}
+
+
+def tokenizer_for(family):
+    if "Bert" in family:
+        return Tokenizer(wordpiece.from_vocabulary(VOCAB, lowercase=True), name=family)
+    ids = bpe.train(["w"], size=257).get_vocab()
+    specials = [bpe.END] if family == "GPT2" else ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    tokens = [*specials, *sorted(set(ids) - {bpe.END}), "Ġw", "w1"]
+    return Tokenizer(
+        bpe.from_vocabulary({t: n for n, t in enumerate(tokens)}, [("Ġ", "w"), ("w", "1")]), name=family
+    )
+
+
+def make(family, head, folder, *, labels=None, **saving):
+    """Every weight is drawn, as fresh biases and norms are all alike and would hide a mix-up."""
+    tokenizer, named = tokenizer_for(family), {"id2label": dict(enumerate(labels))} if labels else {}
+    config = getattr(transformers, f"{family}Config")(vocab_size=tokenizer.size, **SHAPES[family], **named)
+    torch.manual_seed(0)
+    model = getattr(transformers, family + head)(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder, **saving)
+    tokenizer.save(folder, types=family == "Bert")
+    return model
+
+
+def load(class_name, folder):
+    model, loading = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values()), loading
+    return model.eval()

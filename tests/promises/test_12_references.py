@@ -1,0 +1,205 @@
+"""Promise 12: logits, gradients and generated text match `transformers`."""
+
+import csv
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+from labelled import text, tiny_config
+from peers import SHAPES, load, make, torch, transformers
+
+import meshloom as ml
+from meshloom.decode.sampling import DecodeConfig, choose
+from meshloom.nn import vocab_loss
+from meshloom.nn.dropout import mix
+from meshloom.pretrained.gpt2 import GPT2
+from meshloom.runs.job import Job
+from meshloom.tasks.pretraining.task import encode
+from meshloom.training.metrics import report
+from meshloom.training.step import gradient
+
+TAGS = ["O", "B-PER", "I-PER", "B-LOC"]
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def tokenizer_of(folder, **options):
+    return functools.partial(
+        transformers.AutoTokenizer.from_pretrained(folder, **options), return_tensors="pt"
+    )
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_pairs_are_truncated_and_classified_alike(family, labelled, tmp_path):
+    theirs = make(family, "ForSequenceClassification", tmp_path, labels=["no", "yes", "maybe"])
+    ours, tokenizer = (
+        ml.predict(tmp_path, labelled / "pairs.csv", length=21, devices=1),
+        tokenizer_of(tmp_path),
+    )
+    rows = list(csv.reader((labelled / "pairs.csv").read_text().splitlines()))[1:]
+    for (first, second, _), predicted in zip(rows, ours, strict=True):
+        chances = theirs(**tokenizer(first, second, truncation=True, max_length=21)).logits[0].softmax(-1)
+        assert predicted["prediction"] == theirs.config.id2label[chances.argmax().item()]
+        assert predicted["score"] == pytest.approx(chances.max().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "GPT2"])
+def test_an_export_tags_words_by_their_first_pieces_alike(family, labelled, tmp_path):
+    make(family, "ForTokenClassification", tmp_path / "in", labels=TAGS)
+    loop = ml.Loop(tiny_config(labelled, "tag", init=tmp_path / "in"))
+    loop.export(tmp_path / "out")
+    theirs, tokenizer = (
+        load("AutoModelForTokenClassification", tmp_path / "out"),
+        tokenizer_of(tmp_path / "out"),
+    )
+    (tmp_path / "texts.txt").write_text("".join(text(n, 8) + "\n" for n in range(9)))
+    for predicted in ml.predict(tmp_path / "out", tmp_path / "texts.txt", length=64, devices=1):
+        inputs = tokenizer(predicted["words"], is_split_into_words=True)
+        firsts = [inputs.word_ids().index(word) for word in range(len(predicted["words"]))]
+        assert predicted["prediction"] == [TAGS[n] for n in theirs(**inputs).logits[0, firsts].argmax(-1)]
+
+
+@pytest.mark.parametrize("family", ["DistilBert", "Roberta"])
+def test_the_best_answer_is_the_best_of_all_spans_in_their_windows(family, labelled, tmp_path):
+    theirs = make(family, "ForQuestionAnswering", tmp_path)
+    settings = {"task.overlap": 5, "task.max_answer": 4, "task.no_answer": True}
+    ours = ml.predict(tmp_path, labelled / "squad.json", length=40, devices=1, set=settings)
+    paragraphs = json.loads((labelled / "squad.json").read_text())["data"][0]["paragraphs"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for paragraph, predicted in zip(paragraphs[:12], ours, strict=False):
+        context, spans, silences = paragraph["context"], [], []
+        asked, whole = (
+            tokenizer.backend_tokenizer.encode(each, add_special_tokens=False)
+            for each in (paragraph["qas"][0]["question"], context)
+        )
+        whole.truncate(40 - len(asked) - tokenizer.num_special_tokens_to_add(pair=True), stride=5)
+        for part in (whole, *whole.overflowing):
+            window = tokenizer.backend_tokenizer.post_process(asked, part)
+            output = theirs(torch.tensor([window.ids]))
+            starts, ends = output.start_logits[0].tolist(), output.end_logits[0].tolist()
+            inside = range(len(window) - 1 - len(part), len(window) - 1)
+            silences.append(starts[0] + ends[0])
+            spans += [
+                (starts[a] + ends[b], context[window.offsets[a][0] : window.offsets[b][1]])
+                for a in inside
+                for b in inside
+                if 0 <= b - a < 4
+            ]
+        logit, answer = max(spans)
+        assert predicted["no_answer_odds"] == pytest.approx(min(silences) - logit, abs=1e-4)
+        assert predicted["prediction"].strip() == ("" if min(silences) > logit else answer.strip())
+
+
+@pytest.mark.parametrize("family", ["Roberta", "DistilBert"])
+def test_pretraining_goes_on_from_the_same_masked_word_logits(family, corpus, tmp_path):
+    theirs = make(family, "ForMaskedLM", tmp_path)
+    job = Job(ml.recipes.bert_pretrain(init=tmp_path, data=corpus.text, length=24, batch=3, devices=1))
+    rows = {name: x[0] for name, x in job.batches[0].arrays.items()}
+    logits = jax.jit(lambda model, rows: model.word_logits(encode(model, rows, job.ctx), job.ctx))
+    first = rows["segments"][0] == 1
+    expected = theirs(torch.tensor(rows["tokens"][:1, first])).logits[0]
+    np.testing.assert_allclose(
+        np.asarray(logits(job.initial_state().model, rows))[0, first], expected, atol=1e-4
+    )
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    return folder, make("GPT2", "LMHeadModel", folder)
+
+
+def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, monkeypatch):
+    folder, theirs = gpt2
+    monkeypatch.setattr(vocab_loss, "LOGITS_AT_ONCE", 10_000)
+    settings = {"train.batch": 41, "data.length": 64, "execution.mesh": "fsdp=2,tensor=2"}
+    job = Job(tiny_config(labelled, "completions", settings, init=folder))
+    model, batch = job.initial_state().model, job.batches[0].arrays
+    program = jax.jit(functools.partial(gradient, loss=job.loss, ctx=job.ctx)).lower(model, batch)
+    _, rows, places = batch["at"].shape
+    assert f"{rows}x{places}x260x" not in program.as_text()
+    assert f"{rows}x{places}x16x" in program.as_text()
+    grads, metrics = program.compile()(model, batch)
+
+    tokenizer, total, count = transformers.AutoTokenizer.from_pretrained(folder), 0, 0
+    with torch.enable_grad():
+        for record in map(json.loads, (labelled / "prompts.jsonl").read_text().splitlines()):
+            asked, written = tokenizer.encode(record["prompt"]), [*tokenizer.encode(record["completion"]), 0]
+            labels = torch.tensor([[-100] * len(asked) + written])
+            total += theirs(torch.tensor([asked + written]), labels=labels).loss * len(written)
+            count += len(written)
+        (total / count).backward()
+    assert report(jax.device_get(metrics))["loss"] == pytest.approx(total.item() / count, abs=1e-5)
+    ours = GPT2.tensors(grads, "lm", job.layout.fetch)
+    for name, parameter in theirs.named_parameters():
+        np.testing.assert_allclose(ours[name], parameter.grad, atol=1e-5, rtol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("stride", [64, 24])
+def test_perplexity_is_that_of_the_text_as_it_stands(gpt2, corpus, stride):
+    folder, theirs = gpt2
+    ids, total, count, done = tokenizer_of(folder)(corpus.text.read_text())["input_ids"], 0, 0, 0
+    for start in range(0, ids.shape[1], stride):
+        window, labels = ids[:, start : start + 64], ids[:, start : start + 64].clone()
+        labels[:, : max(done - start, 1)] = -100
+        scored, done = (labels >= 0).sum().item(), start + window.shape[1]
+        total, count = total + theirs(window, labels=labels).loss.item() * scored, count + scored
+        if done == ids.shape[1]:
+            break
+    scores = ml.evaluate(folder, corpus.text, devices=1, set={"task.stride": stride})
+    assert (scores["predictions"], scores["perplexity"]) == (
+        count,
+        pytest.approx(np.exp(total / count), rel=1e-5),
+    )
+
+
+@pytest.mark.parametrize("mesh", ["data=1", "fsdp=2,tensor=2"])
+def test_greedy_text_is_the_same_for_prompts_of_unequal_length(gpt2, mesh, tmp_path):
+    theirs, prompts = make("GPT2", "LMHeadModel", tmp_path), [text(n, 11) for n in range(7)] + ["x" * 58]
+    tokenizer = tokenizer_of(tmp_path)
+    # So that some texts end by themselves.
+    common = theirs.generate(**tokenizer(prompts[1]), max_new_tokens=5, pad_token_id=0)[0, -1]
+    theirs.transformer.wte.weight[0] = 1.01 * theirs.transformer.wte.weight[common]
+    theirs.save_pretrained(tmp_path)
+    written = ml.generate(tmp_path, prompts, max_new_tokens=12, mesh=mesh, batch=5)
+    for prompt, ours in zip(prompts, written, strict=True):
+        inputs = tokenizer(prompt)
+        length = inputs["input_ids"].shape[1]
+        expected = theirs.generate(**inputs, max_new_tokens=min(12, 64 - length), pad_token_id=0)[0, length:]
+        assert ours["ids"] == expected.tolist()
+    assert {each["ids"][-1] == 0 for each in written} == {True, False}
+
+
+def test_sampled_text_follows_the_seed_and_not_the_mesh_or_batch(gpt2):
+    sample = functools.partial(
+        ml.generate, gpt2[0], ["w1", "w1", "w2 w3"], max_new_tokens=6, top_p=0.9, top_k=40
+    )
+    first = sample(devices=1)
+    assert sample(mesh="data=2,tensor=2", batch=2) == first
+    assert first[0] != first[1]
+    assert sample(devices=1, seed=1) != first
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 2.0}, {"top_k": 3}, {"top_p": 0.7}, {"temperature": 0.5, "top_k": 6, "top_p": 0.95}],
+    ids=str,
+)
+def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(options):
+    logits = torch.tensor(np.random.default_rng(1).normal(size=(1, 12)).astype("f4"))
+    expected = logits
+    for name, warper in (("temperature", "Temperature"), ("top_k", "TopK"), ("top_p", "TopP")):
+        if name in options:
+            expected = getattr(transformers, f"{warper}LogitsWarper")(options[name])(None, expected)
+    draws, chances = 40_000, expected.softmax(-1)[0].numpy()
+    bits = mix(jax.numpy.zeros(draws, "uint32"), jax.numpy.arange(draws))
+    drawn = jax.jit(choose, static_argnums=2)(np.tile(logits, (draws, 1)), bits, DecodeConfig(**options))
+    shares = np.bincount(drawn, minlength=12) / draws
+    np.testing.assert_array_equal(shares > 0, chances > 0)
+    np.testing.assert_allclose(shares, chances, atol=0.01)  # Four standard errors.
