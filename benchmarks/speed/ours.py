@@ -3,15 +3,15 @@
 import jax
 from protocol import FOLDER, PLAN, reply, turns
 
-from meshloom.recipes import bert_pretrain
+from meshloom import recipes
 from meshloom.runs.job import Job
 from meshloom.training.evaluation import Evaluator
 
-job = Job(bert_pretrain(config=FOLDER / "config.json"))
+job = Job(getattr(recipes, PLAN["recipe"].replace("-", "_"))(config=FOLDER / "config.json"))
 state, trainer = job.initial_state(), job.trainer()
 for shape in job.batches.shapes:
     trainer.compile(state, trainer.feed([job.batches.empty(shape)]))
-reply(loss=Evaluator(job.loss, job.ctx)(state.model, [job.batches[0]])["loss"])
+reply(proof=Evaluator(job.task.forward, job.ctx)(state.model, [job.batches[0]]).figures["loss"])
 
 steps = trainer.steps(state, job.batches, until=PLAN["steps"])
 for turn in turns():

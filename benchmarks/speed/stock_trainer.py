@@ -1,9 +1,9 @@
 """The Hugging Face Trainer as shipped, with each batch padded to its longest example."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from protocol import FOLDER, PLAN, reply, turns
@@ -12,25 +12,15 @@ Example = dict[str, torch.Tensor]
 
 
 def examples(step: int) -> Iterator[Example]:
-    saved = dict(np.load(FOLDER / f"examples-{step}.npz"))
-    for row, length in enumerate(saved["lengths"]):
-        labels = np.where(saved["predicted"][row], saved["originals"][row], -100)
-        per_token = {
-            "input_ids": saved["inputs"][row],
-            "token_type_ids": saved["second"][row],
-            "labels": labels,
-        }
-        yield {
-            **{name: torch.tensor(values[:length]).long() for name, values in per_token.items()},
-            "attention_mask": torch.ones(length).long(),
-            "next_sentence_label": torch.tensor(saved["random_next"][row]).long(),
-        }
+    for example in json.loads((FOLDER / f"examples-{step}.json").read_text()):
+        example["attention_mask"] = [1] * len(example["input_ids"])
+        yield {name: torch.tensor(values) for name, values in example.items()}
 
 
 def collate(batch: list[Example]) -> Example:
     def join(name: str) -> torch.Tensor:
         values = [example[name] for example in batch]
-        if name == "next_sentence_label":
+        if values[0].ndim == 0:
             return torch.stack(values)
         return torch.nn.utils.rnn.pad_sequence(values, True, padding_value=-100 if name == "labels" else 0)
 
@@ -58,9 +48,10 @@ class TakeTurns(transformers.TrainerCallback):
             control.should_training_stop = self.turn is None
 
 
-model = transformers.BertForPreTraining.from_pretrained(FOLDER / "model")
+(architecture,) = transformers.AutoConfig.from_pretrained(FOLDER / "model").architectures
+model = getattr(transformers, architecture).from_pretrained(FOLDER / "model")
 with torch.no_grad():
-    reply(loss=model.eval()(**collate(list(examples(0)))).loss.item())
+    reply(proof=model.eval()(**collate(list(examples(0)))).loss.item())
 optimizer = PLAN["optimizer"]
 arguments = transformers.TrainingArguments(
     output_dir=FOLDER / "trainer",

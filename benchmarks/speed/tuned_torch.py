@@ -1,5 +1,5 @@
-"""A tuned PyTorch loop: logits at masked positions only, fused AdamW, SDPA, and on request packing and
-torch.compile. Its batches are ready in memory before the clock starts.
+"""A tuned loop for pretraining: logits at masked positions only, fused AdamW, SDPA, and on request
+packing and torch.compile. Its batches are ready in memory before the clock starts.
 """
 
 import sys
@@ -63,7 +63,7 @@ if COMPILED:
             if name in ("predict_at", "targets") or (PACKED and values.ndim == 2):
                 torch._dynamo.mark_dynamic(values, 0)
     loss = torch.compile(loss)
-reply(loss=first_loss)
+reply(proof=first_loss)
 
 for turn in turns():
     for step in turn:

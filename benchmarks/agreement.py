@@ -1,0 +1,128 @@
+"""Real hub models in meshloom and in `transformers`: logits, exports, entity tags and greedy text.
+
+It runs in the environment of `make test`, and takes the path of CoNLL-2003's test file.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import seqeval.metrics
+import torch
+import transformers
+
+import meshloom as ml
+from meshloom.data.reading import Reading
+from meshloom.data.tables import Table
+from meshloom.mesh.param import with_params
+from meshloom.models.bert import PretrainingBert
+from meshloom.models.heads import Model, abstract_model
+from meshloom.nn.attention import Segments
+from meshloom.nn.context import Context
+from meshloom.nn.embedding import vocab_logits
+from meshloom.runs.origin import match, open_model
+
+MODELS = (
+    "google-bert/bert-base-uncased",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "distilbert/distilbert-base-uncased",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "distilbert/distilbert-base-cased-distilled-squad",
+    "dslim/bert-base-NER",
+    "openai-community/gpt2",
+    "distilbert/distilgpt2",
+)
+PAIR = (
+    "Who wove the first cloth in Zürich?",
+    "Nobody knows, but Ada Weber's loom of 1843 still stands there.",
+)
+PROMPTS = (
+    "Hello",
+    "The meaning of life is",
+    "In 1843, when the first loom came to the valley, the people",
+    "1, 2,",
+)
+
+
+def our_logits(name: str, inputs: transformers.BatchEncoding) -> np.ndarray:
+    origin, ctx = open_model(name), Context()
+    like = abstract_model(origin.model, origin.head)
+    tokens = inputs["input_ids"].numpy()
+    types = inputs.get("token_type_ids", 0 * inputs["input_ids"]).numpy()
+
+    @jax.jit
+    def forward(model: Model, tokens: jax.Array, types: jax.Array) -> jax.Array:
+        segments = Segments(0 * tokens + 1, jax.numpy.arange(tokens.shape[1])[None])
+        if isinstance(model, PretrainingBert):
+            return model.word_logits(model.encoder(tokens, types, segments, ctx), ctx)
+        x = model(tokens, types, segments, ctx)
+        return vocab_logits(x, model.body.words, None, ctx) if origin.head.kind == "lm" else x
+
+    model = with_params(like, origin.read(match(origin, like, origin.head, complete=True), ctx.layout))
+    logits = np.asarray(forward(model, tokens, types))
+    return logits[:, 0] if origin.head.kind == "classify" else logits
+
+
+def their_logits(model: torch.nn.Module, inputs: transformers.BatchEncoding) -> np.ndarray:
+    output = model(**inputs)
+    return (torch.stack(output[:2], -1) if "start_logits" in output else output[0]).numpy()
+
+
+def compare_logits() -> None:
+    print("| model | largest logit | ours less theirs | theirs less float64 | ours less float64 |")
+    print("| --- | --- | --- | --- | --- |")
+    for name in MODELS:
+        inputs = transformers.AutoTokenizer.from_pretrained(name)(*PAIR, return_tensors="pt")
+        with tempfile.TemporaryDirectory() as folder:
+            ml.export(name, folder)
+            class_ = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+            exported, loading = class_.from_pretrained(folder, output_loading_info=True)
+            again = transformers.AutoTokenizer.from_pretrained(folder)(*PAIR, return_tensors="pt")
+            theirs = their_logits(original := class_.from_pretrained(name), inputs)
+            if any(loading.values()) or not np.array_equal(their_logits(exported, again), theirs):
+                raise SystemExit(f"The export of {name} differs: {loading}")
+        ours, exact = our_logits(name, inputs), their_logits(original.double(), inputs)
+        gaps = " | ".join(f"{np.abs(gap).max():.1e}" for gap in (ours - theirs, theirs - exact, ours - exact))
+        print(f"| {name} | {np.abs(theirs).max():.0f} | {gaps} |", flush=True)
+
+
+def compare_tags(file: Path, name: str = "dslim/bert-base-NER") -> None:
+    model = transformers.AutoModelForTokenClassification.from_pretrained(name)
+    tokenizer, rows = (
+        transformers.AutoTokenizer.from_pretrained(name),
+        Table.read([str(file)], Reading()).rows,
+    )
+    order, theirs = sorted(range(len(rows)), key=lambda n: len(rows[n].fields["tokens"])), {}
+    for start in range(0, len(order), 32):
+        batch = {n: rows[n].fields["tokens"] for n in order[start : start + 32]}
+        inputs = tokenizer(list(batch.values()), is_split_into_words=True, padding=True, return_tensors="pt")
+        best = model(**inputs).logits.argmax(-1).tolist()
+        for row, (n, words) in enumerate(batch.items()):
+            firsts = map(inputs.word_ids(row).index, range(len(words)))
+            theirs[n] = [model.config.id2label[best[row][at]] for at in firsts]
+    ours = [each["prediction"] for each in ml.predict(name, file)]
+    f1 = seqeval.metrics.f1_score([row.fields["tags"] for row in rows], [theirs[n] for n in range(len(rows))])
+    same = sum(tags == theirs[n] for n, tags in enumerate(ours))
+    print(
+        f"{same} of {len(rows)} sentences are tagged alike. seqeval gives `transformers` an F1 of {f1:.6f}."
+    )
+
+
+def compare_text(name: str = "openai-community/gpt2") -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer, same = transformers.AutoTokenizer.from_pretrained(name), 0
+    for prompt, ours in zip(PROMPTS, ml.generate(name, PROMPTS), strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        theirs = model.generate(**inputs, max_new_tokens=64, pad_token_id=tokenizer.eos_token_id)
+        same += theirs[0, inputs["input_ids"].shape[1] :].tolist() == ours["ids"]
+    print(f"{same} of {len(PROMPTS)} prompts in one batch get the same 64 greedy tokens.")
+
+
+transformers.logging.set_verbosity_error()
+with torch.no_grad():
+    compare_logits()
+    compare_text()
+    compare_tags(Path(sys.argv[1]))
