@@ -40,9 +40,9 @@ def labelled_as(labelled, tmp_path, labels, settings=None, **options):
 @pytest.mark.parametrize(
     ("labels", "names", "targets"),
     [
-        (["1", "0", "1.0", " 1 "], ("0", "1"), [1, 0, 1, 1]),
+        (["1", "0", "1.0", " 1 ", "1.000e+00", "１"], ("0", "1"), [1, 0, 1, 1, 1, 1]),
         (["10", "-1", "2"], ("-1", "2", "10"), [2, 0, 1]),
-        (["pos", "Neg", "POS", "pos"], ("Neg", "pos"), [1, 0, 1, 1]),
+        (["pos", "Neg", "POS", "pos", "pos."], ("Neg", "pos"), [1, 0, 1, 1, 1]),
         (["0,5", "3", "1,250"], ("score",), [0.5, 3, 1.25]),
     ],
 )
@@ -56,6 +56,7 @@ def test_labels_keep_their_names(labelled, tmp_path, labels, names, targets):
     [
         (["a", "", "b"], "a.csv:3: the label is missing"),
         (["a", "b", "NaN"], "a.csv:4: the label is missing"),
+        (["a", "b", "#DIV/0!"], "a.csv:4: the label is missing"),
         (["0", "1"] * 5 + ["l"], "a.csv:12: the label 'l' is among labels that are otherwise numbers"),
         (["0.5", "1.5", "high"], "a.csv:4: the label 'high' is not a number"),
         (["1,200", "7"], "a.csv:2: the comma in '1,200' may mark thousands or decimals"),
@@ -84,6 +85,16 @@ def test_a_head_is_kept_only_with_its_own_labels(
     job.introduce()
     assert (job.config.task.labels, job.data.dataset.examples.targets.tolist()) == (names, targets)
     assert ("fresh, from random weights: classifier.weight" in caplog.text) == (names[0] != "maybe")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("label\n0\n1\n", "no column for the text"), ("text,label\n,0\n,1\n", "every record has an empty text")],
+)
+def test_labels_without_texts_are_refused(labelled, tmp_path, content, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(ml.InputError, match=message):
+        Job(tiny_config(labelled, "classify", data=tmp_path / "a.csv"))
 
 
 def test_a_label_that_the_head_lacks_is_refused(labelled, trained, tmp_path):

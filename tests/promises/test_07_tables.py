@@ -79,6 +79,12 @@ def test_columns_can_be_named_or_numbered(tmp_path):
     assert read(tmp_path, "a.csv", written(RECORDS), text_field="1", label_field="2") == RECORDS
 
 
+def test_a_row_of_totals_is_not_a_record_but_the_word_is(tmp_path):
+    start = "text,label\na,2\nb,3\n"
+    assert read(tmp_path, "a.csv", start + "Total,5\n") == [("a", "2"), ("b", "3")]
+    assert read(tmp_path, "a.csv", start + "total,3\n")[-1] == ("total", "3")
+
+
 def test_stray_quotes_in_a_tsv_never_join_rows(tmp_path):
     records = [('"he said', "0"), ("nothing", "1"), ('at all"', "0")]
     assert read(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in records)) == records

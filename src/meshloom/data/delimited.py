@@ -3,6 +3,7 @@
 import csv
 import itertools
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,6 +41,8 @@ def read_delimited(path: Path, lines: Sequence[str], reading: Reading) -> Iterat
     if header is None and _is_cola(records):
         columns = _COLA
     needed = max(number for number, name in enumerate(first, start=1) if name)
+    if _ends_in_totals(records[start:]):
+        log.warning("%s:%s: this row holds totals, and is skipped.", path, records.pop().line)
     for line, cells in records[start:]:
         if len(cells) < needed or any(cell.strip() for cell in cells[len(columns) :]):
             raise InputError(
@@ -88,7 +91,8 @@ def _split(path: Path, lines: Sequence[str], separator: str, quotes: bool | None
     quoted = _filled(_parse(path, lines, separator))
     joined = next((record for record in quoted if any("\n" in cell for cell in record.cells)), None)
     widths = {len(cells) for line, cells in [*bare, quoted[-1]] if joined and line >= joined.line}
-    if joined and separator != _NONE and len(widths) == 1:
+    doubled = any('"' in cell for _, cells in quoted for cell in cells)
+    if joined and separator != _NONE and len(widths) == 1 and not doubled:
         log.warning(
             "%s:%s: this quote is read as text, since each line is a whole row. If it opens a cell of "
             "several lines, use --set data.quotes=true.",
@@ -163,9 +167,24 @@ def _is_data(first: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
     )
 
 
+def _ends_in_totals(records: Sequence[_Cells]) -> bool:
+    def is_sum(column: int) -> bool:
+        try:
+            *values, total = (float(cells[column].replace(",", ".")) for _, cells in records)
+        except (ValueError, IndexError):
+            return False
+        return math.isclose(sum(values), total, rel_tol=1e-3)
+
+    last = records[-1].cells if len(records) > 2 else []
+    is_named = any(re.fullmatch(r"\W*(grand )?(totals?|sum)\W*", cell, re.IGNORECASE) for cell in last)
+    return is_named and any(map(is_sum, range(len(last))))
+
+
 def _is_cola(records: Sequence[_Cells]) -> bool:
     """The one GLUE file without a header: a source, the label, the author's own mark, and the sentence."""
     return all(
-        len(cells) >= 4 and cells[1].strip() in ("0", "1") and set(cells[2].strip()) <= set("*?#%")
+        len(cells) >= 4
+        and re.fullmatch(r"[01](\.0*)?([eE]\+?0+)?", cells[1].strip())
+        and set(cells[2].strip()) <= set("*?#%")
         for _, cells in records[:_SAMPLE:2]
     )

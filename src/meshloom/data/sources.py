@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -46,6 +47,8 @@ def recognise(path: Path, reading: Reading) -> Source:
 def _is_table(path: Path, first_lines: list[str], reading: Reading) -> bool:
     if suffix(path) in ("csv", "tsv"):
         return TableFile(path, reading).format == "CSV or TSV"
+    if suffix(path) in ("jsonl", "ndjson"):
+        return bool(re.match(r"\[\s*\{", "".join(first_lines)))
     return suffix(path) == "json" and not (len(first_lines) > 1 and _is_object(first_lines[0]))
 
 

@@ -71,8 +71,10 @@ class TableFile:
 
     def first_row(self) -> Row | None:
         """Of a file that may be too large for a table."""
-        if self.format == "JSON" and suffix(self.path) != "json":
-            return next(read_json(self.path, [next(filter(str.strip, self._lines()))]), None)
+        if self.format == "JSON" and (first := "".join(filter(str.strip, self._head[:1])).strip()).endswith(
+            "}"
+        ):
+            return next(read_json(self.path, [first]), None)
         return next(self.rows(), None) if self.format in ("JSON", "Parquet", "CSV or TSV") else None
 
     def rows(self) -> Iterator[Row]:

@@ -42,6 +42,7 @@ _PAIRS = (
     ("text1", "text2"),
     ("text", "text_pair"),
 )
+_EMPTY = "with an empty text"
 _NUMBER = r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?"
 
 
@@ -104,6 +105,8 @@ class Classify(Task[ClassifyConfig]):
             length=self.data.length,
             targets=np.float32 if self._regresses else np.int32,
         )
+        if notes[_EMPTY] == len(rows) > 1:
+            raise rows[0].error("every record has an empty text. Choose another column with data.text_field.")
         summary = f"{len(rows):,} examples"
         if not bert_features.is_tokenised(rows[0]):
             columns = [*_text_columns(rows[0], self.data), *[self._label_column] * labelled]
@@ -187,7 +190,7 @@ class Classify(Task[ClassifyConfig]):
                 whole, template = [next(encoded) for _ in texts], templates[len(texts)]
                 kept = template.cut(whole, length)
                 notes[truncated] += kept != whole
-                notes["with an empty text"] += not all(whole)
+                notes[_EMPTY] += not all(whole)
                 tokens, types, _ = template(*kept)
                 yield (tokens, types) if tokens else ([self.tokenizer.special("eos")], [0])
 
@@ -200,7 +203,7 @@ def _is_real(row: Row) -> bool:
 
 
 def _text_columns(row: Row, data: DataConfig) -> tuple[Column, ...]:
-    if len(row.columns) == 1:
+    if len(row.columns) == 1 and not row.has(data.label_column("label", _LABELS)):
         return (replace(data.text_column(), named="1"),)
     if data.pair_field is not None:
         return data.text_column(), data.pair_column("second text", ())

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from meshloom.settings import words
 log = logging.getLogger(__name__)
 
 MAX_LABELS = 100_000
-_MISSING = ("", "nan", "null", "n/a", "#n/a")
+_MISSING = r"|nan|null|#?n/a|[-+]?inf(inity)?|#(div/0!|value!|ref!|num!|name\?)"
 _WHOLE = r"[-+]?\d{1,18}"
 
 
@@ -38,9 +39,11 @@ def spelling(value: Any, row: Row) -> str:
     """The same for 1, 1.0 and " 1 ", which is what spreadsheets and pandas make of one another."""
     if isinstance(value, list | dict):
         raise row.error(f"the label is {str(value)[:40]}. Give one label, as a word or a number.")
-    text = "" if value is None else str(value).strip()
-    if text.casefold() in _MISSING:
+    text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip()
+    if re.fullmatch(_MISSING, text.casefold()):
         raise row.error(f"the label is missing{f' ({text})' * bool(text)}. Add it, or remove this record.")
+    if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]?0*\d", text) and float(text).is_integer():  # As NumPy saves them.
+        return str(int(float(text)))
     return text.lower() if isinstance(value, bool) else re.sub(rf"^({_WHOLE})[.,]0{{1,2}}$", r"\1", text)
 
 
@@ -99,6 +102,8 @@ def choose_labels(
             f"this data has {len(names):,} different labels, and there must be from 2 to {MAX_LABELS:,}. "
             "Check that data.label_field is the right column, or list the labels in task.labels."
         )
+    if len(seen) > 20 * len(names) and (lone := [pair for pair in seen if counted[pair[0]] == 1]):
+        log.warning("%s: no other record has the label %r. Is it a slip?", lone[0][1].place, lone[0][0])
     in_order = sorted(names.values(), key=lambda x: (x not in shared, int(x) if not others else x.casefold()))
     return tuple(in_order)
 
@@ -110,4 +115,8 @@ def listing(names: Sequence[str]) -> str:
 
 
 def _key(label: str) -> str:
-    return str(int(label)) if is_whole(label) else " ".join(label.casefold().split())
+    return (
+        str(int(label))
+        if is_whole(label)
+        else " ".join(re.sub(r"(?<=\w\w)\.$", "", label).casefold().split())
+    )
