@@ -22,7 +22,8 @@ from meshloom.models.heads import Model, abstract_model
 from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import vocab_logits
-from meshloom.runs.origin import match, open_model
+from meshloom.runs.matching import match
+from meshloom.runs.origin import open_model
 
 MODELS = (
     "google-bert/bert-base-uncased",
@@ -61,7 +62,7 @@ def our_logits(name: str, inputs: transformers.BatchEncoding) -> np.ndarray:
         x = model(tokens, types, segments, ctx)
         return vocab_logits(x, model.body.words, None, ctx) if origin.head.kind == "lm" else x
 
-    model = with_params(like, origin.read(match(origin, like, origin.head, complete=True), ctx.layout))
+    model = with_params(like, match(origin, like, origin.head, complete=True).read(ctx.layout))
     logits = np.asarray(forward(model, tokens, types))
     return logits[:, 0] if origin.head.kind == "classify" else logits
 

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -71,6 +72,8 @@ def cli(capsys):
             status = main([str(argument) for argument in arguments])
         except SystemExit as stop:
             status = stop.code
+        logger = logging.getLogger("meshloom")
+        logger.handlers, logger.propagate = [], True  # As it was, for the tests that read the log.
         return status, *capsys.readouterr()
 
     return run

@@ -1,5 +1,6 @@
 """Labels, freezing, stopping early, the commands that use a model, and the hooks for Python."""
 
+import functools
 import json
 
 import jax
@@ -75,7 +76,7 @@ def test_a_bad_label_is_named_with_its_line(labelled, tmp_path, labels, message)
         (["2", "0"], {}, ("maybe", "no", "yes"), [2, 0]),
         (["x", "y", "z"], {}, ("x", "y", "z"), [0, 1, 2]),
         (["yes", "never", "no"], {"task.fresh_head": True}, ("never", "no", "yes"), [2, 0, 1]),
-        (["yes"], {"task.labels": "yes,no,maybe"}, ("yes", "no", "maybe"), [0]),
+        (["yes"], {"task.labels": "yes,no,never"}, ("yes", "no", "never"), [0]),
     ],
 )
 def test_a_head_is_kept_only_with_its_own_labels(
@@ -89,7 +90,10 @@ def test_a_head_is_kept_only_with_its_own_labels(
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("label\n0\n1\n", "no column for the text"), ("text,label\n,0\n,1\n", "every record has an empty text")],
+    [
+        ('{"label": 0}\n{"label": 1}', "no column for the text"),
+        ("text,label\n,0\n,1\n", "every record has an empty text"),
+    ],
 )
 def test_labels_without_texts_are_refused(labelled, tmp_path, content, message):
     (tmp_path / "a.csv").write_text(content)
@@ -102,6 +106,32 @@ def test_a_label_that_the_head_lacks_is_refused(labelled, trained, tmp_path):
         ml.InputError, match=r"a\.csv:3: the label 'yse' is not one of the model's: 0='maybe'"
     ):
         labelled_as(labelled, tmp_path, ["no", "yse"], init=trained[0])
+
+
+def test_labels_in_another_order_name_the_datas_numbers_and_keep_the_head(
+    labelled, trained, tmp_path, caplog
+):
+    numbered = (labelled / "pairs.csv").read_text()
+    for number, name in enumerate(["yes", "maybe", "no"]):
+        numbered = numbered.replace(f",{name}\n", f",{number}\n")
+    (tmp_path / "a.csv").write_text(numbered)
+    score = functools.partial(ml.evaluate, trained[0], tmp_path / "a.csv", devices=1, batch=13)
+    with caplog.at_level("INFO", "meshloom"):
+        assert score(set={"task.labels": "YES,maybe,no"})["loss"] == pytest.approx(trained[2][-1]["loss"])
+    assert "41 labelled by number, read as 0='YES', 1='maybe', 2='no'" in caplog.text
+    with pytest.raises(ml.InputError, match=r"task\.labels are not those of"):
+        score(set={"task.labels": "a,b,c"})
+
+
+def test_held_out_data_must_have_pairs_if_the_training_data_does(labelled, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\nw1,no\n")
+    with pytest.raises(ml.InputError, match=r"a\.csv:2: no column for the second text"):
+        Job(tiny_config(labelled, "classify", {"eval.data": tmp_path / "a.csv"}))
+
+
+def test_a_range_of_layers_is_one_of_numbers(labelled):
+    job = Job(tiny_config(labelled, "classify", {"model.layers": 13, "train.freeze": "layer.[1-11]"}))
+    assert {layers for _, layers in job.abstract_state().frozen.layers} == {tuple(range(1, 12))}
 
 
 def test_hooks_get_every_line_and_a_metric_gets_the_data_in_order(trained):
@@ -150,11 +180,11 @@ def test_a_run_stops_early_across_a_resume_and_exports_its_best(labelled, tmp_pa
         "eval.data": labelled / "pairs.csv",
         "eval.every": 2,
         "eval.patience": 3,
-        "checkpoint.best": "made_up",
+        "checkpoint.best": "-made_up",
     }
     config, values = (
         tiny_config(labelled, "classify", settings | {"out": tmp_path / "run"}),
-        iter([1, 0, 5, 4, 5, 3, 9]),
+        iter([5, 6, 1, 2, 1, 3, 0]),
     )
     metrics = {"made_up": lambda *_: next(values)}
     assert ml.run(config, metrics=metrics, stop_after=9).status == "paused"

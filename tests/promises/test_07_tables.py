@@ -79,6 +79,25 @@ def test_columns_can_be_named_or_numbered(tmp_path):
     assert read(tmp_path, "a.csv", written(RECORDS), text_field="1", label_field="2") == RECORDS
 
 
+def test_columns_of_one_name_are_told_apart_by_number(tmp_path):
+    assert read(tmp_path, "a.csv", "x,x\na,b\n", text_field="1", label_field="2") == [("a", "b")]
+
+
+def test_a_single_column_loses_no_record_to_a_header(tmp_path):
+    def count(content):
+        (tmp_path / "a.csv").write_text(content)
+        return len(Table.read([str(tmp_path / "a.csv")], Reading()).rows)
+
+    assert (count("Review\nGreat movie!\nBad\n"), count("Great movie!\nBad\n")) == (2, 2)
+    with pytest.raises(InputError, match="'Bad' may be a header or a record"):
+        count("Bad\nGreat movie!\n")
+
+
+def test_a_line_of_json_is_a_record_whatever_it_holds(tmp_path):
+    line = json.dumps(OBJECTS[0] | {"spans": OBJECTS})
+    assert read(tmp_path, "a.jsonl", line) == RECORDS[:1]
+
+
 def test_a_row_of_totals_is_not_a_record_but_the_word_is(tmp_path):
     start = "text,label\na,2\nb,3\n"
     assert read(tmp_path, "a.csv", start + "Total,5\n") == [("a", "2"), ("b", "3")]
@@ -114,7 +133,7 @@ FAULTS = {
     "empty.csv": ("\n \n", "the file is empty"),
     "names.csv": ("words,label\na b,0\n", r"names.csv:2: no column for the text; there is 'words', 'label'"),
     "two.csv": ("text,class,target\na,0,1\n", "'class' and 'target' could each be the label"),
-    "twice.csv": ("text,label,label\na,0,1\n", "'label' and 'label' could each be"),
+    "twice.csv": ("text,label,label\na,0,1\n", "'label' and 'label.' could each be"),
     "field.jsonl": ('{"text": "a", "label": 0}\n\n{"text": "b"}', "field.jsonl:3: no column 'label'"),
     "null.jsonl": ('{"text": null, "label": 0}\n{}', "null.jsonl:1: the text is null"),
     "half.jsonl": ('{"text": "\\ud800", "label": 0}\n{}', "half.jsonl:1: .* surrogate"),

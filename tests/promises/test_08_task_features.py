@@ -124,6 +124,9 @@ def test_each_word_is_tagged_once_at_its_first_piece(labelled):
     ("name", "content"),
     [
         ("iob1", '-DOCSTART- -X- O\n\n#1 NN I-PER\n\ufe0f NN I-PER\n" NN B-PER\n\nw1 NN O\n\n\n'),
+        ("header.tsv", 'word\ttag\n#1\tB-PER\n\ufe0f\tI-PER\n"\tB-PER\n\nw1\tO'),
+        ("rows.tsv", 'tokens\ttags\n#1 \ufe0f "\tB-PER I-PER B-PER\nw1\tO'),
+        ("pandas.csv", """tokens,tags\n"['#1', '\ufe0f', '""']",['B-PER' 'I-PER' 'B-PER']\n['w1'],['O']"""),
         ("tabs.txt", '# sent_id = 1\n#1\tB-PER\n\ufe0f\tI-PER\n"\tB-PER\n\t\nw1\tO'),
         (
             "a.jsonl",
@@ -137,6 +140,31 @@ def test_the_layouts_of_tagged_words(labelled, tmp_path, name, content):
     assert dataset.records == [["#1", "\ufe0f", '"'], ["w1"]]
     assert dataset.references == [["B-PER", "I-PER", "B-PER"], ["O"]]
     assert len(dataset.examples.targets) == 4
+
+
+def test_universal_dependencies(labelled, tmp_path):
+    words = [("1-2", "du", "_"), ("1", "de", "ADP"), ("2", "le", "DET"), ("2.1", "x", "X")]
+    content = "# text = du\n" + "".join(f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, word, tag in words)
+    dataset = job_on(labelled, "tag", tmp_path / "a", content).data.dataset
+    assert (dataset.records, dataset.references) == ([["de", "le"]], [["ADP", "DET"]])
+
+
+@pytest.mark.parametrize(
+    "lines", [["Ann lives here ."], ["a b", "c d"], ["a b", "", "c d"], ["Ann", "Bob"]], ids=str
+)
+def test_sentences_of_one_length_are_not_taken_for_columns(labelled, tmp_path, lines):
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    task = Job(tiny_config(labelled, "tag")).task
+    raw = task.open([str(tmp_path / "a.txt")], task.data, cache=task.cache, labelled=False)
+    assert task.dataset(raw, labelled=False).records == [line.split() for line in lines if line]
+
+
+def test_a_blank_answer_is_missing_unless_questions_may_have_none(labelled, tmp_path):
+    content = "question,context,answer\nw1,w2 w3,w3\nw1,w2,\n"
+    with pytest.raises(ml.InputError, match=r"a\.csv:3: the answer is blank"):
+        job_on(labelled, "qa", tmp_path / "a.csv", content)
+    job = job_on(labelled, "qa", tmp_path / "a.csv", content, {"task.no_answer": True})
+    assert job.data.dataset.references == [["w3"], []]
 
 
 def test_an_unknown_tag_is_named_with_its_own_line(labelled, tmp_path):

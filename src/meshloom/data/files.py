@@ -129,11 +129,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def local_copy(path: Path) -> Path:
+def local_copy(path: Path, *, cache: Path) -> Path:
     """A file itself, or if it is on an object store, its copy in the cache."""
     if not is_remote(path):
         return path
-    copy = cache_folder(None) / "downloads" / fingerprint(str(path), stamp(path))
+    copy = cache / "downloads" / fingerprint(str(path), stamp(path))
     if not copy.exists():
         with path.open("rb") as source, replacing(copy) as file:
             shutil.copyfileobj(source, file)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.data.rows import Row
+from meshloom.data.sniffing import suffix
 from meshloom.errors import InputError
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -32,7 +33,10 @@ def _records(path: Path, text: str) -> Iterable[tuple[str, Any]]:
             raise InputError(f"{path}:{last}: not valid JSON, as the list never ends. Write the file again.")
         return _values(path, text[: end - 1], start + 1)
     values = list(_values(path, text, start))
-    return _inside(path, *values[0]) if len(values) == 1 and isinstance(values[0][1], dict) else values
+    is_wrapped = (
+        len(values) == 1 and isinstance(values[0][1], dict) and suffix(path) not in ("jsonl", "ndjson")
+    )
+    return _inside(path, *values[0]) if is_wrapped else values
 
 
 def _values(path: Path, text: str, at: int) -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from meshloom.data.encoding import check_encoding
-from meshloom.data.rows import Column
+from meshloom.data.rows import Column, plain
 from meshloom.errors import require
 
 _TEXTS = ("text", "sentence", "review", "content", "comment", "body", "tweet", "message", "document", "input")
@@ -23,7 +23,7 @@ class Reading:
     separator: str | None = None
     header: bool | None = None
     quotes: bool | None = None
-    text_field: str = "text"
+    text_field: str | None = None
     pair_field: str | None = None
     label_field: str | None = None
 
@@ -42,7 +42,10 @@ class Reading:
         return "\t" if self.separator in _TABS else self.separator or by_format
 
     def text_column(self, role: str = "text", usual: tuple[str, ...] = _TEXTS) -> Column:
-        return Column(role, "data.text_field", usual, None if self.text_field == "text" else self.text_field)
+        return Column(role, "data.text_field", usual, self.text_field)
+
+    def names_a_text(self, name: str) -> bool:
+        return plain(name) in map(plain, (*_TEXTS, "prompt", "question", self.text_field or "text"))
 
     def pair_column(self, role: str, usual: tuple[str, ...]) -> Column:
         return Column(role, "data.pair_field", usual, self.pair_field)

@@ -29,15 +29,18 @@ class Row:
     fields: Mapping[str, Any]
     columns: tuple[str, ...]
     """Of its file: the header, or the fields of the first record."""
-    word_a_line: bool = False
+    word_lines: tuple[int, ...] = ()
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
 
     def at_word(self, number: int) -> "Row":
         """In CoNLL's layout, a sentence's later words are on later lines."""
-        path, _, line = self.place.rpartition(":")
-        return replace(self, place=f"{path}:{int(line) + number}") if self.word_a_line else self
+        return (
+            replace(self, place=f"{self.place.rpartition(':')[0]}:{self.word_lines[number]}")
+            if self.word_lines
+            else self
+        )
 
     def has(self, column: Column) -> bool:
         return bool(_matching(self.columns, column))

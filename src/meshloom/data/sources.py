@@ -36,7 +36,7 @@ def recognise(path: Path, reading: Reading) -> Source:
     if guessing and _is_table(path, first, reading):
         return TableText(path, reading)
     if reading.format == "jsonl" or (guessing and _is_json_lines(path, first)):
-        return JsonLines(path, encoding, reading.text_field, reading.verbatim)
+        return JsonLines(path, encoding, reading.text_field or "text", reading.verbatim)
     if reading.documents != "auto":
         return PlainText(path, encoding, reading.documents == "blank-lines", reading.verbatim)
     if reading.verbatim:

@@ -24,7 +24,7 @@ _SHOWN = 2000  # Characters of a document.
 def as_people_see_it(source: Source, reading: Reading) -> Source | TableFile:
     """With no task to say how a file is meant, it is a table if it has more in it than running text."""
     table = TableFile(source.path, reading)
-    if isinstance(source, JsonLines) and reading.text_field == "text":
+    if isinstance(source, JsonLines) and reading.text_field is None:
         _, line = next((n, line) for n, line in read_lines(source.path, source.encoding) if line.strip())
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
             fields = set(map(plain, json.loads(line).keys()))

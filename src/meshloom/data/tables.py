@@ -66,15 +66,19 @@ class TableFile:
     def has_a_word_on_each_line(self, *, tagged: bool) -> bool:
         if self.format not in ("CSV or TSV", "text, one record a line"):
             return False
-        widths = {len(line.split()) for line in self._head if line.strip() and not line.startswith("# ")}
-        return len(widths) == 1 and (min(widths) > 1 if tagged else suffix(self.path) != "csv")
+        widths = [len(line.split()) for line in "\n".join(self._head).strip().split("\n") if line[:2] != "# "]
+        if len(set(widths) - {0}) > 1:
+            return False
+        if tagged:
+            return max(widths) > 1
+        # A few plain sentences may happen to be equally long.
+        return suffix(self.path) != "csv" and 0 in widths and (max(widths) == 1 or len(widths) > 20)
 
     def first_row(self) -> Row | None:
         """Of a file that may be too large for a table."""
-        if self.format == "JSON" and (first := "".join(filter(str.strip, self._head[:1])).strip()).endswith(
-            "}"
-        ):
-            return next(read_json(self.path, [first]), None)
+        start = list(filter(str.strip, self._head))[:2]
+        if self.format == "JSON" and all(line.rstrip().endswith("}") for line in start):
+            return next(read_json(self.path, start), None) if start else None
         return next(self.rows(), None) if self.format in ("JSON", "Parquet", "CSV or TSV") else None
 
     def rows(self) -> Iterator[Row]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from meshloom.data.hashing import hashed
 from meshloom.decode.sampling import DecodeConfig, choose
+from meshloom.mesh.devices import compiler_options
 from meshloom.models.gpt2 import Gpt2
 from meshloom.nn.attention import Memory, Segments
 from meshloom.nn.block import Block
@@ -25,11 +26,14 @@ _NARROWEST = 16
 
 
 class Generator:
-    def __init__(self, config: DecodeConfig, ctx: Context, *, end: int | None, batch: int) -> None:
+    def __init__(
+        self, config: DecodeConfig, ctx: Context, *, end: int | None, batch: int, deterministic: bool
+    ) -> None:
         """`end` is the token after which a text stops."""
         self._config, self._layout, self._batch = config, ctx.layout, batch
         write = functools.partial(_write, config=config, ctx=ctx, end=_NOTHING if end is None else end)
-        self._write = jax.jit(write, out_shardings=ctx.layout.replicated)
+        options = compiler_options(deterministic=deterministic)
+        self._write = jax.jit(write, out_shardings=ctx.layout.replicated, compiler_options=options)
 
     def __call__(
         self,

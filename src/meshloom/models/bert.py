@@ -32,6 +32,10 @@ class BertConfig(StackConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.types > 0, f"model.types is {self.types}. It must be above 0.")
+        require(
+            self.architecture != "distilbert" or self.norm_epsilon == 1e-12,
+            "An export of DistilBERT could not keep model.norm_epsilon. Leave it unset.",
+        )
 
     @property
     def first_position(self) -> int:

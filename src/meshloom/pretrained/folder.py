@@ -17,6 +17,7 @@ from meshloom.data.tokenizer import Tokenizer, find_tokenizer
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
+from meshloom.models.bert import BertConfig
 from meshloom.models.heads import Head, ModelConfig, unnamed
 from meshloom.pretrained import configs, tensorflow
 from meshloom.pretrained.family import CLASSES, Stored
@@ -29,8 +30,8 @@ _BUFFERS = r".*\.(position_ids|token_type_ids|attn\.bias|attn\.masked_bias)"
 class Pretrained:
     """Making one reads only the config."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self._checkpoint = name, tensorflow.find_checkpoint(name)
+    def __init__(self, name: str, *, cache: Path) -> None:
+        self.name, self._cache, self._checkpoint = name, cache, tensorflow.find_checkpoint(name)
         self._folder = str(self._checkpoint.parent) if self._checkpoint else name
         file = model_file(self._folder, "config.json") or model_file(self._folder, "bert_config.json")
         if file is None:
@@ -84,7 +85,11 @@ class Pretrained:
     def _tensors(self) -> dict[str, Tensor]:
         """Under today's names, as a model with a head has them, and each tied tensor once."""
         family, checkpoint = self._family, self._checkpoint
-        found = tensorflow.read_checkpoint(checkpoint) if checkpoint else read_safetensors(self.name)
+        found = (
+            tensorflow.read_checkpoint(checkpoint)
+            if checkpoint
+            else read_safetensors(self.name, cache=self._cache)
+        )
         bare = {name.partition(".")[0] for name in family.body.values()} | {"pooler"}
         tensors = {}
         for name, tensor in found.items():
@@ -117,7 +122,8 @@ def write_folder(
         pad = tokenizer.find("pad" if "pad" in tokenizer.specials or head.kind == "lm" else "eos")
         ids = {"pad": pad, "bos": tokenizer.find("bos"), "eos": tokenizer.find("eos")}
         described = {f"{role}_token_id": id_ for role, id_ in ids.items()} | described
-        tokenizer.save(folder, max_length=model.max_length, pad=pad, types=model.architecture == "bert")
+        types = isinstance(model, BertConfig) and model.architecture == "bert" and model.types > 1
+        tokenizer.save(folder, max_length=model.max_length, pad=pad, types=types)
     write_whole(
         folder / "model.safetensors", safetensors.numpy.save(dict(tensors), metadata={"format": "pt"})
     )

@@ -29,8 +29,10 @@ class Tensor(NamedTuple):
     read: Callable[[], np.ndarray]
 
 
-def read_safetensors(model: str) -> dict[str, Tensor]:
-    return {name: tensor for file in _files(model) for name, tensor in _tensors_in(local_copy(file))}
+def read_safetensors(model: str, *, cache: Path) -> dict[str, Tensor]:
+    return {
+        name: tensor for file in _files(model) for name, tensor in _tensors_in(local_copy(file, cache=cache))
+    }
 
 
 def _files(model: str) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """The recipes that put a head on a model. Each takes `init`, or a `size` of BERT with random weights."""
 
+import logging
 from dataclasses import replace
 from typing import Unpack
 
@@ -9,6 +10,8 @@ from meshloom.recipes.options import Options, PathLike
 from meshloom.recipes.start import finish, is_tiny, starts_from
 from meshloom.runs.config import CheckpointConfig, EvalConfig, RunConfig, TrainConfig, blank_config
 from meshloom.training.optimizers import OptimizerConfig
+
+log = logging.getLogger(__name__)
 
 # The rates, batches and epochs are among those that Devlin et al. (2019) recommend.
 
@@ -31,10 +34,12 @@ def tag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfi
 def _fine_tuning(
     recipe: str, size: PathLike | None, options: Options, *, length: int, lr: float, batch: int, epochs: int
 ) -> RunConfig:
-    tiny = is_tiny(size)
+    tiny, pretrained = is_tiny(size), starts_from(options)
+    if not (size or pretrained or options.get("config")):
+        log.warning("Without --init, this trains BERT-base from random weights, which needs very much data.")
     config = replace(
         blank_config(recipe),
-        model=starts_from(options) or SIZES["base"],
+        model=pretrained or SIZES["base"],
         data=DataConfig(length=length, vocab_size=8192 if tiny else 30_522),
         optimizer=OptimizerConfig(lr=1e-3 if tiny else lr, warmup=0.1),
         train=TrainConfig(epochs=epochs, batch=batch),

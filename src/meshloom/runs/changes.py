@@ -17,7 +17,7 @@ _FREE = (
     "train.max_bad_steps",
     *(f"data.{key}" for key in ("paths", "tokenizer", "format", "documents", "encoding", "separator")),
     *(f"data.{key}" for key in ("header", "quotes", "text_field", "pair_field", "label_field")),
-    *(f"task.{key}" for key in ("stride", "max_answer", "n_best", "no_answer")),
+    *(f"task.{key}" for key in ("stride", "max_answer", "n_best", "no_answer", "pairs")),
 )
 # These do, but leave the state's shape and the place in the data as they are.
 _ON_PURPOSE = (

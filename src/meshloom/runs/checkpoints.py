@@ -20,7 +20,6 @@ from meshloom.errors import InputError, require
 from meshloom.runs.logs import Row
 
 RECORD = "checkpoint.json"
-_LOWER_IS_BETTER = ("loss", "perplexity")
 
 
 class DamagedError(InputError):
@@ -41,11 +40,15 @@ class Record:
 
 def score(scores: dict[str, Row], metric: str | None, *, step: int) -> float | None:
     """How good the model at `step` is by `metric` or `dataset/metric`, if known. Higher is better."""
-    dataset, _, key = (metric or "").rpartition("/")
+    dataset, _, key = (metric or "").removeprefix("-").rpartition("/")
     row = scores.get(dataset or next(iter(scores), ""), {})
     if row.get("step") != step or row.get(key) is None or row[key] != row[key]:
         return None
-    return -row[key] if key.endswith(_LOWER_IS_BETTER) else row[key]
+    return -row[key] if is_best_low(metric or "") else row[key]
+
+
+def is_best_low(metric: str) -> bool:
+    return metric.startswith("-") or metric.endswith(("loss", "perplexity", "error"))
 
 
 def best(records: Sequence[Record], metric: str | None) -> Record | None:

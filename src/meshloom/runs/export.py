@@ -16,7 +16,8 @@ from meshloom.mesh.param import with_params
 from meshloom.models.heads import Head, Model, ModelConfig, abstract_model, make_model
 from meshloom.pretrained.configs import FAMILIES
 from meshloom.pretrained.folder import write_folder
-from meshloom.runs.origin import match, open_model, remembered
+from meshloom.runs.matching import match
+from meshloom.runs.origin import open_model, remembered
 
 
 def export(model: str | os.PathLike[str], out: str | os.PathLike[str], *, encoder_only: bool = False) -> None:
@@ -24,7 +25,7 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str], *, encode
     origin, folder, layout = open_model(os.fspath(model)), free_folder(out), Layout()
     head = Head("none") if encoder_only else origin.head
     like = abstract_model(origin.model, head)
-    given = origin.read(match(origin, like, head, complete=head.kind != "none"), layout)
+    given = match(origin, like, head, complete=head.kind != "none").read(layout)
     # The bare BERT of `transformers` has a pooler, which a tagger, for one, never had.
     whole = jax.jit(
         lambda x: with_params(make_model(jax.random.key(0), origin.model, head), x), donate_argnums=0

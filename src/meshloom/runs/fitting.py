@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from meshloom.data.files import cache_folder
+from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
@@ -32,7 +33,12 @@ def open_layout(config: RunConfig) -> Layout:
     return layout
 
 
-def with_vocabulary_and_dtype(config: RunConfig, *, vocab: int) -> RunConfig:
+def with_vocabulary_and_dtype(config: RunConfig, *, tokenizer: Tokenizer) -> RunConfig:
+    vocab = tokenizer.size
+    require(
+        not config.model.architecture.endswith("roberta") or tokenizer.find("pad") == 1,
+        f"RoBERTa needs a tokenizer whose padding has the id 1, unlike {tokenizer.name}. Use its own.",
+    )
     require(
         (config.model.vocab or vocab) >= vocab,
         f"The tokenizer has {vocab:,} tokens, so its ids go beyond the model's vocabulary of "

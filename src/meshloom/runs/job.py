@@ -25,7 +25,8 @@ from meshloom.runs import fitting
 from meshloom.runs.config import FORMAT, RunConfig
 from meshloom.runs.export import write_export
 from meshloom.runs.freezing import choose_frozen
-from meshloom.runs.origin import Origin, Wanted, lasting_name, match, open_model
+from meshloom.runs.matching import Match, match
+from meshloom.runs.origin import Origin, lasting_name, open_model
 from meshloom.runs.periods import MAX_STEPS
 from meshloom.runs.portion import Portion
 from meshloom.runs.scoring import Metric, Scorer
@@ -64,7 +65,7 @@ class Job:
         }
 
         self.tokenizer = _choose_tokenizer(config, raw, tokenizer or (origin.tokenizer if origin else None))
-        config = fitting.with_vocabulary_and_dtype(config, vocab=self.tokenizer.size)
+        config = fitting.with_vocabulary_and_dtype(config, tokenizer=self.tokenizer)
         self.task = config.make_task(self.tokenizer).settled(raw, origin.head if origin else None)
         self.data = Portion.of(self.task.for_training(), raw, use="Training", first=config.data.max_examples)
         self.held_out = {
@@ -92,10 +93,10 @@ class Job:
         log.info("The first examples, with what carries loss in braces:")
         for line in show(self.task, self.data.dataset, count=min(_EXAMPLES_SHOWN, self.data.first)):
             log.info("  %s", line)
-        _ = self._given
+        _ = self._match
 
     def initial_state(self) -> State:
-        given = self._origin.read(self._given, self.layout) if self._origin else {}
+        given = self._match.read(self.layout) if self._match else {}
         return self._blueprint.create(seed=self.config.train.seed, given=given)
 
     def abstract_state(self) -> State:
@@ -128,7 +129,10 @@ class Job:
     def _origin(self) -> Origin | None:
         if not self.config.init:
             return None
-        origin, architecture = open_model(self.config.init), self.config.model.architecture
+        origin, architecture = (
+            open_model(self.config.init, cache=self.config.cache),
+            self.config.model.architecture,
+        )
         require(
             origin.model.architecture == architecture,
             f"{origin.name} is a {origin.model.architecture}, but model.architecture is {architecture}.",
@@ -136,9 +140,9 @@ class Job:
         return origin
 
     @functools.cached_property
-    def _given(self) -> Wanted:
+    def _match(self) -> Match | None:
         if self._origin is None:
-            return {}
+            return None
         like, fresh = self.abstract_state().model, getattr(self.task.config, "fresh_head", False)
         return match(self._origin, like, self.task.head, fresh_head=fresh, complete=False)
 
@@ -218,7 +222,7 @@ def _choose_tokenizer(config: RunConfig, raw: Raw, own: Tokenizer | None) -> Tok
 def _best_by(config: RunConfig, scores: list[str]) -> str | None:
     best = scores[0] if config.checkpoint.best == "auto" else config.checkpoint.best
     known = [*scores, *(f"{dataset}/{name}" for dataset in config.eval.datasets for name in scores)]
-    if best not in (None, *known):
+    if best is not None and best.removeprefix("-") not in known:
         raise unknown("checkpoint.best", str(best), known)
     require(
         (best and config.eval.data) or not (config.eval.patience or config.checkpoint.export == "best"),

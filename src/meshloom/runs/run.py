@@ -20,7 +20,7 @@ from meshloom.mesh.param import named_params
 from meshloom.models.heads import Model
 from meshloom.runs import arrays, failures, fitting, start
 from meshloom.runs.cadence import Cadence
-from meshloom.runs.checkpoints import Record
+from meshloom.runs.checkpoints import Record, is_best_low
 from meshloom.runs.config import RunConfig
 from meshloom.runs.directory import RunDirectory
 from meshloom.runs.journal import Journal, WritingJournal
@@ -46,7 +46,7 @@ class Result:
     metrics: Row
     """The last line of metrics.jsonl."""
     scores: dict[str, Row]
-    """The last evaluation of each dataset."""
+    """The last evaluation of each dataset, or if the best checkpoint was exported, that one's."""
 
 
 Listener = Callable[[Row], object]
@@ -244,7 +244,10 @@ class Run:
             self._write_status("paused")
             return
         if self.step < self.job.steps:
-            log.info("Stopping early, after %s evaluations without a better score.", self._stale)
+            log.info(
+                "Stopping early: %s evaluations brought no better score. To go on, raise eval.patience.",
+                self._stale,
+            )
             self._journal.event("stopped early", self.step)
         self._watchdog.note("exporting")
         step, model = self._to_export()
@@ -260,7 +263,10 @@ class Run:
         with RunDirectory(self.directory.path, "best").checkpoint(scratch=job.cache / "scratch") as found:
             assert found is not None
             record, folder = found
-            log.info("Exporting step %s, which has the best %s.", f"{record.step:,}", config.checkpoint.best)
+            metric, best = config.checkpoint.best or "", f"{self.directory.path}@best"
+            extreme = f"{'lowest' if is_best_low(metric) else 'highest'} {metric.removeprefix('-')}"
+            log.info("Exporting step %s, which has the %s. It is also %s.", f"{record.step:,}", extreme, best)
+            self.scores = record.scores
             return record.step, arrays.read(folder, {"model": job.abstract_state().model}, job.layout)[
                 "model"
             ]

@@ -23,9 +23,9 @@ class Scorer:
         self._task, self._config, self._layout, self._metrics = task, config, ctx.layout, metrics
         self.on_batch: Callable[[int, int], None] = lambda done, total: None
         self._size = config.eval.batch or config.train.batch
-        self._evaluator = Evaluator(task.forward, ctx)
-        end = task.tokenizer.find("eos")
-        self._generator = Generator(config.decode, ctx, end=end, batch=self._size)
+        end, repeats = task.tokenizer.find("eos"), config.execution.deterministic
+        self._evaluator = Evaluator(task.forward, ctx, deterministic=repeats)
+        self._generator = Generator(config.decode, ctx, end=end, batch=self._size, deterministic=repeats)
 
     def check(self, portion: Portion) -> None:
         require(

@@ -17,7 +17,8 @@ from meshloom.mesh.param import with_params
 from meshloom.models.heads import Head, Model, abstract_model
 from meshloom.runs import fitting
 from meshloom.runs.config import RunConfig, blank_config
-from meshloom.runs.origin import Origin, SavedRun, match, open_model, remembered
+from meshloom.runs.matching import match
+from meshloom.runs.origin import Origin, SavedRun, open_model, remembered
 from meshloom.runs.portion import Portion
 from meshloom.runs.scoring import Metric, Scorer
 from meshloom.tasks.catalogue import TASKS
@@ -36,6 +37,7 @@ class Options(TypedDict, total=False):
     mesh: str
     devices: int
     microbatches: int
+    deterministic: bool
     cache: PathLike
     max_new_tokens: int
     temperature: float
@@ -98,15 +100,15 @@ class Use:
     ) -> None:
         processes.join()
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
-        self._origin = origin = open_model(os.fspath(model))
         self._changes, self._metrics = _changes(options), metrics or {}
+        self._origin = origin = open_model(os.fspath(model), cache=self._changes.get("cache"))
         config = _defaults(origin, options.get("recipe")).override(self._changes)
         self._layout = fitting.open_layout(config)
         named = config.data.tokenizer
         tokenizer = load_tokenizer(named, lowercase=config.data.lowercase) if named else origin.tokenizer
         if tokenizer is None:
             raise InputError(f"{origin.name} has no tokenizer. Name its own with --set data.tokenizer=MODEL.")
-        self.config = fitting.with_vocabulary_and_dtype(config, vocab=tokenizer.size)
+        self.config = fitting.with_vocabulary_and_dtype(config, tokenizer=tokenizer)
         self._task = self.config.make_task(TASKS[config.recipe].adapt(tokenizer))
         fitting.keep_compiled_programs(config)
 
@@ -128,6 +130,10 @@ class Use:
     def predict(self, data: PathLike | Sequence[PathLike]) -> list[Prediction]:
         config = self.config
         require(config.recipe != "bert-pretrain", _not_fine_tuned(self._origin))
+        require(
+            not config.eval.max_examples,
+            "Predictions are not sampled. Use data.max_examples for the first few.",
+        )
         paths = _paths(data) or config.data.paths
         raw = self._task.open(paths, config.data, cache=cache_folder(config.cache), labelled=False)
         portion = Portion.of(
@@ -160,9 +166,7 @@ class Use:
         if head.kind == "pretraining" and not self._task.config.next_sentence:
             head = Head("pretraining" if self._origin.head.kind == "pretraining" else "masked-lm")
         like = jax.eval_shape(self._layout.pad, abstract_model(self.config.model, head))
-        return with_params(
-            like, self._origin.read(match(self._origin, like, head, complete=True), self._layout)
-        )
+        return with_params(like, match(self._origin, like, head, complete=True).read(self._layout))
 
 
 def _defaults(origin: Origin, recipe: str | None) -> RunConfig:

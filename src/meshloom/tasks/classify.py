@@ -49,6 +49,7 @@ _NUMBER = r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?"
 @dataclass(frozen=True, kw_only=True)
 class ClassifyConfig(LabelConfig):
     regression: bool | None = None
+    pairs: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +64,7 @@ class Classify(Task[ClassifyConfig]):
 
     @classmethod
     def texts(cls, table: Table, data: DataConfig) -> Iterator[str]:
-        return (text for texts in _texts(table.rows, data) for text in texts)
+        return (text for texts in _texts(table.rows, data, None) for text in texts)
 
     def settled(self, raw: Raw, head: Head | None) -> Self:
         assert isinstance(raw, Table)
@@ -80,7 +81,10 @@ class Classify(Task[ClassifyConfig]):
             labels = config.labels or (head.labels if head and len(head.labels) == 1 else ("score",))
         else:
             labels = choose_labels(config, seen, head)
-        return self.with_config(replace(config.with_labels(labels, head), regression=regression))
+        pairs = config.pairs
+        if pairs is None and not bert_features.is_tokenised(raw.rows[0]):
+            pairs = len(_text_columns(raw.rows[0], self.data, None)) == 2
+        return self.with_config(replace(config.with_labels(labels, head), regression=regression, pairs=pairs))
 
     @property
     def head(self) -> Head:
@@ -95,7 +99,7 @@ class Classify(Task[ClassifyConfig]):
         rows = [row for row in raw.rows if _is_real(row)]
         require(rows, f"{raw.rows[0].place}: every record is only padding. Write the file again.")
         notes = Counter({"skipped as padding": len(raw.rows) - len(rows)})
-        targets = self._targets(rows) if labelled else [0] * len(rows)
+        targets = self._targets(rows, notes) if labelled else [0] * len(rows)
         last = isinstance(self.model, Gpt2Config)  # Only a decoder's last token has seen all the others.
         examples = Sequences(
             (
@@ -109,7 +113,10 @@ class Classify(Task[ClassifyConfig]):
             raise rows[0].error("every record has an empty text. Choose another column with data.text_field.")
         summary = f"{len(rows):,} examples"
         if not bert_features.is_tokenised(rows[0]):
-            columns = [*_text_columns(rows[0], self.data), *[self._label_column] * labelled]
+            columns = [
+                *_text_columns(rows[0], self.data, self.config.pairs),
+                *[self._label_column] * labelled,
+            ]
             summary += f" from the columns {', '.join(repr(rows[0].find(column)) for column in columns)}"
         references = targets if self._regresses else [self.head.labels[int(target)] for target in targets]
         return Dataset(examples, examples.fingerprint, summary, references=references, notes=notes)
@@ -156,10 +163,12 @@ class Classify(Task[ClassifyConfig]):
             bert_features.single(row, "label_ids") if tokenised else row.get(self._label_column), row
         )
 
-    def _targets(self, rows: Sequence[Row]) -> Sequence[float]:
+    def _targets(self, rows: Sequence[Row], notes: Counter[str]) -> Sequence[float]:
         seen = [(self._label(row), row) for row in rows]
         if not self._regresses:
             labels = Labels(self.head.labels)
+            for label, _ in seen:
+                labels.note_numbers([label], notes)
             return [labels.number(label, row) for label, row in seen]
         for label, row in seen:
             if not re.fullmatch(_NUMBER, label) or not math.fabs(float(label.replace(",", "."))) < 1e18:
@@ -184,7 +193,8 @@ class Classify(Task[ClassifyConfig]):
                 yield tokens[:-1][: length - 1] + tokens[-1:], types[:length]
             return
         templates = {count: Template(self.tokenizer, pair=count == 2) for count in (1, 2)}
-        for group in grouped(_texts(rows, self.data), 1 << 20, size=lambda texts: sum(map(len, texts))):
+        every = _texts(rows, self.data, self.config.pairs)
+        for group in grouped(every, 1 << 20, size=lambda texts: sum(map(len, texts))):
             encoded = iter(self.tokenizer.encode([text for texts in group for text in texts]))
             for texts in group:
                 whole, template = [next(encoded) for _ in texts], templates[len(texts)]
@@ -202,23 +212,23 @@ def _is_real(row: Row) -> bool:
     )
 
 
-def _text_columns(row: Row, data: DataConfig) -> tuple[Column, ...]:
-    if len(row.columns) == 1 and not row.has(data.label_column("label", _LABELS)):
-        return (replace(data.text_column(), named="1"),)
-    if data.pair_field is not None:
-        return data.text_column(), data.pair_column("second text", ())
-    if data.text_field == "text":
-        for first, second in _PAIRS:
-            pair = data.text_column("first text", (first,)), data.pair_column("second text", (second,))
-            if all(map(row.find, pair)):
-                return pair
-    return (data.text_column(),)
+def _text_columns(row: Row, data: DataConfig, pairs: bool | None) -> tuple[Column, ...]:
+    """One or two, as `pairs` says, or else as the row's file has."""
+    named = data.text_column(), data.pair_column("second text", ())
+    usual = [(data.text_column("first text", (a,)), data.pair_column("second text", (b,))) for a, b in _PAIRS]
+    if pairs is not False:
+        if data.pair_field is not None:
+            return named
+        if found := [pair for pair in usual if data.text_field is None and all(map(row.find, pair))]:
+            return found[0]
+    if pairs:
+        return named
+    is_alone = len(row.columns) == 1 and not row.has(data.label_column("label", _LABELS))
+    return (replace(named[0], named="1") if is_alone else named[0],)
 
 
-def _texts(rows: Sequence[Row], data: DataConfig) -> Iterator[list[str]]:
-    columns = {row.columns: row for row in reversed(rows)}
-    found = {names: _text_columns(row, data) for names, row in columns.items()}
-    if len({len(each) for each in found.values()}) > 1:
-        alone = next(row for names, row in columns.items() if len(found[names]) == 1)
-        raise alone.error("this file has single texts, and another has pairs. Use files of one kind.")
+def _texts(rows: Sequence[Row], data: DataConfig, pairs: bool | None) -> Iterator[list[str]]:
+    pairs = len(_text_columns(rows[0], data, pairs)) == 2
+    firsts = {row.columns: row for row in reversed(rows)}
+    found = {names: _text_columns(row, data, pairs) for names, row in firsts.items()}
     return ([row.text(column) for column in found[row.columns]] for row in rows)

@@ -30,8 +30,8 @@ class LabelConfig:
         require(len(set(names)) == len(names), "task.labels names a label twice. Give each once.")
 
     def with_labels(self, labels: tuple[str, ...], head: Head | None) -> Self:
-        """A head is kept for labels that were set or are its own, and not for those of the data."""
-        replaced = head is not None and not self.labels and labels != head.labels
+        """A head without names takes those that were set, but nothing says that it is for the data's own."""
+        replaced = head is not None and not head.is_named and not self.labels and labels != head.labels
         return replace(self, labels=labels, fresh_head=self.fresh_head or replaced)
 
 
@@ -58,10 +58,15 @@ class Labels:
         self.names = tuple(names)
         numbered = {} if any(map(is_whole, names)) else {str(number): number for number in range(len(names))}
         self._alike = numbered | {_key(name): number for number, name in enumerate(names)}
+        self._by_number = f"labelled by number, read as {listing(self.names)}"
         self._exact = {name: number for number, name in enumerate(names)}
 
     def find(self, label: str) -> int | None:
         return self._exact.get(label, self._alike.get(_key(label)))
+
+    def note_numbers(self, labels: Iterable[str], notes: Counter[str]) -> None:
+        """Only the user can tell whether a record's numbers stand for the same names as the model's do."""
+        notes[self._by_number] += any(label not in self._exact and is_whole(label) for label in labels)
 
     def number(self, label: str, row: Row) -> int:
         if (number := self.find(label)) is None:
@@ -92,6 +97,11 @@ def choose_labels(
         raise others[0][1].error(
             f"the label {others[0][0]!r} is among labels that are otherwise numbers. Correct it, or if it is "
             "meant, list all the labels in task.labels."
+        )
+    if odd := next((each for each in seen if each[0] in ("NA", "-100")), None):
+        raise odd[1].error(
+            f"the label {odd[0]!r} usually marks a missing one. Correct it, or if it is meant, list all the "
+            "labels in task.labels."
         )
     names = {_key(label): label for label, _ in reversed(counted.most_common())}
     if len(names) < len(counted):

@@ -1,5 +1,7 @@
 """A tag for each word, which the model gives at the word's first piece."""
 
+import ast
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,6 +29,10 @@ from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts, so
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Loss, Mean, Metrics
 
+log = logging.getLogger(__name__)
+
+_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++"""
+_LIST = rf"\s*\[\s*(?:(?:{_ITEM})[,\s]*+)*+\]\s*"
 _WORDS = ("tokens", "words", "text", "sentence")
 _TAGS = ("ner_tags", "tags", "labels", "label", "ner", "upos")
 
@@ -70,6 +76,9 @@ class Tag(Task[TagConfig]):
         seen = [(tag, row) for tags, row in zip(written, raw.rows, strict=True) for tag in tags]
         head = head if head and head.kind == "tag" else None
         labels = choose_labels(self.config, seen, head, shared=["O"])
+        strays = [name for name in labels if name != "O" and not is_entity_tag(name)]
+        if 0 < len(strays) < len(labels) / 2:
+            log.warning("Entities are not scored, because the tag %r is neither O nor like B-PER.", strays[0])
         return self.with_config(self.config.with_labels(labels, head))
 
     @property
@@ -133,7 +142,7 @@ class Tag(Task[TagConfig]):
 
     def _tags(self, row: Row) -> list[str]:
         tags = row.get(self.data.label_column("tags", _TAGS))
-        tags = tags.split() if isinstance(tags, str) else tags
+        tags = _items(tags) if isinstance(tags, str) else tags
         if not isinstance(tags, list):
             raise row.error(f"the tags are {str(tags)[:40]}. Give a list, with one for each word.")
         spelt = [spelling(tag, row) for tag in tags]
@@ -143,6 +152,7 @@ class Tag(Task[TagConfig]):
         tags = self._tags(row)
         if len(tags) != len(words):
             raise row.error(f"there are {len(words)} words and {len(tags)} tags. Give each word one tag.")
+        labels.note_numbers(tags, notes)
         opened = [
             new if labels.find(new) is not None else old
             for old, new in zip(tags, _opened_by_b(tags), strict=True)
@@ -176,7 +186,21 @@ def _words(row: Row, data: DataConfig, *, labelled: bool) -> list[str]:
     if isinstance(words, list):
         return [row.as_text(word, "word") for word in words]
     text = row.as_text(words, "text")
-    return text.split() if labelled else re.findall(r"\w+(?:[-.]\w+)*|['\u2019]s\b|\S", text)
+    return (
+        _items(text)
+        if labelled or re.fullmatch(_LIST, text)
+        else re.findall(r"\w+(?:[-.]\w+)*|['\u2019]s\b|\S", text)
+    )
+
+
+def _items(cell: str) -> list[str]:
+    """The words of a cell, or the items of a list as pandas writes one there."""
+    if not re.fullmatch(_LIST, cell):
+        return cell.split()
+    try:
+        return [str(ast.literal_eval(item)) for item in re.findall(_ITEM, cell)]
+    except (SyntaxError, ValueError):
+        return cell.split()
 
 
 def _opened_by_b(tags: list[str]) -> list[str]:

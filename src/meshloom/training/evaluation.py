@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from meshloom.data.batches import Batches, Microbatches
+from meshloom.mesh.devices import compiler_options
 from meshloom.nn.context import Context
 from meshloom.training.feed import prefetched
 from meshloom.training.metrics import Metrics, report
@@ -30,13 +31,13 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, forward: Forward, ctx: Context) -> None:
+    def __init__(self, forward: Forward, ctx: Context, *, deterministic: bool = False) -> None:
         def run(model: Any, batch: Any) -> tuple[Metrics, Outputs | None]:
             with ctx.precision():
                 return forward(model, batch, ctx)
 
-        self._layout = ctx.layout
-        self._run = jax.jit(run, out_shardings=ctx.layout.replicated)
+        self._layout, options = ctx.layout, compiler_options(deterministic=deterministic)
+        self._run = jax.jit(run, out_shardings=ctx.layout.replicated, compiler_options=options)
 
     def __call__(
         self,

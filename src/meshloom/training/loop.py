@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from meshloom.errors import require
+from meshloom.mesh.devices import compiler_options
 from meshloom.mesh.param import named_arrays
 from meshloom.nn.context import Context, Remat
 from meshloom.training.feed import prefetched, stack_steps
@@ -86,7 +87,7 @@ class Trainer:
         self.layout, self.microbatches, self.steps_per_dispatch = ctx.layout, microbatches, steps_per_dispatch
         self._step = functools.partial(take_step, loss=loss, ctx=ctx, guard=guard)
         self._scaled = guard.loss_scale == "dynamic"
-        self._options: dict[str, str | bool] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
+        self._options = compiler_options(deterministic=deterministic)
         self.programs: dict[Any, jax.stages.Compiled] = {}
 
     def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:

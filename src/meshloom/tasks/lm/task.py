@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -95,6 +96,8 @@ class Lm(Task[LmConfig]):
 
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
         """An empty one is the end token, after which a document starts."""
+        for text, place in zip(texts, places, strict=True):
+            require(not re.search("[\ud800-\udfff]", text), f"{place}: not valid UTF-8. Check its encoding.")
         prompts = [ids or [self.tokenizer.special("eos")] for ids in self.tokenizer.encode(texts)]
         for ids, place in zip(prompts, places, strict=True):
             require(

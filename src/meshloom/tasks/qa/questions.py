@@ -37,13 +37,13 @@ def question_and_context(row: Row, data: DataConfig) -> tuple[str, str]:
     )
 
 
-def read_question(row: Row, data: DataConfig, *, number: int, labelled: bool) -> Question:
+def read_question(row: Row, data: DataConfig, *, number: int, labelled: bool, may_be_blank: bool) -> Question:
     text, context = question_and_context(row, data)
-    answers = list(_answers(row, data, context)) if labelled else []
+    answers = list(_answers(row, data, context, may_be_blank)) if labelled else []
     return Question(str(row.get(_ID)) if row.find(_ID) else str(number), text, context, answers)
 
 
-def _answers(row: Row, data: DataConfig, context: str) -> Iterator[Answer]:
+def _answers(row: Row, data: DataConfig, context: str, may_be_blank: bool) -> Iterator[Answer]:
     given: Any = row.get(data.label_column("answers", ("answers", "answer", "answer_text")))
     if row.find(_IMPOSSIBLE) and str(row.fields.get(row.find(_IMPOSSIBLE) or "")).lower() in ("true", "1"):
         return
@@ -57,6 +57,10 @@ def _answers(row: Row, data: DataConfig, context: str) -> Iterator[Answer]:
         answer = answer if isinstance(answer, dict) else {"text": answer}
         if text := row.as_text(answer.get("text"), "answer").strip():
             yield Answer(text, _locate(row, text, answer.get("answer_start"), context))
+        elif not may_be_blank:
+            raise row.error(
+                "the answer is blank. Add it, or if this question has none, use --set task.no_answer=true."
+            )
 
 
 def _locate(row: Row, text: str, stated: Any, context: str) -> int:

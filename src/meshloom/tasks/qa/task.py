@@ -87,6 +87,7 @@ class Qa(Task[QaConfig]):
         examples = Sequences(windows(), length=self.data.length)
         summary = f"{len(records):,} questions in {len(examples):,} windows"
         references = [[answer.text for answer in question.answers] for question, _ in records]
+        notes["without an answer"] = labelled * sum(not answers for answers in references)
         return Dataset(examples, examples.fingerprint, summary, records, references, notes=notes)
 
     def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, Outputs]:
@@ -137,7 +138,9 @@ class Qa(Task[QaConfig]):
     def _question(self, row: Row, number: int, *, labelled: bool) -> Question:
         if is_tokenised(row):
             return from_features(row, self.tokenizer, number=number, labelled=labelled).question
-        return read_question(row, self.data, number=number, labelled=labelled)
+        return read_question(
+            row, self.data, number=number, labelled=labelled, may_be_blank=bool(self.config.no_answer)
+        )
 
     def _tokenised(self, rows: Sequence[Row], *, labelled: bool) -> Iterator[Tokenised]:
         @functools.lru_cache(1)  # The questions about a context come together.
@@ -150,7 +153,7 @@ class Qa(Task[QaConfig]):
             if is_tokenised(row):
                 yield from_features(row, self.tokenizer, number=number, labelled=labelled)
             else:
-                question = read_question(row, self.data, number=number, labelled=labelled)
+                question = self._question(row, number, labelled=labelled)
                 yield Tokenised(
                     question, self.tokenizer.encode([question.text])[0], *encode(question.context)
                 )
