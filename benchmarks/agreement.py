@@ -83,7 +83,11 @@ def compare_logits() -> None:
             exported, loading = class_.from_pretrained(folder, output_loading_info=True)
             again = transformers.AutoTokenizer.from_pretrained(folder)(*PAIR, return_tensors="pt")
             theirs = their_logits(original := class_.from_pretrained(name), inputs)
-            if any(loading.values()) or not np.array_equal(their_logits(exported, again), theirs):
+            weights = original.state_dict()
+            same = all(torch.equal(value, weights[key]) for key, value in exported.state_dict().items())
+            # Not to the bit: PyTorch's sums depend on how the weights are aligned in their file.
+            alike = np.allclose(their_logits(exported, again), theirs, rtol=0, atol=1e-5)
+            if any(loading.values()) or not (same and alike):
                 raise SystemExit(f"The export of {name} differs: {loading}")
         ours, exact = our_logits(name, inputs), their_logits(original.double(), inputs)
         gaps = " | ".join(f"{np.abs(gap).max():.1e}" for gap in (ours - theirs, theirs - exact, ours - exact))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Picks
-from meshloom.data.packing import Packing, Shape, choose_shapes, fit_shape, one_per_row, pack
+from meshloom.data.packing import COMPILE_COST, Packing, Shape, choose_shapes, fit_shape, one_per_row, pack
 
 Arrays = dict[str, NDArray[np.generic]]
 
@@ -57,13 +57,16 @@ class Batches:
         passes: int = 1,
         shards: int = 1,
         own: Sequence[int] | None = None,
+        compile_cost: float = COMPILE_COST,
     ) -> None:
         self.examples, self.size, self.total, self.packed, self.shards = examples, size, total, packed, shards
         self.own = np.arange(shards) if own is None else np.asarray(own)
         self.order = Order(first or len(examples), seed)
         sample = range(min(len(self), int(np.clip(2**17 // size, 16, 256))))
         rows = [self.plan(step)[1].rows for step in sample]
-        self.shapes = choose_shapes(rows, batch=size, shards=shards, passes=passes, steps=len(self))
+        self.shapes = choose_shapes(
+            rows, batch=size, shards=shards, passes=passes, steps=len(self), compile_cost=compile_cost
+        )
 
     def __len__(self) -> int:
         return -(-self.total // self.size)

@@ -10,7 +10,7 @@ import numpy as np
 from meshloom.data.hashing import Ints
 
 MAX_SHAPES = 5
-_COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
+COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Shape(NamedTuple):
 
 
 def choose_shapes(
-    sample: Sequence[int], *, batch: int, shards: int, passes: int, steps: int
+    sample: Sequence[int], *, batch: int, shards: int, passes: int, steps: int, compile_cost: float
 ) -> tuple[Shape, ...]:
     """The shapes, smallest first, that waste least on a run whose first steps need `sample` rows."""
     most = max(sample)
@@ -76,7 +76,7 @@ def choose_shapes(
 
     def cost(choice: tuple[int, ...]) -> float:
         used = np.asarray(choice)[np.searchsorted(choice, needs)]
-        return used.mean() * steps + len(choice) * _COMPILE_COST * largest
+        return used.mean() * steps + len(choice) * compile_cost * largest
 
     choices = [(*some, largest) for n in range(MAX_SHAPES) for some in itertools.combinations(smaller, n)]
     return tuple(Shape(passes, rows) for rows in min(choices, key=cost))

@@ -4,10 +4,14 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from meshloom.data.batches import Batches
 from meshloom.data.order import Order
+from meshloom.data.packing import COMPILE_COST
 from meshloom.data.tables import Table
 from meshloom.errors import require
+from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.runs.config import RunConfig
 from meshloom.tasks.sequences import Sequences
@@ -15,6 +19,7 @@ from meshloom.tasks.task import Dataset, Raw, Task
 
 log = logging.getLogger(__name__)
 
+_CPU_COMPILE = 1.5e12  # Compiling a step takes a CPU about as long as this much arithmetic.
 EVAL_SEED = 0  # Not the run's seed, so that the scores of different runs compare.
 
 
@@ -60,6 +65,8 @@ class Portion:
         if isinstance(examples, Sequences) and execution.packing:
             shards = passes * layout.batch_shards
             examples = examples.fitted(batch=min(size, total), shards=shards, embed=config.model.embed)
+        length = examples.sizes(np.arange(min(self.first, 1024)))[:, 0].mean()
+        step_flops = 3 * size * length * config.model.flops_per_token(length=length)
         return Batches(
             examples,
             size=size,
@@ -70,6 +77,7 @@ class Portion:
             passes=passes,
             shards=layout.batch_shards,
             own=layout.own_shards,
+            compile_cost=COMPILE_COST if on_accelerator() else min(_CPU_COMPILE / step_flops, COMPILE_COST),
         )
 
 
