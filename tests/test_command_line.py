@@ -97,7 +97,7 @@ def test_tfrecords_train(corpus, tmp_path):
         ("--data TEXT --config records", "records:1: byte 0"),
         ("--data TEXT --checkpoint-every soon", "a time such as 90s"),
         ("--data TEXT --set checkpoint.best=acuracy", "Did you mean 'accuracy'"),
-        ("--data TEXT --init .", "is not a run"),
+        ("--data TEXT --init .", "neither a model nor a run"),
         ("--data http://example/text", "only local paths, s3:// and gs://"),
         ("--data TEXT --out empty", "Choose another --out"),
     ],

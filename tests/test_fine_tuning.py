@@ -254,3 +254,11 @@ def test_misuse_is_refused(labelled, trained, cli, monkeypatch, arguments, messa
     status, printed, shown = cli(arguments[0], trained[0], *arguments[1:])
     assert (status, printed) == (2, "")
     assert message in shown
+
+
+def test_a_run_whose_score_is_never_a_number_exports_its_last_step(labelled, tmp_path):
+    settings = {"eval.data": labelled / "pairs.csv", "checkpoint.best": "odd", "checkpoint.export": "best"}
+    ml.run(
+        tiny_config(labelled, "classify", settings | {"out": tmp_path}), metrics={"odd": lambda *_: np.nan}
+    )
+    assert status_of(tmp_path)["exported_step"] == 20

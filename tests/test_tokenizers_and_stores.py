@@ -8,7 +8,7 @@ from helpers import MASK, SEP, VOCAB, small_job
 
 from meshloom import InputError
 from meshloom.data import wordpiece
-from meshloom.data.text import pieces
+from meshloom.data.text import even_sample, pieces
 from meshloom.data.tokenizer import load_tokenizer
 
 
@@ -23,7 +23,7 @@ def test_training_gives_the_same_tokenizer_every_time():
 
 def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
     monkeypatch.setattr("meshloom.data.text.SAMPLE_CHARACTERS", 100)
-    assert wordpiece._even_sample(f"{n:04}" for n in range(1000)) == [f"{n:04}" for n in range(0, 1000, 64)]
+    assert even_sample(f"{n:04}" for n in range(1000)) == [f"{n:04}" for n in range(0, 1000, 64)]
 
 
 def test_cutting_a_long_line_does_not_change_its_tokens(corpus):
@@ -67,7 +67,7 @@ def test_a_bad_tokenizer_is_explained(tmp_path, name, content, message):
 
 def test_the_cache_follows_content_and_not_names(corpus, tmp_path):
     def store(path):
-        return small_job(corpus, {"data.paths": path}).store.folders
+        return small_job(corpus, {"data.paths": path}).batches.examples.store.folders
 
     copy = shutil.copy(corpus.text, tmp_path / "copy")
     assert store(copy) == store(corpus.text)

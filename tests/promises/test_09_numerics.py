@@ -135,3 +135,19 @@ def test_running_out_of_memory_gives_advice(corpus, cli, tmp_path, monkeypatch):
     status, _, err = cli("train", *small_flags(corpus), "--out", tmp_path)
     assert status == 1
     assert all(word in err for word in ("Out of memory", "--microbatches 2", "remat=full", "fsdp"))
+
+
+def test_adamw_cannot_overflow_where_its_result_goes_unchecked():
+    config = OptimizerConfig(lr=1, weight_decay=0, epsilon=1e-10, beta2=0, schedule="constant", warmup=0)
+    assert not config.may_overflow
+    assert OptimizerConfig(lr=2).may_overflow
+    optimizer, largest = make_optimizer(config, steps=2), np.finfo("f4").max
+    weights = ml.Param(jnp.array([[-largest]]), ("a", "b"))
+    state = optimizer.init(weights)
+    # The largest gradient with a finite square, and then none, which leaves only epsilon to divide by.
+    for step, size in enumerate([1.8e19, 0.0]):
+        updates, state = optimizer.update(
+            ml.Param(jnp.array([[size]]), ("a", "b")), state, weights, step=step
+        )
+    assert updates.value.item() < -1e28
+    assert np.isfinite((weights.value + updates.value).item())

@@ -184,6 +184,12 @@ class RunConfig:
             "encoders with bert-pretrain.",
         )
 
+    @property
+    def exports_best(self) -> bool:
+        return self.checkpoint.export == "best" or (
+            self.checkpoint.export == "auto" and bool(self.eval.patience)
+        )
+
     def make_task(self, tokenizer: Tokenizer) -> Task[Any]:
         return TASKS[self.recipe](self.task, self.model, self.data, tokenizer, cache_folder(self.cache))
 

@@ -256,20 +256,17 @@ class Run:
 
     def _to_export(self) -> tuple[int, Model]:
         job, config = self.job, self.job.config
-        if config.checkpoint.export == "last" or (
-            config.checkpoint.export == "auto" and not config.eval.patience
-        ):
+        if not (config.exports_best and self._saver.has_best):  # A score may never have been a number.
             return self.step, self.state.model
         with RunDirectory(self.directory.path, "best").checkpoint(scratch=job.cache / "scratch") as found:
             assert found is not None
             record, folder = found
-            metric, best = config.checkpoint.best or "", f"{self.directory.path}@best"
-            extreme = f"{'lowest' if is_best_low(metric) else 'highest'} {metric.removeprefix('-')}"
-            log.info("Exporting step %s, which has the %s. It is also %s.", f"{record.step:,}", extreme, best)
-            self.scores = record.scores
-            return record.step, arrays.read(folder, {"model": job.abstract_state().model}, job.layout)[
-                "model"
-            ]
+            read = arrays.read(folder, {"model": job.abstract_state().model}, job.layout)
+        metric, best = config.checkpoint.best or "", f"{self.directory.path}@best"
+        extreme = f"{'lowest' if is_best_low(metric) else 'highest'} {metric.removeprefix('-')}"
+        log.info("Exporting step %s, which has the %s. It is also %s.", f"{record.step:,}", extreme, best)
+        self.scores = record.scores
+        return record.step, read["model"]
 
     def _write_status(self, status: str, **details: Any) -> None:
         if self._lock:

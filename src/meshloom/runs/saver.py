@@ -32,6 +32,10 @@ class Saver:
         self._failure: RunError | None = None
         self._best = processes.on_leader(self._best_saved_score)
 
+    @property
+    def has_best(self) -> bool:
+        return self._best is not None
+
     def is_best_yet(self, record: Record) -> bool:
         now = score(record.scores, self.config.best, step=record.step)
         return now is not None and (self._best is None or now > self._best)
