@@ -58,6 +58,7 @@ def test_labels_keep_their_names(labelled, tmp_path, labels, names, targets):
         (["a", "", "b"], "a.csv:3: the label is missing"),
         (["a", "b", "NaN"], "a.csv:4: the label is missing"),
         (["a", "b", "#DIV/0!"], "a.csv:4: the label is missing"),
+        (["0", "1", "inf"], "a.csv:4: the label is missing"),
         (["0", "1"] * 5 + ["l"], "a.csv:12: the label 'l' is among labels that are otherwise numbers"),
         (["0.5", "1.5", "high"], "a.csv:4: the label 'high' is not a number"),
         (["1,200", "7"], "a.csv:2: the comma in '1,200' may mark thousands or decimals"),
