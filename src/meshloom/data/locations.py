@@ -8,6 +8,8 @@ from typing import Any, cast
 
 from meshloom.errors import InputError
 
+PathLike = str | os.PathLike[str]
+
 # Each scheme's extra, and its client's options. Listings are not cached, as other processes change them.
 _STORES: dict[str, tuple[str, dict[str, Any]]] = {
     "s3": ("s3", {"config_kwargs": {"retries": {"mode": "standard"}}, "default_block_size": 8 << 20}),

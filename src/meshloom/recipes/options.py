@@ -4,12 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from meshloom.data.locations import locate
+from meshloom.data.locations import PathLike, locate
 from meshloom.errors import InputError, unknown
 from meshloom.runs.config import RunConfig, read_settings
 from meshloom.settings import flatten
-
-PathLike = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):

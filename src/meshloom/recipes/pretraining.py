@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Unpack
 
 from meshloom.data.corpus import DataConfig
+from meshloom.data.locations import PathLike
 from meshloom.models.bert import SIZES
-from meshloom.recipes.options import Options, PathLike
+from meshloom.recipes.options import Options
 from meshloom.recipes.start import finish, is_tiny, starts_from
 from meshloom.runs.config import EvalConfig, RunConfig, TrainConfig
 from meshloom.tasks.pretraining.masking import PretrainingConfig

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.data.jsonio import read_json_object
+from meshloom.data.locations import PathLike
 from meshloom.errors import InputError, require, unknown
 from meshloom.models.heads import ModelConfig
 from meshloom.models.shape import SHAPE
 from meshloom.pretrained.configs import stated_settings
-from meshloom.recipes.options import Options, PathLike, apply_options, init_of
+from meshloom.recipes.options import Options, apply_options, init_of
 from meshloom.runs.config import RunConfig
 from meshloom.runs.origin import open_model
 

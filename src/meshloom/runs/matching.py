@@ -74,7 +74,7 @@ def _numbers_in(theirs: Head, ours: Head) -> list[int] | None:
     every = list(range(len(theirs.labels)))
     if len(ours.labels) != len(every):
         return None
-    found = [number for name in ours.labels if (number := Labels(theirs.labels).find(name)) is not None]
+    found = [number for number in map(Labels(theirs.labels).find, ours.labels) if number is not None]
     return found if sorted(found) == every else None if theirs.is_named else every
 
 

@@ -23,7 +23,7 @@ _CPU_COMPILE = 1.5e12  # Compiling a step takes a CPU about as long as this much
 EVAL_SEED = 0  # Not the run's seed, so that the scores of different runs compare.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Portion:
     dataset: Dataset
     first: int

@@ -1,5 +1,6 @@
 """A model's scores and predictions on some data."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ class Scorer:
         end, repeats = task.tokenizer.find("eos"), config.execution.deterministic
         self._evaluator = Evaluator(task.forward, ctx, deterministic=repeats)
         self._generator = Generator(config.decode, ctx, end=end, batch=self._size, deterministic=repeats)
+        self.batches = functools.cache(self._plan)  # A run evaluates the same portions again and again.
 
     def check(self, portion: Portion) -> None:
         require(
@@ -33,7 +35,7 @@ class Scorer:
             "Running text has no predictions to give a metric. Leave `metrics` out, or use labelled data.",
         )
 
-    def batches(self, portion: Portion) -> Batches:
+    def _plan(self, portion: Portion) -> Batches:
         return portion.batches(
             self._config, self._layout, size=self._size, total=portion.sampled, seed=EVAL_SEED
         )

@@ -10,6 +10,7 @@ import jax
 
 from meshloom import settings
 from meshloom.data.files import cache_folder
+from meshloom.data.locations import PathLike
 from meshloom.data.tokenizer import load_tokenizer
 from meshloom.errors import InputError, require, unknown
 from meshloom.mesh import processes
@@ -24,8 +25,6 @@ from meshloom.runs.scoring import Metric, Scorer
 from meshloom.tasks.catalogue import TASKS
 from meshloom.tasks.lm.task import Lm
 from meshloom.tasks.task import Prediction
-
-PathLike = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):

@@ -9,6 +9,7 @@ from meshloom.data.hashing import Ints
 from meshloom.data.order import Picks
 from meshloom.data.packing import Packing
 from meshloom.tasks.pretraining.masking import Flags
+from meshloom.tasks.sequences import token_rows
 
 
 def row_room(*, length: int, predictions: int) -> Ints:
@@ -32,18 +33,9 @@ def to_rows(masked: Masked, picks: Picks, packing: Packing, *, rows: int, room: 
     def spread(kind: int, example: Ints, index: Ints | int, **values: np.ndarray) -> Arrays:
         return packing.spread(kind, (rows, room[kind]), example, index, **values)
 
-    first_token, _, slot = packing.offsets.T
-    example, position = np.nonzero(np.arange(room[0]) < masked.lengths[:, None])
-    tokens = spread(
-        0,
-        example,
-        position,
-        tokens=masked.inputs[example, position],
-        types=masked.second[example, position].astype(np.int32),
-        segments=slot[example] + 1,
-        positions=position,
-        example_bits=picks.bits("dropout").astype(np.uint32)[example],
-    )
+    first_token, real = packing.offsets[:, 0], np.arange(room[0]) < masked.lengths[:, None]
+    types = masked.second[real].astype(np.int32)
+    tokens = token_rows(masked.inputs[real], types, masked.lengths, picks, packing, rows, room)
     example, position = np.nonzero(masked.predicted)
     predictions = spread(
         1,
