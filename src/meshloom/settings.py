@@ -51,6 +51,7 @@ def keys(config: Any) -> dict[str, Any]:
 
 def override(config: C, settings: Mapping[str, Any], *, prefix: str = "") -> C:
     """A copy with the settings changed. Each section changes at once, so its checks see the final values."""
+    config = _with_sections(config, settings, prefix=prefix)
     known = [prefix + key for key in keys(config)]
     for key in settings:
         if key not in known:
@@ -64,10 +65,39 @@ def _override(config: Any, settings: Mapping[str, Any], *, prefix: str) -> Any:
         key, value = prefix + field.name, getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             changes[field.name] = _override(value, settings, prefix=f"{key}.")
+        elif "section" in field.metadata:
+            changes[field.name] = {
+                name: _section(each, settings, f"{key}.{name}") for name, each in value.items()
+            }
         elif key in settings:
             given = _listed(settings[key]) if field.metadata.get("words") else settings[key]
             changes[field.name] = _convert(key, given, hints[field.name])
     return dataclasses.replace(config, **changes)
+
+
+def sections(kind: type) -> Any:
+    """A field of sections that the user names: `mixture.mrpc.rate` makes the section `mrpc`."""
+    return dataclasses.field(default_factory=dict, metadata={"section": kind})
+
+
+def _with_sections(config: Any, settings: Mapping[str, Any], *, prefix: str) -> Any:
+    changes = {}
+    for field in dataclasses.fields(config):
+        key, value = f"{prefix}{field.name}.", getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            changes[field.name] = _with_sections(value, settings, prefix=key)
+        elif kind := field.metadata.get("section"):
+            names = [each.removeprefix(key).partition(".")[0] for each in settings if each.startswith(key)]
+            changes[field.name] = {name: value.get(name) or kind() for name in (*value, *names)}
+    same = all(value == getattr(config, name) for name, value in changes.items())
+    return config if same else dataclasses.replace(config, **changes)
+
+
+def _section(config: Any, settings: Mapping[str, Any], key: str) -> Any:
+    try:
+        return _override(config, settings, prefix=f"{key}.")
+    except InputError as error:
+        raise InputError(str(error) if key in str(error) else f"{key}: {error}") from None
 
 
 def words(default: tuple[str, ...] | None) -> Any:

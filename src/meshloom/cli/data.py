@@ -118,7 +118,7 @@ class Prepare(_Command):
             "One of these is a store. Name only files.",
         )
         tokenizer = Files(self.paths, config, cache=cache_folder(self.cache)).tokenizer()
-        if "mask" not in tokenizer.specials:  # It is a language model's.
+        if "mask" not in tokenizer.specials and not tokenizer.sentinels:  # It is a language model's.
             config = replace(config, verbatim=True)
         files = Files(self.paths, config, cache=cache_folder(self.cache))
         folder = locate(self.out) if self.out else files.cached(tokenizer)

@@ -54,20 +54,28 @@ class Train(_Running):
     """Files, globs, folders or a prepared store: text, CSV, TSV, JSON, Parquet, CoNLL or TFRecords."""
     eval_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
     """Held-out data. Each name is scored separately."""
+    target_data: Annotated[Paths, arg(metavar="PATH...")] = ()
+    """For an encoder-decoder: the targets, if --data is a text on each line or WMT's SGML."""
+    eval_target_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
+    """The same for --eval-data."""
     size: Annotated[str | None, arg(metavar="NAME")] = None
-    """Start from random weights: tiny, small, medium, base or large, or the path of a model's config.json."""
+    """Start from random weights: a size such as tiny, small or base, or the path of a model's config.json."""
     init: Annotated[str | None, arg(metavar="MODEL")] = None
     """Start from a model's weights and tokenizer: a hub name, a folder, or a run (DIR[@STEP|@best])."""
     tokenizer: Annotated[str | None, arg(metavar="MODEL")] = None
-    """A hub name, folder, tokenizer.json or vocab.txt. Without it, one is trained on the data."""
+    """A hub name, folder, tokenizer.json, vocab.txt or SentencePiece model. Or else one is trained."""
     length: int | None = None
-    """The most tokens in an example."""
+    """The most tokens in an example, or in an encoder-decoder's source."""
+    target_length: int | None = None
+    """The most tokens in its target."""
     steps: int | None = None
     """The length of the run in optimizer steps."""
     epochs: float | None = None
     """The length of the run in passes over the data."""
     batch: int | None = None
     """Examples in one optimizer step, over all devices."""
+    batch_tokens: int | None = None
+    """In place of --batch: as many examples as have this many tokens, sources and targets together."""
     lr: float | None = None
     """The peak learning rate."""
     optimizer: Annotated[str | None, arg(metavar="NAME")] = None
@@ -99,7 +107,7 @@ class Train(_Running):
             "config": self.config,
             "set": parse_assignments(self.set),
         }
-        for name in ("data", "eval_data"):
+        for name in ("data", "target_data", "eval_data", "eval_target_data"):
             options[name] = [path for paths in getattr(self, name) for path in paths] or None
         config = recipes[self.recipe](**options)
         if self.print_config:
@@ -130,7 +138,7 @@ class Export:
     """Write a run's checkpoint, or any model, as a Hugging Face folder."""
 
     model: Annotated[Positional[str], arg(metavar="MODEL")]
-    """DIR for a run's latest step, DIR@STEP or DIR@best; a hub name, a folder or a TensorFlow checkpoint."""
+    """DIR for a run's latest step, DIR@STEP or DIR@best; a hub name, a folder or an old checkpoint."""
     out: Annotated[str, arg(metavar="DIR")]
     """A new folder."""
     encoder_only: bool = False

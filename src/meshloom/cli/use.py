@@ -26,13 +26,15 @@ class _Using(Where):
     """Examples at a time, over all devices. It does not change the results."""
     length: int | None = None
     """The most tokens in an example. The default is what the model was trained with, or can take."""
+    target_length: int | None = None
+    """The most tokens in an encoder-decoder's target."""
     dtype: Annotated[str | None, arg(metavar="NAME")] = None
     """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
     out: Annotated[str | None, arg(metavar="FILE")] = None
     """Write the result to this file, as JSON."""
 
     @contextlib.contextmanager
-    def use(self, *inputs: str) -> Iterator["Use"]:
+    def use(self, *inputs: str, writes: bool = True, **more: Any) -> Iterator["Use"]:
         from meshloom.cli.progress import counting
         from meshloom.data.files import check_writable
         from meshloom.runs.use import KEYS, Use
@@ -40,7 +42,7 @@ class _Using(Where):
         if self.out is not None:
             check_writable(self.out, inputs=inputs)
         options = {f.name: getattr(self, f.name) for f in fields(self) if f.name in (*KEYS, "recipe")}
-        use = Use(self.model, options | {"set": parse_assignments(self.set)})
+        use = Use(self.model, options | more | {"set": parse_assignments(self.set)}, writes=writes)
         with counting() as use.on_progress:
             yield use
 
@@ -59,7 +61,11 @@ class _Using(Where):
 @dataclass(frozen=True, kw_only=True)
 class _Decoding(_Using):
     max_new_tokens: int | None = None
-    """The most tokens to write after a prompt. The default is 64."""
+    """The most tokens to write after a prompt. The default is 64, or as many as a target may have."""
+    beams: int | None = None
+    """Search with this many beams."""
+    length_penalty: float | None = None
+    """A beam's log-probability is divided by its length to this power. The default is 1."""
     temperature: float | None = None
     """Sample at this temperature. Without it, --top-k or --top-p, the likeliest token is taken."""
     top_k: int | None = None
@@ -71,19 +77,22 @@ class _Decoding(_Using):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eval(_Using):
+class Eval(_Decoding):
     """Score a model on labelled data, or a language model on text."""
 
     data: Annotated[Paths, arg(metavar="PATH...")] = ()
     """Files, globs or folders. For a run, the default is its first held-out dataset."""
+    target_data: Annotated[Paths, arg(metavar="PATH...")] = ()
+    """For an encoder-decoder: the targets, if --data is a text on each line or WMT's SGML."""
 
     def __call__(self) -> None:
         from meshloom.data.jsonio import strict_json
 
         paths = [path for paths in self.data for path in paths]
-        with self.use(*paths) as use:
+        targets = [path for paths in self.target_data for path in paths]
+        with self.use(*paths, *targets, writes=False, target_data=targets or None) as use:
             scores = use.evaluate(paths)
-        table = "\n".join(f"{name:<24}{_figure(value)}" for name, value in scores.items())
+        table = "\n".join(f"{printable(name):<23} {_figure(value)}" for name, value in scores.items())
         self.deliver(strict_json(scores), shown=strict_json(scores) if self.json else table)
 
 
@@ -116,7 +125,7 @@ class Predict(_Decoding):
 
 @dataclass(frozen=True, kw_only=True)
 class Generate(_Decoding):
-    """Continue each prompt with a language model."""
+    """Continue each prompt with a language model, or answer it with an encoder-decoder."""
 
     prompts: Annotated[Positional[tuple[str, ...]], arg(metavar="PROMPT...")]
     """Each in quotes."""
@@ -126,10 +135,15 @@ class Generate(_Decoding):
 
         with self.use() as use:
             written = use.generate(self.prompts)
-        texts = [prompt + each["text"] for prompt, each in zip(self.prompts, written, strict=True)]
+        continues = use.config.recipe == "lm"
+        texts = [
+            prompt * continues + each["text"] for prompt, each in zip(self.prompts, written, strict=True)
+        ]
         plain = "\n\n".join("\n".join(map(printable, text.expandtabs().split("\n"))) for text in texts)
         self.deliver(strict_json(written), shown=strict_json(written) if self.json else plain)
 
 
 def _figure(value: Any) -> str:
+    if isinstance(value, str):
+        return value
     return "none" if value is None else f"{value:.4f}" if isinstance(value, float) else f"{value:,}"

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Picks
 from meshloom.data.packing import COMPILE_COST, Packing, Shape, choose_shapes, fit_shape, one_per_row, pack
+from meshloom.data.steps import ByExamples, Steps
 
 Arrays = dict[str, NDArray[np.generic]]
 
@@ -40,7 +41,7 @@ class Microbatches:
 class Batches:
     """The batches of a run: `total` examples in a seeded order, `size` to a step.
 
-    With `first`, only that many of the examples are used.
+    With `first`, only that many of the examples are used. `order` and `steps` replace the usual ones.
 
     Rows are dealt in turn to `shards` shards, and only those of the shards in `own` are read.
     """
@@ -53,23 +54,33 @@ class Batches:
         total: int,
         seed: int,
         first: int | None = None,
+        order: Order | None = None,
+        steps: Steps | None = None,
         packed: bool = True,
         passes: int = 1,
         shards: int = 1,
         own: Sequence[int] | None = None,
         compile_cost: float = COMPILE_COST,
     ) -> None:
-        self.examples, self.size, self.total, self.packed, self.shards = examples, size, total, packed, shards
+        self.examples, self.size, self.packed, self.shards = examples, size, packed, shards
         self.own = np.arange(shards) if own is None else np.asarray(own)
-        self.order = Order(first or len(examples), seed)
+        self.order, self.steps = (
+            order or Order(first or len(examples), seed),
+            steps or ByExamples(size, total),
+        )
         sample = range(min(len(self), int(np.clip(2**17 // size, 16, 256))))
         rows = [self.plan(step)[1].rows for step in sample]
         self.shapes = choose_shapes(
-            rows, batch=size, shards=shards, passes=passes, steps=len(self), compile_cost=compile_cost
+            rows,
+            batch=size if steps is None else 2 * size,
+            shards=shards,
+            passes=passes,
+            steps=len(self),
+            compile_cost=compile_cost,
         )
 
     def __len__(self) -> int:
-        return -(-self.total // self.size)
+        return len(self.steps)
 
     def __getitem__(self, step: int) -> Microbatches:
         """The batch of a step, counted from 0."""
@@ -85,7 +96,7 @@ class Batches:
 
     def plan(self, step: int) -> tuple[Picks, Packing]:
         """Every process works out the same plan, from the index of lengths alone."""
-        picks = self.order.take(step * self.size, min((step + 1) * self.size, self.total))
+        picks = self.order.take(*self.steps.span(step))
         sizes = self.examples.sizes(picks.index)
         return picks, pack(sizes, self.examples.room) if self.packed else one_per_row(sizes)
 

@@ -1,9 +1,9 @@
-"""GPT-2's byte-level BPE tokenizer: from its two files, or trained on some text."""
+"""Byte-level BPE tokenizers: GPT-2's from its two files, or one trained on some text."""
 
 from collections.abc import Iterable
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from meshloom.data.text import even_sample
 
@@ -22,9 +22,26 @@ def from_vocabulary(ids: dict[str, int], merges: list[tuple[str, str]]) -> token
 
 def train(texts: Iterable[str], *, size: int) -> tokenizers.Tokenizer:
     """At most `size` tokens, but never fewer than the 256 bytes and the end. The result repeats."""
-    tokenizer, alphabet = _around(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    return _trained(_around(models.BPE()), texts, size=size, specials=[END])
+
+
+def train_for_pairs(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tokenizer:
+    """For an encoder-decoder: with T5's first three ids, and no difference between kinds of white space."""
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tidy = [normalizers.NFC(), normalizers.Replace(tokenizers.Regex(r"\s+"), " "), normalizers.Strip()]
+    tokenizer.normalizer = normalizers.Sequence([*tidy, *[normalizers.Lowercase()] * lowercase])
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 1)])
+    return _trained(tokenizer, texts, size=size, specials=["<pad>", "</s>", "<unk>"])
+
+
+def _trained(
+    tokenizer: tokenizers.Tokenizer, texts: Iterable[str], *, size: int, specials: list[str]
+) -> tokenizers.Tokenizer:
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False
+        vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(even_sample(texts), trainer)
     return tokenizer

@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Reading):
     paths: tuple[str, ...] = ()
+    target_paths: tuple[str, ...] = ()
     length: int = 128
+    target_length: int | None = None
+    """The same as `length`, unless set."""
     tokenizer: str | None = None
     vocab_size: int = 30_522
     lowercase: bool | None = None
@@ -36,6 +39,10 @@ class DataConfig(Reading):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.length >= 8, f"data.length (--length) is {self.length}. It must be 8 or more.")
+        require(
+            self.target_length is None or self.target_length >= 2,
+            f"data.target_length (--target-length) is {self.target_length}. It must be 2 or more.",
+        )
         limit = self.max_examples
         require(limit is None or limit > 0, f"data.max_examples is {limit}. It must be 1 or more.")
         require(
@@ -80,7 +87,7 @@ class Files:
         size, lowercase = self.config.vocab_size, self.config.lowercase is not False
         path = self.cache / "tokenizers" / f"{fingerprint(FORMAT, self.fingerprint, size, lowercase)}.json"
         if not path.exists():
-            write_whole(path, trained_tokenizer(self._texts(), self.config).backend.to_str())
+            write_whole(path, trained_tokenizer(self.texts(), self.config).backend.to_str())
         return load_tokenizer(str(path))
 
     def prepare(self, tokenizer: Tokenizer, folder: Path, *, worker: int = 0, workers: int = 1) -> bool:
@@ -108,7 +115,7 @@ class Files:
                     raise
         return folder
 
-    def _texts(self) -> Iterator[str]:
+    def texts(self) -> Iterator[str]:
         def holds_ids(path: Path) -> InputError:
             return InputError(
                 f"{path} holds ids, and no text to train a tokenizer on. Name the one that made them, as in "
@@ -147,6 +154,9 @@ class Corpus:
         if isinstance(part, Files):
             return part.tokenizer()
         return load_tokenizer(self.config.tokenizer or str(part), lowercase=self.config.lowercase)
+
+    def texts(self) -> Iterator[str]:
+        return (text for part in self.parts if isinstance(part, Files) for text in part.texts())
 
     def store(self, tokenizer: Tokenizer) -> Store:
         store = Store(*(part.cached(tokenizer) if isinstance(part, Files) else part for part in self.parts))

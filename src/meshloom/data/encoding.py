@@ -65,10 +65,15 @@ def detect_encoding(path: Path, named: str | None = None) -> str:
     return "cp1252"
 
 
-def read_lines(path: Path, encoding: str, *, end: str = "") -> Iterator[tuple[int, str]]:
-    """Each line with its number, from 1. A line ends in LF, CRLF or CR, and `end` takes the place of that."""
+def read_lines(
+    path: Path, encoding: str, *, end: str = "", lone_cr: bool = True
+) -> Iterator[tuple[int, str]]:
+    """Each line with its number, from 1. A line ends in LF, CRLF or CR, and `end` takes the place of that.
+
+    Without `lone_cr`, only LF ends a line, and any CR is left in it.
+    """
     decoder = codecs.getincrementaldecoder(encoding)()
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    newlines = io.IncrementalNewlineDecoder(None, translate=lone_cr)
     number, rest = 1, ""
     with open_bytes(path) as file:
         while True:

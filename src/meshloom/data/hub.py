@@ -21,7 +21,9 @@ def model_file(model: str, name: str) -> Path | None:
     if folder.is_dir():
         return next((file for file in (folder / name, folder / "tokenizer" / name) if file.is_file()), None)
     # What can only be a path is not sent to the hub.
-    is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not model.endswith((".txt", ".json"))
+    is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not model.endswith(
+        (".txt", ".json", ".model")
+    )
     require(is_name, f"{model}: no such file or folder. Check the path, or give a name on the hub.")
 
     import huggingface_hub  # Slow to import, and a local run never needs it.

@@ -13,6 +13,7 @@ from meshloom.data.hashing import Bits, Ints, below, hashed
 BLOCK = 1 << 10
 WINDOW = 1 << 20
 _ROUNDS = 6
+_WHOLE = 1 << 24  # Rates are whole numbers out of this, so that the counts are exact on any machine.
 
 
 def permute(index: Ints, size: int | Ints, key: Bits) -> Ints:
@@ -58,6 +59,38 @@ class Order:
         last = max(self.size // WINDOW - 1, 0) * WINDOW
         first = np.minimum(place // WINDOW * WINDOW, last)
         return first, np.where(first == last, self.size - last, WINDOW)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One source of a mixture: where its examples lie among all of them, and how often it is drawn."""
+
+    start: int
+    size: int
+    rate: float
+
+
+@dataclass(frozen=True)
+class MixedOrder(Order):
+    """A fixed interleaving of sources, each of which goes through epochs of its own.
+
+    The first source takes its share of the turns, evenly spaced, and the others share the rest in the same
+    way. So after any number of turns, each has had its share to within half the number of sources.
+    """
+
+    shares: tuple[Share, ...]
+
+    def take(self, start: int, stop: int) -> "Picks":
+        epoch, place, index = np.zeros((3, stop - start), np.int64)
+        left, turn = np.arange(stop - start), np.arange(start, stop)
+        for number, share in enumerate(self.shares):
+            part = round(_WHOLE * share.rate / sum(each.rate for each in self.shares[number:]))
+            had, has = ((turns * part + _WHOLE // 2) // _WHOLE for turns in (turn, turn + 1))
+            mine, order = has > had, Order(share.size, int(hashed(self.seed, "source", number)[0] >> 32))
+            picks, at = order.at(*np.divmod(had[mine], share.size)), left[mine]
+            epoch[at], place[at], index[at] = picks.epoch, picks.place, share.start + picks.index
+            left, turn = left[~mine], (turn - had)[~mine]
+        return Picks(self, epoch=epoch, place=place, index=index)
 
 
 @dataclass(frozen=True)

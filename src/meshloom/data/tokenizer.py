@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from meshloom.data import bpe, wordpiece
+from meshloom.data import bpe, spm, wordpiece
 from meshloom.data.encoding import detect_encoding, read_lines
 from meshloom.data.files import write_whole
 from meshloom.data.hashing import Ints, fingerprint
@@ -28,6 +28,8 @@ _SPELLINGS = {
     "sep": ("[SEP]", "</s>"),
     "mask": ("[MASK]", "<mask>"),
 }
+_OWN_CASE = "this tokenizer has its own rule for letter case. Leave data.lowercase unset."
+_SENTINELS = tuple(f"<extra_id_{number}>" for number in range(100))
 
 
 class Tokenizer:
@@ -52,6 +54,24 @@ class Tokenizer:
 
     def find(self, role: str) -> int | None:
         return self.special(role) if role in self.specials else None
+
+    @property
+    def end(self) -> int:
+        """What closes an encoder-decoder's texts. A BERT's vocabulary has only its separator for that."""
+        return self.special("sep" if "sep" in self.specials and "eos" not in self.specials else "eos")
+
+    @property
+    def sentinels(self) -> list[int]:
+        """The ids that stand for dropped spans, first to last."""
+        return [self.ids[token] for token in _SENTINELS if token in self.ids]
+
+    def with_sentinels(self) -> "Tokenizer":
+        """As in T5, they are added at the end of the vocabulary, the first of them last."""
+        if self.sentinels:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens(list(reversed(_SENTINELS)))
+        return Tokenizer(backend, name=self.name)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
@@ -127,10 +147,12 @@ class Tokenizer:
 
 
 def load_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer:
-    """From a tokenizer.json or a vocab.txt, from a folder or run that has one, or from the hub."""
+    """From a tokenizer.json, a vocab.txt or a SentencePiece model: a file, or in a folder or on the hub."""
     if found := find_tokenizer(name, lowercase=lowercase):
         return found
-    raise InputError(f"{name}: has neither tokenizer.json nor vocab.txt. Name a model that has one.")
+    raise InputError(
+        f"{name}: has neither tokenizer.json nor vocab.txt nor spiece.model. Name a model that has one."
+    )
 
 
 def find_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer | None:
@@ -139,12 +161,17 @@ def find_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer | N
         file = model_file(name, "tokenizer.json") or model_file(name, "vocab.txt")
     if file is not None and file.suffix.lower() == ".json":
         return _from_description(file, lowercase, name=name)
+    if file is not None and file.suffix.lower() in (".model", ".spm"):
+        require(lowercase is None, f"{name}: {_OWN_CASE}")
+        return Tokenizer(spm.from_model(file), name=name)
     if file is not None:
         if lowercase is None and (config := model_file(_owner(name), "tokenizer_config.json")):
             lowercase = read_json_object(config).get("do_lower_case")
         backend = _from_vocab_file(file, lowercase)
     elif (ids := model_file(name, "vocab.json")) and (merges := model_file(name, "merges.txt")):
         backend = _from_merges(ids, merges)
+    elif pieces := model_file(name, "spiece.model"):
+        return Tokenizer(spm.from_model(pieces), name=name).with_sentinels()
     else:
         return None
     if added := model_file(_owner(name), "added_tokens.json"):
@@ -164,9 +191,7 @@ def _from_merges(ids: Path, merges: Path) -> tokenizers.Tokenizer:
 def _from_description(file: Path, lowercase: bool | None, *, name: str) -> Tokenizer:
     description = read_json_object(file)
     if lowercase is not None and (description.get("normalizer") or {}).get("lowercase") != lowercase:
-        raise InputError(
-            f"{name}: this tokenizer has its own rule for letter case. Leave data.lowercase unset."
-        )
+        raise InputError(f"{name}: {_OWN_CASE}")
     try:
         return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), name=name)
     except Exception as error:  # The library raises nothing narrower.

@@ -19,7 +19,7 @@ from meshloom.nn.embedding import look_up, vocab_logits
 from meshloom.nn.linear import Linear
 from meshloom.nn.mlp import ACTIVATIONS, Activation
 from meshloom.nn.module import Init, full, module, static
-from meshloom.nn.norm import LayerNorm
+from meshloom.nn.norm import Norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class Bert:
     words: Annotated[Param, "vocab embed"]
     positions: Annotated[Param, "positions embed"]
     types: Annotated[Param | None, "types embed"]
-    norm: LayerNorm
+    norm: Norm
     stack: Stack
     dropout: float = static()
     first_position: int = static()
@@ -106,7 +106,7 @@ class Bert:
 class PretrainingBert:
     encoder: Bert
     transform: Linear
-    transform_norm: LayerNorm
+    transform_norm: Norm
     word_bias: Annotated[Param, "vocab"]
     pooler: Linear | None
     next_sentence: Linear | None

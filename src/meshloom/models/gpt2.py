@@ -15,7 +15,7 @@ from meshloom.nn.dropout import dropout
 from meshloom.nn.embedding import look_up
 from meshloom.nn.mlp import Activation
 from meshloom.nn.module import Init, module, static
-from meshloom.nn.norm import LayerNorm
+from meshloom.nn.norm import Norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Gpt2:
     words: Annotated[Param, "vocab embed"]
     positions: Annotated[Param, "positions embed"]
     stack: Stack
-    norm: LayerNorm
+    norm: Norm
     dropout: float = static()
 
     @classmethod

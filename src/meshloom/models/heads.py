@@ -1,6 +1,6 @@
 """A model of any family with the head for a job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import jax
@@ -8,15 +8,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from meshloom.models.bert import Bert, BertConfig, PretrainingBert
+from meshloom.models.encoder_decoder import EncoderDecoder
 from meshloom.models.gpt2 import Gpt2, Gpt2Config
+from meshloom.models.t5 import T5Config
+from meshloom.models.transformer import TransformerConfig
 from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
 from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module, static
 
-ModelConfig = BertConfig | Gpt2Config
-Kind = Literal["none", "masked-lm", "pretraining", "classify", "tag", "qa", "lm"]
+ModelConfig = BertConfig | Gpt2Config | T5Config | TransformerConfig
+Kind = Literal["none", "masked-lm", "pretraining", "classify", "tag", "qa", "lm", "seq2seq"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Headed:
     dropout: float = static()
 
     @classmethod
-    def init(cls, key: jax.Array, config: ModelConfig, head: Head) -> Self:
+    def init(cls, key: jax.Array, config: BertConfig | Gpt2Config, head: Head) -> Self:
         init, embed = Init(key, config.init_std), config.embed
         is_bert, distilled = isinstance(config, BertConfig), config.architecture == "distilbert"
         pools = is_bert and (head.kind == "classify" or (head.kind == "none" and not distilled))
@@ -83,10 +86,12 @@ class Headed:
         return self.classes(dropout(x, self.dropout, (ctx.at(at) / "head").noise), ctx).astype(jnp.float32)
 
 
-Model = PretrainingBert | Headed
+Model = PretrainingBert | Headed | EncoderDecoder
 
 
 def make_model(key: jax.Array, config: ModelConfig, head: Head) -> Model:
+    if isinstance(config, T5Config | TransformerConfig):
+        return replace(config.model(key), output=None) if head.kind == "none" else config.model(key)
     if head.kind in ("masked-lm", "pretraining"):
         assert isinstance(config, BertConfig)
         return PretrainingBert.init(key, config, pairs=head.kind == "pretraining")

@@ -1,6 +1,7 @@
 """Multi-head attention that keeps the examples in a packed row apart."""
 
 import functools
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -13,6 +14,9 @@ from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module, static
 
 QUERY_BLOCK = 128
+
+Bias = Callable[[Integer[Array, "n"]], Float[Array, "#batch #heads n seq"]]
+"""What is added to the scores of some queries, given their places in the row."""
 
 
 @module
@@ -39,17 +43,33 @@ class Attention:
     out: Linear
     dropout: float = static()
     causal: bool = static()
+    scaled: bool = static()
+    """Whether scores are divided by the root of a head's size. T5 has that in its weights."""
 
     @classmethod
-    def init(cls, init: Init, *, embed: int, heads: int, dropout: float, causal: bool) -> Self:
-        outer, inner = {"embed": embed}, {"heads": heads, "head": embed // heads}
+    def init(
+        cls,
+        init: Init,
+        *,
+        embed: int,
+        heads: int,
+        dropout: float,
+        causal: bool,
+        head: int | None = None,
+        bias: bool = True,
+        scaled: bool = True,
+    ) -> Self:
+        outer, inner = {"embed": embed}, {"heads": heads, "head": head or embed // heads}
         return cls(
-            query=Linear.init(init / "query", outer, inner),
-            key=Linear.init(init / "key", outer, inner),
-            value=Linear.init(init / "value", outer, inner),
-            out=Linear.init(init / "out", inner, outer),
+            query=Linear.init(
+                (init if scaled else init.for_inputs(inner["head"])) / "query", outer, inner, bias=bias
+            ),
+            key=Linear.init(init / "key", outer, inner, bias=bias),
+            value=Linear.init(init / "value", outer, inner, bias=bias),
+            out=Linear.init(init / "out", inner, outer, bias=bias),
             dropout=dropout,
             causal=causal,
+            scaled=scaled,
         )
 
     def remember(self, source: Float[Array, "batch seq embed"], ctx: Context) -> Memory:
@@ -57,11 +77,19 @@ class Attention:
         return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2))
 
     def __call__(
-        self, x: Float[Array, "batch n embed"], asking: Segments, memory: Memory, held: Segments, ctx: Context
+        self,
+        x: Float[Array, "batch n embed"],
+        asking: Segments,
+        memory: Memory,
+        held: Segments,
+        ctx: Context,
+        bias: Bias | None = None,
     ) -> Float[Array, "batch n embed"]:
         """`asking` says where the tokens of `x` lie, and `held` where those of the memory do."""
         q = _by_head(self.query(x, ctx), ctx)
-        mixed = attend(q, asking, memory, held, ctx, rate=self.dropout, causal=self.causal)
+        mixed = attend(
+            q, asking, memory, held, ctx, rate=self.dropout, causal=self.causal, scaled=self.scaled, bias=bias
+        )
         return self.out(_by_head(mixed, ctx), ctx)
 
 
@@ -78,6 +106,8 @@ def attend(
     *,
     rate: float,
     causal: bool,
+    scaled: bool = True,
+    bias: Bias | None = None,
 ) -> Float[Array, "batch n heads head"]:
     """Nothing of size length squared is kept: queries go in blocks, which the backward pass redoes."""
     _, length, heads, head = q.shape
@@ -85,9 +115,14 @@ def attend(
     k, v = memory.keys, memory.values
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def for_queries(q: jax.Array, ids: jax.Array, positions: jax.Array, bits: jax.Array | None) -> jax.Array:
-        scores = jnp.einsum("bqhd,bhkd->bhqk", q * head**-0.5, k, preferred_element_type=jnp.float32)
-        # Padding attends to padding, so every query has a key and no softmax is empty.
+    def for_queries(
+        q: jax.Array, ids: jax.Array, positions: jax.Array, bits: jax.Array | None, places: jax.Array
+    ) -> jax.Array:
+        q = q * head**-0.5 if scaled else q
+        scores = jnp.einsum("bqhd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
+        if bias is not None:
+            scores += bias(places[0])
+        # Hidden scores stay finite, so padding that sees nothing takes a mean, and no softmax is empty.
         visible = ids[:, None, :, None] == held.ids[:, None, None, :]
         if causal:
             visible &= positions[:, None, :, None] >= held.positions[:, None, None, :]
@@ -98,7 +133,7 @@ def attend(
             weights = jnp.where(keep, weights * (1 / (1 - rate)), 0)
         return jnp.einsum("bhqk,bhkd->bqhd", weights.astype(v.dtype), v)
 
-    queries = (q, asking.ids, asking.positions, bits)
+    queries = (q, asking.ids, asking.positions, bits, jnp.arange(length)[None])
     if length <= QUERY_BLOCK:
         return for_queries(*queries)
     blocks = -(-length // QUERY_BLOCK)

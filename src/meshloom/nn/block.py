@@ -10,23 +10,39 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.param import LAYER, map_params
-from meshloom.nn.attention import Attention, Memory, Segments
+from meshloom.nn.attention import Attention, Bias, Memory, Segments
 from meshloom.nn.context import Context, pick
 from meshloom.nn.dropout import dropout
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import Init, module, static
-from meshloom.nn.norm import LayerNorm
+from meshloom.nn.norm import Norm
 
 _SHALLOW = 6  # In a deeper stack, cutting off the last layer saves too little to pay for copying the rest.
 _KEPT = {"dots": jax.checkpoint_policies.dots_saveable, "full": jax.checkpoint_policies.nothing_saveable}
 
 
 @module
+class Source:
+    """What a decoder's block attends to besides its own tokens. Equal segment ids make a pair."""
+
+    memory: Memory
+    segments: Segments
+
+
+@module
+class Encoded:
+    vectors: Float[Array, "batch source embed"]
+    segments: Segments
+
+
+@module
 class Block:
     attention: Attention
-    attention_norm: LayerNorm
+    attention_norm: Norm
+    cross: Attention | None
+    cross_norm: Norm | None
     mlp: Mlp
-    mlp_norm: LayerNorm
+    mlp_norm: Norm
     dropouts: tuple[float, float] = static()
     """On the attention's output, and on the feed-forward's."""
     norm_first: bool = static()
@@ -38,12 +54,21 @@ class Block:
         segments: Segments,
         ctx: Context,
         at: Integer[Array, "batch n"] | None = None,
+        *,
+        bias: Bias | None = None,
+        encoded: Encoded | None = None,
     ) -> Float[Array, "batch n embed"]:
         """The output at the places `at` of each row, or at all of them."""
-        source = self._enter(x, self.attention_norm, ctx)
-        memory = self.attention.remember(source, ctx)
-        (x, source, asking), ctx = pick((x, source, segments), at), ctx.at(at)
-        return self._finish(x, self.attention(source, asking, memory, segments, ctx / "weights"), ctx)
+        entered = self._enter(x, self.attention_norm, ctx)
+        memory = self.attention.remember(entered, ctx)
+        (x, entered, asking), ctx = pick((x, entered, segments), at), ctx.at(at)
+        attended = self.attention(entered, asking, memory, segments, ctx / "weights", bias)
+        return self._finish(x, attended, asking, self.source(encoded, ctx), ctx)
+
+    def source(self, encoded: Encoded | None, ctx: Context) -> Source | None:
+        if self.cross is None or encoded is None:
+            return None
+        return Source(self.cross.remember(encoded.vectors, ctx), encoded.segments)
 
     def decode(
         self,
@@ -54,6 +79,8 @@ class Block:
         ctx: Context,
         *,
         index: Integer[Array, ""] | int,
+        bias: Bias | None = None,
+        source: Source | None = None,
     ) -> tuple[Float[Array, "batch n embed"], Memory]:
         """The output for new tokens, and the cache with them written at `index`."""
 
@@ -61,19 +88,27 @@ class Block:
             written = jax.lax.dynamic_update_slice_in_dim(old, new, index, axis=2)
             return ctx.constrain(written, "batch heads seq head")
 
-        source = self._enter(x, self.attention_norm, ctx)
-        cache = jax.tree.map(write, cache, self.attention.remember(source, ctx))
-        return self._finish(x, self.attention(source, asking, cache, held, ctx), ctx), cache
+        entered = self._enter(x, self.attention_norm, ctx)
+        cache = jax.tree.map(write, cache, self.attention.remember(entered, ctx))
+        return self._finish(
+            x, self.attention(entered, asking, cache, held, ctx, bias), asking, source, ctx
+        ), cache
 
-    def _finish(self, x: jax.Array, attended: jax.Array, ctx: Context) -> jax.Array:
+    def _finish(
+        self, x: jax.Array, attended: jax.Array, asking: Segments, source: Source | None, ctx: Context
+    ) -> jax.Array:
         x = self._add(x, attended, self.attention_norm, self.dropouts[0], ctx / "attention")
-        branch = self.mlp(self._enter(x, self.mlp_norm, ctx), ctx)
+        if self.cross and self.cross_norm and source:
+            entered = self._enter(x, self.cross_norm, ctx)
+            attended = self.cross(entered, asking, source.memory, source.segments, ctx / "cross weights")
+            x = self._add(x, attended, self.cross_norm, self.dropouts[0], ctx / "cross")
+        branch = self.mlp(self._enter(x, self.mlp_norm, ctx), ctx / "hidden")
         return self._add(x, branch, self.mlp_norm, self.dropouts[1], ctx / "mlp")
 
-    def _enter(self, x: jax.Array, norm: LayerNorm, ctx: Context) -> jax.Array:
+    def _enter(self, x: jax.Array, norm: Norm, ctx: Context) -> jax.Array:
         return norm(x, ctx) if self.norm_first else x
 
-    def _add(self, x: jax.Array, branch: jax.Array, norm: LayerNorm, rate: float, ctx: Context) -> jax.Array:
+    def _add(self, x: jax.Array, branch: jax.Array, norm: Norm, rate: float, ctx: Context) -> jax.Array:
         x += dropout(ctx.constrain(branch, "batch seq embed"), rate, ctx.noise)
         return ctx.constrain(x if self.norm_first else norm(x, ctx), "batch seq embed")
 
@@ -95,12 +130,15 @@ class Stack:
         segments: Segments,
         ctx: Context,
         at: Integer[Array, "batch n"] | None = None,
+        *,
+        bias: Bias | None = None,
+        encoded: Encoded | None = None,
     ) -> Float[Array, "batch n embed"]:
         """The output at the places `at` of each row, or at all of them."""
 
         def apply(x: jax.Array, layer: tuple[jax.Array, Block], at: jax.Array | None = None) -> jax.Array:
             number, block = layer
-            return block(x, segments, ctx / number, at)
+            return block(x, segments, ctx / number, at, bias=bias, encoded=encoded)
 
         if ctx.remat != "none":
             apply = jax.checkpoint(apply, policy=_KEPT[ctx.remat], prevent_cse=False)

@@ -1,6 +1,7 @@
 """A linear map between named dimensions."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
@@ -22,7 +23,8 @@ class Linear:
     def init(
         cls, init: Init, inputs: Mapping[str, int], outputs: Mapping[str, int], *, bias: bool = True
     ) -> Self:
-        return cls(weight=init.normal(**inputs, **outputs), bias=full(0, **outputs) if bias else None)
+        weight = init.for_inputs(math.prod(inputs.values())).normal(**inputs, **outputs)
+        return cls(weight=weight, bias=full(0, **outputs) if bias else None)
 
     def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
         inputs, outputs = map(len, self.weight.sides)

@@ -9,6 +9,7 @@ import jax
 from jaxtyping import Array, Float
 
 from meshloom.nn.context import Context
+from meshloom.nn.dropout import dropout
 from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module, static
 
@@ -31,19 +32,39 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 @module
 class Mlp:
     up: Linear
+    gated: Linear | None
+    """A second projection, which the activation of the first multiplies (Shazeer, 2020)."""
     down: Linear
     activation: Activation = static()
+    dropout: float = static()
 
     @classmethod
-    def init(cls, init: Init, *, embed: int, mlp: int, activation: Activation) -> Self:
+    def init(
+        cls,
+        init: Init,
+        *,
+        embed: int,
+        mlp: int,
+        activation: Activation,
+        gated: bool = False,
+        bias: bool = True,
+        dropout: float = 0.0,
+    ) -> Self:
+        outer, inner = {"embed": embed}, {"mlp": mlp}
         return cls(
-            up=Linear.init(init / "up", {"embed": embed}, {"mlp": mlp}),
-            down=Linear.init(init / "down", {"mlp": mlp}, {"embed": embed}),
+            up=Linear.init(init / "up", outer, inner, bias=bias),
+            gated=Linear.init(init / "gated", outer, inner, bias=bias) if gated else None,
+            down=Linear.init(init / "down", inner, outer, bias=bias),
             activation=activation,
+            dropout=dropout,
         )
 
     def __call__(self, x: Float[Array, "batch seq embed"], ctx: Context) -> Float[Array, "batch seq embed"]:
-        hidden = ctx.constrain(self.up(x, ctx), "batch seq mlp")
         # The activation is cheaper to work out again than its three wide intermediates are to keep.
-        finish = jax.checkpoint(lambda down, x: down(ACTIVATIONS[self.activation](x), ctx), prevent_cse=False)
-        return finish(self.down, hidden)
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def finish(down: Linear, hidden: jax.Array, gated: jax.Array | None = None) -> jax.Array:
+            hidden = ACTIVATIONS[self.activation](hidden)
+            return down(dropout(hidden if gated is None else hidden * gated, self.dropout, ctx.noise), ctx)
+
+        ups = [linear for linear in (self.up, self.gated) if linear is not None]
+        return finish(self.down, *(ctx.constrain(linear(x, ctx), "batch seq mlp") for linear in ups))

@@ -28,10 +28,15 @@ class Init:
 
     key: jax.Array
     std: float
+    by_inputs: bool = False
+    """Whether a matrix's deviation is `std` over the square root of its number of inputs."""
 
     def __truediv__(self, part: str | jax.Array) -> Self:
         number = zlib.crc32(part.encode()) if isinstance(part, str) else part
         return replace(self, key=jax.random.fold_in(self.key, number))
+
+    def for_inputs(self, count: int) -> Self:
+        return replace(self, std=self.std * count**-0.5) if self.by_inputs else self
 
     def normal(self, **sizes: int) -> Param:
         """Cut off at two standard deviations, as in the original BERT."""

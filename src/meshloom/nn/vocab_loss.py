@@ -1,14 +1,14 @@
 """Cross-entropy over a vocabulary, a chunk of positions at a time, so that the full logits never exist."""
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
 
-from meshloom.mesh.param import Param
+from meshloom.mesh.param import VOCAB, Param
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import cross_entropy, vocab_logits
 
@@ -17,12 +17,23 @@ LOGITS_AT_ONCE = 1 << 26  # On one shard of the batch. Each further chunk is a p
 Sums = tuple[jax.Array, jax.Array]
 
 
+@dataclass(frozen=True)
+class Penalties:
+    """What training adds to the plain cross-entropy."""
+
+    label_smoothing: float = 0.0
+    """The share of each target that is spread evenly over the vocabulary."""
+    z_loss: float = 0.0
+    """Times the squared logarithm of the softmax's denominator, which keeps logits from drifting."""
+
+
 def vocab_loss(
     x: Float[Array, "batch seq embed"],
     table: Param,
     targets: Integer[Array, "batch seq"],
     counted: Bool[Array, "batch seq"],
     ctx: Context,
+    penalties: Penalties | None = None,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Over the counted places: the sum of the losses, and how many targets have the highest logit."""
     rows, length = targets.shape
@@ -33,31 +44,43 @@ def vocab_loss(
         x = jnp.pad(x, [(0, -length % chunks if axis == 1 else 0) for axis in range(x.ndim)])
         return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    return _summed(ctx.untraced, split(x), table, split(targets), split(counted))
+    return _summed(ctx.untraced, penalties or Penalties(), split(x), table, split(targets), split(counted))
 
 
-def _sums(logits: jax.Array, targets: jax.Array, counted: jax.Array) -> Sums:
+def _sums(
+    logits: jax.Array, targets: jax.Array, counted: jax.Array, penalties: Penalties, vocab: int
+) -> Sums:
     losses, right = cross_entropy(logits, targets)
+    if penalties != Penalties():
+        ids = jax.lax.broadcasted_iota(int, logits.shape, 2)
+        of_target = jnp.where(ids == targets[..., None], logits, 0).sum(axis=-1)
+        mean = jnp.where(ids < vocab, logits, 0).sum(axis=-1) / vocab
+        losses += (
+            penalties.label_smoothing * (of_target - mean) + penalties.z_loss * (losses + of_target) ** 2
+        )
     return jnp.where(counted, losses, 0).sum(), (counted & right).sum(dtype=jnp.float32)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _summed(ctx: Context, x: jax.Array, table: Param, targets: jax.Array, counted: jax.Array) -> Sums:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _summed(
+    ctx: Context, penalties: Penalties, x: jax.Array, table: Param, targets: jax.Array, counted: jax.Array
+) -> Sums:
     """Its gradient is worked out in the forward pass, while a chunk's logits are at hand.
 
     The result is a single sum, so the backward pass only has to scale that, and no logit is computed twice.
     """
-    each = jax.lax.map(lambda c: _sums(vocab_logits(c[0], table, None, ctx), *c[1:]), (x, targets, counted))
+    sums = functools.partial(_sums, penalties=penalties, vocab=table.sizes[VOCAB])
+    each = jax.lax.map(lambda c: sums(vocab_logits(c[0], table, None, ctx), *c[1:]), (x, targets, counted))
     return each[0].sum(), each[1].sum()
 
 
 def _forward(
-    ctx: Context, x: jax.Array, table: Param, targets: jax.Array, counted: jax.Array
+    ctx: Context, penalties: Penalties, x: jax.Array, table: Param, targets: jax.Array, counted: jax.Array
 ) -> tuple[Sums, tuple[jax.Array, Param]]:
     def one_chunk(dtable: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
         x, targets, counted = chunk
         sums, dlogits = jax.value_and_grad(_sums, has_aux=True)(
-            vocab_logits(x, table, None, ctx), targets, counted
+            vocab_logits(x, table, None, ctx), targets, counted, penalties, table.sizes[VOCAB]
         )
         dlogits = dlogits.astype(x.dtype)
         dx = ctx.constrain(jnp.einsum("bsv,ve->bse", dlogits, ctx.weight(table)), "batch seq embed")
@@ -71,7 +94,9 @@ def _forward(
     return (each[0].sum(), each[1].sum()), (dx, replace(table, value=dtable))
 
 
-def _backward(_: Context, grads: tuple[jax.Array, Param], dsums: Sums) -> tuple[Any, ...]:
+def _backward(
+    ctx: Context, penalties: Penalties, grads: tuple[jax.Array, Param], dsums: Sums
+) -> tuple[Any, ...]:
     return *jax.tree.map(lambda grad: (dsums[0] * grad).astype(grad.dtype), grads), None, None
 
 

@@ -8,12 +8,15 @@ from meshloom import settings
 from meshloom.errors import InputError, require
 from meshloom.models.heads import Head, ModelConfig
 from meshloom.models.shape import SHAPE
+from meshloom.models.t5 import T5Config
 from meshloom.pretrained.bert import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA
 from meshloom.pretrained.family import CLASSES, Family
 from meshloom.pretrained.gpt2 import GPT2
+from meshloom.pretrained.t5 import T5, TRANSFORMER
 
 FAMILIES: Mapping[str, Family] = {
-    family.defaults.architecture: family for family in (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, GPT2)
+    family.defaults.architecture: family
+    for family in (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, GPT2, T5, TRANSFORMER)
 }
 _UNSUPPORTED: dict[str, Any] = {"pruned_heads": {}, "quantization_config": None}
 _SAME_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
@@ -45,12 +48,24 @@ def stated_settings(described: Mapping[str, Any], *, source: Path | str) -> dict
     stated = {name: described[key] for name, key in family.keys.items() if key in described}
     if family is GPT2 and stated.get("mlp") is None and isinstance(stated.get("embed"), int):
         stated["mlp"] = 4 * stated["embed"]
+    if family is T5:
+        stated |= _t5_settings(described)
+    if stated.get("decoder_layers", 0) == stated.get("layers"):
+        stated["decoder_layers"] = None  # So that one setting changes both.
     missing = [family.keys[name] for name in SHAPE if name not in stated]
     require(not missing, f"{source}: lacks {', '.join(missing)}. Check that it is a {family.title} config.")
     if "activation" in stated:
         stated["activation"] = _SAME_ACTIVATIONS.get(str(stated["activation"]), stated["activation"])
     stated["architecture"] = family.defaults.architecture
     return {f"model.{name}": value for name, value in stated.items()}
+
+
+def _t5_settings(described: Mapping[str, Any]) -> dict[str, Any]:
+    kind = str(described.get("feed_forward_proj", "relu"))
+    # Version 5 of `transformers` calls every T5 tied, and says that one is not by leaving its output unscaled.
+    untied = False in (described.get("tie_word_embeddings"), described.get("scale_decoder_outputs"))
+    activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+    return {"gated": kind.startswith("gated-"), "activation": activation, "tie_output": not untied}
 
 
 def read_model(described: Mapping[str, Any], *, source: Path | str) -> ModelConfig:
@@ -73,14 +88,20 @@ def read_labels(described: Mapping[str, Any], *, source: Path | str) -> tuple[st
 
 
 def describe(model: ModelConfig, head: Head) -> dict[str, Any]:
+    def unset(key: str) -> float:
+        return model.layers if key == family.keys.get("decoder_layers") else model.dropout
+
     family = FAMILIES[model.architecture]
     values = {key: getattr(model, name) for name, key in family.keys.items()}
     described = {
         "architectures": [family.title + CLASSES[head.kind]],
         "model_type": model.architecture,
         **family.fixed,
-        **{key: model.dropout if value is None else value for key, value in values.items()},
+        **{key: unset(key) if value is None else value for key, value in values.items()},
     }
+    if isinstance(model, T5Config):
+        kind = f"gated-{model.activation.removesuffix('_new')}" if model.gated else model.activation
+        described["feed_forward_proj"] = kind
     if head.labels:
         described["id2label"] = dict(enumerate(head.labels))
         described["label2id"] = {name: number for number, name in enumerate(head.labels)}

@@ -17,6 +17,7 @@ CLASSES: Mapping[Kind, str] = {
     "tag": "ForTokenClassification",
     "qa": "ForQuestionAnswering",
     "lm": "LMHeadModel",
+    "seq2seq": "ForConditionalGeneration",
 }
 
 
@@ -52,20 +53,28 @@ class Family:
     """Options that would make it another model, with the only value that is supported."""
     body: Mapping[str, str]
     """Paths of layers or tables, and their names. Layers of one name lie side by side in one tensor."""
+    roots: tuple[str, ...] = ("body.", "encoder.")
+    """The start of the body's paths in our models."""
+    gated: Mapping[str, str] = field(default_factory=dict)
+    """Names that are other ones when the feed-forward is gated."""
     heads: Mapping[Kind, Mapping[str, str]]
     tied: Mapping[str, str] = field(default_factory=dict)
     """Second names under which some files repeat a tensor."""
     inputs_first: bool = False
     """Whether the blocks' matrices are inputs by outputs, and not outputs by inputs as in torch.nn.Linear."""
 
+    def prefixed(self, name: str) -> str:
+        return f"{self.prefix}.{name}" if self.prefix else name
+
     def stored(self, model: Model, kind: Kind) -> dict[str, Stored]:
         """For each path of a model, which may be abstract."""
-        body = {path: f"{self.prefix}.{name}" for path, name in self.body.items()}
-        found = {}
-        for path, param in named_params(model).items():
-            top, _, rest = path.partition(".")
-            in_body = top in ("body", "encoder")
-            table, key = (body, rest) if in_body else (self.heads[kind], path)
+        params, found = named_params(model), {}
+        names = {**self.body, **self.gated} if any(".gated." in path for path in params) else self.body
+        body = {path: self.prefixed(name) for path, name in names.items()}
+        for path, param in params.items():
+            root = next(filter(path.startswith, self.roots), None)
+            in_body = root is not None
+            table, key = body if in_body else self.heads[kind], path.removeprefix(root or "")
             owner, _, part = (key, "", "") if key in table else key.rpartition(".")
             name = table[owner] + {"": "", "bias": ".bias"}.get(part, ".weight")
             sharing = [each for each in table if table[each] == table[owner]]

@@ -19,12 +19,15 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.models.bert import BertConfig
 from meshloom.models.heads import Head, ModelConfig, unnamed
+from meshloom.models.t5 import T5Config
 from meshloom.pretrained import configs, tensorflow
 from meshloom.pretrained.family import CLASSES, Stored
 from meshloom.pretrained.tensors import Tensor, read_safetensors
 
 _OURS = "meshloom"  # The key in config.json for settings that `transformers` has no word for.
-_BUFFERS = r".*\.(position_ids|token_type_ids|attn\.bias|attn\.masked_bias)"
+_BUFFERS = (
+    r".*\.(position_ids|token_type_ids|attn\.bias|attn\.masked_bias|EncDecAttention\.relative_\w+\.weight)"
+)
 
 
 class Pretrained:
@@ -56,9 +59,17 @@ class Pretrained:
     def head(self) -> Head:
         """By the class that the config names, or else by the tensors. One that we lack counts as none."""
         classes = str(self._described.get("architectures") or "")
-        named = [kind for kind in ("classify", "tag", "qa") if CLASSES[kind] in classes]
+        named = [
+            kind
+            for kind in ("classify", "tag", "qa")
+            if CLASSES[kind] in classes and kind in self._family.heads
+        ]
         unnamed_class = () if classes else ("qa", "classify", "tag")
-        held = [kind for kind in ("pretraining", "masked-lm", *unnamed_class, "lm") if self._holds(kind)]
+        held = [
+            kind
+            for kind in ("pretraining", "masked-lm", *unnamed_class, "lm", "seq2seq")
+            if self._holds(kind)
+        ]
         kind: Any = next(iter(named + held), "none")
         if self._described.get("problem_type") == "multi_label_classification":
             kind = "none"
@@ -95,8 +106,11 @@ class Pretrained:
         for name, tensor in found.items():
             name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
             if not re.fullmatch(_BUFFERS, name):
-                tensors[f"{family.prefix}.{name}" if name.partition(".")[0] in bare else name] = tensor
-        for second, first in family.tied.items():
+                tensors[family.prefixed(name) if name.partition(".")[0] in bare else name] = tensor
+        tied = dict(family.tied)
+        if isinstance(self.model, T5Config) and self.model.tie_output:
+            tied[family.body["output"]] = family.body["words"]
+        for second, first in tied.items():
             if repeated := tensors.pop(second, None):
                 require(
                     np.array_equal(tensors.setdefault(first, repeated).read(), repeated.read()),
@@ -120,7 +134,11 @@ def write_folder(
     if tokenizer:
         # GPT-2 has no padding of its own, and `transformers` needs one to classify a batch.
         pad = tokenizer.find("pad" if "pad" in tokenizer.specials or head.kind == "lm" else "eos")
-        ids = {"pad": pad, "bos": tokenizer.find("bos"), "eos": tokenizer.find("eos")}
+        ids = {
+            "pad": pad,
+            "bos": tokenizer.find("bos"),
+            "eos": tokenizer.end if head.kind == "seq2seq" else tokenizer.find("eos"),
+        }
         described = {f"{role}_token_id": id_ for role, id_ in ids.items()} | described
         types = isinstance(model, BertConfig) and model.architecture == "bert" and model.types > 1
         tokenizer.save(folder, max_length=model.max_length, pad=pad, types=types)

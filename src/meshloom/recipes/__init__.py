@@ -1,7 +1,8 @@
 """One function for each job, which returns a frozen config."""
 
+from meshloom.recipes.encoder_decoders import seq2seq, t5_pretrain, translate
 from meshloom.recipes.fine_tuning import classify, qa, tag
 from meshloom.recipes.language_model import lm
 from meshloom.recipes.pretraining import bert_pretrain
 
-__all__ = ["bert_pretrain", "classify", "lm", "qa", "tag"]
+__all__ = ["bert_pretrain", "classify", "lm", "qa", "seq2seq", "t5_pretrain", "tag", "translate"]

@@ -5,20 +5,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from meshloom.data.locations import PathLike, locate
-from meshloom.errors import InputError, unknown
+from meshloom.errors import InputError, require, unknown
 from meshloom.runs.config import RunConfig, read_settings
 from meshloom.settings import flatten
 
 
 class Options(TypedDict, total=False):
     data: PathLike | Sequence[PathLike]
+    target_data: PathLike | Sequence[PathLike]
     eval_data: PathLike | Sequence[PathLike]
+    eval_target_data: PathLike | Sequence[PathLike]
     init: PathLike
     tokenizer: PathLike
     length: int
+    target_length: int
     steps: int
     epochs: float
     batch: int
+    batch_tokens: int
     lr: float
     optimizer: str
     dtype: str
@@ -40,6 +44,10 @@ class Options(TypedDict, total=False):
 KEYS = {
     "data": "data.paths",
     "eval_data": "eval.data",
+    "target_data": "data.target_paths",
+    "eval_target_data": "eval.target_data",
+    "target_length": "data.target_length",
+    "batch_tokens": "train.batch_tokens",
     "init": "init",
     "tokenizer": "data.tokenizer",
     "length": "data.length",
@@ -64,13 +72,16 @@ KEYS = {
 def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, Any]) -> RunConfig:
     """Later ones win: the defaults, the config file, what `--size` sets, the flags, and `--set`."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    require(
+        not {"batch", "batch_tokens"} <= set(given), "Give one of --batch and --batch-tokens, and not both."
+    )
+    changes = flatten(given.pop("set", {}))
     if file := given.pop("config", None):
-        from_file = read_settings(locate(os.fspath(file)))
+        from_file = read_settings(locate(os.fspath(file)), confirmed=changes)
         try:
             defaults = defaults.override(from_file)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
-    changes = flatten(given.pop("set", {}))
     for name in given:
         if name not in KEYS:
             raise unknown("option", name, Options.__annotations__)
@@ -80,6 +91,7 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
 def init_of(options: Options) -> str | None:
     """The model to start from, which the recipe's other defaults depend on."""
     file, given = options.get("config"), {"init": options["init"]} if options.get("init") is not None else {}
-    from_file = read_settings(locate(os.fspath(file))) if file else {}
-    init = (from_file | given | dict(options.get("set") or {})).get("init")
+    changes = flatten(options.get("set") or {})
+    from_file = read_settings(locate(os.fspath(file)), confirmed=changes) if file else {}
+    init = (from_file | given | changes).get("init")
     return None if str(init).lower() == "none" else str(init)

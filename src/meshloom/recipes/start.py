@@ -10,7 +10,6 @@ from meshloom.data.jsonio import read_json_object
 from meshloom.data.locations import PathLike
 from meshloom.errors import InputError, require, unknown
 from meshloom.models.heads import ModelConfig
-from meshloom.models.shape import SHAPE
 from meshloom.pretrained.configs import stated_settings
 from meshloom.recipes.options import Options, apply_options, init_of
 from meshloom.runs.config import RunConfig
@@ -40,7 +39,8 @@ def finish(
 
 def _sized(name: str, sizes: Mapping[str, ModelConfig], config: RunConfig) -> dict[str, Any]:
     if name.lower() in sizes:
-        return {f"model.{key}": getattr(sizes[name.lower()], key) for key in SHAPE}
+        model = sizes[name.lower()]
+        return {f"model.{key}": getattr(model, key) for key in model.sized}
     path = Path(name).expanduser()
     if path.is_dir():
         path = next((f for f in (path / "bert_config.json", path / "config.json") if f.is_file()), path)

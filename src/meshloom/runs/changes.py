@@ -1,5 +1,6 @@
 """Which settings may differ when a run goes on."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +16,23 @@ _FREE = (
     "decode.",
     "cache",
     "train.max_bad_steps",
-    *(f"data.{key}" for key in ("paths", "tokenizer", "format", "documents", "encoding", "separator")),
+    *(
+        f"data.{key}"
+        for key in ("paths", "target_paths", "tokenizer", "format", "documents", "encoding", "separator")
+    ),
     *(f"data.{key}" for key in ("header", "quotes", "text_field", "pair_field", "label_field")),
     *(f"task.{key}" for key in ("stride", "max_answer", "n_best", "no_answer", "pairs")),
+    *(
+        f"task.{key}"
+        for key in ("data", "target_data", "eval_", "metrics", "bleu_", "preprocess", "postprocess")
+    ),
 )
 # These do, but leave the state's shape and the place in the data as they are.
 _ON_PURPOSE = (
     *(f"train.{key}" for key in ("steps", "epochs", "skip", "inject_nan", "dtype", "loss_scale")),
     *(f"optimizer.{key}" for key in ("lr", "end_lr", "warmup", "schedule", "power", "clip", "weight_decay")),
     *(f"optimizer.{key}" for key in ("beta1", "beta2", "epsilon", "decay")),
-    *(f"task.{key}" for key in ("mask_rate", "max_predictions", "whole_word")),
+    *(f"task.{key}" for key in ("mask_rate", "max_predictions", "whole_word", "label_smoothing", "z_loss")),
     *(f"model.{key}dropout" for key in ("", "attention_", "embedding_", "head_")),
 )
 
@@ -43,7 +51,9 @@ def compare(stored: RunConfig, new: RunConfig, *, on_purpose: bool, where: objec
         key: Change(before[key], after[key]) for key in before if key != "out" and before[key] != after[key]
     }
     allowed = _FREE + _ON_PURPOSE if on_purpose else _FREE
-    if not (refused := [key for key in changes if not key.startswith(allowed)]):
+    if not (
+        refused := [key for key in changes if not re.sub(r"mixture\.[^.]+\.", "", key).startswith(allowed)]
+    ):
         return changes
     listing = "; ".join(f"{key} is {changes[key].new} here and {changes[key].old} there" for key in refused)
     if all(key in _ON_PURPOSE for key in refused):

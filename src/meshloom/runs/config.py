@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,18 +16,27 @@ from meshloom.data.tokenizer import Tokenizer
 from meshloom.decode.sampling import DecodeConfig
 from meshloom.errors import InputError, require, unknown
 from meshloom.mesh.layout import Layout
-from meshloom.models import bert, gpt2
+from meshloom.models import bert, gpt2, t5, transformer
 from meshloom.models.heads import ModelConfig
 from meshloom.nn.context import Remat
 from meshloom.pretrained.configs import FAMILIES
 from meshloom.runs.periods import MAX_STEPS, Period, parse_period, parse_steps
 from meshloom.tasks.catalogue import TASKS
 from meshloom.tasks.task import Task
+from meshloom.tasks.user_code import require_confirmed
 from meshloom.training.guard import Guard
 from meshloom.training.optimizers import OptimizerConfig
 
 FORMAT = 1
 MAX_BATCH = 1 << 20
+HEADS = {"bert-pretrain": "masked-lm", **dict.fromkeys(("translate", "t5-pretrain", "seq2seq"), "seq2seq")}
+"""Of the recipes whose head has another name."""
+_MODELS: Mapping[str, ModelConfig] = {
+    "lm": gpt2.SIZES["small"],
+    "translate": transformer.SIZES["base"],
+    "t5-pretrain": t5.SIZES["small"],
+    "seq2seq": t5.SIZES["small"],
+}
 RECORDED = ("format", "versions", "fingerprints")  # What config.json holds besides the settings.
 
 
@@ -46,6 +55,8 @@ class TrainConfig:
     epochs: float | None = None
     batch: int = 32
     """Over all devices, so that the mesh cannot change the run."""
+    batch_tokens: int | None = None
+    """In place of `batch`: a step takes as many examples as have this many tokens."""
     seed: int = 0
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     weight_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -61,7 +72,9 @@ class TrainConfig:
         )
         require(self.epochs is None or self.epochs > 0, f"train.epochs is {self.epochs}. It must be above 0.")
         require(0 <= self.seed < 2**32, f"train.seed is {self.seed}. It must be from 0 to {2**32 - 1}.")
-        _check_counts("train", self, steps=MAX_STEPS, batch=MAX_BATCH, max_bad_steps=MAX_STEPS)
+        _check_counts(
+            "train", self, steps=MAX_STEPS, batch=MAX_BATCH, batch_tokens=1 << 26, max_bad_steps=MAX_STEPS
+        )
         scale = self.loss_scale
         require(
             isinstance(scale, str) or scale > 0,
@@ -92,6 +105,8 @@ class ExecutionConfig:
     packing: bool = True
     deterministic: bool = False
     compile: bool = True
+    precompile: bool = False
+    mlperf: bool = False
     profile: int | str | None = None
     deadline: int | str = "15m"
     peak_tflops: float | None = None
@@ -139,24 +154,46 @@ class CheckpointConfig:
 class EvalConfig:
     data: tuple[str, ...] = ()
     """Each is PATH or NAME=PATH."""
+    target_data: tuple[str, ...] = ()
     every: int | Literal["auto"] | None = None
     batch: int | None = None
     max_examples: int | None = None
     at_start: bool = False
     patience: int | None = None
+    stop_at: str | None = None
+    """A score and its target, as in bleu=25."""
 
     def __post_init__(self) -> None:
         _check_counts("eval", self, every=MAX_STEPS, batch=MAX_BATCH, max_examples=2**53, patience=MAX_STEPS)
+        for name in by_name(self.target_data):
+            require(
+                name in self.datasets,
+                f"There are held-out targets called {name!r}, but no --eval-data of that name.",
+            )
+        _ = self.target
 
     @property
     def datasets(self) -> dict[str, list[str]]:
-        """The paths under each name. Those without one make up the dataset "eval"."""
-        datasets: dict[str, list[str]] = {}
-        for entry in self.data:
-            named = re.fullmatch(r"(\w[\w.-]*)=(.*)", entry)
-            name, path = named.groups() if named and not Path(entry).exists() else ("eval", entry)
-            datasets.setdefault(name, []).append(path)
-        return datasets
+        return by_name(self.data)
+
+    @property
+    def target(self) -> tuple[str, float] | None:
+        if self.stop_at is None:
+            return None
+        stated = re.fullmatch(r"\s*(\S+?)\s*[=:]\s*(-?(\d+\.?\d*|\.\d+)([eE]-?\d{1,2})?)\s*", self.stop_at)
+        if stated is None:
+            raise InputError(f"eval.stop_at is {self.stop_at!r}. Give a score and its target, as in bleu=25.")
+        return stated[1], float(stated[2])
+
+
+def by_name(entries: Sequence[str]) -> dict[str, list[str]]:
+    """The paths under each name. Those without one make up the dataset "eval"."""
+    datasets: dict[str, list[str]] = {}
+    for entry in entries:
+        named = re.fullmatch(r"(\w[\w.-]*)=(.*)", entry)
+        name, path = named.groups() if named and not Path(entry).exists() else ("eval", entry)
+        datasets.setdefault(name, []).append(path)
+    return datasets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,10 +216,24 @@ class RunConfig:
     def __post_init__(self) -> None:
         heads = FAMILIES[self.model.architecture].heads
         require(
-            {"bert-pretrain": "masked-lm"}.get(self.recipe, self.recipe) in heads,
-            f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm, and the "
-            "encoders with bert-pretrain.",
+            HEADS.get(self.recipe, self.recipe) in heads,
+            f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm, T5 with seq2seq, "
+            "and the encoders with bert-pretrain.",
         )
+        require(
+            "seq2seq" in heads
+            or not (self.data.target_paths or self.data.target_length or self.eval.target_data),
+            f"The recipe {self.recipe} has no separate targets. Leave out --target-data and the like.",
+        )
+
+    @property
+    def held_out(self) -> dict[str, DataConfig]:
+        """How each held-out dataset is read."""
+        targets = by_name(self.eval.target_data)
+        return {
+            name: replace(self.data, paths=tuple(paths), target_paths=tuple(targets.get(name, ())))
+            for name, paths in self.eval.datasets.items()
+        }
 
     @property
     def exports_best(self) -> bool:
@@ -203,6 +254,8 @@ class RunConfig:
         for pair in (("train.steps", "train.epochs"), ("execution.mesh", "execution.devices")):
             if any(key in changes for key in pair):
                 changes = dict.fromkeys(pair) | changes
+        if "train.batch" in changes:
+            changes = {"train.batch_tokens": None} | changes
         family = FAMILIES.get(str(changes.get("model.architecture")))
         if family and type(family.defaults) is not type(self.model):  # Its settings are other ones.
             return replace(self, model=replace(family.defaults, vocab=None)).override(changes)
@@ -215,20 +268,23 @@ def blank_config(recipe: str) -> RunConfig:
         raise unknown("recipe", recipe, TASKS)
     return RunConfig(
         recipe=recipe,
-        model=gpt2.SIZES["small"] if recipe == "lm" else bert.SIZES["base"],
+        model=_MODELS.get(recipe, bert.SIZES["base"]),
         data=DataConfig(),
         task=TASKS[recipe].Config(),
         optimizer=OptimizerConfig(),
         train=TrainConfig(steps=1),
+        decode=DecodeConfig(max_new_tokens=None) if HEADS.get(recipe) == "seq2seq" else DecodeConfig(),
     )
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """The dotted keys in a TOML file, or in a run's config.json."""
+def read_settings(path: Path, *, confirmed: Collection[str] = ()) -> dict[str, Any]:
+    """The dotted keys in a TOML file, or in a run's config.json, whose code the user must have `confirmed`."""
     require(path.is_file(), f"{path}: no such file. Give --config a TOML file, or a run's config.json.")
     text = "\n".join(line for _, line in read_lines(path, detect_encoding(path)))
     if text.lstrip().startswith("{"):
         tree = read_json_object(path)
+        if "recipe" in tree:
+            require_confirmed(settings.flatten(tree), confirmed, source=path)
     else:
         try:
             tree = tomllib.loads(text)

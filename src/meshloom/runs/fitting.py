@@ -1,5 +1,6 @@
 """Checking that a model, a tokenizer and the devices fit one another, for training and for use alike."""
 
+import logging
 from dataclasses import replace
 
 import jax
@@ -14,9 +15,11 @@ from meshloom.models.heads import Head, abstract_model
 from meshloom.nn.context import Context
 from meshloom.runs.config import RunConfig
 
+log = logging.getLogger(__name__)
+
 
 def open_layout(config: RunConfig) -> Layout:
-    model, length = config.model, config.data.length
+    model, length = config.model, max(config.data.length, config.data.target_length or 0)
     require(
         length <= model.max_length,
         f"--length is {length}, but the model has {model.max_length} positions. Shorten it"
@@ -48,6 +51,10 @@ def with_vocabulary_and_dtype(config: RunConfig, *, tokenizer: Tokenizer) -> Run
     dtype = config.train.dtype
     if dtype == "auto":
         dtype = "bfloat16" if on_accelerator() else "float32"
+    if dtype == "float16" and config.model.architecture == "t5":
+        log.warning(
+            "T5's activations overflow float16, and its loss then stops being a number. Use --dtype bfloat16."
+        )
     model, train = (
         replace(config.model, vocab=config.model.vocab or vocab),
         replace(config.train, dtype=dtype),

@@ -22,7 +22,7 @@ from meshloom.mesh.param import cast
 from meshloom.models.heads import Model, abstract_model, make_model
 from meshloom.pretrained.configs import FAMILIES
 from meshloom.runs import fitting
-from meshloom.runs.config import FORMAT, RunConfig
+from meshloom.runs.config import FORMAT, RunConfig, by_name
 from meshloom.runs.export import write_export
 from meshloom.runs.freezing import choose_frozen
 from meshloom.runs.matching import Match, match
@@ -58,11 +58,7 @@ class Job:
         self.config, self.cache, kind = config, cache_folder(config.cache), TASKS[config.recipe]
         self.layout = fitting.open_layout(config)
         origin = None if resuming else self._origin
-        raw = kind.open(config.data.paths, config.data, cache=self.cache)
-        held_out = {
-            name: kind.open(paths, config.data, cache=self.cache)
-            for name, paths in config.eval.datasets.items()
-        }
+        raw, held_out = kind.open_job(config.task, config.data, config.held_out, cache=self.cache)
 
         self.tokenizer = _choose_tokenizer(config, raw, tokenizer or (origin.tokenizer if origin else None))
         config = fitting.with_vocabulary_and_dtype(config, tokenizer=self.tokenizer)
@@ -157,7 +153,19 @@ class Job:
             0 < total <= MAX_STEPS * train.batch,
             f"train.epochs is {train.epochs}, which gives no step or more than {MAX_STEPS:,}.",
         )
-        return self.data.batches(self.config, self.layout, size=train.batch, total=total, seed=train.seed)
+        if train.batch_tokens is None:
+            return self.data.batches(self.config, self.layout, size=train.batch, total=total, seed=train.seed)
+        steps = self.data.by_tokens(
+            train.batch_tokens,
+            sides=self.task.sides,
+            seed=train.seed,
+            steps=train.steps,
+            total=in_epochs or None,
+        )
+        size = steps.size
+        return self.data.batches(
+            self.config, self.layout, size=size, total=size * len(steps), seed=train.seed, steps=steps
+        )
 
     def _resolved(self, config: RunConfig, *, own_scores: list[str]) -> RunConfig:
         """Fill in what was left to the data or the working folder."""
@@ -165,25 +173,30 @@ class Job:
             config.execution.profiled.start <= self.steps,
             f"execution.profile is {config.execution.profile}, but the run has {self.steps} steps.",
         )
-        every, epoch = config.eval.every, self.data.first / config.train.batch
+        every, epoch = config.eval.every, self.data.first / self.batches.size
         if every == "auto":
             every = math.ceil(epoch * math.ceil(self.steps / math.ceil(epoch) / _MOST_EVALUATIONS))
         tokenizer = config.data.tokenizer
         if tokenizer is not None and locate(tokenizer).exists():
             tokenizer = absolute(tokenizer)
-        held_out = [
-            f"{name}={absolute(path)}" for name, paths in config.eval.datasets.items() for path in paths
-        ]
+        held_out, targets = (
+            tuple(f"{name}={absolute(path)}" for name, paths in by_name(entries).items() for path in paths)
+            for entries in (config.eval.data, config.eval.target_data)
+        )
+        paths, target_paths = (
+            tuple(map(absolute, each)) for each in (config.data.paths, config.data.target_paths)
+        )
         # In steps, so that making the run longer does not bring the warm-up back.
         warmup = config.optimizer.warmup_steps(self.steps)
         return replace(
             config,
-            data=replace(config.data, paths=tuple(map(absolute, config.data.paths)), tokenizer=tokenizer),
+            data=replace(config.data, paths=paths, target_paths=target_paths, tokenizer=tokenizer),
             task=self.task.config,
             optimizer=replace(config.optimizer.with_defaults(), warmup=warmup),
-            eval=replace(config.eval, data=tuple(held_out), every=every),
+            eval=replace(config.eval, data=held_out, target_data=targets, every=every),
             checkpoint=replace(
-                config.checkpoint, best=_best_by(config, [*self.task.score_names, *own_scores])
+                config.checkpoint,
+                best=_best_by(config, [*self.task.score_names, *own_scores], list(self.held_out)),
             ),
             init=config.init and lasting_name(config.init),
         )
@@ -197,21 +210,22 @@ def describe(config: RunConfig) -> dict[str, Any]:
 def _choose_tokenizer(config: RunConfig, raw: Raw, own: Tokenizer | None) -> Tokenizer:
     """The weights' `own`, which any that the config names must equal; else the named one, or a new one."""
     kind, data = TASKS[config.recipe], config.data
+    adapt = functools.partial(kind.adapt, config=config.task)
     if data.tokenizer is None:
         prepared = isinstance(raw, Corpus) and raw.is_prepared
         require(
             own or prepared or not config.init,
             f"{config.init} has no tokenizer. Name its own with --tokenizer.",
         )
-        return kind.adapt(own or kind.new_tokenizer(raw, data))
+        return adapt(own or kind.new_tokenizer(raw, data, config.task))
     try:
-        named = kind.adapt(load_tokenizer(data.tokenizer, lowercase=data.lowercase))
+        named = adapt(load_tokenizer(data.tokenizer, lowercase=data.lowercase))
     except InputError as error:
         if own is None:
             raise
         log.warning("Using the copy in %s, because of this: %s", own.name, error)
-        return kind.adapt(own)
-    if own and named.fingerprint != kind.adapt(own).fingerprint:
+        return adapt(own)
+    if own and named.fingerprint != adapt(own).fingerprint:
         raise InputError(
             f"The tokenizer has changed: {named.name} is not the one that the weights were trained with. "
             f"That one is in {own.name}, so name that, or none."
@@ -219,13 +233,16 @@ def _choose_tokenizer(config: RunConfig, raw: Raw, own: Tokenizer | None) -> Tok
     return named
 
 
-def _best_by(config: RunConfig, scores: list[str]) -> str | None:
+def _best_by(config: RunConfig, scores: list[str], datasets: list[str]) -> str | None:
     best = scores[0] if config.checkpoint.best == "auto" else config.checkpoint.best
-    known = [*scores, *(f"{dataset}/{name}" for dataset in config.eval.datasets for name in scores)]
+    known = [*scores, *(f"{dataset}/{name}" for dataset in datasets for name in scores)]
     if best is not None and best.removeprefix("-") not in known:
         raise unknown("checkpoint.best", str(best), known)
+    if (target := config.eval.target) and target[0].removeprefix("-") not in known:
+        raise unknown("score in eval.stop_at", target[0], known)
+    require(datasets or not target, "eval.stop_at needs data to score. Add --eval-data.")
     require(
-        (best and config.eval.data) or not (config.eval.patience or config.checkpoint.export == "best"),
+        (best and datasets) or not (config.eval.patience or config.checkpoint.export == "best"),
         "Stopping early and exporting the best checkpoint need --eval-data, and a score in checkpoint.best.",
     )
     return best

@@ -17,18 +17,19 @@ from meshloom.pretrained.configs import FAMILIES
 from meshloom.pretrained.family import Stored
 from meshloom.pretrained.folder import Pretrained
 from meshloom.runs import arrays
+from meshloom.runs.config import HEADS
 from meshloom.runs.directory import RunDirectory
 
-# What a model needs to be used as it was trained, besides its weights and labels.
-_REMEMBERED = r"data\.(length|verbatim|documents|\w+_field)|task\.(?!labels|fresh_head|regression).*"
+# What a model needs to be used as it was trained, besides its weights and labels. That leaves out its files.
+_REMEMBERED = r"data\.((target_)?length|verbatim|documents|\w+_field)|task\.(?!labels|fresh_head|regression|.*[._]data$).*"
+_OF_ENCODER_DECODERS = r"recipe|decode\.(beams|length_penalty|max_new_tokens)"
 
 Wanted = Mapping[str, tuple[Param, Stored]]
 
 
 def remembered(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value for key, value in chosen.items() if re.fullmatch(_REMEMBERED, key) and value is not None
-    }
+    kept = _REMEMBERED + f"|{_OF_ENCODER_DECODERS}" * (HEADS.get(str(chosen.get("recipe"))) == "seq2seq")
+    return {key: value for key, value in chosen.items() if re.fullmatch(kept, key) and value is not None}
 
 
 class SavedRun:

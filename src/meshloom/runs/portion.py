@@ -1,19 +1,22 @@
 """The part of some data that a job uses, and its batches."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from meshloom.data.batches import Batches
-from meshloom.data.order import Order
+from meshloom.data.order import MixedOrder, Order
 from meshloom.data.packing import COMPILE_COST
+from meshloom.data.steps import ByTokens
 from meshloom.data.tables import Table
 from meshloom.errors import require
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.runs.config import RunConfig
+from meshloom.tasks.seq2seq.rows import PairRows
 from meshloom.tasks.sequences import Sequences
 from meshloom.tasks.task import Dataset, Raw, Task
 
@@ -44,11 +47,12 @@ class Portion:
     ) -> Self:
         """A table is cut by its records, before those become windows, so that none is left half scored."""
         if isinstance(raw, Table):
-            count = _first(len(raw.rows), first)
-            some = (
-                Order(count, EVAL_SEED).take(0, min(sample, count)).index.tolist() if sample else range(count)
+            raw, first, sample = _cut(raw, first, sample), None, None
+        elif isinstance(raw, Mapping) and sample and all(isinstance(each, Table) for each in raw.values()):
+            raw, sample = (
+                {name: _cut(each, None, sample) for name, each in raw.items() if isinstance(each, Table)},
+                None,
             )
-            raw, first, sample = raw.only(sorted(some)), None, None
         dataset = task.dataset(raw, labelled=labelled)
         notes = "".join(f"; {count:,} {note}" for note, count in dataset.notes.items() if count)
         require(
@@ -56,15 +60,45 @@ class Portion:
             f"{use}: the data gives {dataset.summary}{notes}. Check it with `meshloom data preview`.",
         )
         log.info("%s on %s%s.", use, dataset.summary, notes)
-        count = _first(len(dataset.examples), first)
+        count = _first(len(dataset.examples), sum(share.size for share in dataset.shares) or first)
         return cls(dataset, count, min(sample or count, count))
 
-    def batches(self, config: RunConfig, layout: Layout, *, size: int, total: int, seed: int) -> Batches:
+    def order(self, seed: int) -> Order:
+        shares = self.dataset.shares
+        return MixedOrder(self.first, seed, shares) if shares else Order(self.first, seed)
+
+    def by_tokens(
+        self, tokens: int, *, sides: int, seed: int, steps: int | None, total: int | None
+    ) -> ByTokens:
+        examples, order = self.dataset.examples, self.order(seed)
+
+        def lengths(start: int, stop: int) -> np.ndarray:
+            return examples.sizes(order.take(start, stop).index)[:, :sides].sum(axis=1)
+
+        longest = lengths(0, min(self.first, 1 << 20)).max()
+        require(
+            longest <= tokens,
+            f"--batch-tokens is {tokens:,}, but an example has {longest:,} tokens. Raise it.",
+        )
+        return ByTokens(tokens, lengths, steps=steps, total=total)
+
+    def batches(
+        self,
+        config: RunConfig,
+        layout: Layout,
+        *,
+        size: int,
+        total: int,
+        seed: int,
+        steps: ByTokens | None = None,
+    ) -> Batches:
         examples, execution = self.dataset.examples, config.execution
         passes = min(execution.microbatches, size)
-        if isinstance(examples, Sequences) and execution.packing:
+        if isinstance(examples, Sequences | PairRows) and execution.packing:
             shards = passes * layout.batch_shards
-            examples = examples.fitted(batch=min(size, total), shards=shards, embed=config.model.embed)
+            examples = examples.fitted(
+                self.order(0), batch=min(size, total), shards=shards, embed=config.model.embed
+            )
         length = examples.sizes(np.arange(min(self.first, 1024)))[:, 0].mean()
         step_flops = 3 * size * length * config.model.flops_per_token(length=length)
         return Batches(
@@ -72,13 +106,20 @@ class Portion:
             size=size,
             total=total,
             seed=seed,
-            first=self.first,
+            order=self.order(seed),
+            steps=steps,
             packed=execution.packing,
             passes=passes,
             shards=layout.batch_shards,
             own=layout.own_shards,
             compile_cost=COMPILE_COST if on_accelerator() else min(_CPU_COMPILE / step_flops, COMPILE_COST),
         )
+
+
+def _cut(table: Table, first: int | None, sample: int | None) -> Table:
+    count = _first(len(table.rows), first)
+    some = Order(count, EVAL_SEED).take(0, min(sample, count)).index.tolist() if sample else range(count)
+    return table.only(sorted(some))
 
 
 def _first(count: int, limit: int | None) -> int:

@@ -31,6 +31,8 @@ from meshloom.runs.periods import parse_period
 from meshloom.runs.saver import Saver
 from meshloom.runs.scoring import Metric
 from meshloom.runs.watch import Signals, Watchdog
+from meshloom.settings import flatten, keys
+from meshloom.tasks.user_code import require_confirmed
 from meshloom.training.loop import Step
 from meshloom.training.state import State
 
@@ -113,6 +115,7 @@ class Run:
     def resumed(cls, name: str, settings: Mapping[str, Any], **options: Any) -> "Run":
         directory = RunDirectory.named(name)
         require("out" not in settings, "A run cannot be resumed into another directory. Copy it there first.")
+        require_confirmed(keys(directory.config), flatten(settings), source=directory.path)
         return cls(directory.config.override(settings), resuming=directory, **options)
 
     def complete(self, on_step: Listener | None = None, on_eval: Listener | None = None) -> Result:

@@ -2,19 +2,29 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from meshloom.data.batches import Batches
 from meshloom.decode.generator import Generator
 from meshloom.errors import require
+from meshloom.models.heads import Headed
 from meshloom.nn.context import Context
 from meshloom.runs.config import RunConfig
 from meshloom.runs.portion import EVAL_SEED, Portion
-from meshloom.tasks.task import Prediction, Task
+from meshloom.tasks.task import Dataset, Prediction, Task
 from meshloom.training.evaluation import Evaluation, Evaluator
 
 Metric = Callable[[Sequence[Any], Sequence[Any]], float]
 """Takes the predictions and the right answers, in the order of the data."""
+
+_SAMPLES = 5
+
+
+class Scored(NamedTuple):
+    scores: dict[str, Any]
+    samples: list[dict[str, str]]
+    """A few of the texts that were written, each with its input and its target."""
 
 
 class Scorer:
@@ -23,10 +33,11 @@ class Scorer:
     ) -> None:
         self._task, self._config, self._layout, self._metrics = task, config, ctx.layout, metrics
         self.on_batch: Callable[[int, int], None] = lambda done, total: None
-        self._size = config.eval.batch or config.train.batch
-        end, repeats = task.tokenizer.find("eos"), config.execution.deterministic
+        self._size, repeats = config.eval.batch or config.train.batch, config.execution.deterministic
         self._evaluator = Evaluator(task.forward, ctx, deterministic=repeats)
-        self._generator = Generator(config.decode, ctx, end=end, batch=self._size, deterministic=repeats)
+        most = config.decode.max_new_tokens or config.data.target_length or config.data.length
+        decode = replace(config.decode, max_new_tokens=most)
+        self._generator = Generator(decode, ctx, end=task.end, batch=self._size, deterministic=repeats)
         self.batches = functools.cache(self._plan)  # A run evaluates the same portions again and again.
 
     def check(self, portion: Portion) -> None:
@@ -35,29 +46,60 @@ class Scorer:
             "Running text has no predictions to give a metric. Leave `metrics` out, or use labelled data.",
         )
 
+    def compile(self, model: Any, portion: Portion) -> None:
+        batches = self.batches(portion)
+        self._evaluator(model, [batches.empty(shape) for shape in batches.shapes])
+        if self._writes(portion.dataset):
+            self._generator.compile(_writer(model), portion.dataset.prompts)
+
+    def scores(self, model: Any, portion: Portion) -> dict[str, Any]:
+        return self.measure(model, portion)().scores
+
+    def measure(self, model: Any, portion: Portion) -> Callable[[], Scored]:
+        """Does the devices' part. The function does the rest, and may be called on any thread."""
+        dataset, evaluation = portion.dataset, self._evaluate(model, portion)
+        outputs = self.write(model, dataset.prompts) if self._writes(dataset) else evaluation.outputs
+        return functools.partial(self._score, dataset, evaluation, outputs)
+
+    def predictions(self, model: Any, portion: Portion) -> list[Prediction]:
+        dataset = portion.dataset
+        outputs = (
+            self.write(model, dataset.prompts) if dataset.prompts else self._evaluate(model, portion).outputs
+        )
+        return self._task.predictions(dataset, outputs)
+
+    def write(self, model: Any, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
+        return self._generator(_writer(model), prompts, on_batch=self.on_batch)
+
+    def _score(self, dataset: Dataset, evaluation: Evaluation, outputs: Any) -> Scored:
+        task, samples = self._task, []
+        scores = evaluation.figures | task.scores(dataset, evaluation)
+        del scores["fill"]
+        predictions = task.predictions(dataset, outputs) if self._metrics or self._writes(dataset) else []
+        predicted = [each["prediction"] for each in predictions]
+        if task.scores_writing(dataset):
+            scores |= task.written_scores(dataset, predictions)
+            shown = zip(dataset.prompts[:_SAMPLES], predicted, dataset.references, strict=False)
+            samples = [
+                {"input": task.tokenizer.decode(a), "prediction": str(b), "target": str(c)}
+                for a, b, c in shown
+            ]
+        scores |= {
+            name: float(metric(predicted, dataset.references)) for name, metric in self._metrics.items()
+        }
+        return Scored(scores, samples)
+
+    def _writes(self, dataset: Dataset) -> bool:
+        return self._task.scores_writing(dataset) or bool(self._metrics and dataset.prompts)
+
     def _plan(self, portion: Portion) -> Batches:
         return portion.batches(
             self._config, self._layout, size=self._size, total=portion.sampled, seed=EVAL_SEED
         )
 
-    def scores(self, model: Any, portion: Portion) -> dict[str, Any]:
-        evaluation = self._evaluate(model, portion)
-        scores = evaluation.figures | self._task.scores(portion.dataset, evaluation)
-        del scores["fill"]
-        if self._metrics:
-            predicted = [each["prediction"] for each in self.predictions(model, portion, evaluation)]
-            for name, metric in self._metrics.items():
-                scores[name] = float(metric(predicted, portion.dataset.references))
-        return scores
-
-    def predictions(self, model: Any, portion: Portion, known: Evaluation | None = None) -> list[Prediction]:
-        dataset = portion.dataset
-        if dataset.prompts:
-            return self._task.predictions(dataset, self.write(model, dataset.prompts))
-        return self._task.predictions(dataset, (known or self._evaluate(model, portion)).outputs)
-
-    def write(self, model: Any, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
-        return self._generator(model.body, prompts, on_batch=self.on_batch)
-
     def _evaluate(self, model: Any, portion: Portion) -> Evaluation:
         return self._evaluator(model, self.batches(portion), on_batch=self.on_batch)
+
+
+def _writer(model: Any) -> Any:
+    return model.body if isinstance(model, Headed) else model

@@ -1,6 +1,7 @@
 """Using a model that is trained: scoring it, predicting with it, and continuing prompts."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,14 +18,16 @@ from meshloom.mesh import processes
 from meshloom.mesh.param import with_params
 from meshloom.models.heads import Head, Model, abstract_model
 from meshloom.runs import fitting
-from meshloom.runs.config import RunConfig, blank_config
+from meshloom.runs.config import HEADS, RunConfig, blank_config
 from meshloom.runs.matching import match
 from meshloom.runs.origin import Origin, SavedRun, open_model, remembered
 from meshloom.runs.portion import Portion
 from meshloom.runs.scoring import Metric, Scorer
 from meshloom.tasks.catalogue import TASKS
-from meshloom.tasks.lm.task import Lm
-from meshloom.tasks.task import Prediction
+from meshloom.tasks.task import Prediction, Raw
+from meshloom.tasks.user_code import code_in, unconfirmed
+
+log = logging.getLogger(__name__)
 
 
 class Options(TypedDict, total=False):
@@ -32,6 +35,8 @@ class Options(TypedDict, total=False):
     """For a model whose config does not say what its head is for."""
     batch: int
     length: int
+    target_length: int
+    target_data: PathLike | Sequence[PathLike]
     dtype: str
     mesh: str
     devices: int
@@ -39,6 +44,8 @@ class Options(TypedDict, total=False):
     deterministic: bool
     cache: PathLike
     max_new_tokens: int
+    beams: int
+    length_penalty: float
     temperature: float
     top_k: int
     top_p: float
@@ -46,13 +53,16 @@ class Options(TypedDict, total=False):
     set: Mapping[str, Any]
 
 
+_SAMPLING = ("temperature", "top_k", "top_p")
 KEYS = {
     "batch": "eval.batch",
     "length": "data.length",
+    "target_length": "data.target_length",
+    "target_data": "data.target_paths",
     "dtype": "train.dtype",
     "cache": "cache",
     **{name: f"execution.{name}" for name in ("mesh", "devices", "microbatches", "deterministic")},
-    **{name: f"decode.{name}" for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")},
+    **{name: f"decode.{name}" for name in ("max_new_tokens", "beams", "length_penalty", *_SAMPLING, "seed")},
 }
 _APPLY = (
     "data.",
@@ -83,48 +93,74 @@ def predict(
     model: PathLike, data: PathLike | Sequence[PathLike], **options: Unpack[Options]
 ) -> list[Prediction]:
     """A prediction for each record, in order. The data needs no labels."""
-    return Use(model, options).predict(data)
+    return Use(model, options, writes=True).predict(data)
 
 
 def generate(
     model: PathLike, prompts: str | Sequence[str], **options: Unpack[Options]
 ) -> list[dict[str, Any]]:
     """For each prompt, the `text` and `ids` that follow it. The ids include the end token, if that came."""
-    return Use(model, options).generate([prompts] if isinstance(prompts, str) else prompts)
+    return Use(model, options, writes=True).generate([prompts] if isinstance(prompts, str) else prompts)
 
 
 class Use:
     def __init__(
-        self, model: PathLike, options: Mapping[str, Any], *, metrics: Mapping[str, Metric] | None = None
+        self,
+        model: PathLike,
+        options: Mapping[str, Any],
+        *,
+        metrics: Mapping[str, Metric] | None = None,
+        writes: bool = False,
     ) -> None:
+        """With `writes`, the model is wanted for `predict` or `generate`."""
         processes.join()
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
         self._changes, self._metrics = _changes(options), metrics or {}
         self._origin = origin = open_model(os.fspath(model), cache=self._changes.get("cache"))
-        config = _defaults(origin, options.get("recipe")).override(self._changes)
+        if flags := unconfirmed(origin.settings, self._changes):
+            log.warning(
+                "%s names Python code, which is left out. If you trust it, add %s", origin.name, flags
+            )
+        config = _defaults(origin, options.get("recipe"), writes=writes).override(self._changes)
         self._layout = fitting.open_layout(config)
         named = config.data.tokenizer
         tokenizer = load_tokenizer(named, lowercase=config.data.lowercase) if named else origin.tokenizer
         if tokenizer is None:
             raise InputError(f"{origin.name} has no tokenizer. Name its own with --set data.tokenizer=MODEL.")
         self.config = fitting.with_vocabulary_and_dtype(config, tokenizer=tokenizer)
-        self._task = self.config.make_task(TASKS[config.recipe].adapt(tokenizer))
+        self._task = self.config.make_task(TASKS[config.recipe].adapt(tokenizer, config.task))
         fitting.keep_compiled_programs(config)
 
     def evaluate(self, data: PathLike | Sequence[PathLike]) -> dict[str, Any]:
-        paths, reading = _paths(data) or self.config.data.paths, self.config.data
-        if not paths and isinstance(self._origin, SavedRun):
-            run = self._origin.config
-            paths = next(iter(run.eval.datasets.values()), [])
-            changed = {key: value for key, value in self._changes.items() if key.startswith("data.")}
-            reading = settings.override(run.data, changed, prefix="data.")
-            self._task = replace(self._task, data=reading)
-        raw = self._task.open(paths, reading, cache=cache_folder(self.config.cache))
-        self._task = self._task.settled(raw, self._origin.head)
-        first, sample = self.config.data.max_examples, self.config.eval.max_examples
-        portion = Portion.of(self._task, raw, use="Evaluating", first=first, sample=sample)
-        self._scorer.check(portion)
-        return self._scorer.scores(self._model, portion)
+        """Of several datasets, which only a mixture brings, each score's name starts with its dataset's."""
+        paths, config = _paths(data) or self.config.data.paths, self.config
+        held_out = {} if paths else self._held_out()
+        held_out = held_out or {"": self._task.open(paths, config.data, cache=cache_folder(config.cache))}
+        self._task = self._task.settled(next(iter(held_out.values())), self._origin.head)
+        first, sample, scores = config.data.max_examples, config.eval.max_examples, {}
+        for name, raw in held_out.items():
+            portion = Portion.of(self._task, raw, use="Evaluating", first=first, sample=sample)
+            self._scorer.check(portion)
+            prefix = f"{name}/" if len(held_out) > 1 else ""
+            scores |= {
+                prefix + key: value for key, value in self._scorer.scores(self._model, portion).items()
+            }
+        return scores
+
+    def _held_out(self) -> dict[str, Raw]:
+        """A run's first held-out dataset, or those of a mixture's tasks."""
+        if not isinstance(self._origin, SavedRun):
+            return {}
+        run = self._origin.config
+        changed = {key: value for key, value in self._changes.items() if key.startswith("data.")}
+        run = settings.override(run, changed)
+        self._task = replace(self._task, data=run.data)
+        is_mixture = bool(getattr(run.task, "mixture", None))
+        named = dict(list(run.held_out.items())[: None if is_mixture else 1])
+        kind = TASKS[run.recipe]
+        held_out = kind.open_held_out(run.task, run.data, named, cache=cache_folder(self.config.cache))
+        only = getattr(self.config.task, "only", None)
+        return {name: raw for name, raw in held_out.items() if only in (None, name)}
 
     def predict(self, data: PathLike | Sequence[PathLike]) -> list[Prediction]:
         config = self.config
@@ -142,8 +178,10 @@ class Use:
 
     def generate(self, texts: Sequence[str]) -> list[dict[str, Any]]:
         task = self._task
-        if not isinstance(task, Lm):
-            raise InputError(f"{self._origin.name} does not write text. Use `meshloom predict`, or a GPT-2.")
+        require(
+            task.head.kind in ("lm", "seq2seq"),
+            f"{self._origin.name} does not write text. Use `meshloom predict`, or a GPT-2 or a T5.",
+        )
         require(texts, "There is no prompt. Give one or more, each in quotes.")
         prompts = task.prompts(texts, [f"Prompt {number}" for number in range(1, len(texts) + 1)])
         return [
@@ -168,14 +206,17 @@ class Use:
         return with_params(like, match(self._origin, like, head, complete=True).read(self._layout))
 
 
-def _defaults(origin: Origin, recipe: str | None) -> RunConfig:
+def _defaults(origin: Origin, recipe: str | None, *, writes: bool) -> RunConfig:
     """The settings that a model was trained with, as far as it says."""
     head = origin.head
     require(head.kind != "none", _not_fine_tuned(origin))
     own = _RECIPES.get(head.kind, head.kind)
-    config = replace(blank_config(recipe := recipe or own), model=origin.model)
+    if head.kind == "seq2seq" and HEADS.get(str(origin.settings.get("recipe"))) == "seq2seq":
+        own = origin.settings["recipe"]
+    recipe = recipe or ("seq2seq" if writes and own == "t5-pretrain" else own)
+    config = replace(blank_config(recipe), model=origin.model)
     require(
-        recipe == own or {recipe, own} == {"classify", "tag"},  # Their tensors can be alike.
+        HEADS.get(recipe, recipe) == HEADS.get(own, own) or {recipe, own} == {"classify", "tag"},  # Alike.
         f"{origin.name} has no head for {recipe}. Leave --recipe out, or fine-tune it with `train {recipe}`.",
     )
     length = min(TASKS[recipe].length or origin.model.max_length, origin.model.max_length)
@@ -184,12 +225,17 @@ def _defaults(origin: Origin, recipe: str | None) -> RunConfig:
         chosen["task.labels"] = head.labels
     if head.kind == "masked-lm" and recipe == own:
         chosen["task.next_sentence"] = False
-    chosen |= remembered(origin.settings) if recipe == own else {}
+    if head.kind == "seq2seq" and recipe != "t5-pretrain":
+        chosen["data.target_length"] = min(length, 256)
+    if recipe == own:
+        stored = remembered(origin.settings)
+        chosen |= {key: value for key, value in stored.items() if key not in code_in(stored)}
     try:
         config = config.override(chosen)
     except InputError as error:
         raise InputError(f"{origin.name}: {error}") from None
-    return config.override({"eval.batch": min(max(_TOKENS_IN_A_BATCH // config.data.length, 8), 64)})
+    least = 32 if head.kind == "seq2seq" else 8  # A step of decoding reads all the weights, for however few.
+    return config.override({"eval.batch": min(max(_TOKENS_IN_A_BATCH // config.data.length, least), 64)})
 
 
 def _not_fine_tuned(origin: Origin) -> str:
@@ -210,7 +256,9 @@ def _changes(options: Mapping[str, Any]) -> dict[str, Any]:
             key.startswith(_APPLY) or key.partition(".")[0] not in RunConfig.__annotations__,
             f"{key} is a setting for training, and would do nothing here. Leave it out.",
         )
-    return {KEYS[name]: value for name, value in given.items()} | changes
+    changes = {KEYS[name]: value for name, value in given.items()} | changes
+    samples = any(f"decode.{name}" in changes for name in _SAMPLING)
+    return {"decode.beams": 1} | changes if samples else changes  # A model may remember a beam search.
 
 
 def _paths(data: PathLike | Sequence[PathLike]) -> Sequence[str]:

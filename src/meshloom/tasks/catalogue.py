@@ -7,6 +7,8 @@ from meshloom.tasks.classify import Classify
 from meshloom.tasks.lm.task import Lm
 from meshloom.tasks.pretraining.task import Pretraining
 from meshloom.tasks.qa.task import Qa
+from meshloom.tasks.seq2seq.mixture import Seq2Seq
+from meshloom.tasks.seq2seq.task import T5Pretrain, Translate
 from meshloom.tasks.tag import Tag
 from meshloom.tasks.task import Task
 
@@ -16,4 +18,7 @@ TASKS: Mapping[str, type[Task[Any]]] = {
     "qa": Qa,
     "tag": Tag,
     "lm": Lm,
+    "translate": Translate,
+    "t5-pretrain": T5Pretrain,
+    "seq2seq": Seq2Seq,
 }

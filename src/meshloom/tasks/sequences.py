@@ -58,11 +58,10 @@ class Sequences:
             digest.update(values.tobytes())
         return digest.hexdigest()[:24]
 
-    def fitted(self, *, batch: int, shards: int, embed: int) -> Self:
+    def fitted(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
         """With the width of row that makes a step cheapest. Wide rows fill better, but cost attention more,
         and leave more of the last one empty.
         """
-        order = Order(len(self), seed=0)
         steps = [self._sizes[order.take(n * batch, (n + 1) * batch).index] for n in range(1 + 1024 // batch)]
 
         def cost(room: Ints) -> float:

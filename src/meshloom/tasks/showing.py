@@ -16,12 +16,12 @@ _KEPT = 30  # Tokens at each end of a long stretch.
 def show(task: Task[Any], dataset: Dataset, *, count: int) -> Iterator[str]:
     """What carries loss is in braces, with its target if that is not the token itself."""
     examples = dataset.examples
-    index = np.arange(min(count, len(examples)))
+    index = np.array([share.start for share in dataset.shares] or range(min(count, len(examples))))
     picks = Picks(Order(len(examples), seed=0), epoch=0 * index, place=index, index=index)
     arrays = examples.lay_out(picks, one_per_row(examples.sizes(index)), len(index))
     for number in index:
         row = {name: values[number] for name, values in arrays.items()}
-        tokens = [task.tokenizer.spell(id_) for id_ in row["tokens"][row["segments"] > 0]]
+        tokens = [task.tokenizer.spell(id_) for id_ in task.tokens(row)]
         yield _marked(tokens, task.marks(row))
 
 

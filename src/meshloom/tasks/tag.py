@@ -65,7 +65,7 @@ class Tag(Task[TagConfig]):
         return (" ".join(_words(row, data, labelled=True)) for row in table.rows)
 
     @classmethod
-    def adapt(cls, tokenizer: Tokenizer) -> Tokenizer:
+    def adapt(cls, tokenizer: Tokenizer, config: TagConfig) -> Tokenizer:
         return tokenizer.for_words()
 
     def settled(self, raw: Raw, head: Head | None) -> Self:

@@ -1,9 +1,10 @@
 """What a job is made of, apart from the trainer: its examples, its loss, its scores and its predictions."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from meshloom.data.batches import Arrays, Examples
 from meshloom.data.corpus import Corpus, DataConfig, trained_tokenizer
+from meshloom.data.order import Share
 from meshloom.data.tables import Table
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import InputError
@@ -23,8 +25,8 @@ from meshloom.training.metrics import Count, Loss, Mean, Metrics
 
 C = TypeVar("C")
 Rows = Mapping[str, jax.Array]
-Raw = Corpus | Table
-"""Data that has been found and checked, but not tokenised."""
+Raw = Corpus | Table | Mapping[str, Corpus | Table]
+"""Data that has been found and checked, but not tokenised. A mixture has some for each of its tasks."""
 Prediction = dict[str, Any]
 
 
@@ -39,8 +41,12 @@ class Dataset:
     """The right answer for each record."""
     prompts: Sequence[Sequence[int]] = ()
     """For a task whose predictions are written a token at a time."""
+    part: str | None = None
+    """Which task of a mixture the records belong to."""
     notes: Counter[str] = field(default_factory=Counter)
     """How many records were truncated, skipped and so on."""
+    shares: tuple[Share, ...] = ()
+    """For a mixture."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class Task(ABC, Generic[C]):
     cache: Path
 
     Config: ClassVar[type[Any]]
+    sides: ClassVar[int] = 1
+    """How many of an example's sizes count tokens: one, or its source's and its target's."""
     length: ClassVar[int | None] = None
     """For a model that does not say what it was trained with, if not as many tokens as it can take."""
 
@@ -60,14 +68,28 @@ class Task(ABC, Generic[C]):
         return Table.read(paths, data)
 
     @classmethod
+    def open_job(
+        cls, config: C, data: DataConfig, held_out: Mapping[str, DataConfig], *, cache: Path
+    ) -> tuple[Raw, dict[str, Raw]]:
+        """The data to train on, and each held-out dataset."""
+        return cls.open(data.paths, data, cache=cache), cls.open_held_out(config, data, held_out, cache=cache)
+
+    @classmethod
+    def open_held_out(
+        cls, config: C, data: DataConfig, held_out: Mapping[str, DataConfig], *, cache: Path
+    ) -> dict[str, Raw]:
+        return {name: cls.open(each.paths, each, cache=cache) for name, each in held_out.items()}
+
+    @classmethod
     def texts(cls, table: Table, data: DataConfig) -> Iterable[str]:
         """To train a tokenizer on."""
         raise NotImplementedError
 
     @classmethod
-    def new_tokenizer(cls, raw: Raw, data: DataConfig) -> Tokenizer:
+    def new_tokenizer(cls, raw: Raw, data: DataConfig, config: C) -> Tokenizer:
         if isinstance(raw, Corpus):
             return raw.tokenizer()
+        assert isinstance(raw, Table)
         if "input_ids" in raw.rows[0].fields:
             raise raw.rows[0].error(
                 "this holds ids, and no text to train a tokenizer on. Name the one that made them with "
@@ -76,7 +98,7 @@ class Task(ABC, Generic[C]):
         return trained_tokenizer(cls.texts(raw, data), data)
 
     @classmethod
-    def adapt(cls, tokenizer: Tokenizer) -> Tokenizer:
+    def adapt(cls, tokenizer: Tokenizer, config: C) -> Tokenizer:
         return tokenizer
 
     def settled(self, raw: Raw, head: Head | None) -> Self:
@@ -84,7 +106,7 @@ class Task(ABC, Generic[C]):
         return self
 
     def with_config(self, config: C) -> Self:
-        return type(self)(config, self.model, self.data, self.tokenizer, self.cache)
+        return replace(self, config=config)
 
     def for_training(self) -> Self:
         """Without the settings that shape only the examples that are evaluated."""
@@ -109,11 +131,30 @@ class Task(ABC, Generic[C]):
     def marks(self, row: Arrays) -> Mapping[int, str]:
         """In a row of one example: the positions that carry loss, with what is wanted there."""
 
+    def tokens(self, row: Arrays) -> list[int]:
+        """Of a row of one example, as `marks` numbers them."""
+        return row["tokens"][row["segments"].astype(bool)].tolist()
+
+    @property
+    def end(self) -> int | None:
+        """The token after which a written text stops."""
+        return self.tokenizer.find("eos")
+
+    def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
+        raise InputError("This model does not write text. Use `meshloom predict`, or a GPT-2 or a T5.")
+
     def loss(self, model: Any, rows: Rows, ctx: Context) -> Metrics:
         return self.forward(model, rows, ctx)[0]
 
     def scores(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
         """Those that are not sums over the batches."""
+        return {}
+
+    def scores_writing(self, dataset: Dataset) -> bool:
+        """Whether an evaluation writes after each prompt, for `written_scores`."""
+        return False
+
+    def written_scores(self, dataset: Dataset, predictions: Sequence[Prediction]) -> dict[str, Any]:
         return {}
 
     def predictions(self, dataset: Dataset, outputs: Any) -> list[Prediction]:
@@ -139,6 +180,10 @@ def counts(rows: Rows) -> dict[str, Loss | Mean | Count]:
 
 def sums(values: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(counted, values.astype(jnp.float32), 0).sum(), counted.sum(dtype=jnp.float32)
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

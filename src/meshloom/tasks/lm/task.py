@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +24,7 @@ from meshloom.nn.context import Context
 from meshloom.nn.vocab_loss import vocab_loss
 from meshloom.tasks.lm.windows import Windows
 from meshloom.tasks.sequences import Example, Sequences, read
-from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts
+from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts, perplexity
 from meshloom.training.evaluation import Evaluation
 from meshloom.training.metrics import Count, Loss, Mean, Metrics
 
@@ -69,7 +68,10 @@ class Lm(Task[LmConfig]):
         return self.with_config(LmConfig())
 
     def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
-        return self._running_text(raw) if isinstance(raw, Corpus) else self._pairs(raw, labelled=labelled)
+        if isinstance(raw, Corpus):
+            return self._running_text(raw)
+        assert isinstance(raw, Table)
+        return self._pairs(raw, labelled=labelled)
 
     def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, None]:
         counted = rows["numbers"] > 0
@@ -88,8 +90,7 @@ class Lm(Task[LmConfig]):
         return {place + 1: "" for place, number in zip(at, row["numbers"], strict=False) if number}
 
     def scores(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
-        loss = evaluation.figures["loss"]
-        return {"perplexity": math.inf if loss > 700 else math.exp(loss)}
+        return {"perplexity": perplexity(evaluation.figures["loss"])}
 
     def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
         return [{"prediction": self.tokenizer.decode(ids)} for ids in outputs]
@@ -144,7 +145,7 @@ class Lm(Task[LmConfig]):
         examples = Sequences(map(example, prompts, self.tokenizer.encode(references)), length=length)
         summary = f"{len(examples):,} prompts{' with their completions' * labelled}"
         prompts = [ids[1 - length :] for ids in prompts] if labelled else prompts
-        return Dataset(examples, examples.fingerprint, summary, (), references, prompts, notes)
+        return Dataset(examples, examples.fingerprint, summary, (), references, prompts, notes=notes)
 
 
 def _columns(data: DataConfig) -> tuple[Column, Column]:

@@ -1,0 +1,99 @@
+"""The recipes for the original Transformer and for T5."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Unpack
+
+from meshloom.data.corpus import DataConfig
+from meshloom.data.locations import PathLike
+from meshloom.models import t5, transformer
+from meshloom.models.heads import ModelConfig
+from meshloom.recipes.options import Options, apply_options
+from meshloom.recipes.start import finish, is_tiny, starts_from
+from meshloom.runs.config import EvalConfig, RunConfig, TrainConfig, blank_config
+from meshloom.training.optimizers import OptimizerConfig
+
+_FINE_TUNING = OptimizerConfig(lr=3e-4, warmup=0.06)
+
+
+def translate(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
+    """Train a translator on parallel text, from scratch or from a T5.
+
+    `size` is tiny, small, base (the default) or big, of the original Transformer.
+    """
+    # As Vaswani et al. (2017) trained the base model. A step of theirs has 25,000 tokens on each side.
+    blank = blank_config("translate")
+    config = replace(
+        blank,
+        data=DataConfig(length=256, vocab_size=32_768),
+        task=replace(blank.task, label_smoothing=0.1),
+        optimizer=OptimizerConfig(lr=7e-4, schedule="inverse-sqrt", warmup=0.04),
+        train=TrainConfig(steps=100_000, batch_tokens=50_000),
+        eval=EvalConfig(every="auto", batch=64),
+        decode=replace(blank.decode, beams=4),
+    )
+    if model := starts_from(options):
+        config = replace(config, model=model, optimizer=_FINE_TUNING, train=TrainConfig(epochs=3))
+    elif is_tiny(size) or str(size).lower() == "small":
+        config = replace(
+            config,
+            data=DataConfig(length=128, vocab_size=4096 if is_tiny(size) else 8192),
+            optimizer=replace(config.optimizer, lr=2e-3, warmup=0.1),
+            train=TrainConfig(epochs=10, batch_tokens=2500),
+        )
+    return _finish(config, options, size=size)
+
+
+def t5_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
+    """Pretrain T5 by span corruption on raw text, or with --init, go on pretraining one on your own.
+
+    `size` is tiny, small (the default), base, large, 3b or 11b, or v1.1-small, -base, -large, -xl or -xxl.
+    """
+    # The baseline of Raffel et al. (2020), with the z-loss of T5X.
+    blank = blank_config("t5-pretrain")
+    config = replace(
+        blank,
+        model=replace(blank.model, dropout=0.0),
+        data=DataConfig(length=512, vocab_size=32_000),
+        task=replace(blank.task, z_loss=1e-4),
+        optimizer=OptimizerConfig(name="adafactor", lr=1e-2, schedule="inverse-sqrt", warmup=0.02, clip=None),
+        train=TrainConfig(steps=524_288, batch=128),
+        eval=EvalConfig(every=5000),
+    )
+    if model := starts_from(options):
+        optimizer, train = (
+            OptimizerConfig(name="adafactor", lr=1e-3, warmup=0.06),
+            TrainConfig(epochs=3, batch=8),
+        )
+        config = replace(config, model=model, optimizer=optimizer, train=train, eval=EvalConfig(every="auto"))
+    elif is_tiny(size):
+        config = replace(
+            config,
+            data=DataConfig(length=128, vocab_size=4096),
+            optimizer=replace(config.optimizer, lr=3e-2, warmup=0.1),
+            train=TrainConfig(steps=2000),
+            eval=EvalConfig(every=500),
+        )
+    return _finish(config, options, size=size)
+
+
+def seq2seq(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
+    """Fine-tune T5 on any inputs and targets, or on a mixture of tasks from --config.
+
+    Without `init`, `size` is one of those of t5-pretrain.
+    """
+    config = replace(
+        blank_config("seq2seq"),
+        data=DataConfig(length=512, target_length=128, vocab_size=4096 if is_tiny(size) else 32_000),
+        optimizer=replace(_FINE_TUNING, lr=3e-3) if is_tiny(size) else _FINE_TUNING,
+        train=TrainConfig(epochs=3),
+        eval=EvalConfig(every="auto"),
+    )
+    return _finish(replace(config, model=starts_from(options) or config.model), options, size=size)
+
+
+def _finish(config: RunConfig, options: Options, *, size: PathLike | None) -> RunConfig:
+    """A size is one of whichever architecture the settings choose."""
+    is_t5 = apply_options(config, options, sized={}).model.architecture == "t5"
+    sizes: Mapping[str, ModelConfig] = t5.SIZES if is_t5 else transformer.SIZES
+    return finish(config, options, size=size, sizes=sizes)

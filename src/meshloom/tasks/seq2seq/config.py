@@ -1,0 +1,138 @@
+"""The settings of the three tasks."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from meshloom import settings
+from meshloom.errors import require, unknown
+from meshloom.tasks.user_code import is_function
+
+METRICS = {
+    "bleu": ("bleu",),
+    "rouge": ("rouge_l", "rouge_1", "rouge_2"),
+    "accuracy": ("accuracy",),
+    "exact_match": ("exact_match",),
+    "f1": ("f1",),
+}
+"""Each with the scores that it gives."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig:
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+
+    def __post_init__(self) -> None:
+        smoothing = self.label_smoothing
+        require(
+            0 <= smoothing < 1, f"task.label_smoothing is {smoothing}. It must be at least 0, and below 1."
+        )
+        require(self.z_loss >= 0, f"task.z_loss is {self.z_loss}. It must be 0 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpansConfig(LossConfig):
+    noise_density: float = 0.15
+    mean_span: float = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        density = self.noise_density
+        require(0 < density < 1, f"task.noise_density is {density}. It must be above 0, and below 1.")
+        require(self.mean_span >= 1, f"task.mean_span is {self.mean_span}. It must be 1 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wording:
+    """How records become pairs of texts, and how what the model writes is scored."""
+
+    prefix: str = ""
+    template: str | None = None
+    target_template: str | None = None
+    classes: tuple[str, ...] = settings.words(())
+    """The words for the targets 0, 1 and so on."""
+    preprocess: str | None = None
+    postprocess: str | None = None
+    metrics: tuple[str, ...] = settings.words(("exact_match", "f1", "rouge", "bleu"))
+    bleu_lowercase: bool = False
+    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+
+    def __post_init__(self) -> None:
+        for name in ("preprocess", "postprocess"):
+            value = getattr(self, name)
+            require(
+                value is None or is_function(value),
+                f"{name} is {value!r}. Write it as FILE.py:NAME or MODULE:NAME.",
+            )
+        for metric in self.metrics:
+            if not is_function(metric) and metric_named(metric) is None:
+                raise unknown("metric", metric, [*METRICS, "FILE.py:NAME"])
+        require(
+            len(set(self.classes)) == len(self.classes), "classes repeats a word. Give each class its own."
+        )
+
+    @property
+    def score_names(self) -> list[str]:
+        return [
+            name
+            for metric in self.metrics
+            for name in METRICS.get(metric_named(metric) or "", [metric.rpartition(":")[2]])
+        ]
+
+
+def metric_named(name: str) -> str | None:
+    spelt = re.sub(r"[ -]", "_", name.lower())
+    return next((metric for metric, scores in METRICS.items() if spelt in (metric, *scores)), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairsConfig(Wording, LossConfig):
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """In training. An evaluation always truncates, so that it scores every record."""
+
+    def __post_init__(self) -> None:
+        Wording.__post_init__(self)
+        LossConfig.__post_init__(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranslateConfig(PairsConfig):
+    metrics: tuple[str, ...] = settings.words(("bleu",))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(Wording):
+    """One task of a mixture."""
+
+    data: tuple[str, ...] = ()
+    target_data: tuple[str, ...] = ()
+    eval_data: tuple[str, ...] = ()
+    eval_target_data: tuple[str, ...] = ()
+    objective: Literal["pairs", "spans"] = "pairs"
+    rate: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.rate is None or self.rate >= 0, f"rate is {self.rate}. It must be 0 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seq2SeqConfig(PairsConfig, SpansConfig):
+    mixture: Mapping[str, Part] = settings.sections(Part)
+    temperature: float = 1.0
+    """Tasks without a rate are drawn in proportion to their sizes, to the power of one over this."""
+    only: str | None = None
+    """For eval, predict and generate: the task of the mixture that the data belongs to."""
+
+    def __post_init__(self) -> None:
+        PairsConfig.__post_init__(self)
+        SpansConfig.__post_init__(self)
+        require(self.temperature > 0, f"task.temperature is {self.temperature}. It must be above 0.")
+        for name in self.mixture:
+            require(
+                re.fullmatch(r"\w[\w-]*", name), f"A task is called {name!r}. Use letters, digits, _ and -."
+            )
+        if self.only is not None and self.only not in self.mixture:
+            raise unknown("task.only", self.only, self.mixture or ["none"])

@@ -1,0 +1,186 @@
+"""The task of `seq2seq`: one set of pairs, or several tasks that are drawn at their rates."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+from meshloom.data.corpus import Corpus, DataConfig
+from meshloom.data.hashing import fingerprint
+from meshloom.data.locations import absolute
+from meshloom.data.order import Share
+from meshloom.data.tables import Table
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.errors import InputError, require, unknown
+from meshloom.models.encoder_decoder import EncoderDecoder
+from meshloom.models.heads import Head
+from meshloom.nn.context import Context
+from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, Wording
+from meshloom.tasks.seq2seq.rows import PairRows, Source
+from meshloom.tasks.seq2seq.task import PairsTask
+from meshloom.tasks.seq2seq.texts import read_table
+from meshloom.tasks.task import Dataset, Raw, Rows
+from meshloom.training.metrics import Count, Metrics
+
+_PATHS = ("data", "target_data", "eval_data", "eval_target_data")
+
+
+class Seq2Seq(PairsTask[Seq2SeqConfig]):
+    Config = Seq2SeqConfig
+
+    @classmethod
+    def open_job(
+        cls, config: Seq2SeqConfig, data: DataConfig, held_out: Mapping[str, DataConfig], *, cache: Path
+    ) -> tuple[Raw, dict[str, Raw]]:
+        if not config.mixture:
+            return super().open_job(config, data, held_out, cache=cache)
+        _check(config, data)
+        raw = {
+            name: _open(name, part, replace(data, paths=part.data, target_paths=part.target_data), cache)
+            for name, part in config.mixture.items()
+            if part.rate != 0
+        }
+        return raw, cls.open_held_out(config, data, held_out, cache=cache)
+
+    @classmethod
+    def open_held_out(
+        cls, config: Seq2SeqConfig, data: DataConfig, held_out: Mapping[str, DataConfig], *, cache: Path
+    ) -> dict[str, Raw]:
+        if not config.mixture:
+            return super().open_held_out(config, data, held_out, cache=cache)
+        own = {
+            name: replace(data, paths=part.eval_data, target_paths=part.eval_target_data)
+            for name, part in config.mixture.items()
+            if part.eval_data
+        }
+        for name in held_out:
+            if name not in config.mixture:
+                raise InputError(
+                    f"In a mixture, --eval-data is TASK=PATH. {unknown('task', name, config.mixture)}"
+                )
+        return {
+            name: {name: _open(name, config.mixture[name], each, cache)}
+            for name, each in {**own, **held_out}.items()
+        }
+
+    @classmethod
+    def all_texts(cls, raw: Raw, data: DataConfig, config: Any) -> Iterable[str]:
+        texts_of = super().all_texts
+        if not isinstance(raw, Mapping):
+            return texts_of(raw, data, config)
+        return itertools.chain.from_iterable(
+            texts_of(each, data, config.mixture[name]) for name, each in raw.items()
+        )
+
+    @classmethod
+    def adapt(cls, tokenizer: Tokenizer, config: Seq2SeqConfig) -> Tokenizer:
+        corrupts = any(part.objective == "spans" for part in config.mixture.values())
+        return tokenizer.with_sentinels() if corrupts else tokenizer
+
+    def settled(self, raw: Raw, head: Head | None) -> Self:
+        mixture = {
+            name: replace(part, **{key: tuple(map(absolute, getattr(part, key))) for key in _PATHS})  # type: ignore[arg-type]
+            for name, part in self.config.mixture.items()
+        }
+        return self.with_config(replace(self.config, mixture=mixture))
+
+    @property
+    def score_names(self) -> Sequence[str]:
+        of_parts = [name for part in self.config.mixture.values() for name in part.score_names]
+        return list(dict.fromkeys(["loss", *of_parts, *super().score_names]))
+
+    def wording(self, part: str | None) -> Wording:
+        name = part or self.config.only
+        return self.config.mixture[name] if name else self.config
+
+    def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
+        if not isinstance(raw, Mapping):
+            return super().dataset(raw, labelled=labelled)
+        datasets = {name: self._of_part(name, each) for name, each in raw.items()}
+        return self._mixed(datasets) if self.training else next(iter(datasets.values()))
+
+    def forward(self, model: EncoderDecoder, rows: Rows, ctx: Context) -> tuple[Metrics, None]:
+        metrics = dict(super().forward(model, rows, ctx)[0])
+        if "parts" in rows:
+            opens = (rows["segments"] > 0) & (rows["positions"] == 0)
+            drawn = [name for name, part in self.config.mixture.items() if part.rate != 0]
+            metrics |= {
+                f"examples/{name}": Count((opens & (rows["parts"] == n)).sum())
+                for n, name in enumerate(drawn)
+            }
+        return metrics, None
+
+    def _of_part(self, name: str, raw: Corpus | Table) -> Dataset:
+        return (
+            self._spans(raw, self.config)
+            if isinstance(raw, Corpus)
+            else self._pairs(raw, name, labelled=True)
+        )
+
+    def _mixed(self, datasets: Mapping[str, Dataset]) -> Dataset:
+        sources, notes = list[Source](), Counter[str]()
+        for name, dataset in datasets.items():
+            assert isinstance(dataset.examples, PairRows)
+            require(
+                len(dataset.examples),
+                f"The task {name} has no example to train on. Check its data and lengths.",
+            )
+            sources += dataset.examples.sources
+            notes.update({f"of {name} {note}": count for note, count in dataset.notes.items()})
+        examples = PairRows.of(*sources)
+        sizes = {
+            name: min(len(each.examples), self.data.max_examples or len(examples))
+            for name, each in datasets.items()
+        }
+        rates = mixing_rates(sizes, self.config)
+        shares = tuple(map(Share, examples.starts, sizes.values(), rates))
+        summary = ", ".join(
+            f"{name} ({dataset.summary}, drawn {rate:.1%} of the time)"
+            for (name, dataset), rate in zip(datasets.items(), rates, strict=True)
+        )
+        named = [(name, dataset.fingerprint) for name, dataset in datasets.items()]
+        return Dataset(examples, fingerprint(named), summary, notes=notes, shares=shares)
+
+
+def mixing_rates(sizes: Mapping[str, int], config: Seq2SeqConfig) -> list[float]:
+    """Rates that all tasks have are weights. If some have none, they share what the others leave of 1."""
+    fixed = {name: rate for name in sizes if (rate := config.mixture[name].rate) is not None}
+    if len(fixed) == len(sizes):
+        return [rate / sum(fixed.values()) for rate in fixed.values()]
+    left = 1 - sum(fixed.values())
+    require(
+        left > 0, "The tasks' rates add up to 1 or more, which leaves none for those without. Give each one."
+    )
+    free = {name: size for name, size in sizes.items() if name not in fixed}
+    weights = {
+        name: max((size / max(free.values())) ** (1 / config.temperature), 1e-12)
+        for name, size in free.items()
+    }
+    return [fixed[name] if name in fixed else left * weights[name] / sum(weights.values()) for name in sizes]
+
+
+def _check(config: Seq2SeqConfig, data: DataConfig) -> None:
+    require(
+        not data.paths + data.target_paths, "The tasks of a mixture name their own files. Leave out --data."
+    )
+    require(
+        config.only is None,
+        "task.only is for eval, predict and generate. Leave it out, or set others' rates to 0.",
+    )
+    require(any(part.rate != 0 for part in config.mixture.values()), "Every task's rate is 0. Raise one.")
+    for each in fields(Wording):
+        require(
+            getattr(config, each.name) == each.default,
+            f"task.{each.name} would do nothing in a mixture. Set task.mixture.NAME.{each.name} for each task.",
+        )
+
+
+def _open(name: str, part: Part, data: DataConfig, cache: Path) -> Corpus | Table:
+    require(data.paths, f"The task {name} has no files. Name them in task.mixture.{name}.data.")
+    return (
+        Corpus(data.paths, data, cache=cache)
+        if part.objective == "spans"
+        else read_table(data.paths, data, labelled=True)
+    )

@@ -1,0 +1,74 @@
+"""Span corruption (Raffel et al., 2020). This is part of the run format.
+
+The documents are joined, and cut into the longest windows whose source and target both fit. In a window, a
+fixed share of the tokens is dropped, in a fixed number of spans, and every way of placing those is as likely.
+"""
+
+import bisect
+
+import numpy as np
+
+from meshloom.data.hashing import Ints, fingerprint, hashed
+from meshloom.data.order import Picks
+from meshloom.data.store import Store
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.errors import require
+from meshloom.tasks.seq2seq.config import SpansConfig
+
+
+class Spans:
+    def __init__(
+        self, store: Store, tokenizer: Tokenizer, config: SpansConfig, *, room: tuple[int, int]
+    ) -> None:
+        self._store, self._config = store, config
+        self._sentinels, self._end = np.array(tokenizer.sentinels), tokenizer.end
+
+        def overflows(window: int) -> bool:
+            return bool((self._lengths(np.array([window]))[0] > room).any())
+
+        self.window = 1 + bisect.bisect_left(range(2, sum(room)), True, key=overflows)
+        require(self.window > 1, "--target-length leaves no room for a span. Make it 3 or more.")
+        self.longest = self._lengths(np.array([min(self.window, max(store.tokens, 2))]))[0]
+        self.fingerprint = fingerprint(store.fingerprint, self.window)
+
+    def __len__(self) -> int:
+        return (self._store.tokens + self.window - 2) // self.window  # A last, lone token makes no example.
+
+    def lengths(self, index: Ints) -> Ints:
+        return self._lengths(self._windows(index))
+
+    def read(self, picks: Picks, index: Ints) -> tuple[Ints, Ints]:
+        sources, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for start, size, bits in zip(
+            index * self.window, self._windows(index), picks.bits("spans"), strict=True
+        ):
+            tokens = self._store.read("tokens", start, start + size).astype(np.int64)
+            dropped, spans = (int(count[0]) for count in self._counts(np.array([size])))
+            kept, lost = (
+                _split(total, spans, hashed(bits, use))
+                for total, use in ((size - dropped, "kept"), (dropped, "lost"))
+            )
+            is_lost = np.tile([False, True], spans).repeat(np.stack([kept, lost], axis=1).ravel())
+            marks = self._sentinels[:spans]
+            sources.append(np.append(np.insert(tokens[~is_lost], kept.cumsum(), marks), self._end))
+            targets.append(np.append(np.insert(tokens[is_lost], lost.cumsum() - lost, marks), self._end))
+        return np.concatenate(sources), np.concatenate(targets)
+
+    def _windows(self, index: Ints) -> Ints:
+        return np.minimum(self._store.tokens - index * self.window, self.window)
+
+    def _counts(self, windows: Ints) -> tuple[Ints, Ints]:
+        """How many tokens are dropped, and in how many spans."""
+        dropped = np.clip(np.rint(windows * self._config.noise_density).astype(np.int64), 1, windows - 1)
+        spans = np.rint(dropped / self._config.mean_span).astype(np.int64)
+        return dropped, np.clip(spans, 1, np.minimum(windows - dropped, len(self._sentinels)))
+
+    def _lengths(self, windows: Ints) -> Ints:
+        dropped, spans = self._counts(windows)
+        return np.stack([windows - dropped, dropped], axis=1) + spans[:, None] + 1
+
+
+def _split(total: int, parts: int, bits: np.ndarray) -> Ints:
+    """Random lengths, each 1 or more, that add up to `total`."""
+    cuts = np.sort(hashed(bits, np.arange(total - 1)).argsort(kind="stable")[: parts - 1]) + 1
+    return np.diff(cuts, prepend=0, append=total)

@@ -1,0 +1,180 @@
+"""From files to pairs of texts: finding the two columns, or filling in templates."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshloom.data.corpus import DataConfig
+from meshloom.data.files import expand
+from meshloom.data.parallel import is_sgml, read_parallel, read_sources
+from meshloom.data.rows import Column, Row
+from meshloom.data.tables import Table, TableFile
+from meshloom.errors import require
+from meshloom.tasks.seq2seq.config import Wording
+from meshloom.tasks.user_code import call
+
+log = logging.getLogger(__name__)
+
+_SOURCES = (
+    "input",
+    "source",
+    "src",
+    "inputs",
+    "text",
+    "prompt",
+    "question",
+    "document",
+    "article",
+    "sentence",
+)
+_TARGETS = (
+    "target",
+    "tgt",
+    "targets",
+    "output",
+    "translation",
+    "reference",
+    "summary",
+    "completion",
+    "answer",
+)
+_SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_LANGUAGE = r"[a-zA-Z]{2}([-_][a-zA-Z]{2,4})?|[a-z]{3}([-_][A-Z][a-z]{3})?|[A-Za-z]+(ish|an|ese|ch|ic)"
+
+
+class Pair(NamedTuple):
+    source: str
+    target: str
+    is_empty: bool
+    """Whether the source was, before it got its prefix."""
+
+
+def read_table(paths: Sequence[str], data: DataConfig, *, labelled: bool) -> Table:
+    if data.target_paths and labelled:
+        return read_parallel(paths, data.target_paths, data)
+    require(paths, "There is no data. Name files, globs or folders with --data.")
+    return Table(
+        [row for path in expand(paths) for row in _rows(TableFile(path, data), data, labelled=labelled)]
+    )
+
+
+def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]:
+    is_text = file.format in ("text, one record a line", "CoNLL", "CSV or TSV")
+    if file.format == "text, one record a line" or (is_text and is_sgml(file.path, data)):
+        require(
+            not labelled,
+            f"{file.path} has texts, but no targets. Name the file of those with --target-data, or for held-out "
+            "data with --eval-target-data. If it is a table, say so with --set data.format=tsv or csv.",
+        )
+        return read_sources(file.path, data)
+    if file.format == "CoNLL" and data.format == "auto":  # Pairs of single words look like tagged ones.
+        file = replace(file, reading=replace(data, format="tsv"))
+    rows = [_unnested(row) for row in Table.of(file).rows]
+    first = rows[0]
+    if file.format != "CSV or TSV" or data.header is not None or len(first.columns) != 2:
+        return rows
+    if first.columns == ("1", "2") or any(map(first.has, _columns(data))):
+        return rows
+    # The first pair of a file without a header can pass for one, and would be lost.
+    if any(re.search(r"[\s.!?]", name) for name in first.columns):
+        return Table.of(replace(file, reading=replace(file.reading, header=False))).rows
+    if not all(re.fullmatch(_LANGUAGE, name) for name in first.columns):
+        log.warning(
+            "%s: %s and %s are read as a header. If they are a pair, use --set data.header=false.",
+            file.path,
+            *map(repr, first.columns),
+        )
+    return rows
+
+
+def _unnested(row: Row) -> Row:
+    """The hub's translation sets have {"translation": {"de": ..., "en": ...}}."""
+    inner = row.fields.get("translation")
+    return Row(row.place, inner, tuple(inner)) if isinstance(inner, dict) else row
+
+
+def _columns(data: DataConfig) -> tuple[Column, Column]:
+    return data.text_column("input", _SOURCES), data.label_column("target", _TARGETS)
+
+
+def pairs(table: Table, data: DataConfig, wording: Wording, *, labelled: bool) -> Iterator[Pair | None]:
+    """One for each row, or None where the user's function leaves it out."""
+    found: dict[tuple[str, ...], tuple[Column, Column]] = {}
+    for row in table.rows:
+        if wording.preprocess:
+            fields = call(wording.preprocess, dict(row.fields), place=row.place)
+            if fields is None:
+                yield None
+                continue
+            row = _processed(row, fields, wording.preprocess)
+        if row.columns not in found:
+            found[row.columns] = _find_columns(row, data, wording)
+        asked, wanted = found[row.columns]
+        source = _filled(wording.template, row, "template") if wording.template else row.text(asked)
+        target = _target(row, wanted, wording) if labelled else ""
+        yield Pair(wording.prefix + source.strip(), target.strip(), is_empty=not source.strip())
+
+
+def _processed(row: Row, fields: object, function: str) -> Row:
+    if isinstance(fields, tuple | list) and len(fields) == 2:
+        fields = {"input": fields[0], "target": fields[1]}
+    if not isinstance(fields, Mapping):
+        raise row.error(f"{function} gave a {type(fields).__name__}. Return a dict, (input, target) or None.")
+    return Row(row.place, fields, tuple(map(str, fields)))
+
+
+def _find_columns(row: Row, data: DataConfig, wording: Wording) -> tuple[Column, Column]:
+    if row.columns in (("source",), ("source", "target")) and data.text_field not in row.columns:
+        data = replace(data, text_field=None, label_field=None)  # Those name the columns of other files.
+    asked, wanted = _columns(data)
+    if not row.has(wanted) and wanted.named is None:
+        wanted = replace(wanted, usual=("label",))
+    if len(row.columns) != 2 or wording.template or wording.target_template:
+        return asked, wanted
+    # Of two columns, one that is known leaves the other.
+    source, target = row.find(asked), row.find(wanted)
+    if source is None and asked.named is None:
+        source = next(name for name in row.columns if name != target)
+        asked = replace(asked, named=source)
+    if target is None and wanted.named is None:
+        wanted = replace(wanted, named=next(name for name in row.columns if name != source))
+        if not data.text_field and row.columns != ("1", "2") and not row.has(_columns(data)[0]):
+            log.warning(
+                "%s: going from %r to %r. For the other way, use --set data.text_field=%s.",
+                row.place,
+                source,
+                wanted.named,
+                wanted.named,
+            )
+    return asked, wanted
+
+
+def _target(row: Row, column: Column, wording: Wording) -> str:
+    text = (
+        _filled(wording.target_template, row, "target_template")
+        if wording.target_template
+        else row.text(column)
+    )
+    if not wording.classes or (text := text.strip()) in wording.classes:
+        return text
+    number = re.fullmatch(r"(\d{1,6})(\.0*)?", text)
+    if not number or int(number[1]) >= len(wording.classes):
+        raise row.error(
+            f"the target {text[:40]!r} is not one of the classes, nor the number of one. Add it to them."
+        )
+    return wording.classes[int(number[1])]
+
+
+def _filled(template: str, row: Row, setting: str) -> str:
+    def fill(slot: re.Match[str]) -> str:
+        if slot[1] is None:
+            return slot[0][0]
+        if not row.has(column := Column(f"field {slot[1]!r}", "", (), slot[1])):
+            raise row.error(
+                f"the {setting} has {slot[0]}, but the columns are {', '.join(row.columns)}. Use one of those."
+            )
+        return row.text(column).strip()
+
+    return _SLOT.sub(fill, template)
