@@ -15,6 +15,9 @@ CASES = {
     "tag": ("tag", "tags.conll"),
     "lm": ("lm", "text.txt"),
     "completions": ("lm", "prompts.jsonl"),
+    "translate": ("translate", "pairs.tsv"),
+    "spans": ("t5_pretrain", "text.txt"),
+    "seq2seq": ("seq2seq", "prompts.jsonl"),
 }
 
 
@@ -55,6 +58,7 @@ def write_labelled(folder):
     (folder / "tags.conll").write_text("\n".join(map(sentence, numbers)))
     records = [{"prompt": text(n, 5), "completion": " " + text(n + 3, 4)} for n in numbers]
     (folder / "prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (folder / "pairs.tsv").write_text("".join(f"{text(n + 1, 14)}.\t{text(n * 3, 9)}\n" for n in numbers))
     return folder
 
 
@@ -62,6 +66,10 @@ def tiny_config(folder, case, settings=None, **options):
     recipe, file = CASES[case]
     chosen = {key: value for key, value in SMALL.items() if key != "model.init"}
     chosen |= {"data.vocab_size": 283} if recipe == "lm" else {"data.tokenizer": folder / "vocab.txt"}
+    if recipe in ("translate", "t5_pretrain", "seq2seq"):
+        chosen |= {"model.init_std": 1, "data.target_length": 16, "decode.beams": 2, "task.z_loss": 1e-2}
+        chosen |= {} if recipe == "translate" else {"model.head": 6, "model.gated": case == "spans"}
+        chosen |= {"model.tie_output": case == "seq2seq"}
     options = {"size": "tiny", "data": folder / file} | options
     if "init" in options:
         del options["size"]

@@ -16,6 +16,12 @@ SHAPES = {
     "Roberta": _ROBERTA,
     "XLMRoberta": _ROBERTA,
     "DistilBert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": 64},
+    "T5": {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 1}
+    | {
+        "relative_attention_num_buckets": 8,
+        "relative_attention_max_distance": 128,
+        "decoder_start_token_id": 0,
+    },
     "GPT2": {
         "n_embd": 16,
         "n_layer": 2,
@@ -30,6 +36,8 @@ SHAPES = {
 def tokenizer_for(family):
     if "Bert" in family:
         return Tokenizer(wordpiece.from_vocabulary(VOCAB, lowercase=True), name=family)
+    if family == "T5":
+        return Tokenizer(bpe.train_for_pairs(["w1 w1 w2"], size=263, lowercase=False), name=family)
     ids = bpe.train(["w"], size=257).get_vocab()
     specials = [bpe.END] if family == "GPT2" else ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     tokens = [*specials, *sorted(set(ids) - {bpe.END}), "Ġw", "w1"]
@@ -49,6 +57,24 @@ def make(family, head, folder, *, labels=None, **saving):
             parameter += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder, **saving)
     tokenizer.save(folder, types=family == "Bert")
+    return model
+
+
+def make_t5(folder, *, version):
+    """Version 1.1 is gated and untied."""
+    options = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if version == "1.1" else {}
+    tokenizer = tokenizer_for("T5")
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=tokenizer.size, **SHAPES["T5"], **options)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    if options:
+        model.lm_head.weight = torch.nn.Parameter(0.3 * torch.randn_like(model.shared.weight))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+        model.lm_head.weight[1] *= 2.5  # So that texts end at different lengths.
+    model.save_pretrained(folder)
+    tokenizer.save(folder, types=False)
     return model
 
 

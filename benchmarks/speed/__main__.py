@@ -16,7 +16,7 @@ import tyro
 from jobs import JOBS
 from referee import WARM_UP, race
 
-Name = Literal["pretrain", "sst2", "gpt2", "generate"]
+Name = Literal["pretrain", "sst2", "gpt2", "t5", "generate", "beams"]
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ TUNED = {
     for options in ([], ["packed"], ["compiled"], ["packed", "compiled"])
 }
 WIKITEXT = "wikitext-2/wiki.valid.raw.gz"
+T5, PREFIX = "google-t5/t5-small", "translate English to German: "
 
 
 class Work(NamedTuple):
@@ -56,17 +57,38 @@ def gpt2(data: Path, folder: Path, steps: int) -> Work:
     return _training(config, folder, steps, lambda row, length: {"labels": row["tokens"][:length]}, TRAINER)
 
 
+def t5(data: Path, folder: Path, steps: int) -> Work:
+    def example(row: Arrays, _: int) -> dict[str, Any]:
+        return {"labels": row["target_tokens"][row["target_segments"] > 0]}
+
+    files = {"data": data / "multi30k/train.en.gz", "target_data": data / "multi30k/train.de.gz"}
+    config = recipes.translate(
+        init=T5, **files, batch=32, set={"task.prefix": PREFIX, "task.label_smoothing": 0}
+    )
+    return _training(config, folder, steps, example, TRAINER)
+
+
 def generate(data: Path, folder: Path, steps: int, *, batch: int = 8) -> Work:
     """GPT-2 writes 32 greedy tokens after each of a batch of SST-2's reviews."""
     rows = Table.read([str(data / "glue/SST-2/dev.tsv")], Reading()).rows
     texts = [row.fields["sentence"].strip() for row in rows]
+    return _writing(texts, folder, steps, batch, model="openai-community/gpt2", new_tokens=32, beams=1)
+
+
+def beams(data: Path, folder: Path, steps: int, *, batch: int = 16) -> Work:
+    """t5-small translates a batch of Multi30k's sentences with four beams."""
+    rows = Table.read([str(data / "multi30k/val.en.gz")], Reading()).rows
+    texts = [PREFIX + row.fields["text"].strip() for row in rows]
+    return _writing(texts, folder, steps, batch, model=T5, new_tokens=64, beams=4)
+
+
+JOBS = {job.__name__: job for job in (pretrain, sst2, gpt2, t5, generate, beams)}
+
+
+def _writing(texts: list[str], folder: Path, steps: int, batch: int, **plan: Any) -> Work:
     prompts = [[texts[(step * batch + n) % len(texts)] for n in range(batch)] for step in range(steps)]
-    plan = {"model": "openai-community/gpt2", "prompts": prompts, "new_tokens": 32}
-    (folder / "plan.json").write_text(json.dumps(plan))
+    (folder / "plan.json").write_text(json.dumps(plan | {"prompts": prompts}))
     return Work(batch, "our_generate.py", {"generate": ["stock_generate.py"]})
-
-
-JOBS = {job.__name__: job for job in (pretrain, sst2, gpt2, generate)}
 
 
 def _training(

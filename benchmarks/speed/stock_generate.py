@@ -5,15 +5,22 @@ import transformers
 from protocol import PLAN, reply, turns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-model = transformers.AutoModelForCausalLM.from_pretrained(PLAN["model"]).to(DEVICE)
+CONTINUES = not transformers.AutoConfig.from_pretrained(PLAN["model"]).is_encoder_decoder
+kind = transformers.AutoModelForCausalLM if CONTINUES else transformers.AutoModelForSeq2SeqLM
+model = kind.from_pretrained(PLAN["model"]).to(DEVICE)
 tokenizer = transformers.AutoTokenizer.from_pretrained(PLAN["model"], padding_side="left")
-tokenizer.pad_token = tokenizer.eos_token
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+options = {
+    "max_new_tokens": PLAN["new_tokens"],
+    "num_beams": PLAN["beams"],
+    "pad_token_id": tokenizer.pad_token_id,
+}
 
 
 def generate(prompts: list[str]) -> list[str]:
     inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)
-    ids = model.generate(**inputs, max_new_tokens=PLAN["new_tokens"], pad_token_id=tokenizer.eos_token_id)
-    return tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    ids = model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] * CONTINUES :]
+    return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
 
 reply(proof=generate(PLAN["prompts"][0]))

@@ -51,7 +51,7 @@ def test_layout_packing_and_a_resume_elsewhere_do_not_change_the_run(labelled, c
     np.testing.assert_allclose(losses(tmp_path), losses(plain.out), rtol=1e-4)
     np.testing.assert_array_equal(column(actual, "tokens"), column(expected, "tokens"))
     assert set(column(actual, "examples")) == {13}
-    assert actual[0]["fill"] < expected[0]["fill"] or case == "lm", "nothing was packed"
+    assert actual[0]["fill"] < expected[0]["fill"] or case in ("lm", "spans"), "nothing was packed"
 
 
 def test_a_resume_is_bit_identical(plain, tmp_path):
@@ -65,11 +65,11 @@ def test_the_export_scores_as_the_run_did_on_any_mesh_and_batch(case, data, plai
     scores = ml.evaluate(plain.out / "export", data, mesh="data=2,tensor=2", batch=7)
     expected = {key: value for key, value in plain.scores["eval"].items() if key not in ("step", "dataset")}
     assert scores == pytest.approx(expected, rel=1e-4)
-    assert scores["examples"] == RECORDS or case == "lm"
+    assert scores["examples"] == RECORDS or case in ("lm", "spans")
 
 
 def test_an_example_is_predicted_the_same_alone_and_packed(case, data, plain):
-    if case == "lm":
+    if case in ("lm", "spans"):
         data = data.with_name("prompts.jsonl")
     options = {"max_new_tokens": 4, "devices": 1}
     together, alone = (ml.predict(plain.out, data, batch=batch, **options) for batch in (13, 1))
@@ -82,7 +82,7 @@ def test_an_example_is_predicted_the_same_alone_and_packed(case, data, plain):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("case", ["qa", "completions"], indirect=True)  # Gathered logits, and written tokens.
+@pytest.mark.parametrize("case", ["qa", "translate"], indirect=True)  # Gathered logits, and a beam search.
 def test_two_processes_score_and_predict_as_one_does(case, data, plain):
     for command, function in (("eval", ml.evaluate), ("predict", ml.predict)):
         out = plain.out / f"{command}.json"

@@ -34,8 +34,8 @@ def read_parallel(sources: Sequence[str], targets: Sequence[str], reading: Readi
     ours, theirs = expand(sources), expand(targets)
     require(
         len(ours) == len(theirs),
-        f"There are {len(ours)} files of sources and {len(theirs)} of targets. Give one of each for every pair "
-        "of files, in the same order.",
+        f"There are {len(ours)} files of sources and {len(theirs)} of targets. "
+        "Give as many of each, in the same order.",
     )
     return Table([row for pair in zip(ours, theirs, strict=True) for row in _paired(*pair, reading)])
 
@@ -60,8 +60,8 @@ def _paired(source: Path, target: Path, reading: Reading) -> Iterator[Row]:
     count = max(max(n for n, each in enumerate(side, start=1) if each.text) for side in (ours, theirs))
     require(
         count <= min(len(ours), len(theirs)),
-        f"{source} has {len(ours):,} {_unit(ours)}, and {target} has {len(theirs):,} {_unit(theirs)}. They are "
-        "paired in order, so find where one gains or loses some, and repair it.",
+        f"{source} has {len(ours):,} {_unit(ours)}, and {target} has {len(theirs):,} {_unit(theirs)}. "
+        "They are paired in order, so find where one gains or loses some, and repair it.",
     )
     if ours[0].name and theirs[0].name and [each.name for each in ours] != [each.name for each in theirs]:
         named = {each.name: each for each in theirs}

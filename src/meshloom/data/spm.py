@@ -22,7 +22,7 @@ def from_model(file: Path) -> tokenizers.Tokenizer:
     )
     try:
         tokenizer = tokenizers.Tokenizer(_model(proto))
-        steps = (
+        steps: list[normalizers.Normalizer] = (
             [normalizers.Precompiled(cleaning.precompiled_charsmap)] if cleaning.precompiled_charsmap else []
         )
     except Exception as error:  # The library raises nothing narrower.
@@ -52,7 +52,7 @@ def _read(file: Path) -> Any:
     problem = f"{file}: not a whole SentencePiece model. Check that it is the right file, or copy it again."
     require(file.stat().st_size <= _MAX_BYTES, problem)
     try:
-        proto = sentencepiece_model_pb2.ModelProto.FromString(file.read_bytes())
+        proto = sentencepiece_model_pb2.ModelProto.FromString(file.read_bytes())  # type: ignore[attr-defined]
     except DecodeError:
         raise InputError(problem) from None
     require(proto.pieces and proto.HasField("normalizer_spec"), problem)

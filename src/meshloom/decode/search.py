@@ -39,7 +39,7 @@ class Search:
 
 @module
 class BeamSearch(Search):
-    """Ranks and stops as `generate` in `transformers` does by default. `written` is the best finished beam."""
+    """Ranks and stops as `transformers` does by default. `written` is the best finished beam."""
 
     running: Integer[Array, "batch beams most"]
     log_probabilities: Float[Array, "batch beams"]

@@ -62,7 +62,7 @@ def stated_settings(described: Mapping[str, Any], *, source: Path | str) -> dict
 
 def _t5_settings(described: Mapping[str, Any]) -> dict[str, Any]:
     kind = str(described.get("feed_forward_proj", "relu"))
-    # Version 5 of `transformers` calls every T5 tied, and says that one is not by leaving its output unscaled.
+    # Version 5 of `transformers` calls every T5 tied, and marks the others by an unscaled output.
     untied = False in (described.get("tie_word_embeddings"), described.get("scale_decoder_outputs"))
     activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     return {"gated": kind.startswith("gated-"), "activation": activation, "tie_output": not untied}

@@ -1,4 +1,4 @@
-"""A model as a Hugging Face folder, here or on the hub, or as an original TensorFlow checkpoint."""
+"""A model as a Hugging Face folder, here or on the hub, or as a checkpoint of TensorFlow or T5X."""
 
 import functools
 import json
@@ -14,13 +14,13 @@ from meshloom.data.files import write_whole
 from meshloom.data.hub import model_file
 from meshloom.data.jsonio import read_json_object
 from meshloom.data.tokenizer import Tokenizer, find_tokenizer
-from meshloom.errors import InputError, require
+from meshloom.errors import require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.models.bert import BertConfig
 from meshloom.models.heads import Head, ModelConfig, unnamed
 from meshloom.models.t5 import T5Config
-from meshloom.pretrained import configs, tensorflow
+from meshloom.pretrained import configs, old_t5, t5x, tensorflow
 from meshloom.pretrained.family import CLASSES, Stored
 from meshloom.pretrained.tensors import Tensor, read_safetensors
 
@@ -31,17 +31,20 @@ _BUFFERS = (
 
 
 class Pretrained:
-    """Making one reads only the config."""
+    """Making one reads only the config, if it has one."""
 
     def __init__(self, name: str, *, cache: Path) -> None:
-        self.name, self._cache, self._checkpoint = name, cache, tensorflow.find_checkpoint(name)
-        self._folder = str(self._checkpoint.parent) if self._checkpoint else name
-        file = model_file(self._folder, "config.json") or model_file(self._folder, "bert_config.json")
-        if file is None:
-            raise InputError(
-                f"{name}: has no config.json, so it is neither a model nor a run. Check the name."
+        self.name, self._cache, self._tensorflow = name, cache, tensorflow.find_checkpoint(name)
+        self._t5x = None if self._tensorflow else t5x.find_checkpoint(name)
+        checkpoint = self._tensorflow or self._t5x
+        self._folder = str(checkpoint.parent) if checkpoint else name
+        if file := model_file(self._folder, "config.json") or model_file(self._folder, "bert_config.json"):
+            self._described = read_json_object(file)
+        else:
+            require(
+                checkpoint, f"{name}: has no config.json, so it is neither a model nor a run. Check the name."
             )
-        self._described = read_json_object(file)
+            self._described = old_t5.implied_config(self._found, source=name)
         self.model = configs.read_model(self._described, source=name)
         self._family = configs.FAMILIES[self.model.architecture]
         ours = self._described.get(_OURS)
@@ -93,14 +96,18 @@ class Pretrained:
         )
 
     @functools.cached_property
+    def _found(self) -> dict[str, Tensor]:
+        if self._t5x:
+            return old_t5.renamed(t5x.read_checkpoint(self._t5x))
+        if self._tensorflow:
+            found = tensorflow.read_checkpoint(self._tensorflow)
+            return old_t5.renamed(found) if "shared/embedding" in found else tensorflow.of_bert(found)
+        return read_safetensors(self.name, cache=self._cache)
+
+    @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
         """Under today's names, as a model with a head has them, and each tied tensor once."""
-        family, checkpoint = self._family, self._checkpoint
-        found = (
-            tensorflow.read_checkpoint(checkpoint)
-            if checkpoint
-            else read_safetensors(self.name, cache=self._cache)
-        )
+        family, found = self._family, self._found
         bare = {name.partition(".")[0] for name in family.body.values()} | {"pooler"}
         tensors = {}
         for name, tensor in found.items():

@@ -1,4 +1,4 @@
-"""T5 as `transformers` stores it, and the original Transformer, which has no class there, under like names."""
+"""T5 as `transformers` stores it, and the original Transformer, which it lacks, under like names."""
 
 from dataclasses import replace
 

@@ -1,7 +1,8 @@
-"""Checkpoints of Google's original BERT code, under the names that `transformers` gives their tensors."""
+"""TensorFlow's checkpoints, and the names that `transformers` gives the tensors of the original BERT's."""
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,17 +61,22 @@ def read_checkpoint(prefix: Path) -> dict[str, Tensor]:
             raise InputError(f"{prefix}: this checkpoint is damaged ({error}). Copy it again.") from None
 
     def tensor(name: str, shape: list[int]) -> Tensor:
-        if name.endswith("kernel"):
-            return Tensor(tuple(shape[::-1]), lambda: attempt(reader.get_tensor, name).T)
         return Tensor(tuple(shape), lambda: attempt(reader.get_tensor, name))
 
     reader = attempt(tf.train.load_checkpoint, str(prefix))
     shapes = reader.get_variable_to_shape_map()
     require(
         "_CHECKPOINTABLE_OBJECT_GRAPH" not in shapes,
-        f"{prefix} is a Keras checkpoint, and only those of the original BERT code are read. {_USE_THE_HUB}",
+        f"{prefix} is a Keras checkpoint, and only the original BERT's and T5's are read. {_USE_THE_HUB}",
     )
-    return {_rename(n): tensor(n, shape) for n, shape in shapes.items() if not re.fullmatch(_NOT_WEIGHTS, n)}
+    return {n: tensor(n, shape) for n, shape in shapes.items() if not re.fullmatch(_NOT_WEIGHTS, n)}
+
+
+def of_bert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        _rename(name): each.transposed() if name.endswith("kernel") else each
+        for name, each in tensors.items()
+    }
 
 
 def _rename(name: str) -> str:

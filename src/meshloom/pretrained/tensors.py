@@ -28,6 +28,9 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
+    def transposed(self) -> "Tensor":
+        return Tensor(self.shape[::-1], lambda: self.read().T)
+
 
 def read_safetensors(model: str, *, cache: Path) -> dict[str, Tensor]:
     return {

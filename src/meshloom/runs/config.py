@@ -217,8 +217,8 @@ class RunConfig:
         heads = FAMILIES[self.model.architecture].heads
         require(
             HEADS.get(self.recipe, self.recipe) in heads,
-            f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm, T5 with seq2seq, "
-            "and the encoders with bert-pretrain.",
+            f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm, "
+            "T5 with seq2seq, and the encoders with bert-pretrain.",
         )
         require(
             "seq2seq" in heads
@@ -278,7 +278,7 @@ def blank_config(recipe: str) -> RunConfig:
 
 
 def read_settings(path: Path, *, confirmed: Collection[str] = ()) -> dict[str, Any]:
-    """The dotted keys in a TOML file, or in a run's config.json, whose code the user must have `confirmed`."""
+    """The dotted keys in a TOML file, or in a run's config.json, whose code must be `confirmed`."""
     require(path.is_file(), f"{path}: no such file. Give --config a TOML file, or a run's config.json.")
     text = "\n".join(line for _, line in read_lines(path, detect_encoding(path)))
     if text.lstrip().startswith("{"):

@@ -18,6 +18,8 @@ class Journal:
     """The journal of the other processes."""
 
     def row(self, row: Row) -> None: ...
+    def evaluation(self, row: Row, samples: list[dict[str, str]]) -> None: ...
+    def mlperf(self, line: str) -> None: ...
     def event(self, kind: str, step: int, **details: Any) -> None: ...
     def status(self, status: str, step: int, **details: Any) -> None: ...
     def flush(self) -> None: ...
@@ -43,7 +45,13 @@ class WritingJournal(Journal):
         self.status("running", step)
 
     def row(self, row: Row) -> None:
-        (self._logs.evaluation if "dataset" in row else self._logs.step)(row)
+        self._logs.step(row)
+
+    def evaluation(self, row: Row, samples: list[dict[str, str]]) -> None:
+        self._logs.evaluation(row, samples)
+
+    def mlperf(self, line: str) -> None:
+        self._logs.mlperf(line)
 
     def event(self, kind: str, step: int, **details: Any) -> None:
         self._logs.event(kind, step, **details)

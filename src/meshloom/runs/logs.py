@@ -1,15 +1,17 @@
 """A run's logs: metrics, scores and events as JSON Lines, and the first two for TensorBoard."""
 
 import contextlib
+import html
 import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.types_pb2 import DT_STRING
 
 from meshloom.data.files import write_whole
 from meshloom.data.jsonio import strict_json
@@ -83,6 +85,8 @@ class Logs:
         self._board = log(
             folder / "tensorboard/events.out.tfevents.meshloom", _records, keep=keep, header=header
         )
+        self._folder, self._kind = folder, log
+        self._mlperf: _File | _Segments | None = None
         self._remote, self._flushed = is_remote(folder), time.monotonic()
 
     def step(self, row: Row) -> None:
@@ -92,9 +96,13 @@ class Logs:
         self._metrics.append(row["step"], _line(row))
         self._board.append(row["step"], _scalars(row, group="train"))
 
-    def evaluation(self, row: Row) -> None:
+    def evaluation(self, row: Row, samples: Sequence[Mapping[str, str]] = ()) -> None:
         self._scores.append(row["step"], _line(row))
         self._board.append(row["step"], _scalars(row, group=row["dataset"]))
+        if samples:
+            self._board.append(
+                row["step"], _texts(samples, tag=f"{row['dataset']}/samples", step=row["step"])
+            )
 
     def event(self, kind: str, step: int, **details: Any) -> None:
         # Steps can repeat here, so segments are numbered by the time.
@@ -102,6 +110,11 @@ class Logs:
             time.time_ns(), _line({"event": kind, "step": step, "time": time.time(), **details})
         )
         self._events.flush()
+
+    def mlperf(self, line: str) -> None:
+        self._mlperf = self._mlperf or self._kind(self._folder / "mlperf.log", _any_lines, keep=math.inf)
+        self._mlperf.append(time.time_ns(), f"{line}\n".encode())
+        self._mlperf.flush()
 
     def flush(self) -> None:
         for log in (self._metrics, self._scores, self._board):
@@ -121,10 +134,28 @@ def _scalars(row: Row, *, group: str) -> bytes:
     return frame(event.SerializeToString())
 
 
+def _texts(samples: Sequence[Mapping[str, str]], *, tag: str, step: int) -> bytes:
+    event = Event(wall_time=time.time(), step=step)
+    value = event.summary.value.add(tag=tag)
+    value.metadata.plugin_data.plugin_name, value.tensor.dtype = "text", DT_STRING
+    shown = "\n\n".join(
+        "\n".join(f"{name + ':':<12}{text}" for name, text in each.items()) for each in samples
+    )
+    value.tensor.string_val.append(
+        f"<pre>{html.escape(shown)}</pre>".encode()
+    )  # TensorBoard renders Markdown.
+    return frame(event.SerializeToString())
+
+
 def _lines(file: BinaryIO) -> Iterator[int]:
     while (line := file.readline()).endswith(b"\n"):
         with contextlib.suppress(ValueError, KeyError, TypeError):  # Someone's edit is not ours to judge.
             yield json.loads(line)["step"]
+
+
+def _any_lines(file: BinaryIO) -> Iterator[int]:
+    while file.readline().endswith(b"\n"):
+        yield 0
 
 
 def _records(file: BinaryIO) -> Iterator[int]:

@@ -21,7 +21,10 @@ from meshloom.runs.config import HEADS
 from meshloom.runs.directory import RunDirectory
 
 # What a model needs to be used as it was trained, besides its weights and labels. That leaves out its files.
-_REMEMBERED = r"data\.((target_)?length|verbatim|documents|\w+_field)|task\.(?!labels|fresh_head|regression|.*[._]data$).*"
+_REMEMBERED = (
+    r"data\.((target_)?length|verbatim|documents|\w+_field)"
+    r"|task\.(?!labels|fresh_head|regression|.*[._]data$).*"
+)
 _OF_ENCODER_DECODERS = r"recipe|decode\.(beams|length_penalty|max_new_tokens)"
 
 Wanted = Mapping[str, tuple[Param, Stored]]

@@ -18,11 +18,12 @@ from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.param import named_params
 from meshloom.models.heads import Model
-from meshloom.runs import arrays, failures, fitting, start
+from meshloom.runs import arrays, failures, fitting, start, target
 from meshloom.runs.cadence import Cadence
 from meshloom.runs.checkpoints import Record, is_best_low
 from meshloom.runs.config import RunConfig
 from meshloom.runs.directory import RunDirectory
+from meshloom.runs.evaluations import Evaluations
 from meshloom.runs.journal import Journal, WritingJournal
 from meshloom.runs.lock import DiskLock, Lease, lock
 from meshloom.runs.logs import Row
@@ -106,7 +107,7 @@ class Run:
         self.directory = directory or start.new_directory(config.recipe)
         self.step, self.metrics, self._stale = 0, Row(), 0
         self.scores: dict[str, Row] = {}
-        self._journal, self._signals = Journal(), Signals()
+        self._journal, self._signals, self._evaluations = Journal(), Signals(), Evaluations(self.job)
         self._cadence = Cadence(self.job, self._signals, stop_after=limit, began=began)
         self._lock: DiskLock | Lease | None = None
         self._watchdog = Watchdog(config.execution.deadline_seconds, last_words=self._note_failure)
@@ -144,8 +145,16 @@ class Run:
 
     @property
     def _is_finished(self) -> bool:
+        return (
+            self.step == self.job.steps
+            or self._is_stale
+            or target.is_reached(self.job, self.scores, step=self.step)
+        )
+
+    @property
+    def _is_stale(self) -> bool:
         patience = self.job.config.eval.patience
-        return self.step == self.job.steps or (patience is not None and self._stale >= patience)
+        return patience is not None and self._stale >= patience
 
     def _open(self) -> None:
         job, checkpoints = self.job, self.directory.checkpoints
@@ -158,6 +167,7 @@ class Run:
         if processes.rank() == 0:
             checkpoints.clear_after(self.step)
             self._journal = WritingJournal(self.directory.path, job, step=self.step, changes=self._changes)
+        self._stopwatch = target.Stopwatch(job, self._journal)
         self._saver = Saver(
             checkpoints,
             job.config.checkpoint,
@@ -177,23 +187,31 @@ class Run:
             for shape in batches.shapes:
                 feed = self._trainer.feed([batches.empty(shape)] * execution.steps_per_dispatch)
                 self._trainer.compile(self.state, feed)
+        if execution.compile and (execution.precompile or execution.mlperf):
+            self._evaluations.compile(self.state.model)
         processes.gather(None)  # The deadline starts for all together, whoever had a warm cache.
+        self._stopwatch.start()
 
     def _work(self) -> Iterator[Row]:
         """Train in stretches, and between them evaluate, save or stop."""
         config, cadence = self.job.config, self._cadence
         if self.step == 0 and config.eval.at_start:
-            yield from self._evaluate()
+            self._evaluate()
+            yield from self._collect()
         while self.step < cadence.last_step and not self._is_finished:
             with traced(self.step + 1 in config.execution.profiled, self.directory.path / "tensorboard"):
                 yield from self._train(until=cadence.next_pause(self.step))
             cadence.pause(self.step)
             if evaluates := cadence.evaluates(self.step):
-                yield from self._evaluate()
+                self._evaluate()
+            # Training goes on beside the scoring, unless the scores decide something or are to be saved.
+            if config.checkpoint.best or config.eval.stop_at or cadence.saves(self.step):
+                yield from self._collect()
             is_best = self._saver.is_best_yet(self._record())
             self._stale = 0 if is_best else self._stale + evaluates
             if cadence.saves(self.step) or is_best or self._is_finished:
                 self._save(self._record())
+        self._stopwatch.stop(self.scores, step=self.step)
 
     def _record(self) -> Record:
         return Record(self.step, time.time(), processes.count(), self.metrics, self.scores, self._stale)
@@ -209,13 +227,16 @@ class Run:
             sent.append(step)
             if step.ends_dispatch:
                 earlier, answers = answers, self._cadence.poll()
-                yield from self._log(running)
-                running, sent = sent, []
+                if self._evaluations.are_scored:  # The logs stay in the order of the steps.
+                    yield from self._log(running)
+                    running = []
+                running, sent = running + sent, []
                 if any(earlier()):
                     break
         yield from self._log(running)
 
     def _log(self, dispatch: list[Step]) -> Iterator[Row]:
+        yield from self._collect()
         for step, row in zip(dispatch, self._meter.rows(dispatch), strict=True):
             self.step, self.metrics = step.number, row
             self._watchdog.note(f"training step {self.step + 1}")
@@ -226,12 +247,19 @@ class Run:
                 self._saver.wait()
                 raise failures.divergence(step, self.job)
 
-    def _evaluate(self) -> Iterator[Row]:
-        for name, portion in self.job.held_out.items():
-            scores = self.job.scorer.scores(self.state.model, portion)
-            self.scores = self.scores | {name: {"step": self.step, "dataset": name, **scores}}
-            self._journal.row(self.scores[name])
-            yield self.scores[name]
+    def _evaluate(self) -> None:
+        if self.job.held_out:
+            self._stopwatch.evaluating(self.step)
+            self._evaluations.start(self.state.model, self.step)
+
+    def _collect(self) -> Iterator[Row]:
+        row = None
+        for row, samples in self._evaluations.collect():
+            self.scores = self.scores | {row["dataset"]: row}
+            self._journal.evaluation(row, samples)
+            yield row
+        if row:
+            self._stopwatch.evaluated(self.scores, step=row["step"])
 
     def _save(self, record: Record) -> None:
         self._watchdog.note(f"saving step {self.step}")
@@ -246,7 +274,7 @@ class Run:
         if not self._is_finished:
             self._write_status("paused")
             return
-        if self.step < self.job.steps:
+        if self.step < self.job.steps and self._is_stale:
             log.info(
                 "Stopping early: %s evaluations brought no better score. To go on, raise eval.patience.",
                 self._stale,

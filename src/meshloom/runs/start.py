@@ -11,7 +11,7 @@ from pathlib import Path
 from meshloom.data.locations import locate
 from meshloom.errors import require
 from meshloom.mesh import processes
-from meshloom.runs import arrays
+from meshloom.runs import arrays, mlperf
 from meshloom.runs.changes import Change, compare
 from meshloom.runs.checkpoints import Record
 from meshloom.runs.config import RunConfig
@@ -54,6 +54,8 @@ def plan(
     metrics: Mapping[str, Metric] | None,
 ) -> tuple[Job, dict[str, Change] | None]:
     """The job, and how its settings differ from those of the run in the directory, if there is one."""
+    if config.execution.mlperf:
+        mlperf.library()
     if directory is None or not directory.holds_run():
         job, changes = Job(config, metrics=metrics), None
         job.introduce()

@@ -137,7 +137,7 @@ class Use:
         held_out = {} if paths else self._held_out()
         held_out = held_out or {"": self._task.open(paths, config.data, cache=cache_folder(config.cache))}
         self._task = self._task.settled(next(iter(held_out.values())), self._origin.head)
-        first, sample, scores = config.data.max_examples, config.eval.max_examples, {}
+        first, sample, scores = config.data.max_examples, config.eval.max_examples, dict[str, Any]()
         for name, raw in held_out.items():
             portion = Portion.of(self._task, raw, use="Evaluating", first=first, sample=sample)
             self._scorer.check(portion)

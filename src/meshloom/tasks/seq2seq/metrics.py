@@ -66,6 +66,6 @@ def _of_user(metric: str, written: Sequence[Any], targets: Sequence[Any]) -> dic
     require(
         all(isinstance(value, numbers.Real) for value in scores.values())
         and not {"step", "dataset"} & set(scores),
-        f"{metric} gave {result!r:.60}. Return a number, or a dict of them with names other than step and dataset.",
+        f"{metric} gave {result!r:.60}. Return a number, or a dict of them without `step` or `dataset`.",
     )
     return {str(name): float(value) for name, value in scores.items()}

@@ -173,7 +173,7 @@ def _check(config: Seq2SeqConfig, data: DataConfig) -> None:
     for each in fields(Wording):
         require(
             getattr(config, each.name) == each.default,
-            f"task.{each.name} would do nothing in a mixture. Set task.mixture.NAME.{each.name} for each task.",
+            f"task.{each.name} would do nothing in a mixture. Set it for each task, under task.mixture.NAME.",
         )
 
 

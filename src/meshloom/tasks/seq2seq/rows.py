@@ -1,4 +1,4 @@
-"""Examples that have a source and a target, and rows that pack both. A pair has the same segment on each side."""
+"""Examples with a source and a target, and rows that pack both. A pair has one segment id on both sides."""
 
 import hashlib
 import itertools
@@ -95,7 +95,7 @@ class PairRows:
         return sizes
 
     def fitted(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
-        """With the widths that make a step cheapest, among those at which both sides fill at about one pace."""
+        """With the widths that make a step cheapest, of those at which both sides fill about as fast."""
         steps = [self.sizes(order.take(n * batch, (n + 1) * batch).index) for n in range(1 + 512 // batch)]
         source, target, _ = np.concatenate(steps).sum(axis=0)
         least = max(self.room[0], self.room[1] * source / target)

@@ -65,8 +65,8 @@ def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]
     if file.format == "text, one record a line" or (is_text and is_sgml(file.path, data)):
         require(
             not labelled,
-            f"{file.path} has texts, but no targets. Name the file of those with --target-data, or for held-out "
-            "data with --eval-target-data. If it is a table, say so with --set data.format=tsv or csv.",
+            f"{file.path} has texts, but no targets. Name the file of those with --target-data, or for "
+            "held-out data with --eval-target-data. For a table, use --set data.format=tsv or csv.",
         )
         return read_sources(file.path, data)
     if file.format == "CoNLL" and data.format == "auto":  # Pairs of single words look like tagged ones.
@@ -173,7 +173,7 @@ def _filled(template: str, row: Row, setting: str) -> str:
             return slot[0][0]
         if not row.has(column := Column(f"field {slot[1]!r}", "", (), slot[1])):
             raise row.error(
-                f"the {setting} has {slot[0]}, but the columns are {', '.join(row.columns)}. Use one of those."
+                f"the {setting} has {slot[0]}, but the columns are {', '.join(row.columns)}. Use those."
             )
         return row.text(column).strip()
 

@@ -1,0 +1,38 @@
+"""A run's evaluations. The devices' part is done at once, and the scoring on a thread of its own."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from meshloom.runs.job import Job
+from meshloom.runs.logs import Row
+from meshloom.runs.scoring import Scored
+
+
+class Evaluations:
+    def __init__(self, job: Job) -> None:
+        self._job, self._pending = job, list[tuple[Row, Future[Scored]]]()
+
+    def compile(self, model: Any) -> None:
+        for portion in self._job.held_out.values():
+            self._job.scorer.compile(model, portion)
+
+    def start(self, model: Any, step: int) -> None:
+        """Returns when the model is no longer needed."""
+        scoring = ThreadPoolExecutor(1, thread_name_prefix="scoring")
+        try:
+            for name, portion in self._job.held_out.items():
+                scored = scoring.submit(self._job.scorer.measure(model, portion))
+                self._pending.append(({"step": step, "dataset": name}, scored))
+        finally:
+            scoring.shutdown(wait=False)
+
+    @property
+    def are_scored(self) -> bool:
+        return all(scored.done() for _, scored in self._pending)
+
+    def collect(self) -> Iterator[tuple[Row, list[dict[str, str]]]]:
+        """Waits for each line of eval.jsonl, with its samples."""
+        while self._pending:
+            row, scored = self._pending.pop(0)
+            yield row | scored.result().scores, scored.result().samples

@@ -1,0 +1,56 @@
+"""Time to quality: from the first step, once all is compiled, to the evaluation that reaches the target."""
+
+import logging
+import time
+
+from meshloom.runs.checkpoints import is_best_low, score
+from meshloom.runs.job import Job
+from meshloom.runs.journal import Journal
+from meshloom.runs.logs import Row
+from meshloom.runs.mlperf import MlperfLog
+
+log = logging.getLogger(__name__)
+
+
+def is_reached(job: Job, scores: dict[str, Row], *, step: int) -> bool:
+    if (target := job.config.eval.target) is None:
+        return False
+    metric, value = target
+    now = score(scores, metric, step=step)
+    return now is not None and now >= (-value if is_best_low(metric) else value)
+
+
+class Stopwatch:
+    def __init__(self, job: Job, journal: Journal) -> None:
+        self._job, self._journal, self._started = job, journal, time.monotonic()
+        self._mlperf = MlperfLog(job, journal.mlperf) if job.config.execution.mlperf else None
+        self._metric = (job.config.eval.target or [job.config.checkpoint.best or "loss"])[0]
+
+    def start(self) -> None:
+        if self._mlperf:
+            self._mlperf.start()
+        self._started = time.monotonic()
+
+    def evaluating(self, step: int) -> None:
+        if self._mlperf:
+            self._mlperf.evaluating(step)
+
+    def evaluated(self, scores: dict[str, Row], *, step: int) -> None:
+        signed = score(scores, self._metric, step=step)
+        value = signed and (-signed if is_best_low(self._metric) else signed)
+        if self._mlperf:
+            self._mlperf.evaluated(step, value)
+        if is_reached(self._job, scores, step=step):
+            seconds = time.monotonic() - self._started
+            log.info(
+                "Reached the target: %s is %.4f at step %s, after %.1f s.",
+                self._metric,
+                value,
+                f"{step:,}",
+                seconds,
+            )
+            self._journal.event("reached target", step, metric=self._metric, value=value, seconds=seconds)
+
+    def stop(self, scores: dict[str, Row], *, step: int) -> None:
+        if self._mlperf:
+            self._mlperf.stop(reached=is_reached(self._job, scores, step=step))
