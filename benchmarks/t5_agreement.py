@@ -1,4 +1,4 @@
-"""Real T5 models in meshloom and in `transformers`: logits, exports, old layouts, greedy text, beams and BLEU.
+"""Real T5 models in meshloom and in `transformers`: logits, exports, old layouts, written text and BLEU.
 
 It runs in the environment of `make test`, and takes the paths of newstest2014's English and German files.
 With a Python that has the tf extra as a third argument, it also checks Mesh TensorFlow's layout.

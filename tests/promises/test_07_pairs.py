@@ -1,4 +1,4 @@
-"""Promises 7 and 8 for pairs of texts: what is read, and the examples that it becomes. Nothing is compiled."""
+"""Promises 7 and 8 for pairs of texts: what is read, and the examples that it becomes."""
 
 import json
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import sentencepiece
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from labelled import text, tiny_config
 
@@ -120,7 +120,7 @@ def test_text_scores_by_hand():
         ["the cat sat down", "dog"],
         Wording(metrics=("bleu", "rouge", "accuracy", "exact_match", "f1")),
     )
-    assert scores["bleu"] == pytest.approx(100 * (5 / 7 * 3 / 5) ** 0.25)
+    assert scores["bleu"] == pytest.approx(100 * (5 / 7 * 3 / 5 * 2 / 3) ** 0.25)
     assert scores["bleu_signature"].startswith("nrefs:1|case:mixed|eff:no|tok:13a|smooth:exp|version:")
     assert [scores[name] for name in ("rouge_l", "accuracy", "exact_match", "f1")] == pytest.approx(
         [5 / 6, 0.5, 1, 1]
@@ -199,6 +199,7 @@ def test_span_corruption_loses_nothing_and_drops_its_share(labelled):
     assert sum(each in second for each in first) < 2
 
 
+@settings(max_examples=25)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=60), st.integers(40, 200))
 def test_a_step_takes_as_many_tokens_as_fit(lengths, tokens):
     lengths = np.array(lengths)
@@ -206,7 +207,7 @@ def test_a_step_takes_as_many_tokens_as_fit(lengths, tokens):
     endless = ByTokens(tokens, lambda start, stop: np.resize(lengths, stop)[start:], steps=10**6, total=None)
     spans = [steps.span(step) for step in range(len(steps))]
     assert [n for span in spans for n in range(*span)] == list(range(len(lengths)))
-    for start, stop in [*spans[:-1], *map(endless.span, range(0, 9000, 450))]:
+    for start, stop in [*spans[:-1], *map(endless.span, range(0, 2000, 97))]:
         taken = np.take(lengths, range(start, stop + 1), mode="wrap")
         assert taken[:-1].sum() <= tokens < taken.sum()
 

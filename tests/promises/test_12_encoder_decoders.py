@@ -75,7 +75,9 @@ def test_the_gradient_of_a_packed_batch_with_smoothing_and_z_loss(t5, labelled):
     ctx = replace(job.ctx, step_bits=jax.numpy.uint32(0))
     batch = job.batches[0].arrays
     assert batch["target_segments"].max() > 1
-    grads, metrics = jax.jit(lambda m: gradient(m, batch, loss=job.loss, ctx=ctx))(job.initial_state().model)
+    grads, metrics = jax.jit(
+        lambda m: gradient(m, jax.tree.map(jax.numpy.asarray, batch), loss=job.loss, ctx=ctx)
+    )(job.initial_state().model)
 
     rows, total = {name: torch.tensor(x[0].astype(int)) for name, x in batch.items()}, 0
     for row, segment in {(row, int(n)) for row, ids in enumerate(rows["segments"]) for n in ids if n}:
@@ -109,9 +111,10 @@ def assert_written_alike(model, folder, *, beams, penalty, mesh, most):
 @pytest.mark.parametrize(
     ("t5", "beams", "mesh"), [("1.0", 1, "data=1"), ("1.1", 4, "data=2,tensor=2")], indirect=["t5"]
 )
-def test_t5_writes_what_generate_does(t5, beams, mesh):
-    lengths = assert_written_alike(t5[1], t5[0], beams=beams, penalty=0.8, mesh=mesh, most=36)
-    assert max(lengths) > 32, "the cache never grew"
+def test_t5_writes_what_generate_does(t5, beams, mesh, monkeypatch):
+    monkeypatch.setattr("meshloom.decode.generator._FIRST_ROOM", 6)
+    lengths = assert_written_alike(t5[1], t5[0], beams=beams, penalty=0.8, mesh=mesh, most=12)
+    assert max(lengths) > 6, "the cache never grew"
     assert len(lengths) > 2 or beams == 1, "no beam ended early"
 
 

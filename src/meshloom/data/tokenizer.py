@@ -1,6 +1,7 @@
 """A tokenizer, with the ids of its special tokens: loading it, using it and saving it."""
 
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,7 +75,28 @@ class Tokenizer:
         return Tokenizer(backend, name=self.name)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        encoded = [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        spelt = self._spelt_out
+        return (
+            [
+                [part for id_ in ids for part in spelt.get(id_, [id_])] if spelt.keys() & ids else ids
+                for ids in encoded
+            ]
+            if spelt
+            else encoded
+        )
+
+    @functools.cached_property
+    def _spelt_out(self) -> dict[int, list[int]]:
+        """A unigram model has `</s>` among its pieces, and so would find that token in someone's text."""
+        if not isinstance(model := self.backend.model, tokenizers.models.Unigram):
+            return {}
+        tokens = [token for role, token in self.specials.items() if role != "unk"]
+        pieces = {token: [*model.tokenize(token[0]), *model.tokenize(token[1:])] for token in tokens}
+        return {
+            self.ids[token]: [id_ for id_, _ in itertools.groupby(p.id for p in each)]
+            for token, each in pieces.items()
+        }
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids))

@@ -21,7 +21,7 @@ from meshloom.nn.context import Context
 log = logging.getLogger(__name__)
 
 _NARROWEST = 16
-_FIRST_SLOTS = 128
+_FIRST_ROOM = 32  # Steps.
 
 
 class _Prompts(NamedTuple):
@@ -77,7 +77,8 @@ class Generator:
         """Every step reads the whole cache, so that starts small, and doubles while any text goes on."""
         most = min(self._most, _limit(model) or self._most)
         now = self._begin(model, self._layout.place_batch(rows, axis=0), most=most)
-        room, until = max(_FIRST_SLOTS // self._config.beams, _NARROWEST), 0
+        is_small = most * self._config.beams <= 2 * _FIRST_ROOM  # And so not worth a second program.
+        room, until = most if is_small else _FIRST_ROOM, 0
         while until < most:
             until, room = min(room, most), 2 * room
             now = self._go_on(model, now, until=until)

@@ -19,7 +19,7 @@ def show(task: Task[Any], dataset: Dataset, *, count: int) -> Iterator[str]:
     index = np.array([share.start for share in dataset.shares] or range(min(count, len(examples))))
     picks = Picks(Order(len(examples), seed=0), epoch=0 * index, place=index, index=index)
     arrays = examples.lay_out(picks, one_per_row(examples.sizes(index)), len(index))
-    for number in index:
+    for number in range(len(index)):
         row = {name: values[number] for name, values in arrays.items()}
         tokens = [task.tokenizer.spell(id_) for id_ in task.tokens(row)]
         yield _marked(tokens, task.marks(row))
