@@ -27,8 +27,8 @@ def find_checkpoint(name: str) -> Path | None:
             return None
         with open_bytes(
             path
-        ) as file:  # A small map with a short key first. TensorFlow's `checkpoint` is text.
-            return path if re.match(rb"[\x81-\x8f][\xa1-\xbf]", file.read(2)) else None
+        ) as stream:  # A small map with a short key first. TensorFlow's `checkpoint` is text.
+            return path if re.match(rb"[\x81-\x8f][\xa1-\xbf]", stream.read(2)) else None
     names = [child.name for child in children(path)]
     if any(each.startswith("model.safetensors") for each in names):
         return None
