@@ -52,7 +52,9 @@ class BeamSearch(Search):
         rows, beams, _ = logits.shape
         # Each beam has one end token, so twice as many candidates leave enough to go on with.
         best, tokens = _highest(logits, 2 * beams)
-        totals = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True) + self.log_probabilities[..., None]
+        top = best[..., :1]
+        totals = best - top - jnp.log(jnp.exp(logits - top).sum(axis=-1, keepdims=True))
+        totals += self.log_probabilities[..., None]
         totals, which = jax.lax.top_k(totals.reshape(rows, -1), 2 * beams)
         parents, tokens = which // best.shape[-1], _take(tokens.reshape(rows, -1), which)
         texts = _take(self.running, parents).at[:, :, step].set(tokens)
@@ -99,5 +101,6 @@ def _take(x: jax.Array, which: jax.Array) -> jax.Array:
 
 def _highest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     rows, beams, vocab = logits.shape
-    values, ids = jax.lax.top_k(logits.reshape(rows * beams, vocab), min(count, vocab))
+    found = jax.lax.top_k(logits.reshape(rows * beams, vocab), min(count, vocab))
+    values, ids = jax.lax.optimization_barrier(found)  # Or a later slice has the CPU sort the whole vocabulary.
     return values.reshape(rows, beams, -1), ids.reshape(rows, beams, -1)

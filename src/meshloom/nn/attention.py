@@ -131,7 +131,8 @@ def attend(
             of_head = mix(bits[:, None, :, None], jnp.arange(heads)[None, :, None, None])
             keep = keeps(of_head, held.positions[:, None, None, :], rate)
             weights = jnp.where(keep, weights * (1 / (1 - rate)), 0)
-        return jnp.einsum("bhqk,bhkd->bqhd", weights.astype(v.dtype), v)
+        # Asked for the final order at once, XLA swaps the operands, and the CPU takes twice as long.
+        return jnp.einsum("bhqk,bhkd->bhqd", weights.astype(v.dtype), v).swapaxes(1, 2)
 
     queries = (q, asking.ids, asking.positions, bits, jnp.arange(length)[None])
     if length <= QUERY_BLOCK:
