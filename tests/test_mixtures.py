@@ -11,8 +11,10 @@ from mlperf_logging.compliance_checker.mlp_parser import parse_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import meshloom as ml
+from meshloom import settings as all_settings
 from meshloom.runs.job import Job
-from meshloom.tasks.user_code import load_function
+from meshloom.runs.use import Use
+from meshloom.tasks.user_code import code_in, load_function
 
 CODE = """
 import pathlib, threading
@@ -67,7 +69,7 @@ def config(labelled, folder, settings):
 
 @pytest.fixture(scope="module")
 def run(labelled, folder):
-    settings = {"train.steps": 12, "checkpoint.best": None, "checkpoint.every": 8, "out": folder / "run"}
+    settings = {"train.steps": 12, "checkpoint.every": 8, "out": folder / "run"}
     return ml.run(config(labelled, folder, settings)).out
 
 
@@ -108,6 +110,16 @@ def test_stored_code_runs_only_when_it_is_named_again(run, folder, labelled, tmp
     assert (folder / "imported").exists()
     assert losses(copy).tolist() == losses(run).tolist()
     assert exported(copy) == exported(run)
+
+
+def test_no_spelling_of_a_function_in_a_model_s_config_is_imported(run, folder, labelled, tmp_path):
+    export = shutil.copytree(run / "export", tmp_path / "export")
+    described = json.loads((export / "config.json").read_text())
+    escaped = f'["{folder}/mine.py\\u003aelsewhere"]'
+    for value in (escaped, [escaped], f"bleu,{folder}/mine.py:elsewhere"):
+        described["meshloom"] = {"task.metrics": value, "task.postprocess": f"{folder}/mine.py:loud"}
+        (export / "config.json").write_text(json.dumps(described))
+        assert not code_in(all_settings.keys(Use(export, {}).config))
 
 
 def test_a_run_stops_at_its_target_and_logs_that_for_mlperf(run, labelled, folder, tmp_path):

@@ -134,7 +134,7 @@ def _as(kind: Any, value: Any) -> Any:
     word = str(value).strip().lower()
     if typing.get_origin(kind) is tuple:
         items = json.loads(value) if isinstance(value, str) and word.startswith(('["', "[]")) else value
-        items = items if isinstance(items, list | tuple) else [items]
+        items = items if isinstance(items, list | tuple) else [] if word in ("none", "null") else [items]
         return tuple(_as(typing.get_args(kind)[0], item) for item in items)
     if typing.get_origin(kind) is Literal and (word := word.replace("_", "-")):
         for choice in typing.get_args(kind):

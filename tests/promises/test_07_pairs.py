@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -240,3 +241,18 @@ def test_rates(rates, temperature, expected):
         mixture={"a": Part(rate=rates[0]), "b": Part(rate=rates[1])}, temperature=temperature
     )
     assert mixing_rates({"a": 10, "b": 90}, config) == pytest.approx(expected)
+
+
+def test_a_guessed_direction_holds_for_later_files(labelled, tmp_path):
+    (tmp_path / "train.csv").write_text("de,en\nw1,w2\n")
+    (tmp_path / "dev.csv").write_text("en,de\nw4,w3\n")
+    job = Job(tiny_config(labelled, "translate", data=tmp_path / "train.csv", eval_data=tmp_path / "dev.csv"))
+    assert (job.config.data.text_field, job.held_out["eval"].dataset.references) == ("de", ["w4"])
+
+
+def test_a_prompt_gets_the_wording_and_may_hold_sentinels(labelled):
+    task = Job(tiny_config(labelled, "seq2seq", {"task.prefix": "w1 ", "task.template": "{prompt} w2"})).task
+    task = replace(task, tokenizer=task.tokenizer.with_sentinels())
+    (prompt,) = task.prompts(["w3 <extra_id_0>"], ["here"])
+    assert prompt == [6, 8, task.tokenizer.size - 1, 7, 3]
+    assert task.tokenizer.decode(prompt, sentinels=True) == "w1 w3 <extra_id_0> w2"

@@ -163,7 +163,8 @@ class Corpus:
         require(
             store.tokenizer == tokenizer.fingerprint
             # A newer library may write the same tokenizer down differently.
-            or load_tokenizer(str(store.folders[0])).fingerprint == tokenizer.fingerprint,
+            or (own := load_tokenizer(str(store.folders[0]))).fingerprint == tokenizer.fingerprint
+            or own.with_sentinels().fingerprint == tokenizer.fingerprint,
             f"{store.folders[0]} was prepared with another tokenizer than {tokenizer.name}. "
             "Use the store's own, or prepare it again with this one.",
         )

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -98,8 +99,25 @@ class Tokenizer:
             for token, each in pieces.items()
         }
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode(list(ids))
+    def encode_with_sentinels(self, text: str) -> list[int]:
+        """For a prompt that asks T5 to fill in spans."""
+        parts = re.split(r"\s*(<extra_id_[1-9]?\d>)\s*", text) if self.sentinels else [text]
+        return [
+            id_
+            for n, part in enumerate(parts)
+            for id_ in ([self.ids[part]] if n % 2 and part in self.ids else self.encode([part])[0])
+        ]
+
+    def decode(self, ids: Sequence[int], *, sentinels: bool = False) -> str:
+        """Without the special tokens, except the `sentinels` if they are wanted."""
+        if not sentinels:
+            return self.backend.decode(list(ids))
+        groups = itertools.groupby(ids, self.sentinels.__contains__)
+        parts = (
+            " ".join(map(self.spell, run)) if is_sentinel else self.decode(list(run))
+            for is_sentinel, run in groups
+        )
+        return " ".join(filter(None, parts))
 
     def spell(self, id_: int) -> str:
         """A token as the vocabulary has it."""

@@ -102,5 +102,7 @@ def _take(x: jax.Array, which: jax.Array) -> jax.Array:
 def _highest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     rows, beams, vocab = logits.shape
     found = jax.lax.top_k(logits.reshape(rows * beams, vocab), min(count, vocab))
-    values, ids = jax.lax.optimization_barrier(found)  # Or a later slice has the CPU sort the whole vocabulary.
+    values, ids = jax.lax.optimization_barrier(
+        found
+    )  # Or a later slice has the CPU sort the whole vocabulary.
     return values.reshape(rows, beams, -1), ids.reshape(rows, beams, -1)

@@ -25,9 +25,8 @@ def find_checkpoint(name: str) -> Path | None:
     if not path.is_dir():
         if not path.is_file():
             return None
-        with open_bytes(
-            path
-        ) as stream:  # A small map with a short key first. TensorFlow's `checkpoint` is text.
+        with open_bytes(path) as stream:
+            # A small map, with a short key first. TensorFlow's file of the same name is text.
             return path if re.match(rb"[\x81-\x8f][\xa1-\xbf]", stream.read(2)) else None
     names = [child.name for child in children(path)]
     if any(each.startswith("model.safetensors") for each in names):

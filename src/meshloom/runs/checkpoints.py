@@ -41,7 +41,7 @@ class Record:
 def score(scores: dict[str, Row], metric: str | None, *, step: int) -> float | None:
     """How good the model at `step` is by `metric` or `dataset/metric`, if known. Higher is better."""
     dataset, _, key = (metric or "").removeprefix("-").rpartition("/")
-    row = scores.get(dataset or next(iter(scores), ""), {})
+    row = scores.get(dataset, {}) if dataset else next((row for row in scores.values() if key in row), {})
     if row.get("step") != step or row.get(key) is None or row[key] != row[key]:
         return None
     return -row[key] if is_best_low(metric or "") else row[key]

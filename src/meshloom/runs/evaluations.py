@@ -22,10 +22,15 @@ class Evaluations:
         scoring = ThreadPoolExecutor(1, thread_name_prefix="scoring")
         try:
             for name, portion in self._job.held_out.items():
-                scored = scoring.submit(self._job.scorer.measure(model, portion))
-                self._pending.append(({"step": step, "dataset": name}, scored))
+                loss, finish = self._job.scorer.measure(model, portion)
+                self._pending.append(({"step": step, "dataset": name, "loss": loss}, scoring.submit(finish)))
         finally:
             scoring.shutdown(wait=False)
+
+    @property
+    def known(self) -> dict[str, Row]:
+        """Of the evaluations that are not collected, what needs no waiting for."""
+        return {row["dataset"]: row for row, _ in self._pending}
 
     @property
     def are_scored(self) -> bool:

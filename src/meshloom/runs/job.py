@@ -34,6 +34,7 @@ from meshloom.tasks.catalogue import TASKS
 from meshloom.tasks.labels import listing
 from meshloom.tasks.showing import show
 from meshloom.tasks.task import Raw
+from meshloom.tasks.user_code import code_in
 from meshloom.training.loop import Trainer
 from meshloom.training.optimizers import make_optimizer
 from meshloom.training.state import Blueprint, State
@@ -190,7 +191,7 @@ class Job:
         warmup = config.optimizer.warmup_steps(self.steps)
         return replace(
             config,
-            data=replace(config.data, paths=paths, target_paths=target_paths, tokenizer=tokenizer),
+            data=replace(self.task.data, paths=paths, target_paths=target_paths, tokenizer=tokenizer),
             task=self.task.config,
             optimizer=replace(config.optimizer.with_defaults(), warmup=warmup),
             eval=replace(config.eval, data=held_out, target_data=targets, every=every),
@@ -236,9 +237,12 @@ def _choose_tokenizer(config: RunConfig, raw: Raw, own: Tokenizer | None) -> Tok
 def _best_by(config: RunConfig, scores: list[str], datasets: list[str]) -> str | None:
     best = scores[0] if config.checkpoint.best == "auto" else config.checkpoint.best
     known = [*scores, *(f"{dataset}/{name}" for dataset in datasets for name in scores)]
-    if best is not None and best.removeprefix("-") not in known:
+    is_open = any(
+        key.endswith("metrics") for key in code_in(settings.keys(config))
+    )  # Functions name their own.
+    if best is not None and best.removeprefix("-") not in known and not is_open:
         raise unknown("checkpoint.best", str(best), known)
-    if (target := config.eval.target) and target[0].removeprefix("-") not in known:
+    if (target := config.eval.target) and target[0].removeprefix("-") not in known and not is_open:
         raise unknown("score in eval.stop_at", target[0], known)
     require(datasets or not target, "eval.stop_at needs data to score. Add --eval-data.")
     require(

@@ -48,11 +48,8 @@ class Portion:
         """A table is cut by its records, before those become windows, so that none is left half scored."""
         if isinstance(raw, Table):
             raw, first, sample = _cut(raw, first, sample), None, None
-        elif isinstance(raw, Mapping) and sample and all(isinstance(each, Table) for each in raw.values()):
-            raw, sample = (
-                {name: _cut(each, None, sample) for name, each in raw.items() if isinstance(each, Table)},
-                None,
-            )
+        elif isinstance(raw, Mapping):
+            raw = {name: _cut(x, first, sample) if isinstance(x, Table) else x for name, x in raw.items()}
         dataset = task.dataset(raw, labelled=labelled)
         notes = "".join(f"; {count:,} {note}" for note, count in dataset.notes.items() if count)
         require(

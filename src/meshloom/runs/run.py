@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -204,12 +204,15 @@ class Run:
             cadence.pause(self.step)
             if evaluates := cadence.evaluates(self.step):
                 self._evaluate()
-            # Training goes on beside the scoring, unless the scores decide something or are to be saved.
-            if config.checkpoint.best or config.eval.stop_at or cadence.saves(self.step):
+            # Training goes on beside the scoring, unless its results decide something or are to be saved.
+            if config.eval.stop_at or config.checkpoint.best not in (None, "loss"):
                 yield from self._collect()
-            is_best = self._saver.is_best_yet(self._record())
+            is_best = self._saver.is_best_yet(
+                replace(self._record(), scores=self.scores | self._evaluations.known)
+            )
             self._stale = 0 if is_best else self._stale + evaluates
             if cadence.saves(self.step) or is_best or self._is_finished:
+                yield from self._collect()
                 self._save(self._record())
         self._stopwatch.stop(self.scores, step=self.step)
 

@@ -53,13 +53,13 @@ class Scorer:
             self._generator.compile(_writer(model), portion.dataset.prompts)
 
     def scores(self, model: Any, portion: Portion) -> dict[str, Any]:
-        return self.measure(model, portion)().scores
+        return self.measure(model, portion)[1]().scores
 
-    def measure(self, model: Any, portion: Portion) -> Callable[[], Scored]:
-        """Does the devices' part. The function does the rest, and may be called on any thread."""
+    def measure(self, model: Any, portion: Portion) -> tuple[float, Callable[[], Scored]]:
+        """Does the devices' part, which gives the loss. The function does the rest, on any thread."""
         dataset, evaluation = portion.dataset, self._evaluate(model, portion)
         outputs = self.write(model, dataset.prompts) if self._writes(dataset) else evaluation.outputs
-        return functools.partial(self._score, dataset, evaluation, outputs)
+        return evaluation.figures["loss"], functools.partial(self._score, dataset, evaluation, outputs)
 
     def predictions(self, model: Any, portion: Portion) -> list[Prediction]:
         dataset = portion.dataset

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def is_reached(job: Job, scores: dict[str, Row], *, step: int) -> bool:
-    if (target := job.config.eval.target) is None:
+    if (target := job.config.eval.target) is None or step == 0:
         return False
     metric, value = target
     now = score(scores, metric, step=step)
@@ -38,6 +38,13 @@ class Stopwatch:
     def evaluated(self, scores: dict[str, Row], *, step: int) -> None:
         signed = score(scores, self._metric, step=step)
         value = signed and (-signed if is_best_low(self._metric) else signed)
+        for metric in (self._metric, self._job.config.checkpoint.best):
+            if metric and not any(
+                metric.removeprefix("-").rpartition("/")[2] in row for row in scores.values()
+            ):
+                log.warning(
+                    "No dataset has the score %s, so that cannot stop the run or choose its best.", metric
+                )
         if self._mlperf:
             self._mlperf.evaluated(step, value)
         if is_reached(self._job, scores, step=step):

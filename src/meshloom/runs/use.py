@@ -25,7 +25,7 @@ from meshloom.runs.portion import Portion
 from meshloom.runs.scoring import Metric, Scorer
 from meshloom.tasks.catalogue import TASKS
 from meshloom.tasks.task import Prediction, Raw
-from meshloom.tasks.user_code import code_in, unconfirmed
+from meshloom.tasks.user_code import unconfirmed, without_code
 
 log = logging.getLogger(__name__)
 
@@ -134,8 +134,11 @@ class Use:
     def evaluate(self, data: PathLike | Sequence[PathLike]) -> dict[str, Any]:
         """Of several datasets, which only a mixture brings, each score's name starts with its dataset's."""
         paths, config = _paths(data) or self.config.data.paths, self.config
+        require(
+            paths or not config.data.target_paths, "--target-data needs its texts. Name them with --data."
+        )
         held_out = {} if paths else self._held_out()
-        held_out = held_out or {"": self._task.open(paths, config.data, cache=cache_folder(config.cache))}
+        held_out = held_out or {"": self._task.open_to_score(paths)}
         self._task = self._task.settled(next(iter(held_out.values())), self._origin.head)
         first, sample, scores = config.data.max_examples, config.eval.max_examples, dict[str, Any]()
         for name, raw in held_out.items():
@@ -149,7 +152,7 @@ class Use:
 
     def _held_out(self) -> dict[str, Raw]:
         """A run's first held-out dataset, or those of a mixture's tasks."""
-        if not isinstance(self._origin, SavedRun):
+        if not isinstance(self._origin, SavedRun) or self._origin.config.recipe != self.config.recipe:
             return {}
         run = self._origin.config
         changed = {key: value for key, value in self._changes.items() if key.startswith("data.")}
@@ -184,9 +187,10 @@ class Use:
         )
         require(texts, "There is no prompt. Give one or more, each in quotes.")
         prompts = task.prompts(texts, [f"Prompt {number}" for number in range(1, len(texts) + 1)])
+        written, sentinels = self._scorer.write(self._model, prompts), set(task.tokenizer.sentinels)
         return [
-            {"text": task.tokenizer.decode(ids), "ids": ids}
-            for ids in self._scorer.write(self._model, prompts)
+            {"text": task.tokenizer.decode(ids, sentinels=bool(sentinels & set(prompt))), "ids": ids}
+            for prompt, ids in zip(prompts, written, strict=True)
         ]
 
     @functools.cached_property
@@ -225,11 +229,10 @@ def _defaults(origin: Origin, recipe: str | None, *, writes: bool) -> RunConfig:
         chosen["task.labels"] = head.labels
     if head.kind == "masked-lm" and recipe == own:
         chosen["task.next_sentence"] = False
-    if head.kind == "seq2seq" and recipe != "t5-pretrain":
+    if recipe == own and origin.settings:
+        chosen |= without_code(remembered(origin.settings))
+    elif head.kind == "seq2seq" and recipe != "t5-pretrain":
         chosen["data.target_length"] = min(length, 256)
-    if recipe == own:
-        stored = remembered(origin.settings)
-        chosen |= {key: value for key, value in stored.items() if key not in code_in(stored)}
     try:
         config = config.override(chosen)
     except InputError as error:

@@ -80,6 +80,9 @@ class Task(ABC, Generic[C]):
     ) -> dict[str, Raw]:
         return {name: cls.open(each.paths, each, cache=cache) for name, each in held_out.items()}
 
+    def open_to_score(self, paths: Sequence[str]) -> Raw:
+        return self.open(paths, self.data, cache=self.cache)
+
     @classmethod
     def texts(cls, table: Table, data: DataConfig) -> Iterable[str]:
         """To train a tokenizer on."""

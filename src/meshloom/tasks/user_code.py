@@ -11,7 +11,8 @@ from typing import Any
 
 from meshloom.errors import InputError, require
 
-_KEYS = r"task\.(mixture\.[^.]+\.)?(preprocess|postprocess|metrics)"
+_KEYS = r"(?s)task\..*(preprocess|postprocess|metrics)"
+_NO_CODE = r"[\w ,-]*"  # Whatever else a value holds might spell a function's name once it is parsed.
 
 
 def is_function(name: str) -> bool:
@@ -25,7 +26,15 @@ def code_in(settings: Mapping[str, Any]) -> dict[str, str]:
         for key, value in settings.items()
         if re.fullmatch(_KEYS, key)
     }
-    return {key: value for key, value in listed.items() if ":" in value}
+    return {key: value for key, value in listed.items() if not re.fullmatch(_NO_CODE, value)}
+
+
+def without_code(settings: Mapping[str, Any]) -> dict[str, Any]:
+    kept = dict(settings)
+    for key in code_in(settings):
+        if isinstance(metrics := kept.pop(key), list | tuple):
+            kept[key] = [metric for metric in metrics if re.fullmatch(_NO_CODE, str(metric))]
+    return kept
 
 
 def unconfirmed(stored: Mapping[str, Any], given: Collection[str]) -> str:

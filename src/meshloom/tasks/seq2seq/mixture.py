@@ -1,6 +1,7 @@
 """The task of `seq2seq`: one set of pairs, or several tasks that are drawn at their rates."""
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
@@ -24,6 +25,9 @@ from meshloom.tasks.seq2seq.texts import read_table
 from meshloom.tasks.task import Dataset, Raw, Rows
 from meshloom.training.metrics import Count, Metrics
 
+log = logging.getLogger(__name__)
+
+_WORDING = [each.name for each in fields(Wording)]
 _PATHS = ("data", "target_data", "eval_data", "eval_target_data")
 
 
@@ -35,6 +39,7 @@ class Seq2Seq(PairsTask[Seq2SeqConfig]):
         cls, config: Seq2SeqConfig, data: DataConfig, held_out: Mapping[str, DataConfig], *, cache: Path
     ) -> tuple[Raw, dict[str, Raw]]:
         if not config.mixture:
+            _unset(config, ("temperature", "noise_density", "mean_span"), "without a mixture", prefix="task.")
             return super().open_job(config, data, held_out, cache=cache)
         _check(config, data)
         raw = {
@@ -80,6 +85,8 @@ class Seq2Seq(PairsTask[Seq2SeqConfig]):
         return tokenizer.with_sentinels() if corrupts else tokenizer
 
     def settled(self, raw: Raw, head: Head | None) -> Self:
+        if not self.config.mixture:
+            return super().settled(raw, head)
         mixture = {
             name: replace(part, **{key: tuple(map(absolute, getattr(part, key))) for key in _PATHS})  # type: ignore[arg-type]
             for name, part in self.config.mixture.items()
@@ -92,11 +99,38 @@ class Seq2Seq(PairsTask[Seq2SeqConfig]):
         return list(dict.fromkeys(["loss", *of_parts, *super().score_names]))
 
     def wording(self, part: str | None) -> Wording:
-        name = part or self.config.only
+        name = part or self._chosen
         return self.config.mixture[name] if name else self.config
+
+    def open_to_score(self, paths: Sequence[str]) -> Raw:
+        if not (name := self._chosen) or not paths:
+            return super().open_to_score(paths)
+        return {
+            name: _open(name, self.config.mixture[name], replace(self.data, paths=tuple(paths)), self.cache)
+        }
+
+    def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
+        self._check_chosen()
+        return super().prompts(texts, places)
+
+    @property
+    def _chosen(self) -> str | None:
+        """The task that data from elsewhere belongs to."""
+        names = list(self.config.mixture)
+        return names[0] if len(names) == 1 else self.config.only
+
+    def _check_chosen(self) -> None:
+        if self._chosen:
+            _unset(self.config, _WORDING, f"beside task.mixture.{self._chosen}", prefix="task.")
+        elif self.config.mixture:
+            names = ", ".join(self.config.mixture)
+            log.warning(
+                "No task's prefix or template is added. For that, --set task.only to one of %s.", names
+            )
 
     def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
         if not isinstance(raw, Mapping):
+            self._check_chosen()
             return super().dataset(raw, labelled=labelled)
         datasets = {name: self._of_part(name, each) for name, each in raw.items()}
         return self._mixed(datasets) if self.training else next(iter(datasets.values()))
@@ -170,10 +204,19 @@ def _check(config: Seq2SeqConfig, data: DataConfig) -> None:
         "task.only is for eval, predict and generate. Leave it out, or set others' rates to 0.",
     )
     require(any(part.rate != 0 for part in config.mixture.values()), "Every task's rate is 0. Raise one.")
-    for each in fields(Wording):
+    _unset(config, _WORDING, "in a mixture, whose tasks each have their own", prefix="task.")
+    for name, part in config.mixture.items():
+        if part.objective == "spans":
+            unused = [*_WORDING, "target_data", "eval_target_data"]
+            _unset(part, unused, "for span corruption", prefix=f"task.mixture.{name}.")
+
+
+def _unset(config: Any, names: Sequence[str], where: str, *, prefix: str) -> None:
+    blank = type(config)()
+    for name in names:
         require(
-            getattr(config, each.name) == each.default,
-            f"task.{each.name} would do nothing in a mixture. Set it for each task, under task.mixture.NAME.",
+            getattr(config, name) == getattr(blank, name),
+            f"{prefix}{name} would do nothing {where}. Leave it out.",
         )
 
 

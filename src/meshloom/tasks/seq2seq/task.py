@@ -27,6 +27,7 @@ from meshloom.tasks.seq2seq.config import LossConfig, PairsConfig, SpansConfig, 
 from meshloom.tasks.seq2seq.metrics import text_scores
 from meshloom.tasks.seq2seq.rows import PairRows, Pairs
 from meshloom.tasks.seq2seq.spans import Spans
+from meshloom.tasks.seq2seq.texts import worded
 from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts, perplexity
 from meshloom.tasks.user_code import call, is_function, load_function
 from meshloom.training.evaluation import Evaluation
@@ -166,6 +167,11 @@ class PairsTask(TextToText[P]):
     def score_names(self) -> Sequence[str]:
         return (*self.wording(None).score_names, *super().score_names)
 
+    def settled(self, raw: Raw, head: Head | None) -> Self:
+        if not isinstance(raw, Table):
+            return self
+        return replace(self, data=texts.with_direction(raw.rows[0], self.data, self.config))
+
     def wording(self, part: str | None) -> Wording:
         return self.config
 
@@ -174,12 +180,12 @@ class PairsTask(TextToText[P]):
         return self._pairs(raw, None, labelled=labelled)
 
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
-        prefix, length = self.wording(None).prefix, self.data.length
+        wording, length = self.wording(None), self.data.length
         whole = [
-            prefix + Row(place, {}, ()).as_text(text, "text")
+            worded(Row(place, {}, ()).as_text(text, "text"), wording)
             for text, place in zip(texts, places, strict=True)
         ]
-        prompts = [[*ids, self.end] for ids in self.tokenizer.encode(whole)]
+        prompts = [[*self.tokenizer.encode_with_sentinels(text), self.end] for text in whole]
         for ids, place in zip(prompts, places, strict=True):
             require(
                 len(ids) <= length,

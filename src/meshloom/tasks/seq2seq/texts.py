@@ -79,6 +79,10 @@ def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]
         return rows
     # The first pair of a file without a header can pass for one, and would be lost.
     if any(re.search(r"[\s.!?]", name) for name in first.columns):
+        if all(re.fullmatch(r"\w+( \w+){0,2}", name) for name in first.columns):
+            log.warning(
+                "%s: the first row is read as a pair. For a header, use --set data.header=true.", file.path
+            )
         return Table.of(replace(file, reading=replace(file.reading, header=False))).rows
     if not all(re.fullmatch(_LANGUAGE, name) for name in first.columns):
         log.warning(
@@ -140,15 +144,29 @@ def _find_columns(row: Row, data: DataConfig, wording: Wording) -> tuple[Column,
         asked = replace(asked, named=source)
     if target is None and wanted.named is None:
         wanted = replace(wanted, named=next(name for name in row.columns if name != source))
-        if not data.text_field and row.columns != ("1", "2") and not row.has(_columns(data)[0]):
-            log.warning(
-                "%s: going from %r to %r. For the other way, use --set data.text_field=%s.",
-                row.place,
-                source,
-                wanted.named,
-                wanted.named,
-            )
     return asked, wanted
+
+
+def with_direction(row: Row, data: DataConfig, wording: Wording) -> DataConfig:
+    """A guess between two columns goes in the settings, so that all later files are read the same way."""
+    is_guessed = len(row.columns) == 2 and row.columns != ("1", "2") and not any(map(row.has, _columns(data)))
+    if not is_guessed or data.text_field or data.label_field or wording.template or wording.preprocess:
+        return data
+    source, target = (row.find(column) for column in _find_columns(row, data, wording))
+    log.warning(
+        "Going from %r to %r. For the other way, use --set data.text_field=%s.", source, target, target
+    )
+    return replace(data, text_field=source, label_field=target)
+
+
+def worded(prompt: str, wording: Wording) -> str:
+    """A prompt as a source. It fills a template that has one field."""
+    fields = {slot[1] for slot in _SLOT.finditer(wording.template or "") if slot[1]}
+    if len(fields) > 1:
+        log.warning("The prompt is used as it is. Word it as the model's inputs were: %s", wording.template)
+    elif fields and wording.template:
+        prompt = _SLOT.sub(lambda slot: prompt if slot[1] else slot[0][0], wording.template)
+    return wording.prefix + prompt
 
 
 def _target(row: Row, column: Column, wording: Wording) -> str:
