@@ -11,17 +11,13 @@ transformers = pytest.importorskip("transformers")
 
 _BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 _ROBERTA = _BERT | {"max_position_embeddings": 66, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
+_T5 = {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 1}
+_T5 |= {"relative_attention_num_buckets": 8, "decoder_start_token_id": 0}
 SHAPES = {
     "Bert": _BERT | {"max_position_embeddings": 64},
     "Roberta": _ROBERTA,
     "XLMRoberta": _ROBERTA,
     "DistilBert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": 64},
-    "T5": {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 1}
-    | {
-        "relative_attention_num_buckets": 8,
-        "relative_attention_max_distance": 128,
-        "decoder_start_token_id": 0,
-    },
     "GPT2": {
         "n_embd": 16,
         "n_layer": 2,
@@ -65,7 +61,7 @@ def make_t5(folder, *, version):
     options = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if version == "1.1" else {}
     tokenizer = tokenizer_for("T5")
     torch.manual_seed(0)
-    config = transformers.T5Config(vocab_size=tokenizer.size, **SHAPES["T5"], **options)
+    config = transformers.T5Config(vocab_size=tokenizer.size, **_T5, **options)
     model = transformers.T5ForConditionalGeneration(config).eval()
     if options:
         model.lm_head.weight = torch.nn.Parameter(0.3 * torch.randn_like(model.shared.weight))

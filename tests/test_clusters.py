@@ -91,6 +91,7 @@ def test_a_job_array_and_its_processes_share_the_work(environment):
     assert share_of_work() == (11, 20)
 
 
+@pytest.mark.system
 def test_a_local_run_opens_no_connection_from_python(corpus, tmp_path, monkeypatch):
     attempts = []
     monkeypatch.setattr(socket.socket, "connect", lambda _, address: attempts.append(address))

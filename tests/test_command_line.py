@@ -49,6 +49,7 @@ def test_a_run_directory_tells_the_whole_run_and_repeats_it(corpus, cli, tmp_pat
     ).read_bytes()
 
 
+@pytest.mark.system
 def test_uncompiled_mode_shows_a_debugger_real_arrays_and_the_same_loss(corpus, tmp_path, monkeypatch):
     import jax
 
@@ -165,6 +166,7 @@ def test_every_setting_is_documented():
     assert sorted(documented) == sorted(keys - {"recipe"})
 
 
+@pytest.mark.system
 def test_the_demo_runs_from_anywhere(tmp_path):
     command = [Path(sys.executable).with_name("meshloom"), "demo", "--steps", "3"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -179,7 +179,7 @@ def test_a_mixture_with_adafactor_is_the_same_run_on_another_mesh(run, labelled,
         ({"task.mixture.new.prefix": "x"}, "The task new has no files"),
         ({"task.prefix": "x"}, "would do nothing in a mixture"),
         ({"task.mixture.nli.metrics": "absent.py:f"}, "cannot be imported"),
-        ({"eval.stop_at": "blue=3"}, "Did you mean 'bleu'"),
+        ({"eval.stop_at": "blue=3", "task.mixture.copy.metrics": "bleu"}, "Did you mean 'bleu'"),
         ({"train.batch_tokens": 9}, "but an example has"),
     ],
 )

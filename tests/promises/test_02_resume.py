@@ -79,6 +79,7 @@ def read_with_orbax(folder):
         )
 
 
+@pytest.mark.system
 def test_adafactor_resumes_across_a_change_of_padding(corpus, tmp_path):
     wide = {"optimizer.name": "adafactor", "model.embed": 128, "model.layers": 1, "train.steps": 4}
     config = small_config(

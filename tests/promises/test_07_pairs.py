@@ -65,6 +65,11 @@ def test_every_kind_of_file_gives_the_same_pairs(tmp_path, name):
     assert read(tmp_path, *FILES[name], name=name) == PAIRS
 
 
+def test_the_first_pair_is_no_header_when_columns_are_chosen_by_number(tmp_path):
+    table = "".join(f"{b}\t{a}\tcredit {a[0]}\n" for a, b in PAIRS)
+    assert read(tmp_path, table, name=".tsv", text_field="2", label_field="1") == PAIRS
+
+
 def test_an_empty_line_keeps_its_place(tmp_path):
     assert read(tmp_path, "a\n\nc\u2028d\ne\n", "A\nB\n\nE\n") == [
         ("a", "A"),

@@ -15,10 +15,8 @@ SGD = {"optimizer.name": "sgd", "optimizer.lr": 0.02, "optimizer.momentum": 0.5,
 SPLIT = {"execution.mesh": "data=2,fsdp=2,tensor=2", "execution.microbatches": 2, "execution.packing": False}
 
 
-# An encoder and a decoder are in `make test`. Compiling the rest as well would take it past ten minutes.
-PARAMS = [
-    pytest.param(name, marks=[] if name in ("classify", "lm") else pytest.mark.system) for name in CASES
-]
+# One is in `make test`. Compiling the rest as well would take it past ten minutes.
+PARAMS = [pytest.param(name, marks=[] if name == "classify" else pytest.mark.system) for name in CASES]
 
 
 @pytest.fixture(scope="module", params=PARAMS)

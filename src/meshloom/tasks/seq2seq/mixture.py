@@ -21,7 +21,7 @@ from meshloom.nn.context import Context
 from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, Wording
 from meshloom.tasks.seq2seq.rows import PairRows, Source
 from meshloom.tasks.seq2seq.task import PairsTask
-from meshloom.tasks.seq2seq.texts import read_table
+from meshloom.tasks.seq2seq.texts import is_guessed, read_table
 from meshloom.tasks.task import Dataset, Raw, Rows
 from meshloom.training.metrics import Count, Metrics
 
@@ -147,11 +147,14 @@ class Seq2Seq(PairsTask[Seq2SeqConfig]):
         return metrics, None
 
     def _of_part(self, name: str, raw: Corpus | Table) -> Dataset:
-        return (
-            self._spans(raw, self.config)
-            if isinstance(raw, Corpus)
-            else self._pairs(raw, name, labelled=True)
-        )
+        if isinstance(raw, Corpus):
+            return self._spans(raw, self.config)
+        if is_guessed(first := raw.rows[0], self.data, self.wording(name)):
+            raise first.error(
+                f"either of {' and '.join(first.columns)} could be the source. Say which, with the "
+                f"template and target_template of the task {name}."
+            )
+        return self._pairs(raw, name, labelled=True)
 
     def _mixed(self, datasets: Mapping[str, Dataset]) -> Dataset:
         sources, notes = list[Source](), Counter[str]()

@@ -71,32 +71,31 @@ def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]
         return read_sources(file.path, data)
     if file.format == "CoNLL" and data.format == "auto":  # Pairs of single words look like tagged ones.
         file = replace(file, reading=replace(data, format="tsv"))
-    rows = [_unnested(row) for row in Table.of(file).rows]
-    first = rows[0]
-    if file.format != "CSV or TSV" or data.header is not None or len(first.columns) != 2:
-        return rows
-    if first.columns == ("1", "2") or any(map(first.has, _columns(data))):
-        return rows
-    # The first pair of a file without a header can pass for one, and would be lost.
-    if any(re.search(r"[\s.!?]", name) for name in first.columns):
-        if all(re.fullmatch(r"\w+( \w+){0,2}", name) for name in first.columns):
-            log.warning(
-                "%s: the first row is read as a pair. For a header, use --set data.header=true.", file.path
-            )
+    rows = Table.of(file).rows
+    if file.format == "CSV or TSV" and data.header is None and _has_pair_for_header(file, rows[0], data):
         return Table.of(replace(file, reading=replace(file.reading, header=False))).rows
-    if not all(re.fullmatch(_LANGUAGE, name) for name in first.columns):
-        log.warning(
-            "%s: %s and %s are read as a header. If they are a pair, use --set data.header=false.",
-            file.path,
-            *map(repr, first.columns),
-        )
+    # The hub's translation sets have {"translation": {"de": ..., "en": ...}}.
+    if all(isinstance(row.fields.get("translation"), dict) for row in rows):
+        languages = tuple(rows[0].fields["translation"])
+        return [Row(row.place, row.fields["translation"], languages) for row in rows]
     return rows
 
 
-def _unnested(row: Row) -> Row:
-    """The hub's translation sets have {"translation": {"de": ..., "en": ...}}."""
-    inner = row.fields.get("translation")
-    return Row(row.place, inner, tuple(inner)) if isinstance(inner, dict) else row
+def _has_pair_for_header(file: TableFile, row: Row, data: DataConfig) -> bool:
+    """The first pair of a file without a header can pass for one, and would be lost."""
+    by_name = [column for column in _columns(data) if not (column.named or "").isdecimal()]
+    names = [name for name in row.columns if not name.isdecimal()]
+    if not names or any(map(row.has, by_name)):
+        return False
+    if any(re.search(r"[.!?]$|(\S+\s+){3}", name) for name in names):
+        return True
+    if len(names) == 2 and not all(re.fullmatch(_LANGUAGE, name) for name in names):
+        log.warning(
+            "%s: %r and %r are read as a header. If they are a pair, use --set data.header=false.",
+            file.path,
+            *names,
+        )
+    return False
 
 
 def _columns(data: DataConfig) -> tuple[Column, Column]:
@@ -147,10 +146,19 @@ def _find_columns(row: Row, data: DataConfig, wording: Wording) -> tuple[Column,
     return asked, wanted
 
 
+def is_guessed(row: Row, data: DataConfig, wording: Wording) -> bool:
+    """Whether only their order says which of two named columns is the source."""
+    is_stated = data.text_field or data.label_field or wording.template or wording.preprocess
+    return (
+        len(row.columns) == 2
+        and row.columns != ("1", "2")
+        and not (is_stated or any(map(row.has, _columns(data))))
+    )
+
+
 def with_direction(row: Row, data: DataConfig, wording: Wording) -> DataConfig:
-    """A guess between two columns goes in the settings, so that all later files are read the same way."""
-    is_guessed = len(row.columns) == 2 and row.columns != ("1", "2") and not any(map(row.has, _columns(data)))
-    if not is_guessed or data.text_field or data.label_field or wording.template or wording.preprocess:
+    """A guess goes in the settings, so that all later files are read the same way."""
+    if not is_guessed(row, data, wording):
         return data
     source, target = (row.find(column) for column in _find_columns(row, data, wording))
     log.warning(
