@@ -8,7 +8,8 @@ from meshloom.tasks.lm.task import Lm
 from meshloom.tasks.pretraining.task import Pretraining
 from meshloom.tasks.qa.task import Qa
 from meshloom.tasks.seq2seq.mixture import Seq2Seq
-from meshloom.tasks.seq2seq.task import T5Pretrain, Translate
+from meshloom.tasks.seq2seq.pairs import Translate
+from meshloom.tasks.seq2seq.task import T5Pretrain
 from meshloom.tasks.tag import Tag
 from meshloom.tasks.task import Task
 

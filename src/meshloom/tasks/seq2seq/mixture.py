@@ -19,8 +19,8 @@ from meshloom.models.encoder_decoder import EncoderDecoder
 from meshloom.models.heads import Head
 from meshloom.nn.context import Context
 from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, Wording
+from meshloom.tasks.seq2seq.pairs import PairsTask
 from meshloom.tasks.seq2seq.rows import PairRows, Source
-from meshloom.tasks.seq2seq.task import PairsTask
 from meshloom.tasks.seq2seq.texts import is_guessed, read_table
 from meshloom.tasks.task import Dataset, Raw, Rows
 from meshloom.training.metrics import Count, Metrics
