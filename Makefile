@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := benchmarks/.peers
-INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check --constraint requirements/pins.txt
+INSTALL := -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
 .PHONY: demo test test-without-torch test-system lint benchmark
 

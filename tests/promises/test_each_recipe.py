@@ -19,6 +19,10 @@ SPLIT = {"execution.mesh": "data=2,fsdp=2,tensor=2", "execution.microbatches": 2
 PARAMS = [pytest.param(name, marks=[] if name == "classify" else pytest.mark.system) for name in CASES]
 
 
+def about(scores):
+    return {name: x if isinstance(x, str) else pytest.approx(x, rel=1e-4) for name, x in scores.items()}
+
+
 @pytest.fixture(scope="module", params=PARAMS)
 def case(request):
     return request.param
@@ -62,7 +66,7 @@ def test_a_resume_is_bit_identical(plain, tmp_path):
 def test_the_export_scores_as_the_run_did_on_any_mesh_and_batch(case, data, plain):
     scores = ml.evaluate(plain.out / "export", data, mesh="data=2,tensor=2", batch=7)
     expected = {key: value for key, value in plain.scores["eval"].items() if key not in ("step", "dataset")}
-    assert scores == pytest.approx(expected, rel=1e-4)
+    assert scores == about(expected)
     assert scores["examples"] == RECORDS or case in ("lm", "spans")
 
 
@@ -89,6 +93,6 @@ def test_two_processes_score_and_predict_as_one_does(case, data, plain):
         assert status == 0, output
         expected = function(plain.out, data, devices=1)
         if command == "eval":
-            assert json.loads(out.read_text()) == pytest.approx(expected, rel=1e-4)
+            assert json.loads(out.read_text()) == about(expected)
         else:
             assert [row["prediction"] for row in read_rows(out)] == [row["prediction"] for row in expected]
