@@ -188,6 +188,11 @@ def test_mistakes_are_named_before_training(labelled, folder, settings, message)
         Job(config(labelled, folder, settings))
 
 
+def test_another_architecture_keeps_the_recipe_s_dropout_and_has_its_own_sizes():
+    model = ml.recipes.translate(size="v1.1-base", set={"model.architecture": "t5"}).model
+    assert (model.gated, model.embed, model.dropout, model.attention_dropout) == (True, 768, 0.1, 0)
+
+
 def test_float16_with_t5_warns(labelled, caplog):
     Job(tiny_config(labelled, "seq2seq", {"train.dtype": "float16"}))
     assert "overflow float16" in caplog.text

@@ -258,7 +258,12 @@ class RunConfig:
             changes = {"train.batch_tokens": None} | changes
         family = FAMILIES.get(str(changes.get("model.architecture")))
         if family and type(family.defaults) is not type(self.model):  # Its settings are other ones.
-            return replace(self, model=replace(family.defaults, vocab=None)).override(changes)
+            model = replace(family.defaults, vocab=None)
+            if "seq2seq" in family.heads:  # The recipe's dropout holds, and not that of the released models.
+                model = replace(
+                    model, dropout=self.model.dropout, attention_dropout=self.model.attention_dropout
+                )
+            return replace(self, model=model).override(changes)
         return settings.override(self, changes)
 
 

@@ -43,6 +43,10 @@ def with_vocabulary_and_dtype(config: RunConfig, *, tokenizer: Tokenizer) -> Run
         f"RoBERTa needs a tokenizer whose padding has the id 1, unlike {tokenizer.name}. Use its own.",
     )
     require(
+        not (config.init and tokenizer.sentinels and min(tokenizer.sentinels) == config.model.vocab),
+        f"{config.init} has no sentinels in its vocabulary, and span corruption needs them. Start from a T5.",
+    )
+    require(
         (config.model.vocab or vocab) >= vocab,
         f"The tokenizer has {vocab:,} tokens, so its ids go beyond the model's vocabulary of "
         f"{config.model.vocab}. Use the model's own tokenizer"
