@@ -43,6 +43,7 @@ def test_resuming_from_any_step_is_bit_identical_and_logs_each_step_once(unbroke
     assert [event.step for event in board.Scalars("eval/loss")] == [2, 4, 6, 7]
 
 
+@pytest.mark.system
 def test_a_run_that_moves_between_meshes_stays_the_same_run(corpus, unbroken, cli, tmp_path):
     out = tmp_path / "run"
     flags = small_flags(corpus, THREE_EPOCHS | {"execution.mesh": "data=4"})

@@ -28,6 +28,7 @@ import meshloom as ml
 DEADLINE = 15
 
 
+@pytest.mark.system
 def test_a_run_compiles_no_more_than_its_shapes(corpus):
     job = small_job(corpus, {"train.steps": 300, "model.layers": 1})
     trainer = job.trainer()
