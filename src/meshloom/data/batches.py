@@ -41,7 +41,7 @@ class Microbatches:
 class Batches:
     """The batches of a run: `total` examples in a seeded order, `size` to a step.
 
-    With `first`, only that many of the examples are used. `order` and `steps` replace the usual ones.
+    `order` and `steps` replace the usual ones.
 
     Rows are dealt in turn to `shards` shards, and only those of the shards in `own` are read.
     """
@@ -53,7 +53,6 @@ class Batches:
         size: int,
         total: int,
         seed: int,
-        first: int | None = None,
         order: Order | None = None,
         steps: Steps | None = None,
         packed: bool = True,
@@ -64,10 +63,7 @@ class Batches:
     ) -> None:
         self.examples, self.size, self.packed, self.shards = examples, size, packed, shards
         self.own = np.arange(shards) if own is None else np.asarray(own)
-        self.order, self.steps = (
-            order or Order(first or len(examples), seed),
-            steps or ByExamples(size, total),
-        )
+        self.order, self.steps = order or Order(len(examples), seed), steps or ByExamples(size, total)
         sample = range(min(len(self), int(np.clip(2**17 // size, 16, 256))))
         rows = [self.plan(step)[1].rows for step in sample]
         self.shapes = choose_shapes(

@@ -1,8 +1,9 @@
 """Texts that are paired by their place in two files: a sentence on each line, or WMT's SGML."""
 
 import html
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,9 +50,11 @@ def read_sources(path: Path, reading: Reading) -> list[Row]:
 
 def is_sgml(path: Path, reading: Reading) -> bool:
     lines = read_lines(path, detect_encoding(path, reading.encoding))
-    return bool(
-        _OPENS_SGML.match("".join(line[:500] for _, (_, line) in zip(range(10), lines, strict=False)))
-    )
+    return _opens_sgml(line for _, line in lines)
+
+
+def _opens_sgml(lines: Iterable[str]) -> bool:
+    return bool(_OPENS_SGML.match("".join(line[:500] for line in itertools.islice(lines, 10))))
 
 
 def _paired(source: Path, target: Path, reading: Reading) -> Iterator[Row]:
@@ -92,7 +95,7 @@ def _segments(path: Path, reading: Reading) -> list[Segment]:
             raise InputError(
                 f"{path}: over the limit of {MAX_TABLE >> 30} GiB for a file of pairs. Use a part."
             )
-    if reading.format != "text" and is_sgml(path, reading):
+    if reading.format != "text" and _opens_sgml(lines):
         segments = list(_from_sgml(path, "\n".join(lines)))
     else:
         segments = [Segment(number, line) for number, line in enumerate(lines, start=1)]

@@ -15,7 +15,7 @@ from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
 from meshloom.nn.embedding import look_up
 from meshloom.nn.mlp import Activation
-from meshloom.nn.module import module, static
+from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
 from meshloom.nn.positions import RelativeBias, waves
 
@@ -43,6 +43,12 @@ class EncoderDecoderConfig(StackConfig):
     @property
     def mlp_matrices(self) -> int:
         return 2
+
+    def side_stack(self, init: Init, *, decodes: bool, norm_first: bool) -> Stack:
+        layers, rates = self.decoder_layers if decodes else self.layers, (self.dropout, self.dropout)
+        return self.stack(
+            init, dropouts=rates, causal=decodes, norm_first=norm_first, cross=decodes, layers=layers
+        )
 
     def flops_per_pair(self, *, source: float, target: float) -> float:
         """The blocks' matrix products in a forward pass, as usually counted: attention with no mask."""

@@ -74,15 +74,7 @@ class T5Config(EncoderDecoderConfig):
                 farthest=self.max_distance,
                 causal=decodes,
             )
-            layers = self.decoder_layers if decodes else self.layers
-            stack = self.stack(
-                init / name,
-                dropouts=(rate, rate),
-                causal=decodes,
-                norm_first=True,
-                cross=decodes,
-                layers=layers,
-            )
+            stack = self.side_stack(init / name, decodes=decodes, norm_first=True)
             return Side(
                 bias, stack, self.norm(), (rate, rate if self.head_dropout is None else self.head_dropout)
             )

@@ -23,16 +23,10 @@ class TransformerConfig(EncoderDecoderConfig):
         tables = Init(key, self.embed**-0.5)  # The embeddings are scaled up by as much when they are read.
 
         def side(name: str, *, decodes: bool) -> Side:
-            layers, first = self.decoder_layers if decodes else self.layers, self.norm_first
-            stack = self.stack(
-                init / name,
-                dropouts=(rate, rate),
-                causal=decodes,
-                norm_first=first,
-                cross=decodes,
-                layers=layers,
+            stack = self.side_stack(init / name, decodes=decodes, norm_first=self.norm_first)
+            return Side(
+                None, stack, self.norm() if self.norm_first else None, (rate, self.head_dropout or 0.0)
             )
-            return Side(None, stack, self.norm() if first else None, (rate, self.head_dropout or 0.0))
 
         return EncoderDecoder(
             words=self.words(tables / "words"),
