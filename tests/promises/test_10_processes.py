@@ -97,8 +97,7 @@ def test_a_dead_or_frozen_process_ends_the_other_in_time(corpus, tmp_path, numbe
     with training_pair(corpus, tmp_path) as both:
         both[victim].send_signal(number)
         status, output = finish(both[1 - victim], timeout=DEADLINE + 8)
-    assert status == 1
-    assert "died" in output
+    assert (status, "died" in output) == (1, True), output
     ml.export(tmp_path, tmp_path / "rescued")
     assert (tmp_path / "rescued/model.safetensors").exists()
 

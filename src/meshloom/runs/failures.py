@@ -1,6 +1,7 @@
 """Saying why a run failed, and what to do about it."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from meshloom.runs.job import Job
 from meshloom.training.loop import Step
 
 _EXAMPLES_NAMED = 32
+_LOST_PEER = "gloo|nccl|unavailable|coordination|connected state"
 
 
 def explain(error: BaseException, job: Job) -> RunError | None:
@@ -28,11 +30,7 @@ def explain(error: BaseException, job: Job) -> RunError | None:
             f"{2 * job.config.execution.microbatches}, --set execution.remat=full, and fsdp in place of data "
             "in --mesh."
         )
-    if (
-        from_xla
-        and processes.count() > 1
-        and any(word in cause.lower() for word in ("gloo", "nccl", "unavail"))
-    ):
+    if from_xla and processes.count() > 1 and re.search(_LOST_PEER, cause, re.IGNORECASE):
         return RunError(f"Another process has died or stalled ({cause}). Start the job again to resume it.")
     if isinstance(error, OSError) or is_store_failure(error):
         return RunError(f"Reading or writing failed: {cause}. Saved checkpoints are untouched.")
