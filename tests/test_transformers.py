@@ -53,7 +53,7 @@ def test_logits_loss_and_gradients_agree(corpus, tmp_path, settings):
         return model.word_logits(hidden, job.ctx), model.pair_logits(hidden[:, :1], job.ctx)[:, 0]
 
     words, pairs = map(
-        np.asarray, logits(model, examples.lay_out(picks, one_per_row(examples.sizes(picks.index)), 14))
+        np.asarray, logits(model, examples.lay_out(picks, one_per_row(examples.sizes(picks)), 14))
     )
     their_words = expected.prediction_logits.detach().numpy()
     np.testing.assert_allclose(words[:13, :, : job.config.model.vocab][real], their_words[real], atol=1e-4)

@@ -109,7 +109,7 @@ def _training(
     examples = job.batches.examples
     for step in range(steps):
         picks, packed = job.batches.plan(step)
-        sizes = examples.sizes(picks.index)
+        sizes = examples.sizes(picks)
         padded = examples.lay_out(picks, one_per_row(sizes), len(picks))
         np.savez(folder / f"padded-{step}.npz", **padded)
         np.savez(folder / f"packed-{step}.npz", **examples.lay_out(picks, packed, packed.rows))

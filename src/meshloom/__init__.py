@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from meshloom.mesh.layout import Layout
     from meshloom.mesh.param import Param
     from meshloom.runs.export import export
+    from meshloom.runs.indexing import index
     from meshloom.runs.open_loop import Loop
     from meshloom.runs.run import resume, run
     from meshloom.runs.use import evaluate, generate, predict
@@ -28,6 +29,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "index",
     "init",
     "predict",
     "recipes",
@@ -49,6 +51,7 @@ _HOMES = {
     "evaluate": "runs.use",
     "predict": "runs.use",
     "generate": "runs.use",
+    "index": "runs.indexing",
     "Loop": "runs.open_loop",
     "train": "training.loop",
     "Loss": "training.metrics",

@@ -1,7 +1,9 @@
 """The ways in which a job ends early, and the helpers that word them."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -19,6 +21,14 @@ class Stopped(RunError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def from_extra(module: str, *, extra: str, needed_for: str) -> Any:
+    """A library that is installed only with one of the extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(f"{needed_for} needs an extra. Run pip install 'meshloom[{extra}]'.") from None
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -26,7 +26,7 @@ def encoder(corpus, length, training):
 def test_an_example_is_encoded_the_same_alone_padded_and_packed(corpus, length, training):
     job, hidden = encoder(corpus, length, training)
     examples, (picks, packing) = job.batches.examples, job.batches.plan(0)
-    sizes = examples.sizes(picks.index)
+    sizes = examples.sizes(picks)
     packed = hidden(examples.lay_out(picks, packing, packing.rows))
     rows = examples.lay_out(picks, one_per_row(sizes), len(picks))
     padded = hidden(rows)

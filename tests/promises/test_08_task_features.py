@@ -25,7 +25,7 @@ def examples_of(job):
     examples = job.data.dataset.examples
     index = np.arange(len(examples))
     picks = Picks(Order(len(index), 0), 0 * index, index, index)
-    rows = examples.lay_out(picks, one_per_row(examples.sizes(index)), len(index))
+    rows = examples.lay_out(picks, one_per_row(examples.sizes(picks)), len(index))
     for n in index:
         at, counted = rows["at"][n] if "at" in rows else np.arange(examples.room[0]), rows["numbers"][n] > 0
         targets = dict(zip(at[counted].tolist(), rows["targets"][n][counted].tolist(), strict=True))

@@ -18,21 +18,25 @@ Paths = UseAppendAction[tuple[tuple[str, ...], ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Where:
+class Devices:
     """The flags of every command that runs a model."""
 
     mesh: Annotated[str | None, arg(metavar="AXIS=N,...")] = None
     """Sizes of data, fsdp and tensor, as in data=2,tensor=2. Without it, all devices do data parallelism."""
     devices: int | None = None
     """Without an accelerator, how many virtual devices to make."""
-    microbatches: int | None = None
-    """Cut each step into this many passes, to save memory."""
-    deterministic: bool = False
-    """Make a run on GPUs repeat bit for bit, at some cost in speed."""
     cache: Annotated[str | None, arg(metavar="DIR")] = None
     """Where tokenised data and compiled programs are kept. The default is ~/.cache/meshloom."""
     set: Settings = ()
     json: Json = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Where(Devices):
+    microbatches: int | None = None
+    """Cut each step into this many passes, to save memory."""
+    deterministic: bool = False
+    """Make a run on GPUs repeat bit for bit, at some cost in speed."""
 
 
 def printable(text: str) -> str:

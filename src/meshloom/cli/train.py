@@ -58,6 +58,8 @@ class Train(_Running):
     """For an encoder-decoder: the targets, if --data is a text on each line or WMT's SGML."""
     eval_target_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
     """The same for --eval-data."""
+    index: Annotated[str | None, arg(metavar="DIR")] = None
+    """For rag: the passages, from `meshloom index`."""
     size: Annotated[str | None, arg(metavar="NAME")] = None
     """Start from random weights: a size such as tiny, small or base, or the path of a model's config.json."""
     init: Annotated[str | None, arg(metavar="MODEL")] = None
@@ -67,7 +69,7 @@ class Train(_Running):
     length: int | None = None
     """The most tokens in an example, or in an encoder-decoder's source."""
     target_length: int | None = None
-    """The most tokens in its target."""
+    """The most tokens in its target, or in an answer."""
     steps: int | None = None
     """The length of the run in optimizer steps."""
     epochs: float | None = None

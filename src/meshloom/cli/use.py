@@ -28,6 +28,8 @@ class _Using(Where):
     """The most tokens in an example. The default is what the model was trained with, or can take."""
     target_length: int | None = None
     """The most tokens in an encoder-decoder's target."""
+    index: Annotated[str | None, arg(metavar="DIR")] = None
+    """For rag: the passages, if not those that the model was trained with."""
     dtype: Annotated[str | None, arg(metavar="NAME")] = None
     """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
     out: Annotated[str | None, arg(metavar="FILE")] = None
@@ -102,16 +104,20 @@ class Predict(_Decoding):
 
     data: Annotated[Paths, arg(metavar="PATH...")] = ()
     """Files, globs or folders. They need no labels."""
-    format: Literal["jsonl", "squad"] = "jsonl"
-    """squad is one object from question ids to answers, which SQuAD's official script scores."""
+    format: Literal["jsonl", "squad", "kilt"] = "jsonl"
+    """squad and kilt are what those benchmarks' own scripts score."""
 
     def __call__(self) -> None:
         from meshloom.data.jsonio import strict_json
+        from meshloom.tasks.rag.task import for_kilt
 
         paths = [path for paths in self.data for path in paths]
         with self.use(*paths) as use:
-            require(self.format != "squad" or use.config.recipe == "qa", "--format squad is for a qa model.")
+            needed = {"squad": "qa", "kilt": "rag"}.get(self.format, use.config.recipe)
+            require(use.config.recipe == needed, f"--format {self.format} is for a {needed} model.")
             predictions = use.predict(paths)
+        if self.format == "kilt":
+            predictions = list(map(for_kilt, predictions))
         if self.format == "squad":
             answers = {each["id"]: each["prediction"] for each in predictions}
             require(len(answers) == len(predictions), "Some questions share an id. Leave out --format squad.")
@@ -125,7 +131,7 @@ class Predict(_Decoding):
 
 @dataclass(frozen=True, kw_only=True)
 class Generate(_Decoding):
-    """Continue each prompt with a language model, or answer it with an encoder-decoder."""
+    """Continue each prompt with a language model, or answer it with an encoder-decoder or with retrieval."""
 
     prompts: Annotated[Positional[tuple[str, ...]], arg(metavar="PROMPT...")]
     """Each in quotes."""
@@ -137,10 +143,18 @@ class Generate(_Decoding):
             written = use.generate(self.prompts)
         continues = use.config.recipe == "lm"
         texts = [
-            prompt * continues + each["text"] for prompt, each in zip(self.prompts, written, strict=True)
+            prompt * continues + _with_passages(each)
+            for prompt, each in zip(self.prompts, written, strict=True)
         ]
         plain = "\n\n".join("\n".join(map(printable, text.expandtabs().split("\n"))) for text in texts)
         self.deliver(strict_json(written), shown=strict_json(written) if self.json else plain)
+
+
+def _with_passages(written: dict[str, Any]) -> str:
+    if "passages" not in written:
+        return written["text"]
+    lines = [" ".join(f"[{x['id']}] {x['title']} | {x['text']}".split()) for x in written["passages"]]
+    return "\n  ".join([written["text"].strip(), *(line.replace("] |", "]", 1) for line in lines)])
 
 
 def _figure(value: Any) -> str:

@@ -24,7 +24,7 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def sizes(self, index: Ints) -> Ints:
+    def sizes(self, picks: Picks) -> Ints:
         """What these examples take of that room. This reads an index, and not the examples."""
 
     def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
@@ -93,13 +93,13 @@ class Batches:
     def plan(self, step: int) -> tuple[Picks, Packing]:
         """Every process works out the same plan, from the index of lengths alone."""
         picks = self.order.take(*self.steps.span(step))
-        sizes = self.examples.sizes(picks.index)
+        sizes = self.examples.sizes(picks)
         return picks, pack(sizes, self.examples.room) if self.packed else one_per_row(sizes)
 
     def empty(self, shape: Shape) -> Microbatches:
         """A batch with no examples, to compile for."""
         picks = self.order.take(0, 0)
-        return self._lay_out(picks, one_per_row(self.examples.sizes(picks.index)), shape)
+        return self._lay_out(picks, one_per_row(self.examples.sizes(picks)), shape)
 
     def _lay_out(self, picks: Picks, packing: Packing, shape: Shape) -> Microbatches:
         arrays = self.examples.lay_out(picks, packing, rows=shape.passes * len(self.own) * shape.rows)

@@ -42,6 +42,28 @@ def read_delimited(path: Path, lines: Sequence[str], reading: Reading) -> Iterat
             yield Row(f"{path}:{line}", dict(itertools.zip_longest(columns, cells[: len(columns)])), columns)
 
 
+def stream_delimited(path: Path, lines: Iterator[str], reading: Reading) -> Iterator[Row]:
+    """For a file that is too large to hold, in which no cell may span lines."""
+    head = list(itertools.islice(lines, SAMPLE))
+    first = next(read_delimited(path, head, reading), None)
+    if first is None:
+        raise InputError(f"{path}: has no record in its first {SAMPLE} lines. Remove the empty ones.")
+    start, columns = int(first.place.rpartition(":")[2]), first.columns
+    separator = reading.separator_character or _guess_separator(path, head)
+    cell = f'(?:{_QUOTED}|[^"{re.escape(separator)}]*+)'
+    well_quoted = re.compile(f"{cell}(?:{re.escape(separator)}{cell})*+")
+    for number, line in enumerate(itertools.chain(head[start - 1 :], lines), start=start):
+        is_quoted = reading.quotes is not False and '"' in line and well_quoted.fullmatch(line)
+        cells = next(csv.reader([line], delimiter=separator)) if is_quoted else line.split(separator)
+        if any(map(str.strip, cells)) and tuple(cells) != columns:
+            require(
+                len(cells) == len(columns),
+                f"{path}:{number}: this row has {len(cells)} cells, where the file has {len(columns)} "
+                "columns. In a file this large, each record must be on one line.",
+            )
+            yield Row(f"{path}:{number}", dict(zip(columns, cells, strict=True)), columns)
+
+
 def _guess_separator(path: Path, lines: Sequence[str]) -> str:
     """The one that gives most lines as many cells as one of the first has."""
     sample = list(itertools.islice((line for line in lines if line.strip()), SAMPLE))

@@ -15,8 +15,17 @@ _GAP = re.compile(r"[\s,]*")
 
 
 def read_json(path: Path, lines: Sequence[str]) -> Iterator[Row]:
+    return _rows(_records(path, "\n".join(lines)))
+
+
+def stream_json(path: Path, lines: Iterable[str]) -> Iterator[Row]:
+    """For a file that is too large to hold, in which no record may span lines."""
+    return _rows(found for n, line in enumerate(lines, start=1) for found in _values(path, line, 0, line=n))
+
+
+def _rows(records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
     columns: tuple[str, ...] | None = None
-    for place, record in _records(path, "\n".join(lines)):
+    for place, record in records:
         if not isinstance(record, dict):
             raise InputError(
                 f"{place}: {json.dumps(record)[:40]} is not a JSON object. Make each record one."
@@ -39,9 +48,9 @@ def _records(path: Path, text: str) -> Iterable[tuple[str, Any]]:
     return _inside(path, *values[0]) if is_wrapped else values
 
 
-def _values(path: Path, text: str, at: int) -> Iterator[tuple[str, Any]]:
+def _values(path: Path, text: str, at: int, *, line: int = 1) -> Iterator[tuple[str, Any]]:
     """One after another, each with the line on which it starts."""
-    line, counted = 1, 0
+    first, counted = line, 0
     while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         try:
@@ -49,7 +58,7 @@ def _values(path: Path, text: str, at: int) -> Iterator[tuple[str, Any]]:
         except (ValueError, RecursionError) as error:
             cause: object = error
             if isinstance(error, json.JSONDecodeError):
-                cause = f"{error.msg}, at line {error.lineno}, column {error.colno}"
+                cause = f"{error.msg}, at line {first + error.lineno - 1}, column {error.colno}"
             raise InputError(f"{path}:{line}: not valid JSON ({cause}). Repair this record.") from None
         yield f"{path}:{line}", value
 

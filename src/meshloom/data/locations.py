@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -36,6 +37,10 @@ def locate(name: str) -> Path:
     except ValueError as error:
         raise InputError(f"{name}: {error}. Write it as {scheme[0]}BUCKET/PATH.") from None
     return cast(Path, path)
+
+
+def listed(paths: PathLike | Sequence[PathLike]) -> list[str]:
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
 def is_remote(path: Path) -> bool:

@@ -54,6 +54,10 @@ class Order:
         block[whole] = permute(block[whole], self.size // BLOCK, hashed(self.seed, "blocks", epoch[whole]))
         return Picks(self, epoch=epoch, place=place, index=block * BLOCK + offset)
 
+    def unshuffled(self, index: Ints) -> "Picks":
+        """Some examples by their numbers in the data, as of the first epoch."""
+        return Picks(self, epoch=0 * index, place=index, index=index)
+
     def window(self, place: Ints) -> tuple[Ints, Ints]:
         """The first place and the size of the window around each place. The last one takes the remainder."""
         last = max(self.size // WINDOW - 1, 0) * WINDOW

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Literal, Self
 
 from meshloom.data.conll import looks_like_conll, read_conll
-from meshloom.data.delimited import read_delimited
+from meshloom.data.delimited import read_delimited, stream_delimited
 from meshloom.data.encoding import detect_encoding, read_lines
 from meshloom.data.files import expand, open_bytes
-from meshloom.data.json_rows import read_json
+from meshloom.data.json_rows import read_json, stream_json
 from meshloom.data.reading import Reading
 from meshloom.data.rows import Row
 from meshloom.data.sniffing import first_bytes, is_parquet, is_tfrecord, refuse_binary, suffix
@@ -20,6 +20,7 @@ from meshloom.data.tfrecord import TfRecords
 from meshloom.errors import InputError, require
 
 MAX_TABLE = 2 << 30  # Bytes of a file, or characters once it is decompressed. A table is held in memory.
+STREAM_ABOVE = 64 << 20
 
 Format = Literal["CSV or TSV", "JSON", "Parquet", "CoNLL", "TFRecord", "text, one record a line"]
 _STATED: dict[str, Format] = {
@@ -89,7 +90,7 @@ class TableFile:
         too_large = f"{self.path}: over the limit of {MAX_TABLE >> 30} GiB for a table. Use a part of it."
         require(self.path.stat().st_size <= MAX_TABLE, too_large)
         lines, size = [], 0
-        for line in self._lines():
+        for line in self.lines():
             lines.append(line)
             require((size := size + len(line)) <= MAX_TABLE, too_large)
         require(any(map(str.strip, lines)), f"{self.path}: the file is empty. Remove it, or write it again.")
@@ -102,12 +103,24 @@ class TableFile:
         numbered = enumerate(lines, start=1)
         return (Row(f"{self.path}:{n}", {"text": line}, ("text",)) for n, line in numbered if line.strip())
 
-    def _lines(self) -> Iterator[str]:
+    def stream(self) -> Iterator[Row]:
+        """As `rows`, but of any size. In a large file, a record must keep to one line."""
+        is_large = any(size > STREAM_ABOVE for size in itertools.accumulate(map(len, self._text_lines())))
+        if is_large and self.format == "JSON":
+            return stream_json(self.path, self.lines())
+        if is_large and self.format == "CSV or TSV":
+            return stream_delimited(self.path, self.lines(), self.reading)
+        return self.rows()
+
+    def lines(self) -> Iterator[str]:
         return (line for _, line in read_lines(self.path, self._encoding))
+
+    def _text_lines(self) -> Iterator[str]:
+        return iter(()) if self.format in ("TFRecord", "Parquet") else self.lines()
 
     @functools.cached_property
     def _head(self) -> list[str]:
-        return list(itertools.islice(self._lines(), 200))
+        return list(itertools.islice(self.lines(), 200))
 
     @functools.cached_property
     def _encoding(self) -> str:

@@ -102,10 +102,7 @@ class Generator:
             laid.tokens[row, width - len(prompt) :] = prompt
             lengths[row], allowed[row] = len(prompt), self._allowed(model, len(prompt))
             laid.bits[row] = hashed(self._config.seed, "sampling", number).astype(np.uint32)[0]
-        shards, own = self._layout.batch_shards, list(self._layout.own_shards)
-        return jax.tree.map(
-            lambda x: x.reshape(shards, -1, *x.shape[1:])[own].reshape(-1, *x.shape[1:]), laid
-        )
+        return self._layout.own_rows(laid)
 
     def _allowed(self, model: Writer, prompt: int) -> int:
         limit = _limit(model)

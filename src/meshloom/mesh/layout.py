@@ -46,6 +46,14 @@ class Layout:
         """Find the devices. Virtual ones can be made only before anything else has used JAX."""
         _ = self._devices
 
+    @property
+    def own_devices(self) -> list[Any]:
+        return [device for device in self._devices if device.process_index == jax.process_index()]
+
+    def one_device(self) -> "Layout":
+        """For work that each process does alone, and that must give the same bits on any mesh."""
+        return _OneDevice("data=1")
+
     def check(self, model: Any = None) -> None:
         """Refuse a mesh that does not fit the devices or the model, which may be abstract."""
         params = named_params(model)
@@ -97,6 +105,13 @@ class Layout:
         """The shards of a batch that this process's devices hold. With `tensor`, others may hold them too."""
         held = self._sharding(["batch"], COMPUTE).addressable_devices_indices_map((self.batch_shards,))
         return tuple(sorted({index[0].start or 0 for index in held.values() if index}))
+
+    def own_rows(self, batch: Any) -> Any:
+        """Of host arrays that hold a whole batch, the rows of this process's shards."""
+        shards, own = self.batch_shards, list(self.own_shards)
+        return jax.tree.map(
+            lambda x: x.reshape(shards, -1, *x.shape[1:])[own].reshape(-1, *x.shape[1:]), batch
+        )
 
     def place_batch(self, batch: Any, *, axis: int) -> Any:
         """Put host arrays on the devices. Along `axis`, they hold the rows of this process's shards."""
@@ -194,6 +209,12 @@ class _Replica(Layout):
     @property
     def _compute(self) -> Rules:
         return {**COMPUTE, "batch": ("fsdp",)}
+
+
+class _OneDevice(Layout):
+    @functools.cached_property
+    def _devices(self) -> Sequence[Any]:
+        return jax.local_devices()[:1]
 
 
 def _same(x: jax.Array) -> jax.Array:

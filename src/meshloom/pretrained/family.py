@@ -1,11 +1,12 @@
 """How `transformers` stores one architecture: the table, and the conversions that follow from it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from meshloom.errors import require
 from meshloom.mesh.param import LAYER, Param, named_params
 from meshloom.models.heads import Kind, Model, ModelConfig
 
@@ -38,6 +39,26 @@ class Stored:
         parts = [read(name)[..., self.columns] for name in self.names]
         parts = [part.T for part in parts] if self.transposed else parts
         return (np.stack(parts) if LAYER in like.dims else parts[0]).reshape(tuple(like.sizes.values()))
+
+
+def require_tensors(
+    source: str, shapes: Mapping[str, tuple[int, ...]], needed: Iterable[Stored], *, advice: str = ""
+) -> list[str]:
+    """Refuse a source that lacks a tensor or has it in another shape. Gives those that are left over."""
+    used = {name: each.shape for each in needed for name in each.names}
+    missing = [name for name in used if name not in shapes]
+    require(not missing, f"{source} lacks {some(missing)}. {advice}Check its config, or copy it again.")
+    for name, shape in used.items():
+        require(
+            shapes[name] == shape,
+            f"{source}: {name} has the shape {shapes[name]}, where the model needs {shape}. "
+            "Check its config.json, and any model settings that you have changed.",
+        )
+    return [name for name in shapes if name not in used]
+
+
+def some(names: list[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,17 @@
-"""The recipe for GPT-2."""
+"""The recipes for GPT-2."""
 
 from dataclasses import replace
 from typing import Unpack
 
 from meshloom.data.corpus import DataConfig
 from meshloom.data.locations import PathLike
+from meshloom.decode.sampling import DecodeConfig
 from meshloom.models.gpt2 import SIZES
 from meshloom.recipes.options import Options
 from meshloom.recipes.start import finish, is_tiny, starts_from
 from meshloom.runs.config import EvalConfig, RunConfig, TrainConfig
 from meshloom.tasks.lm.task import LmConfig
+from meshloom.tasks.rag.config import RagConfig
 from meshloom.training.optimizers import OptimizerConfig
 
 
@@ -40,4 +42,24 @@ def lm(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig
             train=TrainConfig(steps=2000, batch=32),
             eval=EvalConfig(every=500),
         )
+    return finish(config, options, size=size, sizes=SIZES)
+
+
+def rag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
+    """Fine-tune GPT-2 to answer questions, with passages from an `index` in front of each."""
+    config = RunConfig(
+        recipe="rag",
+        model=SIZES["small"],
+        data=DataConfig(length=512, vocab_size=50_257, verbatim=True),
+        task=RagConfig(),
+        optimizer=OptimizerConfig(lr=5e-5, warmup=0.06),
+        train=TrainConfig(epochs=3, batch=8),
+        eval=EvalConfig(every="auto"),
+        decode=DecodeConfig(max_new_tokens=128),
+    )
+    if model := starts_from(options):
+        config = replace(config, model=model)
+    else:
+        data = replace(config.data, length=256, vocab_size=4096) if is_tiny(size) else config.data
+        config = replace(config, data=data, optimizer=OptimizerConfig(lr=2e-3 if is_tiny(size) else 6e-4))
     return finish(config, options, size=size, sizes=SIZES)

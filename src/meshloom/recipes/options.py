@@ -15,6 +15,7 @@ class Options(TypedDict, total=False):
     target_data: PathLike | Sequence[PathLike]
     eval_data: PathLike | Sequence[PathLike]
     eval_target_data: PathLike | Sequence[PathLike]
+    index: PathLike
     init: PathLike
     tokenizer: PathLike
     length: int
@@ -48,6 +49,7 @@ KEYS = {
     "eval_target_data": "eval.target_data",
     "target_length": "data.target_length",
     "batch_tokens": "train.batch_tokens",
+    "index": "task.index",
     "init": "init",
     "tokenizer": "data.tokenizer",
     "length": "data.length",

@@ -22,6 +22,7 @@ _FREE = (
     ),
     *(f"data.{key}" for key in ("header", "quotes", "text_field", "pair_field", "label_field")),
     *(f"task.{key}" for key in ("stride", "max_answer", "n_best", "no_answer", "pairs")),
+    *(f"task.{key}" for key in ("index", "encoder", "retrieval", "retrieved", "rouge")),
     *(
         f"task.{key}"
         for key in ("data", "target_data", "eval_", "metrics", "bleu_", "preprocess", "postprocess")

@@ -29,10 +29,15 @@ from meshloom.training.optimizers import OptimizerConfig
 
 FORMAT = 1
 MAX_BATCH = 1 << 20
-HEADS = {"bert-pretrain": "masked-lm", **dict.fromkeys(("translate", "t5-pretrain", "seq2seq"), "seq2seq")}
+HEADS = {
+    "bert-pretrain": "masked-lm",
+    "rag": "lm",
+    **dict.fromkeys(("translate", "t5-pretrain", "seq2seq"), "seq2seq"),
+}
 """Of the recipes whose head has another name."""
 _MODELS: Mapping[str, ModelConfig] = {
     "lm": gpt2.SIZES["small"],
+    "rag": gpt2.SIZES["small"],
     "translate": transformer.SIZES["base"],
     "t5-pretrain": t5.SIZES["small"],
     "seq2seq": t5.SIZES["small"],
@@ -113,8 +118,11 @@ class ExecutionConfig:
 
     def __post_init__(self) -> None:
         _check_counts("execution", self, microbatches=MAX_BATCH, steps_per_dispatch=1000, peak_tflops=10**6)
-        Layout(self.mesh, self.devices)
-        _ = self.profiled, self.deadline_seconds
+        _ = self.layout, self.profiled, self.deadline_seconds
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.mesh, self.devices)
 
     @property
     def profiled(self) -> range:
@@ -217,12 +225,12 @@ class RunConfig:
         heads = FAMILIES[self.model.architecture].heads
         require(
             HEADS.get(self.recipe, self.recipe) in heads,
-            f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm, "
+            f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm or rag, "
             "T5 with seq2seq, and the encoders with bert-pretrain.",
         )
+        limits_target = self.data.target_length and self.recipe != "rag"
         require(
-            "seq2seq" in heads
-            or not (self.data.target_paths or self.data.target_length or self.eval.target_data),
+            "seq2seq" in heads or not (self.data.target_paths or limits_target or self.eval.target_data),
             f"The recipe {self.recipe} has no separate targets. Leave out --target-data and the like.",
         )
 
@@ -242,7 +250,8 @@ class RunConfig:
         )
 
     def make_task(self, tokenizer: Tokenizer) -> Task[Any]:
-        return TASKS[self.recipe](self.task, self.model, self.data, tokenizer, cache_folder(self.cache))
+        cache, layout = cache_folder(self.cache), self.execution.layout
+        return TASKS[self.recipe](self.task, self.model, self.data, tokenizer, cache, layout)
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set. Steps and epochs replace each other, as do mesh and devices."""

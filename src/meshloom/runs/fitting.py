@@ -29,7 +29,7 @@ def open_layout(config: RunConfig) -> Layout:
             else f", or add --set model.positions={model.positions - model.max_length + length}."
         ),
     )
-    layout = Layout(config.execution.mesh, config.execution.devices)
+    layout = config.execution.layout
     layout.open()
     # Any vocabulary is padded to fit, so this need not wait for the tokenizer.
     layout.check(abstract_model(replace(model, vocab=1), Head("none")))
@@ -70,6 +70,6 @@ def make_context(config: RunConfig, layout: Layout) -> Context:
     return Context(layout, dtype=jnp.dtype(config.train.dtype), remat=config.execution.remat)
 
 
-def keep_compiled_programs(config: RunConfig) -> None:
+def keep_compiled_programs(cache: str | None) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder(config.cache) / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder(cache) / "compiled"))

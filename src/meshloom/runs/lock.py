@@ -7,17 +7,32 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
 
 from meshloom.data.locations import is_remote, read_range
 from meshloom.errors import InputError, RunError
+from meshloom.mesh import processes
+from meshloom.runs.failures import try_briefly
 
 log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 5.0
 LEASE_SECONDS = 30.0
+
+
+@contextlib.contextmanager
+def lock_for_all(folder: Path) -> Iterator[Callable[[], None]]:
+    """Process 0 holds it for the job. Gives a function that fails if it has been lost."""
+    held: list[DiskLock | Lease] = []
+    processes.on_leader(lambda: held.append(lock(folder)))
+    try:
+        yield held[0].check if held else lambda: None
+    finally:
+        for each in held:
+            try_briefly(each.release)
 
 
 def lock(folder: Path) -> "DiskLock | Lease":

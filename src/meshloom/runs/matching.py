@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from meshloom.errors import InputError, require
+from meshloom.errors import require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param, named_params
 from meshloom.models.heads import Head, Model
 from meshloom.pretrained.configs import FAMILIES
+from meshloom.pretrained.family import require_tensors, some
 from meshloom.runs.origin import Origin, Wanted
 from meshloom.tasks.labels import Labels, listing
 
@@ -52,20 +53,11 @@ def match(origin: Origin, like: Model, head: Head, *, fresh_head: bool = False, 
         if complete or each.in_body or path.partition(".")[0] in held
     }
 
-    used = {name: each.shape for _, each in wanted.values() for name in each.names}
-    if missing := [name for name in used if name not in shapes]:
-        advice = "If that is its head, fine-tune it first. " * complete
-        raise InputError(f"{origin.name} lacks {_some(missing)}. {advice}Check its config, or copy it again.")
-    for name, shape in used.items():
-        require(
-            shapes[name] == shape,
-            f"{origin.name}: {name} has the shape {shapes[name]}, where the model needs {shape}. "
-            "Check its config.json, and any model settings that you have changed.",
-        )
-    if unused := [name for name in shapes if name not in used]:
-        log.warning("Not used from %s: %s.", origin.name, _some(unused))
+    needed, advice = [each for _, each in wanted.values()], "If that is its head, fine-tune it first. "
+    if unused := require_tensors(origin.name, shapes, needed, advice=advice * complete):
+        log.warning("Not used from %s: %s.", origin.name, some(unused))
     if fresh := [each.names[0] for path, each in stored.items() if path not in wanted]:
-        log.warning("Starting fresh, from random weights: %s.", _some(fresh))
+        log.warning("Starting fresh, from random weights: %s.", some(fresh))
     return Match(origin, wanted, classes)
 
 
@@ -76,7 +68,3 @@ def _numbers_in(theirs: Head, ours: Head) -> list[int] | None:
         return None
     found = [number for number in map(Labels(theirs.labels).find, ours.labels) if number is not None]
     return found if sorted(found) == every else None if theirs.is_named else every
-
-
-def _some(names: list[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -18,7 +18,7 @@ class Loop:
 
     def __init__(self, config: RunConfig, *, metrics: Mapping[str, Metric] | None = None) -> None:
         processes.join(deadline=config.execution.deadline_seconds)
-        fitting.keep_compiled_programs(config)
+        fitting.keep_compiled_programs(config.cache)
         # One step to a dispatch, so that the state is always that of the step just yielded.
         self._job = Job(config.override({"execution.steps_per_dispatch": 1}), metrics=metrics)
         self._job.introduce()

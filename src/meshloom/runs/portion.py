@@ -53,7 +53,7 @@ class Portion:
         dataset = task.dataset(raw, labelled=labelled)
         notes = "".join(f"; {count:,} {note}" for note, count in dataset.notes.items() if count)
         require(
-            len(dataset.examples),
+            len(dataset.examples) or (dataset.prompts and not labelled),
             f"{use}: the data gives {dataset.summary}{notes}. Check it with `meshloom data preview`.",
         )
         log.info("%s on %s%s.", use, dataset.summary, notes)
@@ -70,7 +70,7 @@ class Portion:
         examples, order = self.dataset.examples, self.order(seed)
 
         def lengths(start: int, stop: int) -> np.ndarray:
-            return examples.sizes(order.take(start, stop).index)[:, :sides].sum(axis=1)
+            return examples.sizes(order.take(start, stop))[:, :sides].sum(axis=1)
 
         longest = lengths(0, min(self.first, 1 << 20)).max()
         require(
@@ -96,7 +96,7 @@ class Portion:
             examples = examples.fitted(
                 self.order(0), batch=min(size, total), shards=shards, embed=config.model.embed
             )
-        length = examples.sizes(np.arange(min(self.first, 1024)))[:, 0].mean()
+        length = examples.sizes(self.order(0).unshuffled(np.arange(min(self.first, 1024))))[:, 0].mean()
         step_flops = 3 * size * length * config.model.flops_per_token(length=length)
         return Batches(
             examples,

@@ -25,7 +25,7 @@ from meshloom.runs.config import RunConfig
 from meshloom.runs.directory import RunDirectory
 from meshloom.runs.evaluations import Evaluations
 from meshloom.runs.journal import Journal, WritingJournal
-from meshloom.runs.lock import DiskLock, Lease, lock
+from meshloom.runs.lock import lock_for_all
 from meshloom.runs.logs import Row
 from meshloom.runs.meter import Meter, traced
 from meshloom.runs.periods import parse_period
@@ -109,7 +109,7 @@ class Run:
         self.scores: dict[str, Row] = {}
         self._journal, self._signals, self._evaluations = Journal(), Signals(), Evaluations(self.job)
         self._cadence = Cadence(self.job, self._signals, stop_after=limit, began=began)
-        self._lock: DiskLock | Lease | None = None
+        self._check_lock: Callable[[], None] = lambda: None
         self._watchdog = Watchdog(config.execution.deadline_seconds, last_words=self._note_failure)
 
     @classmethod
@@ -133,7 +133,12 @@ class Run:
     def progress(self) -> Generator[Row, None, None]:
         """Do the run, and yield each line as it is added to metrics.jsonl or eval.jsonl."""
         compiled = self.job.config.execution.compile
-        with self._locked(), self._signals, self._failures_noted(), jax.disable_jit(not compiled):
+        with (
+            lock_for_all(self.directory.path) as self._check_lock,
+            self._signals,
+            self._failures_noted(),
+            jax.disable_jit(not compiled),
+        ):
             self._open()
             self._compile_ahead()
             # Without compiling, someone is at a debugger, and takes as long as they like.
@@ -158,7 +163,7 @@ class Run:
 
     def _open(self) -> None:
         job, checkpoints = self.job, self.directory.checkpoints
-        fitting.keep_compiled_programs(job.config)
+        fitting.keep_compiled_programs(job.config.cache)
         self.state, record = start.first_state(job, self.directory)
         if record:
             self.step, self.metrics, self.scores = record.step, record.metrics, record.scores
@@ -241,6 +246,7 @@ class Run:
     def _log(self, dispatch: list[Step]) -> Iterator[Row]:
         yield from self._collect()
         for step, row in zip(dispatch, self._meter.rows(dispatch), strict=True):
+            row |= self.job.task.running(row, self.metrics)
             self.step, self.metrics = step.number, row
             self._watchdog.note(f"training step {self.step + 1}")
             self._journal.row(row)
@@ -303,19 +309,9 @@ class Run:
         return record.step, read["model"]
 
     def _write_status(self, status: str, **details: Any) -> None:
-        if self._lock:
-            self._lock.check()
+        self._check_lock()
         self._journal.flush()  # Neither a status nor a checkpoint may be ahead of the logs.
         self._journal.status(status, self.step, **details)
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        processes.on_leader(lambda: setattr(self, "_lock", lock(self.directory.path)))
-        try:
-            yield
-        finally:
-            if self._lock:
-                failures.try_briefly(self._lock.release)
 
     @contextlib.contextmanager
     def _failures_noted(self) -> Iterator[None]:

@@ -69,10 +69,13 @@ def plan(
             config = replace(config, train=replace(config.train, dtype=stored.train.dtype))
         job = Job(config, tokenizer=directory.tokenizer, resuming=on_purpose, metrics=metrics)
         changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
+        suspects = [key for key in changes if key.startswith(("data.", "task.")) and key != "data.paths"]
         require(
             job.data.dataset.fingerprint == directory.description["fingerprints"]["data"],
             f"The data has changed: {', '.join(job.config.data.paths)} does not give the tokens that the run "
-            f"in {where} was trained on. Restore it, or start a new run from these weights with --init.",
+            f"in {where} was trained on. Restore it, or start a new run from these weights with --init."
+            + f" These settings differ: {', '.join(suspects)}."
+            * bool(suspects),
         )
     # This is also where processes wait for the slowest to prepare, with no deadline running.
     views = processes.gather([job.data.dataset.fingerprint, job.steps, changes is None])

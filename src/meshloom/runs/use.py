@@ -11,7 +11,7 @@ import jax
 
 from meshloom import settings
 from meshloom.data.files import cache_folder
-from meshloom.data.locations import PathLike
+from meshloom.data.locations import PathLike, listed
 from meshloom.data.tokenizer import load_tokenizer
 from meshloom.errors import InputError, require, unknown
 from meshloom.mesh import processes
@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     length: int
     target_length: int
     target_data: PathLike | Sequence[PathLike]
+    index: PathLike
     dtype: str
     mesh: str
     devices: int
@@ -59,6 +60,7 @@ KEYS = {
     "length": "data.length",
     "target_length": "data.target_length",
     "target_data": "data.target_paths",
+    "index": "task.index",
     "dtype": "train.dtype",
     "cache": "cache",
     **{name: f"execution.{name}" for name in ("mesh", "devices", "microbatches", "deterministic")},
@@ -129,11 +131,11 @@ class Use:
             raise InputError(f"{origin.name} has no tokenizer. Name its own with --set data.tokenizer=MODEL.")
         self.config = fitting.with_vocabulary_and_dtype(config, tokenizer=tokenizer)
         self._task = self.config.make_task(TASKS[config.recipe].adapt(tokenizer, config.task))
-        fitting.keep_compiled_programs(config)
+        fitting.keep_compiled_programs(config.cache)
 
     def evaluate(self, data: PathLike | Sequence[PathLike]) -> dict[str, Any]:
         """Of several datasets, which only a mixture brings, each score's name starts with its dataset's."""
-        paths, config = _paths(data) or self.config.data.paths, self.config
+        paths, config = listed(data) or self.config.data.paths, self.config
         require(
             paths or not config.data.target_paths, "--target-data needs its texts. Name them with --data."
         )
@@ -172,7 +174,7 @@ class Use:
             not config.eval.max_examples,
             "Predictions are not sampled. Use data.max_examples for the first few.",
         )
-        paths = _paths(data) or config.data.paths
+        paths = listed(data) or config.data.paths
         raw = self._task.open(paths, config.data, cache=cache_folder(config.cache), labelled=False)
         portion = Portion.of(
             self._task, raw, use="Predicting", first=config.data.max_examples, labelled=False
@@ -186,11 +188,11 @@ class Use:
             f"{self._origin.name} does not write text. Use `meshloom predict`, or a GPT-2 or a T5.",
         )
         require(texts, "There is no prompt. Give one or more, each in quotes.")
-        prompts = task.prompts(texts, [f"Prompt {number}" for number in range(1, len(texts) + 1)])
+        prompts, details = task.prepare(texts, [f"Prompt {number}" for number in range(1, len(texts) + 1)])
         written, sentinels = self._scorer.write(self._model, prompts), set(task.tokenizer.sentinels)
         return [
-            {"text": task.tokenizer.decode(ids, sentinels=bool(sentinels & set(prompt))), "ids": ids}
-            for prompt, ids in zip(prompts, written, strict=True)
+            {"text": task.tokenizer.decode(ids, sentinels=bool(sentinels & set(prompt))), "ids": ids, **more}
+            for prompt, ids, more in zip(prompts, written, details, strict=True)
         ]
 
     @functools.cached_property
@@ -215,7 +217,7 @@ def _defaults(origin: Origin, recipe: str | None, *, writes: bool) -> RunConfig:
     head = origin.head
     require(head.kind != "none", _not_fine_tuned(origin))
     own = _RECIPES.get(head.kind, head.kind)
-    if head.kind == "seq2seq" and HEADS.get(str(origin.settings.get("recipe"))) == "seq2seq":
+    if head.kind in ("lm", "seq2seq") and HEADS.get(str(origin.settings.get("recipe"))) == head.kind:
         own = origin.settings["recipe"]
     recipe = recipe or ("seq2seq" if writes and own == "t5-pretrain" else own)
     config = replace(blank_config(recipe), model=origin.model)
@@ -224,7 +226,7 @@ def _defaults(origin: Origin, recipe: str | None, *, writes: bool) -> RunConfig:
         f"{origin.name} has no head for {recipe}. Leave --recipe out, or fine-tune it with `train {recipe}`.",
     )
     length = min(TASKS[recipe].length or origin.model.max_length, origin.model.max_length)
-    chosen: dict[str, Any] = {"data.length": length, "data.verbatim": recipe == "lm", "init": origin.name}
+    chosen: dict[str, Any] = {"data.length": length, "data.verbatim": head.kind == "lm", "init": origin.name}
     if head.labels and recipe in ("classify", "tag"):
         chosen["task.labels"] = head.labels
     if head.kind == "masked-lm" and recipe == own:
@@ -262,7 +264,3 @@ def _changes(options: Mapping[str, Any]) -> dict[str, Any]:
     changes = {KEYS[name]: value for name, value in given.items()} | changes
     samples = any(f"decode.{name}" in changes for name in _SAMPLING)
     return {"decode.beams": 1} | changes if samples else changes  # A model may remember a beam search.
-
-
-def _paths(data: PathLike | Sequence[PathLike]) -> Sequence[str]:
-    return [os.fspath(data)] if isinstance(data, str | os.PathLike) else [os.fspath(path) for path in data]

@@ -7,6 +7,7 @@ from meshloom.tasks.classify import Classify
 from meshloom.tasks.lm.task import Lm
 from meshloom.tasks.pretraining.task import Pretraining
 from meshloom.tasks.qa.task import Qa
+from meshloom.tasks.rag.task import Rag
 from meshloom.tasks.seq2seq.mixture import Seq2Seq
 from meshloom.tasks.seq2seq.pairs import Translate
 from meshloom.tasks.seq2seq.task import T5Pretrain
@@ -22,4 +23,5 @@ TASKS: Mapping[str, type[Task[Any]]] = {
     "translate": Translate,
     "t5-pretrain": T5Pretrain,
     "seq2seq": Seq2Seq,
+    "rag": Rag,
 }

@@ -76,3 +76,17 @@ def answer_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]
 
     said, rights = words(predicted), list(filter(None, map(words, answers))) or [[]]
     return float(said in rights), max(f1(said, true) for true in rights)
+
+
+def rouge(
+    said: Sequence[str], right: Sequence[Sequence[str]], kinds: Sequence[str] = ("L", "1", "2")
+) -> dict[str, float]:
+    """Mean F-measures, each text against the closest of its references."""
+    from rouge_score.rouge_scorer import RougeScorer  # Slow to import.
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    names = {f"rouge_{kind.lower()}": f"rouge{kind}" for kind in kinds}
+    # Left to choose a tokenizer, it logs that, and so sets up the program's root logger.
+    scorer = RougeScorer(list(names.values()), tokenizer=DefaultTokenizer())
+    each = [scorer.score_multi(references, text) for text, references in zip(said, right, strict=True)]
+    return {ours: float(np.mean([one[theirs].fmeasure for one in each])) for ours, theirs in names.items()}

@@ -78,20 +78,22 @@ class Sequences:
     def by_example(self, outputs: np.ndarray) -> list[np.ndarray]:
         return np.split(outputs, self._starts[1:, 1])
 
-    def sizes(self, index: Ints) -> Ints:
-        return self._sizes[index]
+    def sizes(self, picks: Picks) -> Ints:
+        return self._sizes[picks.index]
 
     def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
-        sizes, starts = self._sizes[picks.index], self._starts[picks.index]
+        return self.rows_of(picks.index, picks, packing, rows, self.room)
+
+    def rows_of(self, index: Ints, picks: Picks, packing: Packing, rows: int, room: Ints) -> Arrays:
+        """`index` says which of these examples each pick is."""
+        sizes, starts = self._sizes[index], self._starts[index]
         example, position = runs(sizes[:, 0])
         flat = starts[example, 0] + position
-        tokens = token_rows(
-            self._tokens[flat], self._types[flat], sizes[:, 0], picks, packing, rows, self.room
-        )
+        tokens = token_rows(self._tokens[flat], self._types[flat], sizes[:, 0], picks, packing, rows, room)
         example, place = runs(sizes[:, 1])
         flat = starts[example, 1] + place
         at = packing.offsets[example, 0] + self._at[flat]
-        shape = (rows, self.room[1])
+        shape = (rows, room[1])
         return tokens | packing.spread(
             1, shape, example, place, at=at, targets=self.targets[flat], numbers=flat + 1
         )
@@ -137,5 +139,5 @@ def read(model: Headed, rows: Rows, ctx: Context) -> jax.Array:
 def _room(sizes: Ints, width: int) -> Ints:
     """A row has as many places as the densest quarter of the examples would need, if they filled it."""
     tokens, places, _ = sizes.T
-    needed = math.ceil(width * np.quantile(places / tokens, 0.75))
-    return np.array([width, min(max(needed, places.max(), 1), width), width])
+    needed = math.ceil(width * np.quantile(places / tokens, 0.75)) if len(sizes) else 0
+    return np.array([width, min(max(needed, places.max(initial=1)), width), width])

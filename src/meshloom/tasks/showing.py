@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.data.order import Order, Picks
+from meshloom.data.order import Order
 from meshloom.data.packing import one_per_row
 from meshloom.tasks.task import Dataset, Task
 
@@ -17,8 +17,8 @@ def show(task: Task[Any], dataset: Dataset, *, count: int) -> Iterator[str]:
     """What carries loss is in braces, with its target if that is not the token itself."""
     examples = dataset.examples
     index = np.array([share.start for share in dataset.shares] or range(min(count, len(examples))))
-    picks = Picks(Order(len(examples), seed=0), epoch=0 * index, place=index, index=index)
-    arrays = examples.lay_out(picks, one_per_row(examples.sizes(index)), len(index))
+    picks = Order(len(examples), seed=0).unshuffled(index)
+    arrays = examples.lay_out(picks, one_per_row(examples.sizes(picks)), len(index))
     for number in range(len(index)):
         row = {name: values[number] for name, values in arrays.items()}
         tokens = [task.tokenizer.spell(id_) for id_ in task.tokens(row)]

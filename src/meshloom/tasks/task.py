@@ -18,6 +18,7 @@ from meshloom.data.order import Share
 from meshloom.data.tables import Table
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import InputError
+from meshloom.mesh.layout import Layout
 from meshloom.models.heads import Head, ModelConfig
 from meshloom.nn.context import Context
 from meshloom.training.evaluation import Evaluation, Outputs
@@ -56,6 +57,7 @@ class Task(ABC, Generic[C]):
     data: DataConfig
     tokenizer: Tokenizer
     cache: Path
+    layout: Layout
 
     Config: ClassVar[type[Any]]
     sides: ClassVar[int] = 1
@@ -145,6 +147,16 @@ class Task(ABC, Generic[C]):
 
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
         raise InputError("This model does not write text. Use `meshloom predict`, or a GPT-2 or a T5.")
+
+    def prepare(
+        self, texts: Sequence[str], places: Sequence[str]
+    ) -> tuple[list[list[int]], list[dict[str, Any]]]:
+        """The prompts of `generate`, and what it is to report beside each text."""
+        return self.prompts(texts, places), [{} for _ in texts]
+
+    def running(self, row: Mapping[str, Any], previous: Mapping[str, Any]) -> dict[str, Any]:
+        """Figures to add to a step's line of the log, given the line before it."""
+        return {}
 
     def loss(self, model: Any, rows: Rows, ctx: Context) -> Metrics:
         return self.forward(model, rows, ctx)[0]

@@ -1,17 +1,12 @@
 """The task: which of the two kinds of data some files hold, and the loss on either."""
 
 import contextlib
-import itertools
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import jax.numpy as jnp
-
-from meshloom.data.batches import Arrays
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.data.files import expand
 from meshloom.data.locations import locate
@@ -19,14 +14,10 @@ from meshloom.data.rows import Column
 from meshloom.data.store import is_store
 from meshloom.data.tables import Table, TableFile
 from meshloom.errors import InputError, require
-from meshloom.models.heads import Head, Headed
-from meshloom.nn.context import Context
-from meshloom.nn.vocab_loss import vocab_loss
+from meshloom.tasks.lm.causal import Causal, require_text
 from meshloom.tasks.lm.windows import Windows
-from meshloom.tasks.sequences import Example, Sequences, read
-from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts, perplexity
-from meshloom.training.evaluation import Evaluation
-from meshloom.training.metrics import Count, Loss, Mean, Metrics
+from meshloom.tasks.sequences import Example, Sequences
+from meshloom.tasks.task import Dataset, Prediction, Raw
 
 _PROMPTS = ("prompt", "input", "question", "instruction", "source", "text")
 _COMPLETIONS = ("completion", "output", "target", "response", "answer")
@@ -43,7 +34,7 @@ class LmConfig:
         )
 
 
-class Lm(Task[LmConfig]):
+class Lm(Causal[LmConfig]):
     Config = LmConfig
 
     @classmethod
@@ -55,10 +46,6 @@ class Lm(Task[LmConfig]):
     @classmethod
     def texts(cls, table: Table, data: DataConfig) -> Iterator[str]:
         return (row.text(column) for row in table.rows for column in _columns(data))
-
-    @property
-    def head(self) -> Head:
-        return Head("lm")
 
     @property
     def score_names(self) -> Sequence[str]:
@@ -73,32 +60,12 @@ class Lm(Task[LmConfig]):
         assert isinstance(raw, Table)
         return self._pairs(raw, labelled=labelled)
 
-    def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, None]:
-        counted = rows["numbers"] > 0
-        total, right = vocab_loss(read(model, rows, ctx), model.body.words, rows["targets"], counted, ctx)
-        weight = counted.sum(dtype=jnp.float32)
-        metrics: Metrics = {
-            **counts(rows),
-            "predictions": Count(counted.sum()),
-            "loss": Loss(total, weight),
-            "accuracy": Mean(right, weight),
-        }
-        return metrics, None
-
-    def marks(self, row: Arrays) -> Mapping[int, str]:
-        at = row["at"].tolist() if "at" in row else itertools.count()
-        return {place + 1: "" for place, number in zip(at, row["numbers"], strict=False) if number}
-
-    def scores(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
-        return {"perplexity": perplexity(evaluation.figures["loss"])}
-
     def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
         return [{"prediction": self.tokenizer.decode(ids)} for ids in outputs]
 
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
         """An empty one is the end token, after which a document starts."""
-        for text, place in zip(texts, places, strict=True):
-            require(not re.search("[\ud800-\udfff]", text), f"{place}: not valid UTF-8. Check its encoding.")
+        require_text(texts, places)
         prompts = [ids or [self.tokenizer.special("eos")] for ids in self.tokenizer.encode(texts)]
         for ids, place in zip(prompts, places, strict=True):
             require(

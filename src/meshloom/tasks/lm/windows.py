@@ -30,12 +30,12 @@ class Windows:
     def __len__(self) -> int:
         return 1 + max(-(-(self.tokens - self._length) // self._stride), 0) if self.tokens > 1 else 0
 
-    def sizes(self, index: Ints) -> Ints:
-        lengths = np.minimum(self.tokens - index * self._stride, self._length)
+    def sizes(self, picks: Picks) -> Ints:
+        lengths = np.minimum(self.tokens - picks.index * self._stride, self._length)
         return np.stack([lengths, lengths, np.ones_like(lengths)], axis=1)
 
     def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
-        lengths, starts = self.sizes(picks.index)[:, 0], picks.index * self._stride
+        lengths, starts = self.sizes(picks)[:, 0], picks.index * self._stride
         tokens = np.concatenate([np.zeros(0, int), *map(self._read, starts, starts + lengths)])
         example, position = runs(lengths)
         seen = np.where(picks.index > 0, self._length - self._stride, 0)

@@ -33,7 +33,8 @@ class RecordExamples:
             )
         return summary
 
-    def sizes(self, index: Ints) -> Ints:
+    def sizes(self, picks: Picks) -> Ints:
+        index = picks.index
         return np.stack([self._lengths[index], self._predictions[index], np.ones_like(index)], axis=1)
 
     def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:

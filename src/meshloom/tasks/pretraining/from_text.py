@@ -46,8 +46,8 @@ class TextExamples:
         )
         return summary + (f"; {empty:,} skipped as empty" if empty else "")
 
-    def sizes(self, index: Ints) -> Ints:
-        start, stop, _ = self._spans(index)
+    def sizes(self, picks: Picks) -> Ints:
+        start, stop, _ = self._spans(picks.index)
         tokens = stop - start
         if self.config.next_sentence:
             tokens = np.maximum(tokens, 2)  # A lone token is always given a random second part.
@@ -59,7 +59,7 @@ class TextExamples:
         return to_rows(self.read(picks), picks, packing, rows=rows, room=self.room, mask_id=self.mask)
 
     def read(self, picks: Picks) -> Masked:
-        lengths, counts, _ = self.sizes(picks.index).T
+        lengths, counts, _ = self.sizes(picks).T
         tokens = np.zeros((len(picks), self.room[0]), np.int64)
         first_sep, random_next = lengths - 1, np.zeros(len(picks), bool)
         if self.config.next_sentence:

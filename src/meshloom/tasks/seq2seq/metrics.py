@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from meshloom.errors import require
-from meshloom.tasks.scores import answer_scores, class_scores
+from meshloom.tasks.scores import answer_scores, class_scores, rouge
 from meshloom.tasks.seq2seq.config import Wording, metric_named
 from meshloom.tasks.user_code import call
 
@@ -21,7 +21,7 @@ def text_scores(written: Sequence[Any], targets: Sequence[Any], wording: Wording
             case "bleu":
                 scores |= _bleu(said, right, wording)
             case "rouge":
-                scores |= _rouge(pairs)
+                scores |= rouge(said, [[target] for target in right])
             case "accuracy":
                 scores[name] = float(np.mean([a == b for a, b in zip(written, targets, strict=True)]))
             case "f1" if wording.classes and set(right) <= set(wording.classes):
@@ -34,21 +34,10 @@ def text_scores(written: Sequence[Any], targets: Sequence[Any], wording: Wording
 
 
 def _bleu(said: Sequence[str], right: Sequence[str], wording: Wording) -> dict[str, Any]:
-    from sacrebleu.metrics.bleu import BLEU  # Slow to import, as is the next.
+    from sacrebleu.metrics.bleu import BLEU  # Slow to import.
 
     bleu = BLEU(lowercase=wording.bleu_lowercase, tokenize=wording.bleu_tokenizer, force=True)
     return {"bleu": bleu.corpus_score(said, [right]).score, "bleu_signature": str(bleu.get_signature())}
-
-
-def _rouge(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
-    from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
-
-    names = {"rouge_l": "rougeL", "rouge_1": "rouge1", "rouge_2": "rouge2"}
-    # Left to choose a tokenizer, it logs that, and so sets up the program's root logger.
-    scorer = RougeScorer(list(names.values()), tokenizer=DefaultTokenizer())
-    each = [scorer.score(right, said) for said, right in pairs]
-    return {ours: float(np.mean([one[theirs].fmeasure for one in each])) for ours, theirs in names.items()}
 
 
 def _class_f1(pairs: Sequence[tuple[str, str]], classes: Sequence[str]) -> float:

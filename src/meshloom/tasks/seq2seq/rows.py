@@ -88,7 +88,8 @@ class PairRows:
     def source_of(self, index: Ints) -> Ints:
         return np.searchsorted(self.starts, index, side="right") - 1
 
-    def sizes(self, index: Ints) -> Ints:
+    def sizes(self, picks: Picks) -> Ints:
+        index = picks.index
         sizes, which = np.ones((len(index), 3), np.int64), self.source_of(index)
         for number, (source, start) in enumerate(zip(self.sources, self.starts, strict=False)):
             sizes[which == number, :2] = source.lengths(index[which == number] - start)
@@ -96,7 +97,7 @@ class PairRows:
 
     def fitted(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
         """With the widths that make a step cheapest, of those at which both sides fill about as fast."""
-        steps = [self.sizes(order.take(n * batch, (n + 1) * batch).index) for n in range(1 + 512 // batch)]
+        steps = [self.sizes(order.take(n * batch, (n + 1) * batch)) for n in range(1 + 512 // batch)]
         source, target, _ = np.concatenate(steps).sum(axis=0)
         least = max(self.room[0], self.room[1] * source / target)
 
@@ -122,7 +123,7 @@ class PairRows:
             source.read(some, some.index - start)
             for source, some, start in zip(self.sources, mine, self.starts, strict=False)
         ]
-        lengths, bits = self.sizes(picks.index), picks.bits("dropout").astype(np.uint32)
+        lengths, bits = self.sizes(picks), picks.bits("dropout").astype(np.uint32)
 
         def side(number: int) -> Arrays:
             example, position = runs(lengths[:, number])

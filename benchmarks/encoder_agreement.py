@@ -1,0 +1,56 @@
+"""How far the vectors of an index, and of questions, are from those of sentence-transformers.
+
+    python benchmarks/encoder_agreement.py PASSAGES QUESTIONS [ENCODER...]
+
+Both files are those of rag_data.py. It needs `pip install sentence-transformers`.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from sentence_transformers import SentenceTransformer
+
+import meshloom as ml
+from meshloom.retrieve.encoder import Encoder
+from meshloom.retrieve.index import Index
+
+COUNT = 256
+ROUNDS = 3
+
+
+def compare(name: str, passages: list[str], questions: list[str], folder: Path) -> None:
+    (folder / "passages.jsonl").write_text("\n".join(passages))
+    ml.index(folder / "passages.jsonl", encoder=name, out=folder / "index")
+    index, theirs = Index.open(str(folder / "index")), SentenceTransformer(name, device="cpu")
+    query, passage = ("query: ", "passage: ") if "e5" in name else ("", "")  # From E5's model card.
+    texts = [f"{each.title} {each.text}".strip() for each in index.at(range(len(index)))]
+    of_passages = np.abs(index.vectors - theirs.encode(texts, prompt=passage)).max()
+    asked = Encoder(name, "question", {}, layout=ml.Layout(), cache=folder).alone(questions)
+    of_questions = np.abs(asked - theirs.encode(questions, prompt=query)).max()
+
+    ours, ratios = Encoder(name, "passage", {}, layout=ml.Layout(), cache=folder), []
+    ours.packed(texts)
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        ours.packed(texts)
+        middle = time.perf_counter()
+        theirs.encode(texts, prompt=passage)
+        ratios.append((time.perf_counter() - middle) / (middle - start))
+    speed = f"{np.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"{name}: passages differ by {of_passages:.1e}, questions by {of_questions:.1e}; {speed}")
+
+
+def main(passages: str, questions: str, *names: str) -> None:
+    lines = Path(passages).read_text().splitlines()
+    asked = [json.loads(line)["question"] for line in Path(questions).read_text().splitlines()]
+    for name in names or ["sentence-transformers/all-MiniLM-L6-v2"]:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(name, lines[:: len(lines) // COUNT][:COUNT], asked[:COUNT], Path(folder))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

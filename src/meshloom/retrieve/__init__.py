@@ -1,0 +1,1 @@
+"""Dense retrieval: passages, their vectors, and the search among them."""

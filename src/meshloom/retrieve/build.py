@@ -1,0 +1,118 @@
+"""Filling an index. First the passages are stored, which finds any fault in them; then they are embedded."""
+
+import hashlib
+import json
+import logging
+import os
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshloom.data.files import digest, replacing
+from meshloom.data.hashing import fingerprint
+from meshloom.data.reading import Reading
+from meshloom.errors import InputError, RunError, require
+from meshloom.mesh import processes
+from meshloom.retrieve.encoder import Encoder
+from meshloom.retrieve.index import OFFSETS, PASSAGES, RECORD, VECTORS, Index, Record
+from meshloom.retrieve.passages import Passage, read_passages
+
+log = logging.getLogger(__name__)
+
+BLOCK = 2048  # Passages between saves. Each block is packed by itself, so a kill changes no vector.
+
+
+def store_passages(
+    paths: Sequence[Path], folder: Path, *, reading: Reading, words: int, encoders: Mapping[str, Encoder]
+) -> None:
+    """Or if they are there already, check that they are these, and meant for these encoders."""
+    described = {
+        role: {"name": each.name, "habits": asdict(each.habits), "fingerprint": each.fingerprint}
+        for role, each in encoders.items()
+    }
+
+    def store() -> None:
+        sources = fingerprint([(path.name, digest(path)) for path in paths], asdict(reading), words)
+        if (folder / RECORD).exists():
+            _require_same(folder, sources, described)
+            return
+        log.info("Reading the passages.")
+        counts = _write(lambda: read_passages(paths, reading, words=words), folder)
+        Record(sources=sources, width=encoders["passage"].width, encoders=described, **counts).write(folder)
+
+    processes.on_leader(store)
+
+
+def embed_passages(folder: Path, encoder: Encoder, *, on_progress: Callable[[int, int], None]) -> None:
+    record = Record.read(folder)
+    index = Index(folder, record)
+    processes.gather(None)  # All have read the record before it changes.
+    if 0 < record.embedded < len(index):
+        log.info("Going on after passage %s.", f"{record.embedded:,}")
+    for start in range(record.embedded, len(index), BLOCK):
+        on_progress(start, len(index))
+        passages, before = index.at(range(start, min(start + BLOCK, len(index)))), encoder.truncated
+        vectors = encoder.packed([f"{each.title} {each.text}".strip() for each in passages])
+        if not np.isfinite(vectors).all():
+            raise RunError(f"{encoder.name} gives vectors that are not finite. Check its weights.")
+        truncated = record.truncated + encoder.truncated - before
+        record = replace(record, embedded=start + len(passages), truncated=truncated)
+        if processes.rank() == 0:
+            _write_at(folder / VECTORS, start * record.width * 4, vectors.astype("<f4").tobytes())
+            record.write(folder)
+
+
+def _require_same(folder: Path, sources: str, encoders: Mapping[str, Any]) -> None:
+    record, fix = Record.read(folder), "Choose another --out, or remove it."
+    require(record.sources == sources, f"{folder} is an index of other passages, or read otherwise. {fix}")
+    for role, theirs in record.encoders.items():
+        require(
+            theirs["fingerprint"] == encoders[role]["fingerprint"],
+            f"{folder} was made with another {role} encoder: {theirs['name']}, {theirs['habits']}. {fix}",
+        )
+
+
+def _write(read: Callable[[], Iterator[tuple[str, Passage]]], folder: Path) -> dict[str, Any]:
+    offsets, id_hashes, content, skipped = array("q", [0]), array("q"), hashlib.sha256(), 0
+    with replacing(folder / PASSAGES) as file:
+        for _, passage in read():
+            if not passage.text.strip():
+                skipped += 1
+                continue
+            line = json.dumps({key: value for key, value in vars(passage).items() if value}).encode() + b"\n"
+            offsets.append(offsets[-1] + file.write(line))
+            id_hashes.append(hash(passage.id))
+            content.update(line)
+        require(id_hashes, "The collection is empty: no passage has any text. Check the files.")
+        _refuse_duplicates(np.sort(id_hashes), read)
+    with replacing(folder / OFFSETS) as file:
+        file.write(np.asarray(offsets, "<i8").tobytes())
+    return {"passages": len(id_hashes), "skipped": skipped, "content": content.hexdigest()[:24]}
+
+
+def _refuse_duplicates(hashes: np.ndarray, read: Callable[[], Iterator[tuple[str, Passage]]]) -> None:
+    """The ids of millions of passages are not kept. Those whose hashes repeat are looked up again."""
+    suspects, seen = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()), dict[str, str]()
+    for place, passage in read() if suspects else ():
+        if hash(passage.id) in suspects and passage.text.strip():
+            if passage.id in seen:
+                raise InputError(
+                    f"{place}: the id {passage.id!r} is also that of {seen[passage.id]}. "
+                    "Give each passage its own, or remove one."
+                )
+            seen[passage.id] = place
+
+
+def _write_at(path: Path, offset: int, content: bytes) -> None:
+    with path.open("ab") as file:
+        require(
+            file.tell() >= offset, f"{path}: has lost some vectors. Remove the index, and build it again."
+        )
+        file.truncate(offset)  # A kill may have left part of a block.
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

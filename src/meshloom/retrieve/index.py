@@ -1,0 +1,109 @@
+"""An index: a folder of passages, their vectors, and a record of the encoders that go with them."""
+
+import functools
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from meshloom.data.files import write_whole
+from meshloom.data.hashing import fingerprint
+from meshloom.data.jsonio import read_json_object
+from meshloom.data.locations import is_remote, locate
+from meshloom.errors import InputError, require
+from meshloom.retrieve.passages import Passage
+
+FORMAT = 1
+RECORD, PASSAGES, OFFSETS, VECTORS = "index.json", "passages.jsonl", "offsets.i64", "vectors.f32"
+APPROXIMATE = "approximate.faiss"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The content of index.json."""
+
+    sources: str
+    """A fingerprint of the files, and of how they were read."""
+    content: str
+    """A hash of the passages."""
+    passages: int
+    skipped: int
+    width: int
+    encoders: dict[str, dict[str, Any]]
+    """For questions and for passages: the name, the habits, and the fingerprint."""
+    embedded: int = 0
+    truncated: int = 0
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        stored = read_json_object(folder / RECORD)
+        format_ = stored.pop("format", None)
+        require(format_ == FORMAT, f"{folder}: an index of format {format_}, not {FORMAT}. Upgrade meshloom.")
+        try:
+            return cls(**stored)
+        except TypeError as error:
+            raise InputError(f"{folder / RECORD}: damaged ({error}). Build the index again.") from None
+
+    def write(self, folder: Path) -> None:
+        write_whole(folder / RECORD, json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+
+
+def local_folder(name: str) -> Path:
+    require(name, "The index's folder is empty. If it comes from a shell variable, check that it is set.")
+    folder = locate(name)
+    require(not is_remote(folder), f"{name}: an index is read at random, so it must be on a disk. Copy it.")
+    return folder
+
+
+class Index:
+    """Its files are mapped, so it takes no memory until it is searched."""
+
+    def __init__(self, folder: Path, record: Record) -> None:
+        self.folder, self.record = folder, record
+        self._offsets = self._mapped(OFFSETS, "<i8", record.passages + 1)
+        self._text = self._mapped(PASSAGES, "u1", int(self._offsets[-1]))
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        folder = local_folder(name)
+        require((folder / RECORD).is_file(), f"{name}: no index there. Build one with `meshloom index`.")
+        record = Record.read(folder)
+        require(
+            record.embedded == record.passages,
+            f"{name}: only {record.embedded:,} of its {record.passages:,} passages are embedded. "
+            "Run the same `meshloom index` command again to finish it.",
+        )
+        return cls(folder, record)
+
+    def __len__(self) -> int:
+        return self.record.passages
+
+    def __getitem__(self, number: int) -> Passage:
+        try:
+            return Passage(**json.loads(self._text[slice(*self._offsets[number : number + 2])].tobytes()))
+        except (ValueError, TypeError):
+            place = f"{self.folder / PASSAGES}:{number + 1}"
+            raise InputError(f"{place}: damaged or edited. Build the index again.") from None
+
+    def at(self, numbers: Iterable[int]) -> list[Passage]:
+        return [self[number] for number in numbers]
+
+    @property
+    def fingerprint(self) -> str:
+        encoders = {role: each["fingerprint"] for role, each in self.record.encoders.items()}
+        return fingerprint(self.record.content, encoders)
+
+    @functools.cached_property
+    def vectors(self) -> np.ndarray:
+        return self._mapped(VECTORS, "<f4", len(self) * self.record.width).reshape(len(self), -1)
+
+    def _mapped(self, name: str, dtype: str, count: int) -> np.ndarray:
+        path, size = self.folder / name, count * np.dtype(dtype).itemsize
+        require(
+            path.is_file() and path.stat().st_size == size,
+            f"{path}: missing, or not of {size:,} bytes. Copy or build the index again.",
+        )
+        return np.memmap(path, dtype, mode="r")

@@ -1,0 +1,120 @@
+"""From questions to the best passages of an index, now or from a file that holds them."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshloom.data.files import replacing
+from meshloom.data.hashing import fingerprint
+from meshloom.errors import InputError, from_extra, require
+from meshloom.mesh.layout import Layout
+from meshloom.retrieve.encoder import Encoder
+from meshloom.retrieve.index import APPROXIMATE, Index
+from meshloom.retrieve.search import Approximate, Exact, Hits, Search, nearest
+
+log = logging.getLogger(__name__)
+
+_FORMAT = 1
+_BLOCK = 4096  # Questions.
+
+
+class Retriever:
+    def __init__(
+        self, index: Index, *, encoder: str | None, probes: int | None, layout: Layout, cache: Path
+    ) -> None:
+        """`encoder` says where the index's own is now. Without `probes`, the search is exact."""
+        self.index, self._named, self._probes, self._layout, self._cache = (
+            index,
+            encoder,
+            probes,
+            layout,
+            cache,
+        )
+        require(
+            probes is None or (index.folder / APPROXIMATE).is_file(),
+            f"{index.folder} is only for exact search. Run `meshloom index` on it again, with --approximate.",
+        )
+        if encoder is not None:
+            _ = self._encoder
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.index.fingerprint, self._probes)
+
+    def __call__(self, questions: Sequence[str], count: int) -> Hits:
+        return nearest(self._search, self.index.vectors, self._encoder.alone(questions), count)
+
+    def cached(self, questions: Sequence[str], count: int, path: Path | None) -> Hits:
+        """From an HDF5 file, which is written if it is not there. The usual one is in the cache."""
+        h5py = from_extra("h5py", extra="retrieval", needed_for="Cached retrieval")
+        made_for = {"format": _FORMAT, "questions": fingerprint(list(questions)), "index": self.fingerprint}
+        path = path or self._cache / "retrieved" / f"{fingerprint(made_for, count)}.h5"
+        try:
+            if not path.exists():
+                log.info("Retrieving for %s questions, into %s.", f"{len(questions):,}", path)
+                with replacing(path) as draft, h5py.File(draft, "w") as file:
+                    file.attrs.update(made_for)
+                    self._fill(file, questions, count, text=h5py.string_dtype())
+            with h5py.File(path, "r", locking=False) as file:
+                _require_fit(path, dict(file.attrs), made_for)
+                held = file["numbers"].shape[1]
+                require(held >= count, f"{path} holds {held} passages for each question, not {count}. {_FIX}")
+                return Hits(file["numbers"][:, :count], file["scores"][:, :count])
+        except (OSError, KeyError) as error:
+            raise InputError(f"{path}: cannot be used as HDF5 ({error}). {_FIX}") from None
+
+    def release(self) -> None:
+        """Give the devices' memory back, until the next search."""
+        for name in ("_encoder", "_search"):
+            vars(self).pop(name, None)
+
+    def _fill(self, file: Any, questions: Sequence[str], count: int, *, text: Any) -> None:
+        file.create_dataset("questions", data=[each.replace("\0", " ") for each in questions], dtype=text)
+        for name, dtype in (("ids", text), ("numbers", "<i8"), ("scores", "<f4")):
+            file.create_dataset(name, (len(questions), count), dtype)
+        for start in range(0, len(questions), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            file["numbers"][rows], file["scores"][rows] = hits = self(questions[rows], count)
+            ids = [[each.id.replace("\0", " ") for each in self.index.at(row)] for row in hits.numbers]
+            file["ids"][rows] = np.array(ids, object)
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        own, folder = self.index.record.encoders["question"], self.index.folder
+        name, layout = self._named or own["name"], self._layout.one_device()
+        try:
+            encoder = Encoder(name, "question", own["habits"], layout=layout, cache=self._cache)
+        except InputError as error:
+            raise InputError(
+                f"{error} The encoder of {folder} is named by --set task.encoder=MODEL."
+            ) from None
+        require(
+            encoder.fingerprint == own["fingerprint"],
+            f"{name} is not the question encoder that {folder} was made with ({own['name']}, as it was "
+            "then), so their vectors do not compare. Name that one with --set task.encoder=MODEL, or "
+            "build another index.",
+        )
+        return encoder
+
+    @functools.cached_property
+    def _search(self) -> Search:
+        if self._probes is None:
+            return Exact(self.index.vectors, self._layout.own_devices)
+        return Approximate(self.index.folder / APPROXIMATE, probes=self._probes)
+
+
+_FIX = "Remove it, or name another file in task.retrieved."
+
+
+def _require_fit(path: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:
+    faults = {
+        "format": "is not a file of retrieved passages that this version knows",
+        "questions": "was made for other questions",
+        "index": "was made with another index, or another kind of search",
+    }
+    for key, fault in faults.items():
+        require(np.array_equal(found.get(key, ""), wanted[key]), f"{path} {fault}. {_FIX}")

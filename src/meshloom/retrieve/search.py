@@ -1,0 +1,114 @@
+"""The vectors with the largest inner products: exactly, on the devices, or approximately, with FAISS.
+
+Either only proposes candidates. Those are scored again on the host, in 64 bits, and equal scores go by
+number, so that neither the devices nor the other queries can change a result.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshloom.data.files import replacing
+from meshloom.data.hashing import Ints
+from meshloom.errors import InputError, from_extra
+
+PIECE = 1 << 16  # Vectors that a device scores at once.
+_QUERIES_AT_ONCE = 256
+_SPARE = 16  # Candidates beyond those wanted, for scores that rounding has swapped.
+
+
+class Hits(NamedTuple):
+    """Each is [queries, count], best first."""
+
+    numbers: Ints
+    scores: np.ndarray
+
+
+class Search(Protocol):
+    def candidates(self, queries: np.ndarray, count: int) -> Ints: ...
+
+
+def nearest(search: Search, vectors: np.ndarray, queries: np.ndarray, count: int) -> Hits:
+    hits = Hits(np.zeros((len(queries), count), np.int64), np.zeros((len(queries), count), np.float32))
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        block = queries[start : start + _QUERIES_AT_ONCE]
+        for row, numbers in enumerate(search.candidates(block, min(count + _SPARE, len(vectors))), start):
+            scores = (vectors[numbers].astype(np.float64) * queries[row]).sum(axis=1)
+            best = np.lexsort((numbers, -scores))[:count]
+            hits.numbers[row], hits.scores[row] = numbers[best], scores[best]
+    return hits
+
+
+class Exact:
+    """The vectors are dealt to the devices in pieces.
+
+    The devices never talk to each other. So a thread that prepares batches can search while a step runs,
+    where two threads' collectives could wait for each other for ever.
+    """
+
+    def __init__(self, vectors: np.ndarray, devices: Sequence[Any]) -> None:
+        rounds = math.ceil(len(vectors) / (PIECE * len(devices)))
+        size = math.ceil(len(vectors) / (rounds * len(devices)))
+        self._starts = range(0, len(vectors), size)
+        self.pieces = [
+            jax.device_put(np.asarray(vectors[start : start + size]), devices[number % len(devices)])
+            for number, start in enumerate(self._starts)
+        ]
+
+    def candidates(self, queries: np.ndarray, count: int) -> Ints:
+        rows = max(1 << (len(queries) - 1).bit_length(), 16)  # So that there are few programs to compile.
+        padded = np.pad(queries, [(0, rows - len(queries)), (0, 0)])
+        found = jax.device_get([_best(padded, piece, min(count, len(piece))) for piece in self.pieces])
+        scores = np.concatenate([scores for scores, _ in found], axis=1)
+        numbers = np.concatenate([at + start for (_, at), start in zip(found, self._starts, strict=True)], 1)
+        best = np.argsort(-scores, axis=1, kind="stable")[:, :count]
+        return np.take_along_axis(numbers, best, axis=1)[: len(queries)].astype(np.int64)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _best(queries: jax.Array, piece: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.top_k(jnp.einsum("qe,ve->qv", queries, piece, precision="highest"), count)
+
+
+class Approximate:
+    """Vectors in cells, at a byte for each number, in the host's memory. A query looks in `probes` cells."""
+
+    def __init__(self, path: Path, *, probes: int) -> None:
+        try:
+            self._cells, self._probes = faiss().read_index(str(path)), probes
+        except RuntimeError:
+            raise InputError(f"{path}: damaged. Remove it, and run `meshloom index` again.") from None
+
+    def candidates(self, queries: np.ndarray, count: int) -> Ints:
+        numbers, probes = np.full((len(queries), count), -1), self._probes
+        while (short := (numbers < 0).any(axis=1)).any() and probes < 4 * max(
+            self._cells.nlist, self._probes
+        ):
+            within = faiss().SearchParametersIVF(nprobe=min(probes, self._cells.nlist))
+            numbers[short] = self._cells.search(queries[short], count, params=within)[1]
+            probes *= 4  # Those cells held too few.
+        return numbers
+
+
+def write_approximate(vectors: np.ndarray, path: Path, *, on_progress: Callable[[int, int], None]) -> None:
+    library, (size, width) = faiss(), vectors.shape
+    count = max(min(round(2 * math.sqrt(size)), size // 40), 1)
+    cells = library.index_factory(width, f"IVF{count},SQ8", library.METRIC_INNER_PRODUCT)
+    cells.cp.min_points_per_centroid = 1  # Or it prints advice.
+    sample = np.random.default_rng(0).choice(size, min(size, max(40 * count, 4096)), replace=False)
+    cells.train(vectors[np.sort(sample)])
+    for start in range(0, size, PIECE):
+        cells.add(vectors[start : start + PIECE])
+        on_progress(cells.ntotal, size)
+    with replacing(path) as file:
+        library.write_index(cells, library.PyCallbackIOWriter(file.write))
+
+
+def faiss() -> Any:
+    return from_extra("faiss", extra="retrieval", needed_for="Approximate search")

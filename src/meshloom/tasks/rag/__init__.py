@@ -1,0 +1,1 @@
+"""Answering questions with retrieved passages in front of them."""
