@@ -1,10 +1,17 @@
 """Ragged data for each recipe that has a head, over the words of `helpers.VOCAB`, and its tiny config."""
 
+import functools
 import json
 
-from helpers import SMALL, WORDS, write_corpus
+import jax
+from helpers import SMALL, VOCAB, WORDS, write_corpus
 
 import meshloom as ml
+from meshloom.data import wordpiece
+from meshloom.data.tokenizer import Tokenizer
+from meshloom.models.bert import BertConfig
+from meshloom.models.heads import Head, make_model
+from meshloom.runs.export import write_export
 
 RECORDS = 41
 # The name of each case, with its recipe and file.
@@ -18,6 +25,7 @@ CASES = {
     "translate": ("translate", "pairs.tsv"),
     "spans": ("t5_pretrain", "text.txt"),
     "seq2seq": ("seq2seq", "prompts.jsonl"),
+    "rag": ("rag", "questions.jsonl"),
 }
 
 
@@ -57,15 +65,52 @@ def write_labelled(folder):
 
     (folder / "tags.conll").write_text("\n".join(map(sentence, numbers)))
     records = [{"prompt": text(n, 5), "completion": " " + text(n + 3, 4)} for n in numbers]
-    (folder / "prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    write_lines(folder / "prompts.jsonl", records)
     (folder / "pairs.tsv").write_text("".join(f"{text(n + 1, 14)}.\t{text(n * 3, 9)}\n" for n in numbers))
+    write_lines(
+        folder / "passages.jsonl", [{"id": f"p{n}", "text": text(n + 2, 3 + n % 5)} for n in range(30)]
+    )
+    questions = [
+        {"id": f"q{n}", "question": text(n, 3), "answer": text(n + 3, 4), "passage_id": f"p{n % 30}"}
+        for n in numbers
+    ]
+    write_lines(folder / "questions.jsonl", questions)
     return folder
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@functools.cache
+def encoder_in(folder, seed=0):
+    config = BertConfig(layers=1, embed=16, heads=2, mlp=24, vocab=len(VOCAB), positions=32, init_std=0.5)
+    model, layout = jax.jit(lambda: make_model(jax.random.key(seed), config, Head("none")))(), ml.Layout()
+    tokenizer, out = (
+        Tokenizer(wordpiece.from_vocabulary(VOCAB, lowercase=True), name=""),
+        folder / f"encoder{seed}",
+    )
+    write_export(model, config, Head("none"), tokenizer, {}, layout=layout, out=out)
+    return out
+
+
+@functools.cache
+def index_in(folder):
+    ml.index(folder / "passages.jsonl", encoder=encoder_in(folder), out=folder / "index", devices=1)
+    return folder / "index"
 
 
 def tiny_config(folder, case, settings=None, **options):
     recipe, file = CASES[case]
     chosen = {key: value for key, value in SMALL.items() if key != "model.init"}
-    chosen |= {"data.vocab_size": 283} if recipe == "lm" else {"data.tokenizer": folder / "vocab.txt"}
+    chosen |= (
+        {"data.vocab_size": 283} if recipe in ("lm", "rag") else {"data.tokenizer": folder / "vocab.txt"}
+    )
+    if recipe == "rag":
+        chosen |= {"task.index": index_in(folder), "task.k": 2, "task.temperature": 2, "data.length": 56}
+        chosen |= {f"task.{part}_marker": part[0] for part in ("question", "context", "answer")}
+        chosen |= {"decode.max_new_tokens": 4, "task.answer_room": 4}
     if recipe in ("translate", "t5_pretrain", "seq2seq"):
         chosen |= {"model.init_std": 1, "data.target_length": 16, "decode.beams": 2, "task.z_loss": 1e-2}
         chosen |= {} if recipe == "translate" else {"model.head": 6, "model.gated": case == "spans"}
