@@ -129,7 +129,7 @@ def test_live_and_cached_retrieval_give_the_same_batches_and_a_cache_knows_its_o
     [
         ({"task.k": 11}, "task.k is 11, but passages are drawn from only the best 10"),
         ({"task.k": 31, "task.candidates": 40}, "the index has 30"),
-        ({"data.length": 8}, r"questions.jsonl:1: this question has \d+ tokens"),
+        ({"data.length": 8}, r"questions.jsonl:2: this question has 9 tokens"),
         ({"task.index": None}, "needs --index DIR"),
         ({"task.index": "nowhere"}, "no index there"),
         ({"task.search": "approximate"}, "with --approximate"),

@@ -22,7 +22,9 @@ class Devices:
     """The flags of every command that runs a model."""
 
     mesh: Annotated[str | None, arg(metavar="AXIS=N,...")] = None
-    """Sizes of data, fsdp and tensor, as in data=2,tensor=2. Without it, all devices do data parallelism."""
+    """Sizes of data, fsdp, tensor, sequence and stage, as in data=2,tensor=2; or auto. By default, data."""
+    rules: Annotated[str | None, arg(metavar="DIM=AXIS,...")] = None
+    """Which axes split which dimensions, as in hidden_odd=all. The axes may have any names."""
     devices: int | None = None
     """Without an accelerator, how many virtual devices to make."""
     cache: Annotated[str | None, arg(metavar="DIR")] = None

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -43,6 +44,7 @@ class Generator:
     ) -> None:
         """`end` is the token after which a text stops."""
         assert config.max_new_tokens
+        ctx = replace(ctx, layout=ctx.layout.without(*ctx.layout.axes_of("seq")))  # A step has one place.
         self._config, self._layout, self._batch, self._most = config, ctx.layout, batch, config.max_new_tokens
         jit = functools.partial(jax.jit, compiler_options=compiler_options(deterministic=deterministic))
         begin = functools.partial(_begin, config=config, ctx=ctx, end=NOTHING if end is None else end)

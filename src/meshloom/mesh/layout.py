@@ -3,44 +3,79 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from meshloom.errors import InputError, require
-from meshloom.mesh.axes import AXES, COMPUTE, STORAGE, Rules, Sizes, format_mesh, nearest_mesh, parse_mesh
+from meshloom.errors import InputError, require, unknown
+from meshloom.mesh import axes
+from meshloom.mesh.axes import AXES, COMPUTE, STORAGE, Rules, Sizes, format_mesh, parse_mesh, parse_rules
 from meshloom.mesh.devices import find_devices
-from meshloom.mesh.param import VOCAB, Param, is_param, map_params, named_params
+from meshloom.mesh.param import LAYER, VOCAB, Param, dotted, is_param, map_params, named_params
+from meshloom.mesh.paths import WHOLE, Named, dims_at, match_paths, parse_dims
+
+SPREAD_HEADS = "spread_heads"
+"""In attention, the heads also take over the axes that split the length elsewhere."""
+_ROWS = "all_rows"
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`Layout("data=2,tensor=4")`. With no mesh, all devices (or `devices` of them) do data parallelism."""
+    """`Layout("data=2,tensor=4")`, or with axes of your own, `Layout("all=8", rules="hidden=all")`.
+
+    With no mesh, all devices (or `devices` of them) do data parallelism.
+    """
 
     mesh: str | None = None
     devices: int | None = None
+    rules: str | None = None
+    _named: tuple[Named, ...] = field(default=(), repr=False, kw_only=True)
+    _taken: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require(
             self.devices is None or self.devices > 0, f"--devices is {self.devices}. It must be 1 or more."
         )
-        self._wanted()  # A mesh that cannot be parsed is refused before any device is touched.
+        known = self._wanted() or AXES  # What cannot be parsed is refused before any device is touched.
+        for axis in axes.axes_in(self._own_rules):
+            require(axis in known, f"The rules name the axis {axis!r}, which the mesh lacks. Add {axis}=N.")
 
     def __str__(self) -> str:
-        return self.mesh or "auto"
+        return (self.mesh or "auto") + f" with {self.rules}" * bool(self.rules)
 
     @functools.cached_property
     def sizes(self) -> Sizes:
         """The size of each axis."""
         return self._wanted() or parse_mesh(f"data={self.devices or len(self._devices)}")
 
+    @functools.cached_property
+    def device_mesh(self) -> Mesh:
+        """For `jax.shard_map` and the like."""
+        self.check()
+        shape, names = tuple(self.sizes.values()), tuple(self.sizes)
+        on_tpu = self._devices[0].platform == "tpu"  # Whose links form a torus, which the mesh should follow.
+        grid = (
+            mesh_utils.create_device_mesh(shape, self._devices)
+            if on_tpu
+            else np.reshape(self._devices, shape)
+        )
+        return Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
+
+    def axes_of(self, dim: str, *, stored: bool = False) -> tuple[str, ...]:
+        """Those that split a dimension while it is computed with, or where it is `stored`."""
+        rules = self._storage if stored else self._compute
+        return tuple(axis for axis in rules.get(dim, ()) if self.sizes[axis] > 1)
+
+    def ways(self, dim: str, *, stored: bool = False) -> int:
+        return math.prod(self.sizes[axis] for axis in self.axes_of(dim, stored=stored))
+
     @property
     def batch_shards(self) -> int:
-        return _ways("batch", self._compute, self.sizes)
+        return self.ways("batch")
 
     def open(self) -> None:
         """Find the devices. Virtual ones can be made only before anything else has used JAX."""
@@ -54,56 +89,106 @@ class Layout:
         """For work that each process does alone, and that must give the same bits on any mesh."""
         return _OneDevice("data=1")
 
+    def without(self, *taken: str) -> Self:
+        """The layout as it is seen from inside something that has taken these axes for itself."""
+        return replace(self, _taken=(*self._taken, *taken)) if taken else self
+
+    def naming(self, patterns: Mapping[str, str], model: Any) -> Self:
+        """With names for the dimensions of a model's plain arrays. The model may be abstract."""
+        return replace(self, _named=match_paths(patterns, model, self._storage))
+
+    def parse(self, text: str) -> tuple[str, ...]:
+        return parse_dims(text, self._storage)
+
+    def params(self, tree: Any) -> dict[str, Param]:
+        """Every array of a tree by its path, with whatever names its dimensions have."""
+        leaves = jax.tree.leaves_with_path(tree, is_leaf=is_param)
+        return {dotted(path): self._as_param(path, leaf) for path, leaf in leaves}
+
     def check(self, model: Any = None) -> None:
         """Refuse a mesh that does not fit the devices or the model, which may be abstract."""
-        params = named_params(model)
+        params = self.params(model)
         found, needed = len(self._devices), math.prod(self.sizes.values())
         if self.devices not in (None, found):
             raise InputError(f"--devices is {self.devices}, but this hardware has {found}. Leave it out.")
-        problem = _misfit(params, self.sizes)
+        misfit = functools.partial(axes.misfit, params, self._storage, padded=named_params(model))
+        problem = misfit(self.sizes)
         if needed != found:
             problem = f"needs {needed} devices, and there are {found}"
         if problem:
-            other = nearest_mesh(self.sizes, devices=found, fits=lambda sizes: not _misfit(params, sizes))
-            raise InputError(f"The mesh {format_mesh(self.sizes)} {problem}. Try --mesh {other}.")
+            other = axes.nearest_mesh(self.sizes, devices=found, fits=lambda sizes: not misfit(sizes))
+            fix = "Change it, or the rules." if self.rules or not other else f"Try --mesh {other}."
+            raise InputError(f"The mesh {format_mesh(self.sizes)} {problem}. {fix}")
+
+    def check_rules(self, model: Any) -> None:
+        """Refuse a rule that matches nothing."""
+        dims = {"batch", "seq", *(dim for param in self.params(model).values() for dim in param.dims)}
+        for dim in self._own_rules:
+            if dim not in dims:
+                raise InputError(
+                    f"A rule matches nothing. {unknown('dimension', dim, sorted(dims - {WHOLE}))}"
+                )
 
     def pad(self, tree: Any) -> Any:
         """Pad the vocabulary of each Param, so that the mesh divides it."""
-        ways = _ways(VOCAB, STORAGE, self.sizes)
+        ways = self.ways(VOCAB, stored=True)
         return map_params(lambda x: x.with_padding(-x.sizes[VOCAB] % ways) if _has_vocab(x) else x, tree)
 
     def storage(self, tree: Any) -> Any:
         """The sharding in which each array of a tree rests. What has no dimension names is replicated."""
 
-        def sharding(node: Any) -> Any:
-            if not is_param(node):
-                return self.replicated
-            # An optax transformation may put a statistic of another shape in a weight's place.
-            shape = node.value.shape if node.value.ndim == len(node.dims) else ()
-            # And a vocabulary without its padding, on the way to a checkpoint, may not divide.
-            dims = [
-                d if n % _ways(d, STORAGE, self.sizes) == 0 else ""
-                for d, n in zip(node.dims, shape, strict=False)
-            ]
-            return replace(node, value=self._sharding(dims, STORAGE))
+        def sharding(path: Any, node: Any) -> Any:
+            found = self._sharding(self.stored_axes(self._as_param(path, node)))
+            return replace(node, value=found) if is_param(node) else found
 
-        return map_params(sharding, tree)
+        return jax.tree.map_with_path(sharding, tree, is_leaf=is_param)
+
+    def stored_axes(self, param: Param) -> list[tuple[str, ...]]:
+        """For each dimension of a weight."""
+        # An optax transformation may put a statistic of another shape in a weight's place.
+        shape = param.value.shape if param.value.ndim == len(param.dims) else ()
+        # And a vocabulary without its padding, on the way to a checkpoint, may not divide.
+        return [
+            self.axes_of(dim, stored=True) if size % self.ways(dim, stored=True) == 0 else ()
+            for dim, size in zip(param.dims, shape, strict=False)
+        ]
 
     @property
     def replicated(self) -> NamedSharding:
-        return self._sharding((), STORAGE)
+        return self._sharding(())
 
-    def constrain(self, x: jax.Array, dims: Sequence[str]) -> jax.Array:
-        """Tell the compiler how to split an array that is being computed with."""
-        return self._pin(x, self._sharding(dims, self._compute))
+    def sharding(self, dims: Sequence[str]) -> NamedSharding:
+        """Of an array that is computed with. An axis goes to the first dimension that asks for it."""
+        found: list[tuple[str, ...]] = []
+        for dim in dims:
+            found.append(tuple(axis for axis in self.axes_of(dim) if not any(axis in each for each in found)))
+        return self._sharding(found)
+
+    def constrain(self, x: jax.Array, dims: str | Sequence[str]) -> jax.Array:
+        """Tell the compiler how to split an array that is being computed with, as in "batch seq mlp"."""
+        dims = dims.split() if isinstance(dims, str) else list(dims)
+        require(len(dims) <= x.ndim, f"{' '.join(dims)!r} names too many dimensions for the shape {x.shape}.")
+        # Outside the pipeline the stages would all do the same work, so there they share out the rows.
+        if dims[:1] == ["batch"] and len(x) % self.ways(_ROWS) == 0:
+            dims[0] = _ROWS
+        return self._pin(x, self.sharding(dims))
 
     def constrain_stored(self, tree: Any) -> Any:
         return self._pin(tree, self.storage(tree))
 
+    def in_use(self, model: Any) -> Any:
+        """Plain arrays in the layout to compute with. Params get theirs from `Context.weight`."""
+
+        def gathered(path: Any, x: Any) -> Any:
+            dims = () if is_param(x) else dims_at(self._named, dotted(path), x.shape)
+            return self._pin(x, self.sharding(dims)) if dims else x
+
+        return jax.tree.map_with_path(gathered, model, is_leaf=is_param) if self._named else model
+
     @functools.cached_property
     def own_shards(self) -> tuple[int, ...]:
         """The shards of a batch that this process's devices hold. With `tensor`, others may hold them too."""
-        held = self._sharding(["batch"], COMPUTE).addressable_devices_indices_map((self.batch_shards,))
+        held = self.sharding(["batch"]).addressable_devices_indices_map((self.batch_shards,))
         return tuple(sorted({index[0].start or 0 for index in held.values() if index}))
 
     def own_rows(self, batch: Any) -> Any:
@@ -115,7 +200,7 @@ class Layout:
 
     def place_batch(self, batch: Any, *, axis: int) -> Any:
         """Put host arrays on the devices. Along `axis`, they hold the rows of this process's shards."""
-        sharding = self._sharding([*[""] * axis, "batch"], COMPUTE)
+        sharding = self.sharding([*[WHOLE] * axis, "batch"])
         if sharding.is_fully_addressable:
             return jax.device_put(batch, sharding)
 
@@ -144,71 +229,52 @@ class Layout:
         value = param.value
         if isinstance(value, jax.Array) and not value.is_fully_addressable:
             value = jax.jit(_same, out_shardings=self.replicated)(value)
-        return np.asarray(value)[tuple(slice(size) for size in param.sizes.values())]
+        return np.asarray(value)[tuple(map(slice, param.shape))]
 
     def any_process(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
         """For each flag, whether any process has it set. Only reading the answer waits."""
         if self.replicated.is_fully_addressable:
             return lambda: list(flags)
-        sharding = NamedSharding(self._mesh, PartitionSpec(AXES))
-        mine = np.array([flags], np.int32)
-        every = jax.make_array_from_callback((self._mesh.size, len(flags)), sharding, lambda _: mine)
+        sharding, mine = self._sharding([tuple(self.sizes)]), np.array([flags], np.int32)
+        every = jax.make_array_from_callback((self.device_mesh.size, len(flags)), sharding, lambda _: mine)
         gathered = jax.jit(_same, out_shardings=self.replicated)(every)
         return lambda: [bool(column.any()) for column in np.asarray(gathered).T]
 
-    def per_replica(self, function: Callable[["Layout", Any], Any], batch: Any) -> Any:
-        """Sum `function(layout, rows)` over the replicas along `data`, for a batch of [passes, rows].
+    @functools.cached_property
+    def _own_rules(self) -> Rules:
+        return parse_rules(self.rules)
 
-        Each replica works alone until it returns. Left to itself, the partitioner would reduce gradients over
-        the replicas in every pass, where once a step is enough.
-        """
-        replicas = self.sizes["data"]
-        if replicas == 1:
-            return function(self, batch)
-        split = jax.tree.map(lambda x: x.reshape(len(x), replicas, -1, *x.shape[2:]), batch)
-        alone = functools.partial(function, _Replica(self.mesh, self.devices))
-        results = jax.vmap(alone, in_axes=1, spmd_axis_name="data")(split)
-        return jax.tree.map(lambda x: x.sum(axis=0), results)
+    @functools.cached_property
+    def _storage(self) -> Rules:
+        """An axis's own name is a dimension that it splits."""
+        return {**{axis: (axis,) for axis in self.sizes}, **STORAGE, **self._own_rules}
 
-    @property
+    @functools.cached_property
     def _compute(self) -> Rules:
-        return COMPUTE
+        rules = {**{axis: (axis,) for axis in self.sizes}, **COMPUTE, **self._own_rules}
+        rules[SPREAD_HEADS] = tuple(dict.fromkeys(rules["heads"] + rules["seq"]))
+        rules[_ROWS] = tuple(dict.fromkeys(rules["batch"] + rules[LAYER]))
+        return {dim: tuple(axis for axis in each if axis not in self._taken) for dim, each in rules.items()}
 
     def _wanted(self) -> Sizes | None:
-        return None if self.mesh in (None, "auto") else parse_mesh(self.mesh)
+        return None if self.mesh in (None, "auto") else parse_mesh(self.mesh, self._own_rules)
 
     @functools.cached_property
     def _devices(self) -> Sequence[Any]:
         wanted = self._wanted()
         return find_devices(self.devices or (math.prod(wanted.values()) if wanted else None))
 
-    @functools.cached_property
-    def _mesh(self) -> Mesh:
-        self.check()
-        shape = tuple(self.sizes.values())
-        on_tpu = self._devices[0].platform == "tpu"  # Whose links form a torus, which the mesh should follow.
-        grid = (
-            mesh_utils.create_device_mesh(shape, self._devices)
-            if on_tpu
-            else np.reshape(self._devices, shape)
-        )
-        return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    def _as_param(self, path: Any, node: Any) -> Param:
+        if is_param(node):
+            return node
+        return Param(node, dims_at(self._named, dotted(path), node.shape) or (WHOLE,) * node.ndim)
 
-    def _sharding(self, dims: Sequence[str], rules: Rules) -> NamedSharding:
-        axes = [tuple(axis for axis in rules.get(dim, ()) if self.sizes[axis] > 1) or None for dim in dims]
-        return NamedSharding(self._mesh, PartitionSpec(*axes))
+    def _sharding(self, split: Sequence[tuple[str, ...]]) -> NamedSharding:
+        return NamedSharding(self.device_mesh, PartitionSpec(*(each or None for each in split)))
 
     def _pin(self, tree: Any, shardings: Any) -> Any:
         # On one device a constraint says nothing, and would only get between the compiler's fusions.
-        return jax.lax.with_sharding_constraint(tree, shardings) if self._mesh.size > 1 else tree
-
-
-class _Replica(Layout):
-    """The layout as one replica sees it, with the `data` axis taken by `per_replica`."""
-
-    @property
-    def _compute(self) -> Rules:
-        return {**COMPUTE, "batch": ("fsdp",)}
+        return jax.lax.with_sharding_constraint(tree, shardings) if self.device_mesh.size > 1 else tree
 
 
 class _OneDevice(Layout):
@@ -223,18 +289,3 @@ def _same(x: jax.Array) -> jax.Array:
 
 def _has_vocab(node: Any) -> bool:
     return is_param(node) and VOCAB in node.dims
-
-
-def _ways(dim: str, rules: Rules, sizes: Sizes) -> int:
-    return math.prod(sizes[axis] for axis in rules.get(dim, ()))
-
-
-def _misfit(params: Mapping[str, Param], sizes: Sizes) -> str | None:
-    for path, param in params.items():
-        used = [axis for dim in param.dims for axis in STORAGE.get(dim, ()) if sizes[axis] > 1]
-        if len(set(used)) < len(used):
-            return f"would split two dimensions of {path} ({' '.join(param.dims)}) over the same axis"
-        for dim, size in zip(param.dims, param.value.shape, strict=True):
-            if dim != VOCAB and size % (ways := _ways(dim, STORAGE, sizes)):
-                return f"splits {dim!r} {ways} ways, which does not divide its size of {size} in {path}"
-    return None

@@ -26,8 +26,13 @@ class Param:
     @property
     def sizes(self) -> dict[str, int]:
         """The size of each dimension, without padding."""
+        return dict(zip(self.dims, self.shape, strict=True))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Without padding."""
         shape = zip(self.dims, self.value.shape, strict=True)
-        return {dim: size - self.padding * (dim == VOCAB) for dim, size in shape}
+        return tuple(size - self.padding * (dim == VOCAB) for dim, size in shape)
 
     @property
     def sides(self) -> tuple[tuple[str, ...], ...]:
@@ -71,19 +76,19 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
 def named_arrays(tree: Any) -> dict[str, Any]:
     """A tree's arrays by their dotted paths, under which checkpoints store them."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_param)
-    return {_dotted(path): leaf.value if is_param(leaf) else leaf for path, leaf in leaves}
+    return {dotted(path): leaf.value if is_param(leaf) else leaf for path, leaf in leaves}
 
 
-def _dotted(path: Any) -> str:
+def dotted(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def named_params(tree: Any) -> dict[str, Param]:
     """A tree's Params by their dotted paths."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_param)
-    return {_dotted(path): x for path, x in leaves if is_param(x)}
+    return {dotted(path): x for path, x in leaves if is_param(x)}
 
 
 def with_params(tree: Any, params: Mapping[str, Param]) -> Any:
     """A tree with the Params at some dotted paths replaced."""
-    return jax.tree.map_with_path(lambda path, x: params.get(_dotted(path), x), tree, is_leaf=is_param)
+    return jax.tree.map_with_path(lambda path, x: params.get(dotted(path), x), tree, is_leaf=is_param)

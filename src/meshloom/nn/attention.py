@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from meshloom.mesh.layout import SPREAD_HEADS
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import keeps, mix
 from meshloom.nn.linear import Linear
@@ -87,9 +89,18 @@ class Attention:
     ) -> Float[Array, "batch n embed"]:
         """`asking` says where the tokens of `x` lie, and `held` where those of the memory do."""
         q = _by_head(self.query(x, ctx), ctx)
+        if is_split := ctx.layout.ways("seq") > 1:
+            # The devices trade their parts of the length for parts of the heads: an all-to-all.
+            q = ctx.constrain(q, f"batch _ {SPREAD_HEADS} head")
+            memory = jax.tree.map(lambda a: ctx.constrain(a, f"batch {SPREAD_HEADS} _ head"), memory)
+            asking, held, noise = jax.tree.map(
+                lambda a: ctx.constrain(a, "batch _"), (asking, held, ctx.noise)
+            )
+            ctx = replace(ctx, noise=noise)
         mixed = attend(
             q, asking, memory, held, ctx, rate=self.dropout, causal=self.causal, scaled=self.scaled, bias=bias
         )
+        mixed = ctx.constrain(mixed, f"batch _ {SPREAD_HEADS} head") if is_split else mixed
         return self.out(_by_head(mixed, ctx), ctx)
 
 

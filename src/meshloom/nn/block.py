@@ -3,13 +3,15 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import LAYER, map_params
+from meshloom.mesh.pipeline import pipeline
 from meshloom.nn.attention import Attention, Bias, Memory, Segments
 from meshloom.nn.context import Context, pick
 from meshloom.nn.dropout import dropout
@@ -113,6 +115,15 @@ class Block:
         return ctx.constrain(x if self.norm_first else norm(x, ctx), "batch seq embed")
 
 
+Layers = tuple[jax.Array, Block]
+"""Blocks with their numbers."""
+
+
+def trims_last_layer(depth: int, places: int, length: int, length_ways: int) -> bool:
+    """No later layer reads the last one's output, so it can leave out the places that the task does not."""
+    return 1 < depth <= _SHALLOW and 2 * places <= length and length_ways == 1
+
+
 @module
 class Stack:
     """Blocks whose weights are stacked along `layer` and scanned, so that depth costs no compile time."""
@@ -135,22 +146,30 @@ class Stack:
         encoded: Encoded | None = None,
     ) -> Float[Array, "batch n embed"]:
         """The output at the places `at` of each row, or at all of them."""
+        layers, layout = (jnp.arange(self.depth), self._unnamed), ctx.layout
 
-        def apply(x: jax.Array, layer: tuple[jax.Array, Block], at: jax.Array | None = None) -> jax.Array:
-            number, block = layer
-            return block(x, segments, ctx / number, at, bias=bias, encoded=encoded)
+        def stage(layout: Layout, layers: Layers, x: jax.Array, beside: Any, at: Any = None) -> jax.Array:
+            segments, noise, encoded = beside
+            inside = replace(ctx, layout=layout, noise=noise)
 
-        if ctx.remat != "none":
-            apply = jax.checkpoint(apply, policy=_KEPT[ctx.remat], prevent_cse=False)
+            def apply(x: jax.Array, layer: Layers, at: jax.Array | None = None) -> jax.Array:
+                number, block = layer
+                return block(x, segments, inside / number, at, bias=bias, encoded=encoded)
 
-        def scan(layers: tuple[jax.Array, Block]) -> jax.Array:
-            return jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, layers)[0]
+            if ctx.remat != "none":
+                apply = jax.checkpoint(apply, policy=_KEPT[ctx.remat], prevent_cse=False)
+            scanned = layers if at is None else jax.tree.map(lambda a: a[:-1], layers)
+            x, _ = jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, scanned)
+            return x if at is None else apply(x, jax.tree.map(lambda a: a[-1], layers), at)
 
-        layers = (jnp.arange(self.depth), self._unnamed)
-        if at is None or not 1 < self.depth <= _SHALLOW or 2 * at.shape[1] > x.shape[1]:
-            return ctx.constrain(pick(scan(layers), at), "batch n embed")
-        # No later layer reads the last one's other places, so it leaves them out.
-        return apply(scan(jax.tree.map(lambda a: a[:-1], layers)), jax.tree.map(lambda a: a[-1], layers), at)
+        beside = (segments, ctx.noise, encoded)
+        if layout.ways(LAYER) > 1:
+            x = pipeline(stage, layers, x, beside, layout=layout, microbatches=ctx.microbatches)
+        elif at is not None and trims_last_layer(self.depth, at.shape[1], x.shape[1], layout.ways("seq")):
+            return stage(layout, layers, x, beside, at)
+        else:
+            x = stage(layout, layers, x, beside)
+        return ctx.constrain(pick(x, at), "batch seq embed" if at is None else "batch n embed")
 
     @property
     def depth(self) -> int:

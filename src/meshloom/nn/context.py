@@ -21,6 +21,8 @@ class Context:
     layout: Layout = field(default_factory=Layout)
     dtype: DTypeLike = jnp.float32
     remat: Remat = "none"
+    microbatches: int | None = None
+    """How many a pipeline cuts the batch into, if that is not left to it."""
     step_bits: jax.Array | None = None
     """A hash of the seed and the step while training, and None in evaluation."""
     noise: Noise | None = None
@@ -30,7 +32,7 @@ class Context:
         return self.layout.constrain(param.value.astype(dtype or self.dtype), param.dims)
 
     def constrain(self, x: jax.Array, dims: str) -> jax.Array:
-        return self.layout.constrain(x, dims.split())
+        return self.layout.constrain(x, dims)
 
     def precision(self) -> AbstractContextManager[None]:
         """Accelerators round float32 products to fewer bits unless they are asked not to."""
@@ -43,6 +45,11 @@ class Context:
         if self.step_bits is None:
             return self
         return replace(self, noise=Noise(mix(mix(examples, self.step_bits), positions)))
+
+    def keys(self, examples: Integer[Array, "batch"]) -> jax.Array:
+        """A random key for each example, given numbers that tell them apart. No layout changes them."""
+        key = jax.random.key(0 if self.step_bits is None else self.step_bits)
+        return jax.vmap(lambda number: jax.random.fold_in(key, number))(examples)
 
     def at(self, places: Integer[Array, "batch n"] | None) -> Self:
         """The context of some places in each row, which keep their noise."""

@@ -37,14 +37,20 @@ def vocab_loss(
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Over the counted places: the sum of the losses, and how many targets have the highest logit."""
     rows, length = targets.shape
-    logits = max(rows // ctx.layout.batch_shards, 1) * length * len(table.value)
-    chunks = min(-(-logits // LOGITS_AT_ONCE), length)
+    ways = ctx.layout.ways("seq")
+    chunks = chunks_for(max(rows // ctx.layout.batch_shards, 1), -(-length // ways), len(table.value))
 
     def split(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, -length % chunks if axis == 1 else 0) for axis in range(x.ndim)])
-        return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+        x = jnp.pad(x, [(0, -length % (chunks * ways) if axis == 1 else 0) for axis in range(x.ndim)])
+        # Where the length is split, a chunk takes some places from each device.
+        by_device = jnp.moveaxis(x.reshape(rows, ways, chunks, -1, *x.shape[2:]), 2, 0)
+        return by_device.reshape(chunks, rows, -1, *x.shape[2:])
 
     return _summed(ctx.untraced, penalties or Penalties(), split(x), table, split(targets), split(counted))
+
+
+def chunks_for(rows: int, length: int, vocab: int) -> int:
+    return min(-(-rows * length * vocab // LOGITS_AT_ONCE), length)
 
 
 def _sums(

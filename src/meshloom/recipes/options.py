@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     checkpoint_every: int | str
     mesh: str
     devices: int
+    rules: str
     microbatches: int
     deterministic: bool
     cache: PathLike
@@ -64,6 +65,7 @@ KEYS = {
     "checkpoint_every": "checkpoint.every",
     "mesh": "execution.mesh",
     "devices": "execution.devices",
+    "rules": "execution.rules",
     "microbatches": "execution.microbatches",
     "deterministic": "execution.deterministic",
     "cache": "cache",

@@ -117,6 +117,7 @@ class Encoder:
     def _model(self) -> Bert:
         config = self._source.model
         abstract = abstract_model(config, Head("none"))
+        self._layout.check_rules(abstract)
         self._layout.check(abstract)
         like = jax.eval_shape(self._layout.pad, abstract)
         params, stored = named_params(like), FAMILIES[config.architecture].stored(like, "none")

@@ -20,6 +20,7 @@ from meshloom.errors import InputError, from_extra
 
 PIECE = 1 << 16  # Vectors that a device scores at once.
 _QUERIES_AT_ONCE = 256
+_SAMPLE_PER_CELL = 128  # With 40, k-means leaves tight clusters scattered over many cells.
 _SPARE = 16  # Candidates beyond those wanted, for scores that rounding has swapped.
 
 
@@ -101,7 +102,7 @@ def write_approximate(vectors: np.ndarray, path: Path, *, on_progress: Callable[
     count = max(min(round(2 * math.sqrt(size)), size // 40), 1)
     cells = library.index_factory(width, f"IVF{count},SQ8", library.METRIC_INNER_PRODUCT)
     cells.cp.min_points_per_centroid = 1  # Or it prints advice.
-    sample = np.random.default_rng(0).choice(size, min(size, max(40 * count, 4096)), replace=False)
+    sample = np.random.default_rng(0).choice(size, min(size, _SAMPLE_PER_CELL * count), replace=False)
     cells.train(vectors[np.sort(sample)])
     for start in range(0, size, PIECE):
         cells.add(vectors[start : start + PIECE])

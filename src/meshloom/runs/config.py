@@ -15,6 +15,7 @@ from meshloom.data.jsonio import read_json_object
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.decode.sampling import DecodeConfig
 from meshloom.errors import InputError, require, unknown
+from meshloom.mesh.axes import AXES, axes_in, parse_rules
 from meshloom.mesh.layout import Layout
 from meshloom.models import bert, gpt2, t5, transformer
 from meshloom.models.heads import ModelConfig
@@ -104,6 +105,7 @@ class ExecutionConfig:
 
     mesh: str | None = None
     devices: int | None = None
+    rules: str | None = None
     microbatches: int = 1
     steps_per_dispatch: int = 1
     remat: Remat = "none"
@@ -122,7 +124,11 @@ class ExecutionConfig:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.mesh, self.devices)
+        return Layout(self.mesh, self.devices, self.rules)
+
+    def rules_suit(self, mesh: object) -> bool:
+        """Whether another mesh has the axes that the rules name."""
+        return set(axes_in(parse_rules(self.rules))) <= {*AXES, *re.findall(r"\w+", str(mesh).lower())}
 
     @property
     def profiled(self) -> range:
@@ -263,6 +269,8 @@ class RunConfig:
         for pair in (("train.steps", "train.epochs"), ("execution.mesh", "execution.devices")):
             if any(key in changes for key in pair):
                 changes = dict.fromkeys(pair) | changes
+        if not self.execution.rules_suit(changes.get("execution.mesh", self.execution.mesh)):
+            changes = {"execution.rules": None} | changes
         if "train.batch" in changes:
             changes = {"train.batch_tokens": None} | changes
         family = FAMILIES.get(str(changes.get("model.architecture")))

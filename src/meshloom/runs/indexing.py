@@ -41,6 +41,7 @@ def index(
     passage_prefix: str | None = None,
     mesh: str | None = None,
     devices: int | None = None,
+    rules: str | None = None,
     cache: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
@@ -55,7 +56,7 @@ def index(
     if approximate:
         search.faiss()
     paths, folder = expand(listed(passages)), _free_or_index(os.fspath(out))
-    layout, cached = Layout(mesh, devices), os.fspath(cache or "")
+    layout, cached = Layout(mesh, devices, rules), os.fspath(cache or "")
     layout.check()
     fitting.keep_compiled_programs(cached)
 

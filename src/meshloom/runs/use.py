@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     dtype: str
     mesh: str
     devices: int
+    rules: str
     microbatches: int
     deterministic: bool
     cache: PathLike
@@ -63,7 +64,7 @@ KEYS = {
     "index": "task.index",
     "dtype": "train.dtype",
     "cache": "cache",
-    **{name: f"execution.{name}" for name in ("mesh", "devices", "microbatches", "deterministic")},
+    **{name: f"execution.{name}" for name in ("mesh", "devices", "rules", "microbatches", "deterministic")},
     **{name: f"decode.{name}" for name in ("max_new_tokens", "beams", "length_penalty", *_SAMPLING, "seed")},
 }
 _APPLY = (
@@ -209,6 +210,7 @@ class Use:
         if head.kind == "pretraining" and not self._task.config.next_sentence:
             head = Head("pretraining" if self._origin.head.kind == "pretraining" else "masked-lm")
         like = jax.eval_shape(self._layout.pad, abstract_model(self.config.model, head))
+        self._layout.check_rules(like)
         return with_params(like, match(self._origin, like, head, complete=True).read(self._layout))
 
 

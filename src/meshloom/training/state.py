@@ -58,6 +58,7 @@ class Blueprint:
         """The state's shapes and dtypes, with no memory behind them."""
         self.layout.open()
         state = jax.eval_shape(self._create, np.uint32(0), {})
+        self.layout.check_rules(state.model)
         self.layout.check(state.model)
         return state
 

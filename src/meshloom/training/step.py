@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import cast
+from meshloom.mesh.param import LAYER, cast
+from meshloom.mesh.pipeline import joined
+from meshloom.mesh.replicas import per_replica
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module
@@ -87,7 +89,7 @@ def gradient(
 
     def one_pass(layout: Layout, microbatch: Any) -> tuple[Any, Metrics]:
         def share_of_loss(model: Any) -> tuple[jax.Array, Metrics]:
-            metrics = measure(loss, model, microbatch, replace(ctx, layout=layout))
+            metrics = measure(loss, layout.in_use(model), microbatch, replace(ctx, layout=layout))
             terms = loss_terms(metrics)
             shares = [
                 terms[name].total / jnp.where(weight > 0, weight, 1) for name, weight in weights.items()
@@ -106,9 +108,17 @@ def gradient(
         grads, metrics = jax.lax.scan(add, layout.constrain_stored(optax.tree.zeros_like(model)), batch)
         return grads, _sum_passes(metrics)
 
-    if len(jax.tree.leaves(batch)[0]) == 1:
+    def pipelined(layout: Layout, batch: Any) -> tuple[Any, Metrics]:
+        """The model gets all microbatches together, and its stack cuts them apart again."""
+        return one_pass(layout, jax.tree.map(lambda x: joined(x, layout.batch_shards), batch))
+
+    passes = len(jax.tree.leaves(batch)[0])
+    if ctx.layout.ways(LAYER) > 1:
+        ctx = replace(ctx, microbatches=passes)
+        return per_replica(pipelined, batch, ctx.layout, model)
+    if passes == 1:
         return one_pass(ctx.layout, jax.tree.map(lambda x: x[0], batch))
-    return ctx.layout.per_replica(accumulate, batch)
+    return per_replica(accumulate, batch, ctx.layout, model)
 
 
 def _sum_passes(tree: Any) -> Any:

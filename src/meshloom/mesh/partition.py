@@ -1,0 +1,67 @@
+"""`jax.jit`, with dimension names for its shardings."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshloom.errors import InputError, require
+from meshloom.mesh import processes
+from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import dotted
+
+
+def partition(
+    function: Callable[..., Any], layout: Layout, *, inputs: Any = None, outputs: Any = None
+) -> Callable[..., Any]:
+    """Compile a function to run split over a layout's devices.
+
+    `inputs` is shaped like the tuple of arguments and `outputs` like the result, or either like a prefix of
+    that. A leaf names an array's first dimensions, as in "batch _ mlp". "" keeps it whole on each device, and
+    None leaves it as it comes. Inside, `layout.constrain(x, names)` does the same for any other array.
+    """
+    processes.join()
+    layout.check()
+
+    @jax.jit
+    def compiled(*arguments: Any) -> Any:
+        return _split(jax.lax.with_sharding_constraint, outputs, function(*arguments), layout, "outputs")
+
+    @functools.wraps(function)
+    def partitioned(*arguments: Any) -> Any:
+        named = tuple(inputs) if isinstance(inputs, list) else inputs
+        return compiled(*_split(jax.device_put, named, arguments, layout, "inputs"))
+
+    return partitioned
+
+
+def _split(how: Callable[[Any, Any], Any], names: Any, tree: Any, layout: Layout, side: str) -> Any:
+    def one(place: str, x: Any, text: str) -> Any:
+        dims, shape = layout.parse(text), np.shape(x)
+        require(len(dims) <= len(shape), f"{place} has the shape {shape}, too few dimensions for {text!r}.")
+        axes = [axis for dim in dims for axis in layout.axes_of(dim)]
+        require(len(set(axes)) == len(axes), f"{place}: {text!r} would use one axis for two dimensions.")
+        for dim, size in zip(dims, shape, strict=False):
+            require(
+                size % layout.ways(dim) == 0,
+                f"{place} has the shape {shape}, and {dim!r} is split {layout.ways(dim)} ways, which does "
+                f"not divide {size}. Pad it, or change the mesh.",
+            )
+        return how(x, layout.sharding(dims))
+
+    def below(outer: Any, text: str | None, part: Any) -> Any:
+        if text is None:
+            return part
+        return jax.tree.map_with_path(
+            lambda inner, x: one(f"{side}.{dotted(outer + inner)}".strip("."), x, text), part
+        )
+
+    try:
+        return jax.tree.map_with_path(below, names, tree, is_leaf=lambda node: node is None)
+    except InputError:
+        raise
+    except ValueError:
+        found = jax.tree.map(np.shape, tree)
+        raise InputError(f"`{side}` is {names!r}, which does not have the structure of {found}.") from None

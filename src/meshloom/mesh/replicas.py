@@ -1,0 +1,29 @@
+"""Letting the replicas of a model work through their microbatches without a word to each other."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from meshloom.mesh.layout import Layout
+
+
+def per_replica(function: Callable[[Layout, Any], Any], batch: Any, layout: Layout, model: Any) -> Any:
+    """Sum `function(layout, rows)` over the replicas, for a batch of [passes, rows].
+
+    Left to itself, the partitioner would reduce gradients over the replicas in every pass, where once a step
+    is enough. The replicas lie along those outer axes of the batch that split no weight.
+    """
+    of_weights = {
+        a for param in layout.params(model).values() for each in layout.stored_axes(param) for a in each
+    }
+    axes = tuple(itertools.takewhile(lambda axis: axis not in of_weights, layout.axes_of("batch")))
+    if not axes:
+        return function(layout, batch)
+    replicas = math.prod(layout.sizes[axis] for axis in axes)
+    split = jax.tree.map(lambda x: x.reshape(len(x), replicas, -1, *x.shape[2:]), batch)
+    alone = functools.partial(function, layout.without(*axes))
+    return jax.tree.map(lambda x: x.sum(axis=0), jax.vmap(alone, in_axes=1, spmd_axis_name=axes)(split))
