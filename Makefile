@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEERS := benchmarks/.peers
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test test-without-torch test-system lint benchmark
+.PHONY: demo test test-without-torch test-system test-exhaustive lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/meshloom demo
@@ -13,12 +13,16 @@ test: $(VENV)/installed-torch test-without-torch
 
 # Skips the comparisons with `transformers` unless PyTorch is there.
 test-without-torch: $(VENV)/installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not system"
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not system and not exhaustive"
 
 # The S3 tests need SeaweedFS's `weed` on the PATH, and the network test needs root. Without, they are skipped.
 test-system: $(VENV)/installed-dev $(VENV)-tf/installed
 	MESHLOOM_TEST_TF_PYTHON=$(abspath $(VENV)-tf/bin/python) \
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m system
+
+# Every family on every kind of mesh. CI has time for only some of these.
+test-exhaustive: $(VENV)/installed-dev
+	$(BIN)/pytest --quiet --numprocesses 2 tests/promises/test_01_stages_and_sequences.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

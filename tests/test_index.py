@@ -30,6 +30,7 @@ def test_tables_of_passages_read_alike_whole_and_streamed(tmp_path, monkeypatch,
         csv.writer(file, delimiter="\t").writerows(rows)
     records = [{"_id": 7, "Title": "A, b", "text": expected[0].text}, {"_id": "x_2", "text": "Plain"}]
     assert read(tmp_path / "dpr.tsv") == read(write_lines(tmp_path / "beir.jsonl", records)) == expected
+    assert read(write_lines(tmp_path / "untitled first.jsonl", records[::-1])) == expected[::-1]
     (tmp_path / "broken.jsonl").write_text('{"text": "a"}\n\n{"text": b}\n')
     with pytest.raises(ml.InputError, match=r"broken.jsonl:3: not valid JSON.*at line 3"):
         read(tmp_path / "broken.jsonl")
@@ -38,7 +39,7 @@ def test_tables_of_passages_read_alike_whole_and_streamed(tmp_path, monkeypatch,
 def test_pages_and_plain_text_are_cut_into_chunks_that_lose_no_word(tmp_path):
     paragraphs = ["Loom\n", "a b\n", "Section::::Use.\n", "BULLET::::c\n", "d e f g h i\n"]
     page = {"_id": "9", "wikipedia_id": "9", "wikipedia_title": "Loom", "text": paragraphs}
-    assert read(write_lines(tmp_path / "kilt.json", [page, page]), words=4)[:3] == [
+    assert read(write_lines(tmp_path / "kilt.json", [page | {"anchors": [{"text": "a"}]}]), words=4) == [
         Passage("9_1", "a b c", "Loom", "9", (1, 3)),
         Passage("9_2", "d e f", "Loom", "9", (4, 4)),
         Passage("9_3", "g h i", "Loom", "9", (4, 4)),
@@ -170,8 +171,8 @@ def test_the_command_reports_what_it_built(labelled, cli):
 
 
 def numpys(vectors, queries, count):
-    scores = queries.astype(np.float64) @ vectors.astype(np.float64).T
-    return np.argsort(-scores.round(9), axis=1, kind="stable")[:, :count], np.sort(scores)[:, ::-1][:, :count]
+    scores = (queries[:, None].astype(np.float64) * vectors).sum(axis=2)
+    return np.argsort(-scores, axis=1, kind="stable")[:, :count], np.sort(scores)[:, ::-1][:, :count]
 
 
 @pytest.mark.parametrize("mesh", ["data=1", "fsdp=3", "data=2,fsdp=2,tensor=2"])
@@ -179,7 +180,8 @@ def test_exact_search_is_split_over_the_devices_and_finds_what_numpy_does(mesh, 
     monkeypatch.setattr(search, "PIECE", 64)
     random, devices = np.random.default_rng(0), ml.Layout(mesh).own_devices
     vectors, queries = random.normal(size=(2, 383, 8)).astype(np.float32)
-    vectors[100:140] = vectors[5]  # More ties than there are spare candidates.
+    vectors[100:140] = vectors[5]  # More ties than there are spare candidates, and as many that nearly tie.
+    vectors[200:240] = vectors[6] + random.normal(size=(40, 8)) * 1e-7
     exact = search.Exact(vectors, devices)
     held = [sum(len(piece) for piece in exact.pieces if piece.devices() == {device}) for device in devices]
     assert (sum(held), max(held) - min(held) < 8) == (383, True)

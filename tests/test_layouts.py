@@ -94,7 +94,13 @@ def test_on_accelerators_the_mesh_must_use_the_hardware(monkeypatch):
 
 
 def test_without_a_mesh_all_devices_do_data_parallelism():
-    assert ml.Layout().sizes == {"data": jax.device_count(), "fsdp": 1, "tensor": 1}
+    assert ml.Layout().sizes == {
+        "data": jax.device_count(),
+        "stage": 1,
+        "fsdp": 1,
+        "sequence": 1,
+        "tensor": 1,
+    }
 
 
 def test_only_the_mesh_package_knows_of_sharding():

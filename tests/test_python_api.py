@@ -62,7 +62,9 @@ def test_every_public_name_is_there():
 
 
 def test_the_manuals_example_learns(capsys):
-    code = (Path(__file__).parents[1] / "docs/python.md").read_text().split("```python")[-1].split("```")[0]
+    code = (
+        (Path(__file__).parents[1] / "docs/own-models.md").read_text().split("```python")[-1].split("```")[0]
+    )
     exec(code, {})
     losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
     assert len(losses) == 100

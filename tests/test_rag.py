@@ -196,3 +196,18 @@ def test_a_run_logs_scores_predicts_and_generates_with_its_passages(labelled, tm
     shown = cli("generate", out, *(q["question"] for q in questions), *where)[1].split("\n\n")[0]
     best = outputs[0]["provenance"][0]
     assert shown.startswith(f"{outputs[0]['answer']}\n  [{best['id']}] {best['text']}\n")
+
+
+def test_lists_in_cells_read_as_pandas_and_json_write_them(tmp_path):
+    rows = [
+        "ID,Question,Answers,passage_ids",
+        """7,Why,"['a b', 'c']","[1, 2.0]\"""",
+        '8,How,[1] says so,"p1, p2"',
+    ]
+    (tmp_path / "q.csv").write_text("\n".join(rows))
+    table = Table.read([str(tmp_path / "q.csv")], Reading())
+    read = [read_question(row, Reading(), labelled=True) for row in table.rows]
+    assert [(q.id, q.answers, q.right) for q in read] == [
+        ("7", ["a b", "c"], {"1", "2"}),
+        ("8", ["[1] says so"], {"p1", "p2"}),
+    ]

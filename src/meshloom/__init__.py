@@ -8,11 +8,16 @@ if TYPE_CHECKING:
     from meshloom.errors import InputError, RunError, Stopped
     from meshloom.mesh.layout import Layout
     from meshloom.mesh.param import Param
+    from meshloom.mesh.partition import partition
+    from meshloom.recipes.own import recipe
     from meshloom.runs.export import export
     from meshloom.runs.indexing import index
     from meshloom.runs.open_loop import Loop
+    from meshloom.runs.planning.explain import explain
+    from meshloom.runs.planning.plan import plan
     from meshloom.runs.run import resume, run
     from meshloom.runs.use import evaluate, generate, predict
+    from meshloom.runs.verify import verify
     from meshloom.training.loop import train
     from meshloom.training.metrics import Loss, Mean
     from meshloom.training.state import init
@@ -27,15 +32,20 @@ __all__ = [
     "RunError",
     "Stopped",
     "evaluate",
+    "explain",
     "export",
     "generate",
     "index",
     "init",
+    "partition",
+    "plan",
     "predict",
+    "recipe",
     "recipes",
     "resume",
     "run",
     "train",
+    "verify",
 ]
 
 # Imported on first use, so that `meshloom --help` and `meshloom data` do not wait for JAX.
@@ -52,6 +62,11 @@ _HOMES = {
     "predict": "runs.use",
     "generate": "runs.use",
     "index": "runs.indexing",
+    "partition": "mesh.partition",
+    "recipe": "recipes.own",
+    "verify": "runs.verify",
+    "explain": "runs.planning.explain",
+    "plan": "runs.planning.plan",
     "Loop": "runs.open_loop",
     "train": "training.loop",
     "Loss": "training.metrics",

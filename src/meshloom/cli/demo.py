@@ -53,6 +53,7 @@ class Demo:
             set=settings,
         )
         result = with_progress(Run(config.override({"out": self.out})))
+        assert result.tokenizer
         guesses = fill_masks(result.state.model, result.tokenizer, _SENTENCES, result.state.layout)
         for sentence, [(best, *others)] in zip(_SENTENCES, guesses, strict=True):
             print(f"{sentence.replace('[MASK]', f'[{best}]'):<62}or: {'  '.join(others)}")

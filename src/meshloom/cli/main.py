@@ -15,6 +15,7 @@ from meshloom.cli.data import Count, Prepare, Preview
 from meshloom.cli.demo import Demo
 from meshloom.cli.index import Index
 from meshloom.cli.launch import Launch
+from meshloom.cli.layouts import Explain, Plan, Verify
 from meshloom.cli.terminal import Notices
 from meshloom.cli.train import Export, Recipes, Resume, Train
 from meshloom.cli.use import Eval, Generate, Predict
@@ -25,7 +26,22 @@ from meshloom.errors import InputError, RunError, Stopped
 _Data = Annotated[
     Preview | Count | Prepare, tyro.conf.subcommand("data", description="Look at, count or prepare data.")
 ]
-_COMMANDS: Any = Train | Resume | Eval | Predict | Generate | Export | Index | _Data | Launch | Recipes | Demo
+_COMMANDS: Any = (
+    Train
+    | Resume
+    | Eval
+    | Predict
+    | Generate
+    | Export
+    | Verify
+    | Explain
+    | Plan
+    | Index
+    | _Data
+    | Launch
+    | Recipes
+    | Demo
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

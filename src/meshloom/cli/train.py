@@ -1,18 +1,16 @@
 """`meshloom train`, `resume`, `export` and `recipes`."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.terminal import Json, Paths, Where, printable
-from meshloom.errors import unknown
+from meshloom.cli.job import JobFlags, all_recipes, given
+from meshloom.cli.terminal import Json, Where, printable
 from meshloom.settings import parse_assignments
 
 if TYPE_CHECKING:
-    from meshloom.runs.config import RunConfig
     from meshloom.runs.run import Result, Run
 
 
@@ -22,13 +20,6 @@ class _Running(Where):
 
     stop_after: Annotated[str | None, arg(metavar="STEPS|DURATION")] = None
     """Save and exit once this step is done, or after this long. The schedule stays as it is."""
-
-    def given(self) -> dict[str, Any]:
-        """The flags that were given and that stand for settings."""
-        from meshloom.recipes.options import KEYS
-
-        flags = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
-        return {name: value for name, value in flags.items() if name in KEYS}
 
     def show(self, result: "Result") -> None:
         from meshloom.data.jsonio import strict_json
@@ -45,73 +36,20 @@ class _Running(Where):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(_Running):
+class Train(_Running, JobFlags):
     """Train a model, or go on with the run in --out. Options left out take the recipe's defaults."""
 
-    recipe: Annotated[Positional[str], arg(metavar="RECIPE")]
-    """A name from `meshloom recipes`."""
-    data: Annotated[Paths, arg(metavar="PATH...")] = ()
-    """Files, globs, folders or a prepared store: text, CSV, TSV, JSON, Parquet, CoNLL or TFRecords."""
-    eval_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
-    """Held-out data. Each name is scored separately."""
-    target_data: Annotated[Paths, arg(metavar="PATH...")] = ()
-    """For an encoder-decoder: the targets, if --data is a text on each line or WMT's SGML."""
-    eval_target_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
-    """The same for --eval-data."""
-    index: Annotated[str | None, arg(metavar="DIR")] = None
-    """For rag: the passages, from `meshloom index`."""
-    size: Annotated[str | None, arg(metavar="NAME")] = None
-    """Start from random weights: a size such as tiny, small or base, or the path of a model's config.json."""
-    init: Annotated[str | None, arg(metavar="MODEL")] = None
-    """Start from a model's weights and tokenizer: a hub name, a folder, or a run (DIR[@STEP|@best])."""
-    tokenizer: Annotated[str | None, arg(metavar="MODEL")] = None
-    """A hub name, folder, tokenizer.json, vocab.txt or SentencePiece model. Or else one is trained."""
-    length: int | None = None
-    """The most tokens in an example, or in an encoder-decoder's source."""
-    target_length: int | None = None
-    """The most tokens in its target, or in an answer."""
-    steps: int | None = None
-    """The length of the run in optimizer steps."""
-    epochs: float | None = None
-    """The length of the run in passes over the data."""
-    batch: int | None = None
-    """Examples in one optimizer step, over all devices."""
-    batch_tokens: int | None = None
-    """In place of --batch: as many examples as have this many tokens, sources and targets together."""
-    lr: float | None = None
-    """The peak learning rate."""
-    optimizer: Annotated[str | None, arg(metavar="NAME")] = None
-    """adamw, adam, lamb, adafactor or sgd."""
-    dtype: Annotated[str | None, arg(metavar="NAME")] = None
-    """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
-    seed: int | None = None
-    """Decides the first weights, the order of examples, the masks and the dropout."""
-    eval_every: Annotated[int | None, arg(metavar="STEPS")] = None
-    """How often to evaluate, besides at the end."""
-    checkpoint_every: Annotated[str | None, arg(metavar="STEPS|DURATION")] = None
-    """How often to save, as in 500 or 10m, besides at the end."""
     out: Annotated[str | None, arg(metavar="DIR")] = None
     """The run directory. The default is runs/RECIPE-TIMESTAMP."""
-    config: Annotated[str | None, arg(metavar="FILE")] = None
-    """Settings from a TOML file, or from a run's config.json."""
     print_config: bool = False
     """Print the settings as JSON, and stop."""
 
     def __call__(self) -> None:
         from meshloom.data.jsonio import strict_json
-        from meshloom.runs.job import describe
         from meshloom.runs.run import Run
+        from meshloom.runs.work import describe
 
-        if self.recipe not in (recipes := _recipes()):
-            raise unknown("recipe", self.recipe, recipes)
-        options = self.given() | {
-            "size": self.size,
-            "config": self.config,
-            "set": parse_assignments(self.set),
-        }
-        for name in ("data", "target_data", "eval_data", "eval_target_data"):
-            options[name] = [path for paths in getattr(self, name) for path in paths] or None
-        config = recipes[self.recipe](**options)
+        config = self.resolved()
         if self.print_config:
             print(strict_json(describe(config), indent=2))
         else:
@@ -131,7 +69,7 @@ class Resume(_Running):
         from meshloom.recipes.options import KEYS
         from meshloom.runs.run import Run
 
-        settings = {KEYS[name]: value for name, value in self.given().items()} | parse_assignments(self.set)
+        settings = {KEYS[name]: value for name, value in given(self).items()} | parse_assignments(self.set)
         self.show(with_progress(Run.resumed(self.directory, settings, stop_after=self.stop_after)))
 
 
@@ -161,7 +99,9 @@ class Recipes:
     json: Json = False
 
     def __call__(self) -> None:
-        summaries = {name: (recipe.__doc__ or "").partition("\n")[0] for name, recipe in _recipes().items()}
+        summaries = {
+            name: (recipe.__doc__ or "").partition("\n")[0] for name, recipe in all_recipes().items()
+        }
         if self.json:
             print(json.dumps([{"name": name, "summary": summary} for name, summary in summaries.items()]))
         else:
@@ -186,9 +126,3 @@ def whereabouts(result: "Result") -> str:
             f"Paused after step {int(result.state.step):,}. Go on with: {resume_command(result.out)}"
         )
     return printable(f"The run is in {result.out}, and the model in {result.out / 'export'}.")
-
-
-def _recipes() -> dict[str, Callable[..., "RunConfig"]]:
-    from meshloom import recipes
-
-    return {name.replace("_", "-"): getattr(recipes, name) for name in recipes.__all__}

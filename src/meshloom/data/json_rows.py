@@ -20,7 +20,8 @@ def read_json(path: Path, lines: Sequence[str]) -> Iterator[Row]:
 
 def stream_json(path: Path, lines: Iterable[str]) -> Iterator[Row]:
     """For a file that is too large to hold, in which no record may span lines."""
-    return _rows(found for n, line in enumerate(lines, start=1) for found in _values(path, line, 0, line=n))
+    numbered = enumerate((line.strip().removeprefix("[").removesuffix("]") for line in lines), start=1)
+    return _rows(found for number, line in numbered for found in _values(path, line, 0, line=number))
 
 
 def _rows(records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
@@ -70,7 +71,7 @@ def _inside(path: Path, place: str, whole: dict[str, Any]) -> Iterable[tuple[str
     ]
     if len(lists) == 1 and "paragraphs" in lists[0][0]:
         return _questions(path, lists[0])
-    if len(lists) == 1 and "answers" not in whole:
+    if len(lists) == 1 and not {"answers", "output", "wikipedia_id"} & set(whole):
         return ((f"{path}: record {number}", record) for number, record in enumerate(lists[0], start=1))
     if whole and all(isinstance(column, dict) for column in whole.values()):  # As pandas writes by default.
         keys = dict.fromkeys(key for column in whole.values() for key in column)

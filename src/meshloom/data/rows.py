@@ -42,6 +42,11 @@ class Row:
             else self
         )
 
+    @property
+    def by_itself(self) -> "Row":
+        """For columns that the first record of a JSON file may lack."""
+        return replace(self, columns=tuple(self.fields))
+
     def has(self, column: Column) -> bool:
         return bool(_matching(self.columns, column))
 
@@ -70,6 +75,12 @@ class Row:
 
     def text(self, column: Column) -> str:
         return self.as_text(self.get(column), column.role)
+
+    def as_id(self, value: Any, role: str) -> str:
+        """A column with gaps makes 3.0 of 3."""
+        return self.as_text(
+            int(value) if isinstance(value, float) and value.is_integer() else value, role
+        ).strip()
 
     def as_text(self, value: Any, role: str) -> str:
         if isinstance(value, int | float) and not isinstance(value, bool) and value == value:

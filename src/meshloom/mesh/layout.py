@@ -77,6 +77,10 @@ class Layout:
     def batch_shards(self) -> int:
         return self.ways("batch")
 
+    def row_shards(self, rows: int) -> int:
+        """Outside the pipeline the stages would all do the same work, so there they share out the rows."""
+        return self.batch_shards if rows % self.ways(_ROWS) else self.ways(_ROWS)
+
     def open(self) -> None:
         """Find the devices. Virtual ones can be made only before anything else has used JAX."""
         _ = self._devices
@@ -153,6 +157,11 @@ class Layout:
             for dim, size in zip(param.dims, shape, strict=False)
         ]
 
+    def bytes_held(self, param: Param) -> int:
+        """By each device."""
+        ways = math.prod(self.sizes[axis] for each in self.stored_axes(param) for axis in each)
+        return param.value.size * param.value.dtype.itemsize // ways
+
     @property
     def replicated(self) -> NamedSharding:
         return self._sharding(())
@@ -168,8 +177,7 @@ class Layout:
         """Tell the compiler how to split an array that is being computed with, as in "batch seq mlp"."""
         dims = dims.split() if isinstance(dims, str) else list(dims)
         require(len(dims) <= x.ndim, f"{' '.join(dims)!r} names too many dimensions for the shape {x.shape}.")
-        # Outside the pipeline the stages would all do the same work, so there they share out the rows.
-        if dims[:1] == ["batch"] and len(x) % self.ways(_ROWS) == 0:
+        if dims[:1] == ["batch"] and self.row_shards(len(x)) > self.batch_shards:
             dims[0] = _ROWS
         return self._pin(x, self.sharding(dims))
 

@@ -27,17 +27,17 @@ def partition(
 
     @jax.jit
     def compiled(*arguments: Any) -> Any:
-        return _split(jax.lax.with_sharding_constraint, outputs, function(*arguments), layout, "outputs")
+        return _split(outputs, function(*arguments), layout, "outputs")
 
     @functools.wraps(function)
     def partitioned(*arguments: Any) -> Any:
         named = tuple(inputs) if isinstance(inputs, list) else inputs
-        return compiled(*_split(jax.device_put, named, arguments, layout, "inputs"))
+        return compiled(*_split(named, arguments, layout, "inputs"))
 
     return partitioned
 
 
-def _split(how: Callable[[Any, Any], Any], names: Any, tree: Any, layout: Layout, side: str) -> Any:
+def _split(names: Any, tree: Any, layout: Layout, side: str) -> Any:
     def one(place: str, x: Any, text: str) -> Any:
         dims, shape = layout.parse(text), np.shape(x)
         require(len(dims) <= len(shape), f"{place} has the shape {shape}, too few dimensions for {text!r}.")
@@ -49,7 +49,8 @@ def _split(how: Callable[[Any, Any], Any], names: Any, tree: Any, layout: Layout
                 f"{place} has the shape {shape}, and {dim!r} is split {layout.ways(dim)} ways, which does "
                 f"not divide {size}. Pad it, or change the mesh.",
             )
-        return how(x, layout.sharding(dims))
+        place_it = jax.lax.with_sharding_constraint if isinstance(x, jax.core.Tracer) else jax.device_put
+        return place_it(x, layout.sharding(dims))
 
     def below(outer: Any, text: str | None, part: Any) -> Any:
         if text is None:
@@ -59,9 +60,12 @@ def _split(how: Callable[[Any, Any], Any], names: Any, tree: Any, layout: Layout
         )
 
     try:
-        return jax.tree.map_with_path(below, names, tree, is_leaf=lambda node: node is None)
-    except InputError:
-        raise
+        jax.tree.structure(names, is_leaf=_is_none).flatten_up_to(tree)
     except ValueError:
         found = jax.tree.map(np.shape, tree)
         raise InputError(f"`{side}` is {names!r}, which does not have the structure of {found}.") from None
+    return jax.tree.map_with_path(below, names, tree, is_leaf=_is_none)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None

@@ -34,10 +34,9 @@ def pipeline(
 
     def queued(a: jax.Array) -> jax.Array:
         """[ticks, stages, rows], so that its gradient is summed over the stages once, and not each tick."""
-        a = jnp.pad(
-            _cut(inside.constrain(a, "batch seq"), count, shards), [(0, stages - 1), *[(0, 0)] * a.ndim]
-        )
-        return staged(jnp.broadcast_to(a[:, None], (len(a), stages, *a.shape[1:])), "_")
+        a = _cut(inside.constrain(a, "batch seq"), count, shards)
+        a = staged(jnp.broadcast_to(a[:, None], (count, stages, *a.shape[1:])), "_")
+        return staged(jnp.pad(a, [(0, stages - 1), *[(0, 0)] * (a.ndim - 1)]), "_")
 
     def shifted(held: jax.Array, entering: jax.Array) -> jax.Array:
         is_first = jax.lax.broadcasted_iota(int, held.shape, 0) == 0

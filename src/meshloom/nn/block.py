@@ -15,12 +15,17 @@ from meshloom.mesh.pipeline import pipeline
 from meshloom.nn.attention import Attention, Bias, Memory, Segments
 from meshloom.nn.context import Context, pick
 from meshloom.nn.dropout import dropout
+from meshloom.nn.linear import PRODUCT
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
 
 _SHALLOW = 6  # In a deeper stack, cutting off the last layer saves too little to pay for copying the rest.
-_KEPT = {"dots": jax.checkpoint_policies.dots_saveable, "full": jax.checkpoint_policies.nothing_saveable}
+# JAX's own policy for dots would also keep attention's scores, which grow with the square of the length.
+_KEPT = {
+    "dots": jax.checkpoint_policies.save_only_these_names(PRODUCT),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
 
 
 @module

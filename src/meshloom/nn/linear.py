@@ -8,10 +8,14 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from meshloom.mesh.param import Param
 from meshloom.nn.context import Context
 from meshloom.nn.module import Init, full, module
+
+PRODUCT = "product"
+"""What rematerialisation knows a product with a weight by."""
 
 
 @module
@@ -28,7 +32,7 @@ class Linear:
 
     def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
         inputs, outputs = map(len, self.weight.sides)
-        y = _multiply(ctx.untraced, inputs, x, self.weight)
+        y = checkpoint_name(_multiply(ctx.untraced, inputs, x, self.weight), PRODUCT)
         return y if self.bias is None else y + jnp.expand_dims(ctx.weight(self.bias), range(y.ndim - outputs))
 
 

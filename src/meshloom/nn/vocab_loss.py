@@ -1,6 +1,7 @@
 """Cross-entropy over a vocabulary, a chunk of positions at a time, so that the full logits never exist."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +39,7 @@ def vocab_loss(
     """Over the counted places: the sum of the losses, and how many targets have the highest logit."""
     rows, length = targets.shape
     ways = ctx.layout.ways("seq")
-    chunks = chunks_for(max(rows // ctx.layout.batch_shards, 1), -(-length // ways), len(table.value))
+    chunks = chunks_for(max(rows // ctx.layout.row_shards(rows), 1), -(-length // ways), len(table.value))
 
     def split(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [(0, -length % (chunks * ways) if axis == 1 else 0) for axis in range(x.ndim)])
@@ -91,12 +92,15 @@ def _forward(
         dlogits = dlogits.astype(x.dtype)
         dx = ctx.constrain(jnp.einsum("bsv,ve->bse", dlogits, ctx.weight(table)), "batch seq embed")
         # Embed by vocab, so that the small operand is the one that the CPU has to transpose.
-        dtable += jnp.einsum("bse,bsv->ev", x, dlogits, preferred_element_type=jnp.float32)
-        return ctx.constrain(dtable, "embed vocab"), (sums, dx)
+        parts = (a.reshape(shards, -1, ways, a.shape[1] // ways, a.shape[2]) for a in (x, dlogits))
+        dtable += jnp.einsum("gbwse,gbwsv->gwev", *parts, preferred_element_type=jnp.float32)
+        return ctx.constrain(dtable, "batch seq embed vocab"), (sums, dx)
 
-    zeros = jnp.zeros(table.value.shape[::-1], jnp.float32)
+    # Each device adds up its own part of the gradient, so that they talk once, and not for each chunk.
+    shards, ways = math.gcd(x.shape[1], ctx.layout.row_shards(x.shape[1])), ctx.layout.ways("seq")
+    zeros = jnp.zeros((shards, ways, *table.value.shape[::-1]), jnp.float32)
     dtable, (each, dx) = jax.lax.scan(one_chunk, zeros, (x, targets, counted))
-    dtable = jax.lax.optimization_barrier(dtable).T.astype(table.value.dtype)
+    dtable = jax.lax.optimization_barrier(dtable.sum(axis=(0, 1))).T.astype(table.value.dtype)
     return (each[0].sum(), each[1].sum()), (dx, replace(table, value=dtable))
 
 

@@ -3,6 +3,18 @@
 from meshloom.recipes.encoder_decoders import seq2seq, t5_pretrain, translate
 from meshloom.recipes.fine_tuning import classify, qa, tag
 from meshloom.recipes.language_model import lm, rag
+from meshloom.recipes.own import toy
 from meshloom.recipes.pretraining import bert_pretrain
 
-__all__ = ["bert_pretrain", "classify", "lm", "qa", "rag", "seq2seq", "t5_pretrain", "tag", "translate"]
+__all__ = [
+    "bert_pretrain",
+    "classify",
+    "lm",
+    "qa",
+    "rag",
+    "seq2seq",
+    "t5_pretrain",
+    "tag",
+    "toy",
+    "translate",
+]

@@ -18,7 +18,7 @@ from meshloom.data.reading import Reading
 from meshloom.errors import InputError, RunError, require
 from meshloom.mesh import processes
 from meshloom.retrieve.encoder import Encoder
-from meshloom.retrieve.index import OFFSETS, PASSAGES, RECORD, VECTORS, Index, Record
+from meshloom.retrieve.index import APPROXIMATE, OFFSETS, PASSAGES, RECORD, VECTORS, Index, Record
 from meshloom.retrieve.passages import Passage, read_passages
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,9 @@ def store_passages(
     }
 
     def store() -> None:
+        for name in (PASSAGES, OFFSETS, RECORD, APPROXIMATE):
+            for draft in folder.glob(f".{name}.*"):  # A kill leaves these.
+                draft.unlink()
         sources = fingerprint([(path.name, digest(path)) for path in paths], asdict(reading), words)
         if (folder / RECORD).exists():
             _require_same(folder, sources, described)

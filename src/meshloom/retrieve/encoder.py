@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ class Encoder:
             )
         require(tokenizer.size <= (config.vocab or 0), f"{name}: its tokenizer has ids that its model lacks.")
         self.width, self._tokenizer, self._template = config.embed, tokenizer, Template(tokenizer, pair=False)
-        self.habits = replace(read_habits(name, role, longest=config.max_length), **chosen)
+        self.habits = read_habits(name, role, chosen, longest=config.max_length)
         require(
             8 <= self.habits.length <= config.max_length,
             f"--length is {self.habits.length}. For {name} it must be from 8 to {config.max_length}.",

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from meshloom.data.hub import model_file
@@ -27,8 +27,8 @@ class Habits:
     lowercase: bool
 
 
-def read_habits(name: str, role: Role, *, longest: int) -> Habits:
-    """Without those files, the mean of the tokens' vectors, as that library would take."""
+def read_habits(name: str, role: Role, chosen: Mapping[str, Any], *, longest: int) -> Habits:
+    """Without those files, the mean of the tokens' vectors, as that library would take. `chosen` wins."""
 
     def stated(file: str) -> dict[str, Any]:
         path = model_file(name, file)
@@ -41,15 +41,15 @@ def read_habits(name: str, role: Role, *, longest: int) -> Habits:
     # E5's prefixes are stated only in its model card.
     names = (name.rstrip("/").rpartition("/")[2], str(stated("config.json").get("_name_or_path")))
     is_e5 = any(re.search(r"(^|[/_-])e5[_-](small|base|large)", each, re.IGNORECASE) for each in names)
-    return Habits(
-        pooling=_pooling(stated(f"{modules['Pooling']}/config.json"), name)
-        if "Pooling" in modules
-        else "mean",
+    pools = "Pooling" in modules and "pooling" not in chosen
+    habits = Habits(
+        pooling=_pooling(stated(f"{modules['Pooling']}/config.json"), name) if pools else "mean",
         normalize="Normalize" in modules,
         prefix=str(next(filter(None, prefixes), _E5[role] * is_e5)),
         length=int(min(length, longest)) if isinstance(length, int | float) else longest,
         lowercase=reading.get("do_lower_case") is True,
     )
+    return replace(habits, **chosen)
 
 
 def _modules(name: str) -> dict[str, str]:

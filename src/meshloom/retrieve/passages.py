@@ -66,20 +66,19 @@ def chunks(paragraphs: Iterable[tuple[int, str]], words: int) -> Iterator[tuple[
 
 def _of_row(row: Row, reading: Reading, number: int) -> Passage:
     """Without a column of ids, a passage's id is its number. Two columns with no header are id and text."""
-    bare = row.columns == ("1", "2")
+    bare, row = row.columns == ("1", "2"), row.by_itself
     text = reading.text_column("passage", ("2",) if bare else _TEXTS)
     id_ = reading.label_column("passage's id", ("1",) if bare else _IDS)
     title = reading.pair_column("title", ("title", "wikipedia_title"))
     page = _optional(row, Column("page", "", ("wikipedia_id",)))
-    name = row.text(id_).strip() if id_.named or row.has(id_) else str(number)
+    name = row.as_id(row.get(id_), id_.role) if id_.named or row.has(id_) else str(number)
     if not name:
         raise row.error("this passage's id is empty. Give it one.")
     return Passage(name, "" if row.get(text) is None else row.text(text), _optional(row, title), page or None)
 
 
 def _optional(row: Row, column: Column) -> str:
-    has_value = row.fields.get(row.find(column) or "") is not None
-    return row.text(column).strip() if has_value or (column.named and not row.has(column)) else ""
+    return "" if row.fields.get(row.find(column) or "") is None else row.text(column).strip()
 
 
 def _of_page(row: Row, words: int) -> Iterator[Passage]:

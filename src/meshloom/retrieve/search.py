@@ -22,6 +22,8 @@ PIECE = 1 << 16  # Vectors that a device scores at once.
 _QUERIES_AT_ONCE = 256
 _SAMPLE_PER_CELL = 128  # With 40, k-means leaves tight clusters scattered over many cells.
 _SPARE = 16  # Candidates beyond those wanted, for scores that rounding has swapped.
+_MOST_SPARE = 4096
+_ROUNDING = 1e-5
 
 
 class Hits(NamedTuple):
@@ -38,11 +40,18 @@ class Search(Protocol):
 def nearest(search: Search, vectors: np.ndarray, queries: np.ndarray, count: int) -> Hits:
     hits = Hits(np.zeros((len(queries), count), np.int64), np.zeros((len(queries), count), np.float32))
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
-        block = queries[start : start + _QUERIES_AT_ONCE]
-        for row, numbers in enumerate(search.candidates(block, min(count + _SPARE, len(vectors))), start):
-            scores = (vectors[numbers].astype(np.float64) * queries[row]).sum(axis=1)
-            best = np.lexsort((numbers, -scores))[:count]
-            hits.numbers[row], hits.scores[row] = numbers[best], scores[best]
+        unsure, spare = list(range(len(queries))[start : start + _QUERIES_AT_ONCE]), _SPARE
+        while unsure:
+            rows, unsure, wanted = unsure, [], min(count + spare, len(vectors))
+            for row, numbers in zip(rows, search.candidates(queries[rows], wanted), strict=True):
+                products = vectors[numbers].astype(np.float64) * queries[row]
+                scores = products.sum(axis=1)
+                best = np.lexsort((numbers, -scores))[:count]
+                hits.numbers[row], hits.scores[row] = numbers[best], scores[best]
+                # Among near copies, rounding decides which become candidates.
+                is_close = scores[best[-1]] - scores.min() <= _ROUNDING * np.abs(products[best[-1]]).sum()
+                unsure += [row] * bool(is_close and wanted < len(vectors) and spare < _MOST_SPARE)
+            spare *= 16
     return hits
 
 

@@ -4,9 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 
-from meshloom.runs.job import Job
 from meshloom.runs.periods import Period
 from meshloom.runs.watch import Signals
+from meshloom.runs.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 class Cadence:
     """Steps are known to all processes alike. Clocks and signals are not, so those are put to a poll."""
 
-    def __init__(self, job: Job, signals: Signals, *, stop_after: Period, began: float) -> None:
+    def __init__(self, job: Work, signals: Signals, *, stop_after: Period, began: float) -> None:
         self._job, self._signals, self._stop_after, self._began = job, signals, stop_after, began
         self._save_every = job.config.checkpoint.period
         every = job.config.eval.every

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -24,12 +24,15 @@ from meshloom.pretrained.configs import FAMILIES
 from meshloom.runs.periods import MAX_STEPS, Period, parse_period, parse_steps
 from meshloom.tasks.catalogue import TASKS
 from meshloom.tasks.task import Task
+from meshloom.tasks.toy import Toy
 from meshloom.tasks.user_code import require_confirmed
 from meshloom.training.guard import Guard
 from meshloom.training.optimizers import OptimizerConfig
 
 FORMAT = 1
 MAX_BATCH = 1 << 20
+OWN = "own"
+"""The recipe of a user's model."""
 HEADS = {
     "bert-pretrain": "masked-lm",
     "rag": "lm",
@@ -214,6 +217,7 @@ def by_name(entries: Sequence[str]) -> dict[str, list[str]]:
 class RunConfig:
     recipe: str
     model: ModelConfig
+    """Or if the model `is_own`, the dataclass that describes it."""
     data: DataConfig
     task: Any
     """The settings of the recipe's own task."""
@@ -228,6 +232,8 @@ class RunConfig:
     out: str | None = None
 
     def __post_init__(self) -> None:
+        if self.is_own:
+            return
         heads = FAMILIES[self.model.architecture].heads
         require(
             HEADS.get(self.recipe, self.recipe) in heads,
@@ -239,6 +245,15 @@ class RunConfig:
             "seq2seq" in heads or not (self.data.target_paths or limits_target or self.eval.target_data),
             f"The recipe {self.recipe} has no separate targets. Leave out --target-data and the like.",
         )
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it trains a model that is none of our families."""
+        return self.recipe in (OWN, "toy")
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.data.paths or getattr(self.task, "mixture", None))
 
     @property
     def held_out(self) -> dict[str, DataConfig]:
@@ -273,7 +288,7 @@ class RunConfig:
             changes = {"execution.rules": None} | changes
         if "train.batch" in changes:
             changes = {"train.batch_tokens": None} | changes
-        family = FAMILIES.get(str(changes.get("model.architecture")))
+        family = None if self.is_own else FAMILIES.get(str(changes.get("model.architecture")))
         if family and type(family.defaults) is not type(self.model):  # Its settings are other ones.
             model = replace(family.defaults, vocab=None)
             if "seq2seq" in family.heads:  # The recipe's dropout holds, and not that of the released models.
@@ -284,8 +299,26 @@ class RunConfig:
         return settings.override(self, changes)
 
 
+@dataclass(frozen=True)
+class _NoTask:
+    pass
+
+
+def own_config(problem: Any, recipe: str = OWN) -> RunConfig:
+    return RunConfig(
+        recipe=recipe,
+        model=problem,
+        data=DataConfig(),
+        task=_NoTask(),
+        optimizer=OptimizerConfig(lr=1e-3, clip=None),
+        train=TrainConfig(steps=1000),
+    )
+
+
 def blank_config(recipe: str) -> RunConfig:
     """With the defaults of each section, and none of the recipe's."""
+    if recipe == "toy":
+        return own_config(Toy(), recipe)
     if recipe not in TASKS:
         raise unknown("recipe", recipe, TASKS)
     return RunConfig(
@@ -319,6 +352,15 @@ def load_config(description: Mapping[str, Any], *, source: Path) -> RunConfig:
     """The config that a run's config.json describes. A key that it lacks is newer, and has its default."""
     stored = _settings_in(description, source=source)
     try:
+        if stored.get("recipe") == OWN:  # Its class is in the user's program, so only its settings are here.
+            own = {
+                key.removeprefix("model."): stored.pop(key)
+                for key in list(stored)
+                if key.startswith("model.")
+            }
+            return own_config(
+                make_dataclass("Stored", [(name, object) for name in own], frozen=True)(**own)
+            ).override(stored)
         return blank_config(str(stored.get("recipe"))).override(stored)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from meshloom.runs.job import Job
 from meshloom.runs.logs import Row
 from meshloom.runs.scoring import Scored
+from meshloom.runs.work import Work
 
 
 class Evaluations:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Work) -> None:
         self._job, self._pending = job, list[tuple[Row, Future[Scored]]]()
 
     def compile(self, model: Any) -> None:

@@ -10,14 +10,13 @@ import jax
 from meshloom.data.locations import is_store_failure
 from meshloom.errors import InputError, RunError
 from meshloom.mesh import processes
-from meshloom.runs.job import Job
+from meshloom.runs.work import Work
 from meshloom.training.loop import Step
 
-_EXAMPLES_NAMED = 32
 _LOST_PEER = "gloo|nccl|unavailable|coordination|connected state"
 
 
-def explain(error: BaseException, job: Job) -> RunError | None:
+def explain(error: BaseException, job: Work) -> RunError | None:
     """A library's error in the user's terms, if it is one that a user can act on."""
     cause = str(error).strip().partition("\n")[0]
     from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not isinstance(
@@ -37,13 +36,11 @@ def explain(error: BaseException, job: Job) -> RunError | None:
     return None
 
 
-def divergence(step: Step, job: Job) -> RunError:
-    picks, _ = job.batches.plan(step.number - 1)
-    examples = ", ".join(map(str, picks.index[:_EXAMPLES_NAMED])) + ", ..." * (len(picks) > _EXAMPLES_NAMED)
+def divergence(step: Step, job: Work) -> RunError:
     return RunError(
         f"{step.bad_in_a_row} steps in a row were not finite, and were skipped. In the last, step "
-        f"{step.number}, the first bad tensor was {step.first_bad_tensor}, and the examples were {examples} "
-        f"(counted from 0, in epoch {picks.epoch[0] + 1}). Resume with a lower optimizer.lr, or train.skip."
+        f"{step.number}, the first bad tensor was {step.first_bad_tensor}, and the examples were "
+        f"{job.examples_of(step.number)}. Resume with a lower optimizer.lr, or train.skip."
     )
 
 

@@ -11,9 +11,14 @@ from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
-from meshloom.models.heads import Head, abstract_model
+from meshloom.mesh.param import cast
+from meshloom.models.heads import Head, Model, abstract_model, make_model
 from meshloom.nn.context import Context
+from meshloom.pretrained.configs import FAMILIES
 from meshloom.runs.config import RunConfig
+from meshloom.runs.freezing import choose_frozen
+from meshloom.training.optimizers import make_optimizer
+from meshloom.training.state import Blueprint
 
 log = logging.getLogger(__name__)
 
@@ -52,18 +57,28 @@ def with_vocabulary_and_dtype(config: RunConfig, *, tokenizer: Tokenizer) -> Run
         f"{config.model.vocab}. Use the model's own tokenizer"
         + ("." if config.init else f", or add --set model.vocab={vocab}."),
     )
-    dtype = config.train.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if on_accelerator() else "float32"
-    if dtype == "float16" and config.model.architecture == "t5":
+    config = with_dtype(config)
+    if config.train.dtype == "float16" and config.model.architecture == "t5":
         log.warning(
             "T5's activations overflow float16, and its loss then stops being a number. Use --dtype bfloat16."
         )
-    model, train = (
-        replace(config.model, vocab=config.model.vocab or vocab),
-        replace(config.train, dtype=dtype),
-    )
-    return replace(config, model=model, train=train)
+    return replace(config, model=replace(config.model, vocab=config.model.vocab or vocab))
+
+
+def with_dtype(config: RunConfig) -> RunConfig:
+    if config.train.dtype != "auto":
+        return config
+    return replace(config, train=replace(config.train, dtype="bfloat16" if on_accelerator() else "float32"))
+
+
+def blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int) -> Blueprint:
+    def make(key: jax.Array) -> Model:
+        return cast(make_model(key, config.model, head), config.train.weight_dtype)
+
+    model = abstract_model(config.model, head)
+    layout.check_rules(model)
+    frozen = choose_frozen(config.train.freeze, FAMILIES[config.model.architecture].stored(model, head.kind))
+    return Blueprint(make, make_optimizer(config.optimizer, steps=steps), layout, frozen)
 
 
 def make_context(config: RunConfig, layout: Layout) -> Context:

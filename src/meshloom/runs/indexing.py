@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from meshloom import settings
 from meshloom.data.files import cache_folder, expand
-from meshloom.data.locations import PathLike, children, listed, remove
+from meshloom.data.locations import PathLike, children, is_remote, listed, locate
 from meshloom.data.reading import Reading
 from meshloom.errors import require, unknown
 from meshloom.mesh import processes
@@ -19,7 +19,6 @@ from meshloom.retrieve.encoder import Encoder
 from meshloom.retrieve.habits import Pooling, Role
 from meshloom.retrieve.index import APPROXIMATE, OFFSETS, PASSAGES, RECORD, Index, local_folder
 from meshloom.runs import fitting
-from meshloom.runs.export import export
 from meshloom.runs.lock import lock_for_all
 from meshloom.runs.origin import SavedRun, lasting_name, open_model
 
@@ -55,7 +54,9 @@ def index(
         raise unknown("pooling", str(pooling), get_args(Pooling))
     if approximate:
         search.faiss()
-    paths, folder = expand(listed(passages)), _free_or_index(os.fspath(out))
+    folder = _free_or_index(os.fspath(out))
+    paths = [p for p in expand(listed(passages)) if is_remote(p) or p.parent.resolve() != folder.resolve()]
+    require(paths, f"{folder} is the index itself. Name the files that it is to be made from.")
     layout, cached = Layout(mesh, devices, rules), os.fspath(cache or "")
     layout.check()
     fitting.keep_compiled_programs(cached)
@@ -63,7 +64,7 @@ def index(
     def open_encoder(name: PathLike, role: Role, prefix: str | None) -> Encoder:
         chosen = {"length": length, "pooling": pooling, "normalize": normalize, "prefix": prefix}
         chosen = {key: value for key, value in chosen.items() if value is not None}
-        lasting = _lasting(os.fspath(name), copy=folder / f"{role}-encoder")
+        lasting = _lasting(os.fspath(name))
         return Encoder(lasting, role, chosen, layout=layout, cache=cache_folder(cached))
 
     encoders = {
@@ -86,24 +87,24 @@ def index(
 
 def _free_or_index(name: str) -> Path:
     folder = local_folder(name)
-    ours = (PASSAGES, OFFSETS, "question-encoder", "passage-encoder")
-    names = [child.name for child in children(folder)]
-    is_begun = ".lock" in names and all(each in ours or each.startswith(".") for each in names)
+    names = {child.name for child in children(folder) if child.name == ".lock" or child.name[0] != "."}
+    is_begun = ".lock" in names and names <= {".lock", PASSAGES, OFFSETS}
     require(
-        not folder.is_file() and (RECORD in names or is_begun or all(n.endswith("-encoder") for n in names)),
+        not folder.is_file() and (RECORD in names or is_begun or not names),
         f"{name} is already there, and is neither an index nor an empty folder. Choose another --out.",
     )
     return folder
 
 
-def _lasting(name: str, *, copy: Path) -> str:
-    """A run's checkpoints come and go, so the index keeps a copy of one."""
-    if not isinstance(open_model(name), SavedRun):
-        return lasting_name(name)
-    if not processes.on_leader((copy / "config.json").exists):
-        processes.on_leader(lambda: remove(copy))
-        export(name, copy, encoder_only=True)
-    return str(copy.absolute())
+def _lasting(name: str) -> str:
+    """A run's checkpoints come and go, so it stands for its export."""
+    if isinstance(open_model(name), SavedRun):
+        require(
+            (locate(name) / "export/config.json").is_file(),
+            f"{name} is a checkpoint, which may not last. Use `meshloom export` on it, and name that.",
+        )
+        return lasting_name(str(locate(name) / "export"))
+    return lasting_name(name)
 
 
 def _add_cells(folder: Path, on_progress: Callable[[int, int], None]) -> None:
@@ -115,5 +116,6 @@ def _add_cells(folder: Path, on_progress: Callable[[int, int], None]) -> None:
 
 
 def _summary(built: Index) -> dict[str, Any]:
+    _ = built.vectors
     counts = {name: getattr(built.record, name) for name in ("passages", "skipped", "truncated", "width")}
     return {"out": str(built.folder), **counts, "approximate": (built.folder / APPROXIMATE).exists()}

@@ -4,49 +4,44 @@ import functools
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, replace
-from importlib.metadata import version
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import jax
 
 from meshloom import settings
 from meshloom.data.batches import Batches
 from meshloom.data.corpus import Corpus
-from meshloom.data.files import cache_folder
 from meshloom.data.locations import absolute, locate
 from meshloom.data.tokenizer import Tokenizer, load_tokenizer
 from meshloom.errors import InputError, require, unknown
-from meshloom.mesh.param import cast
-from meshloom.models.heads import Model, abstract_model, make_model
-from meshloom.pretrained.configs import FAMILIES
+from meshloom.models.heads import Model
 from meshloom.runs import fitting
-from meshloom.runs.config import FORMAT, RunConfig, by_name
+from meshloom.runs.config import RunConfig, by_name
 from meshloom.runs.export import write_export
-from meshloom.runs.freezing import choose_frozen
 from meshloom.runs.matching import Match, match
 from meshloom.runs.origin import Origin, lasting_name, open_model
 from meshloom.runs.periods import MAX_STEPS
 from meshloom.runs.portion import Portion
 from meshloom.runs.scoring import Metric, Scorer
+from meshloom.runs.work import Work
 from meshloom.tasks.catalogue import TASKS
 from meshloom.tasks.labels import listing
 from meshloom.tasks.showing import show
 from meshloom.tasks.task import Raw
 from meshloom.tasks.user_code import code_in
-from meshloom.training.loop import Trainer
-from meshloom.training.optimizers import make_optimizer
-from meshloom.training.state import Blueprint, State
+from meshloom.training.state import State
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = ("meshloom", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint", "tokenizers")
+_EXAMPLES_NAMED = 32
 _EXAMPLES_SHOWN = 3
 _MOST_EVALUATIONS = 20
 
 
-class Job:
+class Job(Work):
+    batches: Batches
+    tokenizer: Tokenizer
+
     def __init__(
         self,
         config: RunConfig,
@@ -56,7 +51,7 @@ class Job:
         metrics: Mapping[str, Metric] | None = None,
     ) -> None:
         """`tokenizer` is that of a run that goes on. When `resuming`, the `--init` model may be gone."""
-        self.config, self.cache, kind = config, cache_folder(config.cache), TASKS[config.recipe]
+        self.config, kind = config, TASKS[config.recipe]
         self.layout = fitting.open_layout(config)
         origin = None if resuming else self._origin
         raw, held_out = kind.open_job(config.task, config.data, config.held_out, cache=self.cache)
@@ -77,14 +72,10 @@ class Job:
         self.scorer = Scorer(self.task, config, self.ctx, metrics or {})
         for portion in self.held_out.values():
             self.scorer.check(portion)
-        head = self.task.head
-        stored = FAMILIES[config.model.architecture].stored(abstract_model(config.model, head), head.kind)
-        optimizer = make_optimizer(config.optimizer, steps=self.steps)
-        frozen = choose_frozen(config.train.freeze, stored)
-        self._blueprint = Blueprint(self._make_model, optimizer, self.layout, frozen)
+        self.blueprint = fitting.blueprint(config, self.task.head, self.layout, steps=self.steps)
+        self.fingerprints = {"data": self.data.dataset.fingerprint, "tokenizer": self.tokenizer.fingerprint}
 
     def introduce(self) -> None:
-        """For a new run: show its labels and examples, and check the weights that it starts from."""
         if len(labels := self.task.head.labels) > 1:
             log.info("Labels: %s.", listing(labels))
         log.info("The first examples, with what carries loss in braces:")
@@ -94,33 +85,25 @@ class Job:
 
     def initial_state(self) -> State:
         given = self._match.read(self.layout) if self._match else {}
-        return self._blueprint.create(seed=self.config.train.seed, given=given)
+        return self.blueprint.create(seed=self.config.train.seed, given=given)
 
-    def abstract_state(self) -> State:
-        return self._blueprint.abstract()
+    def usual_batches(self) -> list[Any]:
+        return [self.batches.empty(shape) for shape in self.batches.shapes]
 
-    def trainer(self) -> Trainer:
-        train, optimizer = self.config.train, self.config.optimizer
-        may_overflow = optimizer.may_overflow or train.weight_dtype != "float32"
-        return Trainer(
-            self.loss,
-            self.ctx,
-            guard=replace(train.guard(clip=optimizer.clip), may_overflow=may_overflow),
-            steps_per_dispatch=self.config.execution.steps_per_dispatch,
-            deterministic=self.config.execution.deterministic,
-        )
+    def flops(self, metrics: Mapping[str, Any]) -> float:
+        return self.task.flops(metrics)
+
+    def running(self, row: Mapping[str, Any], previous: Mapping[str, Any]) -> dict[str, Any]:
+        return self.task.running(row, previous)
+
+    def examples_of(self, step: int) -> str:
+        picks, _ = self.batches.plan(step - 1)
+        named = ", ".join(map(str, picks.index[:_EXAMPLES_NAMED])) + ", ..." * (len(picks) > _EXAMPLES_NAMED)
+        return f"{named} (counted from 0, in epoch {picks.epoch[0] + 1})"
 
     def export(self, model: Model, out: Path) -> None:
         config, chosen = self.config, settings.keys(self.config)
         write_export(model, config.model, self.task.head, self.tokenizer, chosen, layout=self.layout, out=out)
-
-    def description(self) -> dict[str, Any]:
-        """The content of config.json."""
-        return {
-            **describe(self.config),
-            "versions": {name: version(name) for name in _LIBRARIES},
-            "fingerprints": {"data": self.data.dataset.fingerprint, "tokenizer": self.tokenizer.fingerprint},
-        }
 
     @functools.cached_property
     def _origin(self) -> Origin | None:
@@ -142,9 +125,6 @@ class Job:
             return None
         like, fresh = self.abstract_state().model, getattr(self.task.config, "fresh_head", False)
         return match(self._origin, like, self.task.head, fresh_head=fresh, complete=False)
-
-    def _make_model(self, key: jax.Array) -> Model:
-        return cast(make_model(key, self.config.model, self.task.head), self.config.train.weight_dtype)
 
     def _training_batches(self) -> Batches:
         train = self.config.train
@@ -201,11 +181,6 @@ class Job:
             ),
             init=config.init and lasting_name(config.init),
         )
-
-
-def describe(config: RunConfig) -> dict[str, Any]:
-    """A config as JSON. It leaves out `out`, so that repeating a run does not write over it."""
-    return {"format": FORMAT, **{key: value for key, value in asdict(config).items() if key != "out"}}
 
 
 def _choose_tokenizer(config: RunConfig, raw: Raw, own: Tokenizer | None) -> Tokenizer:

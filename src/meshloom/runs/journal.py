@@ -10,8 +10,8 @@ from meshloom.data.jsonio import read_json_object, strict_json
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.runs.changes import Change
-from meshloom.runs.job import Job
 from meshloom.runs.logs import Logs, Row
+from meshloom.runs.work import Work
 
 
 class Journal:
@@ -26,12 +26,12 @@ class Journal:
 
 
 class WritingJournal(Journal):
-    def __init__(self, out: Path, job: Job, *, step: int, changes: dict[str, Change] | None) -> None:
+    def __init__(self, out: Path, job: Work, *, step: int, changes: dict[str, Change] | None) -> None:
         """`changes` is None for a new run."""
         self._path = out / "status.json"
         previous = read_json_object(self._path) if self._path.exists() else {}
         self._exported, self._mesh = previous.get("exported_step"), format_mesh(job.layout.sizes)
-        if changes is None:
+        if changes is None and job.tokenizer:
             job.tokenizer.save(out / "tokenizer")
         write_whole(out / "config.json", strict_json(job.description(), indent=2) + "\n")
         self._logs = Logs(out, step=step)

@@ -11,14 +11,14 @@ import jax
 
 from meshloom.data.files import write_whole
 from meshloom.runs.hardware import peak_flops, peak_memory
-from meshloom.runs.job import Job
 from meshloom.runs.logs import Row
+from meshloom.runs.work import Work
 from meshloom.training.loop import Step
 
 
 class Meter:
-    def __init__(self, job: Job) -> None:
-        self._task, devices = job.task, math.prod(job.layout.sizes.values())
+    def __init__(self, job: Work) -> None:
+        self._job, devices = job, math.prod(job.layout.sizes.values())
         self._peak = peak_flops(tflops_per_device=job.config.execution.peak_tflops, devices=devices)
         self.start()
 
@@ -29,13 +29,13 @@ class Meter:
         """Waits for a dispatch. Its steps share one speed, as they arrive together."""
         if not dispatch:
             return []
-        tokens = sum(step.metrics["tokens"] for step in dispatch)
-        flops = sum(self._task.flops(step.metrics) for step in dispatch)
+        tokens = sum(step.metrics.get("tokens", 0) for step in dispatch)
+        flops = sum(self._job.flops(step.metrics) or 0 for step in dispatch)
         before, self._clock = self._clock, time.perf_counter()
         seconds = self._clock - before
         speed = {
-            "tokens_per_second": tokens / seconds,
-            "mfu": self._peak and flops / seconds / self._peak,
+            "tokens_per_second": tokens / seconds if "tokens" in dispatch[0].metrics else None,
+            "mfu": flops / seconds / self._peak if flops and self._peak else None,
             "peak_memory_bytes": peak_memory(),
         }
         return [{"step": step.number, "time": time.time(), **step.metrics, **speed} for step in dispatch]

@@ -8,7 +8,7 @@ from meshloom.mesh import processes
 from meshloom.runs import fitting
 from meshloom.runs.config import RunConfig
 from meshloom.runs.export import free_folder
-from meshloom.runs.job import Job
+from meshloom.runs.opening import open_work
 from meshloom.runs.scoring import Metric
 from meshloom.training.loop import Step
 
@@ -20,7 +20,7 @@ class Loop:
         processes.join(deadline=config.execution.deadline_seconds)
         fitting.keep_compiled_programs(config.cache)
         # One step to a dispatch, so that the state is always that of the step just yielded.
-        self._job = Job(config.override({"execution.steps_per_dispatch": 1}), metrics=metrics)
+        self._job = open_work(config.override({"execution.steps_per_dispatch": 1}), metrics=metrics)
         self._job.introduce()
         self._trainer, self.state = self._job.trainer(), self._job.initial_state()
 

@@ -42,6 +42,10 @@ class SavedRun:
     def __init__(self, name: str, directory: RunDirectory, *, cache: Path) -> None:
         self._scratch = cache / "scratch"
         self.name, self.config, self._directory = name, directory.config, directory
+        require(
+            not self.config.is_own,
+            f"{name} is a run of a model that is not a Transformer of ours. Its weights are in its export/.",
+        )
         self.model, self.tokenizer = self.config.model, directory.tokenizer
         self.head = self.config.make_task(self.tokenizer).head
         self.settings: Mapping[str, Any] = settings.keys(self.config)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import shlex
 import time
@@ -16,12 +17,12 @@ from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import Stopped, require
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
-from meshloom.mesh.param import named_params
+from meshloom.mesh.param import LAYER
 from meshloom.models.heads import Model
 from meshloom.runs import arrays, failures, fitting, start, target
 from meshloom.runs.cadence import Cadence
 from meshloom.runs.checkpoints import Record, is_best_low
-from meshloom.runs.config import RunConfig
+from meshloom.runs.config import OWN, RunConfig
 from meshloom.runs.directory import RunDirectory
 from meshloom.runs.evaluations import Evaluations
 from meshloom.runs.journal import Journal, WritingJournal
@@ -45,7 +46,7 @@ class Result:
     out: Path
     status: Literal["finished", "paused"]
     state: State
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     metrics: Row
     """The last line of metrics.jsonl."""
     scores: dict[str, Row]
@@ -116,6 +117,7 @@ class Run:
     def resumed(cls, name: str, settings: Mapping[str, Any], **options: Any) -> "Run":
         directory = RunDirectory.named(name)
         require("out" not in settings, "A run cannot be resumed into another directory. Copy it there first.")
+        require(directory.config.recipe != OWN, f"{name} is a run of your own model. Run its program again.")
         require_confirmed(keys(directory.config), flatten(settings), source=directory.path)
         return cls(directory.config.override(settings), resuming=directory, **options)
 
@@ -181,16 +183,19 @@ class Run:
         )
         jax.block_until_ready(self.state)  # The meter measures the devices, which must be idle.
         self._trainer, self._meter = job.trainer(), Meter(job)
-        job.scorer.on_batch = lambda done, total: self._watchdog.note("evaluating")
-        weights = sum(param.count(param.dims) for param in named_params(self.state.model).values())
+        if job.held_out:
+            job.scorer.on_batch = lambda done, total: self._watchdog.note("evaluating")
+        weights = sum(math.prod(param.shape) for param in job.layout.params(self.state.model).values())
         mesh = format_mesh(job.layout.sizes)
         log.info("%s weights on the mesh %s, for %s steps.", f"{weights:,}", mesh, f"{job.steps:,}")
+        if (stages := job.layout.ways(LAYER)) > job.config.execution.microbatches:
+            log.warning("The stages will mostly wait for each other. Try --microbatches %s.", 4 * stages)
 
     def _compile_ahead(self) -> None:
-        batches, execution = self.job.batches, self.job.config.execution
+        execution = self.job.config.execution
         if execution.compile and self.step + execution.steps_per_dispatch <= self._cadence.last_step:
-            for shape in batches.shapes:
-                feed = self._trainer.feed([batches.empty(shape)] * execution.steps_per_dispatch)
+            for batch in self.job.usual_batches():
+                feed = self._trainer.feed([batch] * execution.steps_per_dispatch)
                 self._trainer.compile(self.state, feed)
         if execution.compile and (execution.precompile or execution.mlperf):
             self._evaluations.compile(self.state.model)
@@ -246,7 +251,7 @@ class Run:
     def _log(self, dispatch: list[Step]) -> Iterator[Row]:
         yield from self._collect()
         for step, row in zip(dispatch, self._meter.rows(dispatch), strict=True):
-            row |= self.job.task.running(row, self.metrics)
+            row |= self.job.running(row, self.metrics)
             self.step, self.metrics = step.number, row
             self._watchdog.note(f"training step {self.step + 1}")
             self._journal.row(row)

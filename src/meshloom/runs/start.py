@@ -5,7 +5,6 @@ import itertools
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from meshloom.data.locations import locate
@@ -16,8 +15,10 @@ from meshloom.runs.changes import Change, compare
 from meshloom.runs.checkpoints import Record
 from meshloom.runs.config import RunConfig
 from meshloom.runs.directory import RunDirectory
-from meshloom.runs.job import Job
+from meshloom.runs.opening import open_work
 from meshloom.runs.scoring import Metric
+from meshloom.runs.work import Work
+from meshloom.settings import keys
 from meshloom.training.state import State
 
 log = logging.getLogger(__name__)
@@ -52,12 +53,12 @@ def plan(
     *,
     on_purpose: bool,
     metrics: Mapping[str, Metric] | None,
-) -> tuple[Job, dict[str, Change] | None]:
+) -> tuple[Work, dict[str, Change] | None]:
     """The job, and how its settings differ from those of the run in the directory, if there is one."""
     if config.execution.mlperf:
         mlperf.library()
     if directory is None or not directory.holds_run():
-        job, changes = Job(config, metrics=metrics), None
+        job, changes = open_work(config, metrics=metrics), None
         job.introduce()
     else:
         stored, where = directory.config, directory.path
@@ -65,26 +66,34 @@ def plan(
             stored.recipe == config.recipe,
             f"The run in {where} is one of {stored.recipe}, and not {config.recipe}. Choose another --out.",
         )
-        if config.train.dtype == "auto":  # What other hardware chose stays.
-            config = replace(config, train=replace(config.train, dtype=stored.train.dtype))
-        job = Job(config, tokenizer=directory.tokenizer, resuming=on_purpose, metrics=metrics)
+        # What other hardware chose stays, and so does the search of an index that has since got another.
+        given, then = keys(config), keys(stored)
+        config = config.override(
+            {k: then[k] for k in ("train.dtype", "task.search") if given.get(k) == "auto"}
+        )
+        tokenizer = None if config.is_own else directory.tokenizer
+        job = open_work(config, tokenizer=tokenizer, resuming=on_purpose, metrics=metrics)
         changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
         suspects = [key for key in changes if key.startswith(("data.", "task.")) and key != "data.paths"]
         require(
-            job.data.dataset.fingerprint == directory.description["fingerprints"]["data"],
+            not config.is_own or job.fingerprints == directory.description["fingerprints"],
+            f"The first batch is not that of the run in {where}. Restore the data, or choose another --out.",
+        )
+        require(
+            job.fingerprints["data"] == directory.description["fingerprints"]["data"],
             f"The data has changed: {', '.join(job.config.data.paths)} does not give the tokens that the run "
             f"in {where} was trained on. Restore it, or start a new run from these weights with --init."
             + f" These settings differ: {', '.join(suspects)}."
             * bool(suspects),
         )
     # This is also where processes wait for the slowest to prepare, with no deadline running.
-    views = processes.gather([job.data.dataset.fingerprint, job.steps, changes is None])
+    views = processes.gather([job.fingerprints["data"], job.steps, changes is None])
     odd = next((process for process, view in enumerate(views) if view != views[0]), None)
     require(odd is None, f"Processes 0 and {odd} see different data, settings or --out. Give all the same.")
     return job, changes
 
 
-def first_state(job: Job, directory: RunDirectory) -> tuple[State, Record | None]:
+def first_state(job: Work, directory: RunDirectory) -> tuple[State, Record | None]:
     scratch = job.cache / "scratch"
     with directory.checkpoint(scratch=scratch) as found:
         if found is not None:

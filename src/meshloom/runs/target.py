@@ -8,11 +8,12 @@ from meshloom.runs.job import Job
 from meshloom.runs.journal import Journal
 from meshloom.runs.logs import Row
 from meshloom.runs.mlperf import MlperfLog
+from meshloom.runs.work import Work
 
 log = logging.getLogger(__name__)
 
 
-def is_reached(job: Job, scores: dict[str, Row], *, step: int) -> bool:
+def is_reached(job: Work, scores: dict[str, Row], *, step: int) -> bool:
     if (target := job.config.eval.target) is None or step == 0:
         return False
     metric, value = target
@@ -21,9 +22,10 @@ def is_reached(job: Job, scores: dict[str, Row], *, step: int) -> bool:
 
 
 class Stopwatch:
-    def __init__(self, job: Job, journal: Journal) -> None:
+    def __init__(self, job: Work, journal: Journal) -> None:
         self._job, self._journal, self._started = job, journal, time.monotonic()
-        self._mlperf = MlperfLog(job, journal.mlperf) if job.config.execution.mlperf else None
+        logs_events = job.config.execution.mlperf
+        self._mlperf = MlperfLog(job, journal.mlperf) if logs_events and isinstance(job, Job) else None
         self._metric = (job.config.eval.target or [job.config.checkpoint.best or "loss"])[0]
 
     def start(self) -> None:

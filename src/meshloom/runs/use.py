@@ -222,6 +222,8 @@ def _defaults(origin: Origin, recipe: str | None, *, writes: bool) -> RunConfig:
     if head.kind in ("lm", "seq2seq") and HEADS.get(str(origin.settings.get("recipe"))) == head.kind:
         own = origin.settings["recipe"]
     recipe = recipe or ("seq2seq" if writes and own == "t5-pretrain" else own)
+    if recipe not in TASKS:
+        raise unknown("recipe", recipe, TASKS)
     config = replace(blank_config(recipe), model=origin.model)
     require(
         HEADS.get(recipe, recipe) == HEADS.get(own, own) or {recipe, own} == {"classify", "tag"},  # Alike.
@@ -264,5 +266,7 @@ def _changes(options: Mapping[str, Any]) -> dict[str, Any]:
             f"{key} is a setting for training, and would do nothing here. Leave it out.",
         )
     changes = {KEYS[name]: value for name, value in given.items()} | changes
+    if "task.index" in changes:  # What a model remembers of its own index does not hold for another.
+        changes = {"task.search": "auto", "task.encoder": None} | changes
     samples = any(f"decode.{name}" in changes for name in _SAMPLING)
     return {"decode.beams": 1} | changes if samples else changes  # A model may remember a beam search.

@@ -25,7 +25,7 @@ from meshloom.tasks import bert_features
 from meshloom.tasks.labels import LabelConfig, Labels, choose_labels, is_whole, spelling
 from meshloom.tasks.scores import class_scores, correlations
 from meshloom.tasks.sequences import Example, Sequences, read
-from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts, softmax, sums
+from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, blank_row, counts, softmax, sums
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Loss, Mean, Metrics
 
@@ -129,6 +129,9 @@ class Classify(Task[ClassifyConfig]):
             metrics["loss"] = Loss(*sums(cross_entropy(logits, rows["targets"])[0], counted))
             metrics["accuracy"] = Mean(*sums(logits.argmax(axis=-1) == rows["targets"], counted))
         return metrics, Outputs(rows["numbers"], logits)
+
+    def blank_row(self) -> Arrays:
+        return blank_row(self.data.length, places=1)
 
     def marks(self, row: Arrays) -> Mapping[int, str]:
         target = row["targets"][0].item()

@@ -132,6 +132,10 @@ class Task(ABC, Generic[C]):
     @abstractmethod
     def forward(self, model: Any, rows: Rows, ctx: Context) -> tuple[Metrics, Outputs | None]: ...
 
+    def blank_row(self) -> Arrays:
+        """The arrays of a row of full length, for a look at the step without any data."""
+        return blank_row(self.data.length, places=self.data.length)
+
     @abstractmethod
     def marks(self, row: Arrays) -> Mapping[int, str]:
         """In a row of one example: the positions that carry loss, with what is wanted there."""
@@ -181,6 +185,12 @@ class Task(ABC, Generic[C]):
         per_token = self.model.flops_per_token(length=counts["tokens"] / max(counts["examples"], 1))
         per_prediction = 2 * self.model.embed * (self.model.vocab or 0)
         return 3 * (counts["tokens"] * per_token + counts.get("predictions", 0) * per_prediction)
+
+
+def blank_row(length: int, *, places: int | None = None) -> Arrays:
+    row: Arrays = {name: np.zeros(length, np.int32) for name in ("tokens", "types", "segments", "positions")}
+    row["example_bits"] = np.zeros(length, np.uint32)
+    return row | {name: np.zeros(places, np.int32) for name in ("at", "targets", "numbers") if places}
 
 
 def counts(rows: Rows) -> dict[str, Loss | Mean | Count]:

@@ -38,8 +38,8 @@ def stack_steps(batches: Sequence[Any], *, passes: int, shards: int, own: Sequen
     require(
         len(rows) == 1 and min(rows) > 0 and min(rows) % (passes * shards) == 0,
         f"A batch's arrays have {' and '.join(map(str, sorted(rows)))} rows. They must all have the same "
-        f"number, a multiple of {passes * shards} ({passes} microbatches on {shards} shards). Pad the batch "
-        "with rows of weight 0.",
+        f"number, a multiple of {passes * shards} ({passes} microbatches on {shards} shards). Choose such a "
+        "--batch, or pad with rows of weight 0.",
     )
 
     def stack(*arrays: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Everything that a step changes, created already sharded."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,10 +13,14 @@ import optax
 from meshloom.errors import require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import Param, cast, with_params
+from meshloom.mesh.param import Param, cast, named_arrays, with_params
 from meshloom.nn.module import module, static
 from meshloom.training.freezing import Frozen
 from meshloom.training.guard import Health
+
+log = logging.getLogger(__name__)
+
+LARGE = 1 << 20  # Numbers in a weight.
 
 
 @module
@@ -37,14 +42,43 @@ def init(
     layout: Layout | None = None,
     *,
     seed: int = 0,
+    paths: Mapping[str, str] | None = None,
 ) -> State:
     """The state before step 1. `make_model` takes a random key, and returns any pytree of weights.
 
     Those that are Params are split by the names of their dimensions, and each device computes only its part.
+    `paths` names the dimensions of others, as in `{r"up\\.kernel": "embed mlp"}`.
     """
     require(0 <= seed < 2**32, f"The seed is {seed}. It must be from 0 to {2**32 - 1}.")
     processes.join()
-    return Blueprint(make_model, optimizer, layout or Layout()).create(seed=seed, given={})
+    layout = layout_for(make_model, layout or Layout(), paths or {})
+    return Blueprint(make_model, optimizer, layout).create(seed=seed, given={})
+
+
+def layout_for(make_model: Callable[[jax.Array], Any], layout: Layout, paths: Mapping[str, str]) -> Layout:
+    """For a user's model: the layout with names for its plain arrays."""
+
+    def checked() -> Any:
+        model = make_model(jax.random.key(0))
+        for path, leaf in named_arrays(model).items():
+            require(
+                isinstance(leaf, float)
+                or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)),
+                f"{path} is not an array of floats, so it cannot be trained. Return only the weights, as "
+                "eqx.filter(model, eqx.is_inexact_array) and nnx.state(model, nnx.Param) do.",
+            )
+        return model
+
+    layout.open()
+    model = jax.eval_shape(checked)
+    layout = layout.naming(paths, model)
+    if layout.rules or any(size > 1 for axis, size in layout.sizes.items() if axis != "data"):
+        for path, param in layout.params(jax.eval_shape(layout.pad, model)).items():
+            if param.value.size >= LARGE and not any(layout.stored_axes(param)):
+                log.warning(
+                    "%s, of %s, is whole on every device. Add a rule that splits it.", path, param.shape
+                )
+    return layout
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from meshloom.data.batches import Arrays
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.data.files import expand
 from meshloom.data.locations import locate
@@ -59,6 +60,10 @@ class Lm(Causal[LmConfig]):
             return self._running_text(raw)
         assert isinstance(raw, Table)
         return self._pairs(raw, labelled=labelled)
+
+    def blank_row(self) -> Arrays:
+        row = super().blank_row()
+        return {name: row[name] for name in row if name != "at"} | {"numbers": row["numbers"].astype(bool)}
 
     def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
         return [{"prediction": self.tokenizer.decode(ids)} for ids in outputs]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from meshloom.data.batches import Arrays
@@ -17,7 +18,8 @@ from meshloom.nn.embedding import cross_entropy
 from meshloom.tasks.pretraining.from_records import RecordExamples
 from meshloom.tasks.pretraining.from_text import TextExamples
 from meshloom.tasks.pretraining.masking import PretrainingConfig
-from meshloom.tasks.task import Dataset, Raw, Rows, Task, counts, sums
+from meshloom.tasks.pretraining.rows import row_room
+from meshloom.tasks.task import Dataset, Raw, Rows, Task, blank_row, counts, sums
 from meshloom.training.metrics import Count, Loss, Mean, Metrics
 
 
@@ -76,6 +78,14 @@ class Pretraining(Task[PretrainingConfig]):
             metrics["nsp_loss"] = Loss(*sums(losses, rows["is_example"]))
             metrics["nsp_accuracy"] = Mean(*sums(right, rows["is_example"]))
         return metrics, None
+
+    def blank_row(self) -> Arrays:
+        length = self.data.length
+        room = row_room(length=length, predictions=self.config.predictions_per_row(length))
+        numbers = {"predict_at": room[1], "targets": room[1], "starts_at": room[2], "random_next": room[2]}
+        flags = {"is_prediction": room[1], "is_mask": room[1], "is_example": room[2]}
+        row = blank_row(length) | {name: np.zeros(size, np.int32) for name, size in numbers.items()}
+        return row | {name: np.zeros(size, bool) for name, size in flags.items()}
 
     def marks(self, row: Arrays) -> Mapping[int, str]:
         places = zip(row["predict_at"].tolist(), row["targets"].tolist(), row["is_prediction"], strict=True)

@@ -1,19 +1,21 @@
 """Questions with any number of answers, and their right passages where those are known."""
 
+import ast
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from meshloom.data.reading import Reading
-from meshloom.data.rows import Column, Row
+from meshloom.data.rows import Column, Row, plain
 from meshloom.retrieve.passages import Passage
 
 _QUESTIONS = ("question", "input", "query", "prompt")
 _ANSWERS = ("answers", "answer", "output", "long_answer", "completion", "response", "target")
 _RIGHT = ("passage_ids", "passage_id", "doc-id-list", "doc_ids", "doc_id", "gold_ids", "gold")
-_ID = Column("question's id", "", ("id", "question_id", "q_id"))
+_IDS = ("id", "question_id", "q_id")
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ def read_question(row: Row, reading: Reading, *, labelled: bool) -> Question:
     text = row.text(reading.text_column("question", _QUESTIONS)).strip()
     if not text:
         raise row.error("this question is empty. Write it, or remove the record.")
-    id_ = next((row.fields[name] for name in _ID.usual if row.fields.get(name) is not None), None)
-    id_ = None if id_ is None else row.as_text(id_, _ID.role)
+    ids = [value for usual in _IDS for name, value in row.fields.items() if plain(name) == plain(usual)]
+    id_ = next((row.as_id(value, "question's id") for value in ids if value is not None), None)
     if not labelled:
         return Question(row.place, text, id_)
     outputs = _items(row, reading.label_column("answers", _ANSWERS))
@@ -54,12 +56,13 @@ def read_question(row: Row, reading: Reading, *, labelled: bool) -> Question:
 
 
 def _items(row: Row, column: Column, *, split: bool = False) -> list[Any]:
-    """What a record lists in a column, which any record may lack. A cell may hold a list as JSON."""
-    own = Row(row.place, row.fields, tuple(row.fields))
+    """What a record lists in a column, which any record may lack. A cell may hold a list as text."""
+    own = row.by_itself
     value = own.get(column) if own.has(column) or (column.named and not row.has(column)) else None
-    if isinstance(value, str) and value.lstrip().startswith('["'):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""" if not split else r"\s*\[", value):
+        for parse in (json.loads, ast.literal_eval):  # The second is how pandas writes a list.
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return _listed(parse(value.strip()))
     return value.split(",") if split and isinstance(value, str) else _listed(value)
 
 
@@ -71,4 +74,4 @@ def _texts(row: Row, items: Sequence[Any], *keys: str) -> Iterator[str]:
     """Each item is a text, or holds some under one of the keys. Empty ones do not count."""
     for item in items:
         inside = next((item[key] for key in keys if key in item), None) if isinstance(item, dict) else item
-        yield from filter(None, (row.as_text(each, keys[0]).strip() for each in _listed(inside)))
+        yield from filter(None, (row.as_id(each, keys[0]) for each in _listed(inside)))

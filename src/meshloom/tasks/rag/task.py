@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from meshloom.data.batches import Arrays
 from meshloom.data.corpus import DataConfig
 from meshloom.data.hashing import fingerprint
-from meshloom.data.locations import absolute
+from meshloom.data.locations import absolute, locate
 from meshloom.data.tables import Table
 from meshloom.errors import InputError, require
 from meshloom.models.heads import Head, Headed
@@ -25,7 +26,7 @@ from meshloom.tasks.rag.config import RagConfig
 from meshloom.tasks.rag.prompts import Answers, Budget
 from meshloom.tasks.rag.questions import Question, read_question
 from meshloom.tasks.scores import rouge
-from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, perplexity
+from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, blank_row, perplexity
 from meshloom.training.evaluation import Evaluation
 from meshloom.training.metrics import Count, Metrics
 
@@ -62,7 +63,9 @@ class Rag(Causal[RagConfig]):
 
     def settled(self, raw: Raw, head: Head | None) -> Self:
         index, retrieved = (path and absolute(path) for path in (self.config.index, self.config.retrieved))
-        config = replace(self.config, index=index, retrieved=retrieved)
+        encoder = self.config.encoder
+        encoder = absolute(encoder) if encoder and locate(encoder).exists() else encoder
+        config = replace(self.config, index=index, retrieved=retrieved, encoder=encoder)
         if config.retrieval and config.index:
             config = replace(config, search="exact" if self._probes is None else "approximate")
         return self.with_config(config)
@@ -108,6 +111,12 @@ class Rag(Causal[RagConfig]):
     def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, None]:
         return {**super().forward(model, rows, ctx)[0], "trimmed": Count(rows["trimmed"].sum())}, None
 
+    def blank_row(self) -> Arrays:
+        length = self.data.length
+        return blank_row(length, places=self.data.target_length or length) | {
+            "trimmed": np.zeros(length, bool)
+        }
+
     def running(self, row: Mapping[str, Any], previous: Mapping[str, Any]) -> dict[str, Any]:
         """The plain mean at first, and then an exponential one, which a resume can take up from the log."""
         loss, average = row["loss"], previous.get("average_loss")
@@ -128,7 +137,7 @@ class Rag(Causal[RagConfig]):
             for question, _, passages, _ in dataset.records
             if question.right or question.right_titles
         ]
-        return scores | ({"recall": float(np.mean(found))} if found else {})
+        return scores | ({"recall": float(np.mean(found))} if found and self.config.retrieval else {})
 
     def scores_writing(self, dataset: Dataset) -> bool:
         return self.config.rouge
@@ -201,7 +210,8 @@ class Rag(Causal[RagConfig]):
             raise InputError("Retrieval needs --index DIR. To do without, add --set task.retrieval=none.")
         require(
             config.retrieved is None or config.retrieval == "cached",
-            "task.retrieved names a file that only cached retrieval uses. Add --set task.retrieval=cached.",
+            "task.retrieved names a file that only cached retrieval uses. Add --set task.retrieval=cached, "
+            "or --set task.retrieved=none.",
         )
         index = Index.open(config.index)
         require(config.k <= len(index), f"task.k is {config.k}, but the index has {len(index)}. Lower it.")
@@ -225,10 +235,8 @@ def _shown(asked: Asked) -> list[dict[str, Any]]:
 
 
 def for_kilt(prediction: Prediction) -> dict[str, Any]:
-    """A line of a submission. A passage that is from none of KILT's pages stands for one itself,
-    and a question without an id for its id.
-    """
-    provenance = [{"wikipedia_id": each["id"]} | each for each in prediction["passages"]]
+    """A line of a submission. A passage that is from none of KILT's pages gets an id that no page has."""
+    provenance = [{"wikipedia_id": f"passage:{each['id']}"} | each for each in prediction["passages"]]
     output = [{"answer": prediction["prediction"], "provenance": provenance}]
     return {
         "id": prediction.get("id", prediction["question"]),

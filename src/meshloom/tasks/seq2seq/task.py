@@ -23,7 +23,7 @@ from meshloom.tasks.seq2seq import texts
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig
 from meshloom.tasks.seq2seq.rows import PairRows
 from meshloom.tasks.seq2seq.spans import Spans
-from meshloom.tasks.task import Dataset, Raw, Rows, Task, counts, perplexity
+from meshloom.tasks.task import Dataset, Raw, Rows, Task, blank_row, counts, perplexity
 from meshloom.training.evaluation import Evaluation
 from meshloom.training.metrics import Count, Loss, Mean, Metrics
 
@@ -99,6 +99,12 @@ class TextToText(Task[L]):
             "accuracy": Mean(right, weight),
         }
         return metrics, None
+
+    def blank_row(self) -> Arrays:
+        source, target = map(blank_row, self.room)
+        del source["types"]
+        target["inputs"] = target.pop("types")
+        return source | {f"target_{name}": values for name, values in target.items()}
 
     def tokens(self, row: Arrays) -> list[int]:
         return super().tokens(row) + row["target_tokens"][row["target_segments"].astype(bool)].tolist()

@@ -1,0 +1,94 @@
+"""How near `plan` comes to the compiler's memory and communication, and to the clock.
+
+python benchmarks/planning.py compiler [SEED]    20 jobs drawn at random, on eight virtual devices
+python benchmarks/planning.py clock              some jobs that this machine can run
+"""
+
+import random
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import meshloom as ml
+from meshloom.mesh.axes import format_mesh, meshes
+from meshloom.runs.planning.sketch import Sketch
+
+SIZES = {
+    "bert_pretrain": ("small", "medium", "base", "large"),
+    "classify": ("small", "base"),
+    "lm": ("small", "medium"),
+    "t5_pretrain": ("small", "base", "v1.1-base"),
+    "translate": ("base", "big"),
+}
+TIMED = [
+    ("bert_pretrain", "small", 16, 128, "data=1", 1),
+    ("classify", "medium", 8, 128, "data=2", 1),
+    ("lm", "small", 2, 256, "data=1", 1),
+    ("t5_pretrain", "small", 4, 128, "tensor=2", 1),
+    ("bert_pretrain", "small", 4, 512, "fsdp=2", 2),
+    ("classify", "small", 16, 128, "stage=2", 4),
+]
+
+
+def drawn(seed: int, count: int = 20) -> Iterator[Any]:
+    draws = random.Random(seed)
+    while count:
+        recipe = draws.choice(list(SIZES))
+        config = getattr(ml.recipes, recipe)(
+            size=draws.choice(SIZES[recipe]),
+            mesh=format_mesh(draws.choice(list(meshes(draws.choice([4, 8]))))),
+            batch=draws.choice([32, 64, 128]),
+            length=draws.choice([128, 256, 512]),
+            microbatches=draws.choice([1, 2, 4]),
+            set={"execution.remat": draws.choice(["none", "none", "dots", "full"])},
+        )
+        try:
+            Sketch(config)
+        except ml.InputError:
+            continue
+        count -= 1
+        yield config
+
+
+def named(config: Any) -> str:
+    model, how = config.model, config.execution
+    job = f"{config.recipe} {model.layers}x{model.embed} {config.train.batch}x{config.data.length}"
+    return f"{job:<34}{how.mesh:<30}{how.microbatches} {how.remat:<5}"
+
+
+def compiler(seed: str = "0") -> None:
+    ratios = []
+    for config in drawn(int(seed)):
+        (planned,), compiled = ml.plan(config)["layouts"], ml.explain(config)
+        ratios.append(
+            [planned[key] / compiled[key] for key in ("peak_bytes_per_device", "communication_bytes")]
+        )
+        print(f"{named(config)} memory {ratios[-1][0]:.2f}  communication {ratios[-1][1]:.2f}", flush=True)
+    for name, errors in zip(("memory", "communication"), np.abs(np.transpose(ratios) - 1), strict=True):
+        near = (errors <= 0.15).sum()
+        print(f"{name}: {near} within 15%; median {np.median(errors):.1%}, worst {errors.max():.1%}")
+
+
+def clock() -> None:
+    for recipe, size, batch, length, mesh, microbatches in TIMED:
+        options = {"size": size, "batch": batch, "length": length, "mesh": mesh, "microbatches": microbatches}
+        config = getattr(ml.recipes, recipe)(**options)
+        sketch, ends = Sketch(config), []
+        state = sketch.blueprint.create(seed=0, given={})
+        for step in sketch.trainer().steps(state, sketch.usual_batches() * 5, until=5):
+            jax.block_until_ready(step.state)
+            ends.append(time.perf_counter())
+        planned, measured = ml.plan(config)["layouts"][0]["step_seconds"], np.median(np.diff(ends))
+        print(
+            f"{named(config)} {planned:.2f} s planned, {measured:.2f} s measured: {planned / measured:.2f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 8)
+    {"compiler": compiler, "clock": clock}[sys.argv[1]](*sys.argv[2:])

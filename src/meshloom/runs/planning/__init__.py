@@ -1,0 +1,1 @@
+"""Looking at a job before it runs: inside one layout, and across all of them."""

@@ -1,0 +1,213 @@
+"""A step's memory, communication and time on one layout, by arithmetic alone.
+
+The memory and the bytes follow what XLA compiles the step to, and `benchmarks/planning.py` holds them to it.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshloom.mesh.axes import STORAGE, Sizes, ways
+from meshloom.mesh.param import LAYER, VOCAB
+from meshloom.nn.attention import QUERY_BLOCK
+from meshloom.nn.block import trims_last_layer
+from meshloom.nn.context import Remat
+from meshloom.nn.vocab_loss import chunks_for
+from meshloom.runs.hardware import Chip
+from meshloom.runs.planning.workload import Tower, Workload
+
+_EFFICIENCY = 0.8  # Of the peak, in a model's matrix products.
+_LATENCY = 5e-6  # Of each round of a collective.
+
+
+class Transfer(NamedTuple):
+    kind: str
+    axes: tuple[str, ...]
+    bytes: float
+    times: float
+
+
+class Seconds(NamedTuple):
+    compute: float
+    communication: float
+    idle: float
+
+
+@dataclass(frozen=True)
+class Cost:
+    """All is for one device and one step."""
+
+    work: Workload
+    sizes: Sizes
+    microbatches: int
+    remat: Remat
+
+    def memory(self) -> float:
+        """The larger of two moments: in the head, with all that is kept, and in the backward pass."""
+        work, gradients = self.work, 4 * self._held(self.work.weights)
+        accumulated = gradients if self._passes > 1 else 0
+        kept = sum(map(self._kept, work.towers))
+        in_head = self._logits_bytes() + self._gathered_table()
+        in_layers = gradients + max(map(self._scratch, work.towers)) + self._gathered_table()
+        return self._held(work.state) + accumulated + kept + max(in_head, in_layers)
+
+    def transfers(self) -> list[Transfer]:
+        every = [*self._of_ends(), *(each for tower in self.work.towers for each in self._of_tower(tower))]
+        return [each for each in every if self._ways(*each.axes) > 1]
+
+    def seconds(self, chip: Chip) -> Seconds:
+        """Nothing is taken to overlap."""
+        work = self.work
+        rate = _EFFICIENCY * (chip.float32_flops if work.itemsize == 4 else chip.flops)
+        layers = sum(
+            self._layer_seconds(tower, rate, chip) * self._layer_runs(tower) for tower in work.towers
+        )
+        idle = layers * (self.sizes["stage"] - 1) / self._ticks
+        logits = self._passes * self._end_rows * self._places * self._vocab * bool(work.logits)
+        head = 6 * logits * work.towers[0].embed / rate + 24 * logits / chip.bandwidth
+        update = (2 * self._held(work.state) + 12 * self._passes * self._held(work.weights)) / chip.bandwidth
+        return Seconds(
+            layers - idle + head + update, sum(self._sending(t, chip) for t in self.transfers()), idle
+        )
+
+    def _ways(self, *axes: str) -> int:
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def _held(self, amounts: Mapping[tuple[str, ...], int]) -> float:
+        return sum(n / math.prod(ways(d, STORAGE, self.sizes) for d in dims) for dims, n in amounts.items())
+
+    @functools.cached_property
+    def _rows(self) -> int:
+        """Of a microbatch."""
+        return math.ceil(self.work.rows / (self.microbatches * self._ways("data", "fsdp")))
+
+    @property
+    def _passes(self) -> int:
+        """Through the embeddings and the head, which a pipeline makes once."""
+        return self.microbatches if self.sizes["stage"] == 1 else 1
+
+    @property
+    def _ticks(self) -> int:
+        return self.microbatches + self.sizes["stage"] - 1
+
+    @property
+    def _end_rows(self) -> int:
+        rows, stages = self._rows * self.microbatches // self._passes, self.sizes["stage"]
+        return rows if rows % stages else rows // stages
+
+    @property
+    def _places(self) -> float:
+        return self.work.places / self.sizes["sequence"]
+
+    @property
+    def _vocab(self) -> int:
+        return math.ceil(self.work.vocab / self.sizes["tensor"])
+
+    def _tokens(self, length: int) -> int:
+        return self._rows * math.ceil(length / self.sizes["sequence"])
+
+    def _layers(self, tower: Tower) -> float:
+        work, layers = self.work, tower.depth / self.sizes["stage"]
+        trims = len(work.towers) == 1 and self.sizes["stage"] == 1
+        if trims and trims_last_layer(tower.depth, work.places, tower.length, self.sizes["sequence"]):
+            return layers - 0.8 * (1 - work.places / tower.length)  # All but the keys and values shrink.
+        return layers
+
+    def _layer_runs(self, tower: Tower) -> float:
+        return self._layers(tower) * self._ticks
+
+    def _kept(self, tower: Tower) -> float:
+        kept, tensor = tower.kept[self.remat], self.sizes["tensor"]
+        tokens, source = self._tokens(tower.length), self._tokens(tower.source)
+        each = tokens * (kept.whole + kept.by_tensor / tensor) + source * kept.of_source / tensor
+        if self.sizes["stage"] == 1:
+            return self._layers(tower) * each
+        return self._layers(tower) * (self._ticks + 1) * each  # A tick's share is copied out of the rest.
+
+    def _scores(self, tower: Tower, queries: int) -> float:
+        heads = math.ceil(tower.heads / self._ways("tensor", "sequence"))
+        return self._rows * heads * queries * max(tower.length, tower.source)
+
+    def _scratch(self, tower: Tower) -> float:
+        tokens, size = self._tokens(tower.length), self.work.itemsize
+        return 4 * 4 * self._scores(tower, min(tower.length, QUERY_BLOCK)) + tokens * size * (
+            4 * tower.mlp / self.sizes["tensor"] + 8 * tower.embed
+        )
+
+    def _gathered_table(self) -> float:
+        return 4 * self._vocab * self.work.towers[0].embed
+
+    def _logits_bytes(self) -> float:
+        if not self.work.logits:
+            return 0
+        return 8 * self._end_rows * self._places * self._vocab / self._chunks
+
+    @property
+    def _chunks(self) -> int:
+        is_chunked = self.work.logits == "chunked"
+        return chunks_for(self._end_rows, math.ceil(self._places), self.work.vocab) if is_chunked else 1
+
+    def _of_tower(self, tower: Tower) -> Iterator[Transfer]:
+        size, runs, crosses = self.work.itemsize, self._layer_runs(tower), bool(tower.source)
+        whole_runs = tower.depth / self.sizes["stage"] * self._ticks
+        weights, redone = tower.weights / self.sizes["tensor"], self.remat == "full"
+        x, source = (self._tokens(n) * tower.embed * size for n in (tower.length, tower.source))
+        yield Transfer("all-gather", ("fsdp",), weights * size, whole_runs * (2 + redone))
+        yield Transfer("reduce-scatter", ("fsdp",), weights * 4, whole_runs)
+        yield Transfer("all-reduce", ("sequence",), weights * 4 / self.sizes["fsdp"], whole_runs)
+        yield Transfer(
+            "all-reduce", ("data",), weights * 4 / self.sizes["fsdp"] * whole_runs / self._ticks, 1
+        )
+        forward, backward = 2 + crosses, 3 + tower.ups + crosses
+        yield Transfer("all-reduce", ("tensor",), x, runs * (forward + backward + (forward - 1) * redone))
+        yield Transfer("all-reduce", ("tensor",), source, runs * 2 * crosses)
+        heads = (x * (1 + crosses / 2) + source / 2) * tower.inner / tower.embed / self.sizes["tensor"]
+        yield Transfer("all-to-all", ("sequence",), heads, runs * (8 + 4 * (self.remat != "none")))
+        yield Transfer("collective-permute", ("stage",), x + source, 2 * self._ticks)
+        yield Transfer("all-reduce", ("stage",), (x + source) * self.microbatches, 4)
+
+    def _of_ends(self) -> Iterator[Transfer]:
+        work, embed = self.work, self.work.towers[0].embed
+        table, uses = 4 * self._vocab * embed, len(work.towers) + bool(work.logits)
+        outside = 4 * self._held({dims: n for dims, n in work.weights.items() if LAYER not in dims})
+        tables = sum(n for dims, n in work.weights.items() if dims == (VOCAB, "embed")) / (work.vocab * embed)
+        yield Transfer(
+            "all-gather", ("fsdp",), table, self._passes * max(tables, 1 + (work.logits == "chunked"))
+        )
+        yield Transfer("all-reduce", ("stage", "fsdp", "sequence"), table, self._passes * uses)
+        yield Transfer("all-reduce", ("data",), outside, 1)
+        vectors = self._end_rows * (sum(t.length for t in work.towers) / self.sizes["sequence"]) * embed * 4
+        read = self._end_rows * self._places * embed * work.itemsize * bool(work.logits)
+        yield Transfer("all-reduce", ("tensor",), vectors + read, self._passes)
+
+    def _layer_seconds(self, tower: Tower, rate: float, chip: Chip) -> float:
+        tensor, tokens, source = self.sizes["tensor"], self._tokens(tower.length), self._tokens(tower.source)
+        crossing = 2 * tower.embed * tower.inner * bool(tower.source)
+        products = 2 * (tokens * (tower.weights - crossing) + source * crossing) / tensor
+        scores = self._scores(tower, tower.length) * (1 + bool(tower.source))
+        forwards = 3 + (self.remat == "full")
+        flops = forwards * products + (forwards + 1) * 4 * scores * tower.inner / tower.heads
+        kept = tower.kept["none"]
+        activations = tokens * (kept.whole + kept.by_tensor / tensor)
+        traffic = (
+            2 * forwards * activations
+            + 12 * (forwards + 1) * scores
+            + 6 * self.work.itemsize * tower.weights / tensor
+        )
+        return flops / rate + traffic / chip.bandwidth
+
+    def _sending(self, transfer: Transfer, chip: Chip) -> float:
+        """Rings of n devices pass on (n - 1) / n of the whole, and an all-reduce does that twice."""
+        devices, axes = self._ways(*transfer.axes), list(self.sizes)
+        outermost = min(axes.index(axis) for axis in transfer.axes if self.sizes[axis] > 1)
+        link = chip.link if self._ways(*axes[outermost:]) <= chip.group else chip.network
+        if transfer.kind == "collective-permute":
+            return transfer.times * (transfer.bytes / link + _LATENCY)
+        rounds = 1 + (transfer.kind == "all-reduce")
+        return (
+            transfer.times
+            * rounds
+            * (transfer.bytes * (1 - 1 / devices) / link + _LATENCY * math.log2(devices))
+        )
