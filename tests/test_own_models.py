@@ -68,7 +68,7 @@ def test_another_librarys_model_is_split_verified_saved_and_resumed(library, tmp
     with jax.numpy_rank_promotion("allow"):
         state = ml.run(config, stop_after=3).state
         assert max(map(share_on_fullest_device, (state.model, state.optimizer_state))) < 0.35
-        ml.run(config.override({"execution.mesh": "data=2", "execution.microbatches": 2}))
+        ml.resume(tmp_path, problem=problem, set={"execution.mesh": "data=2", "execution.microbatches": 2})
         expected = [step.metrics["loss"] for step in ml.Loop(config.override({"execution.mesh": "data=1"}))]
     np.testing.assert_allclose(losses(tmp_path)[:20], expected[:20], rtol=1e-4)
     assert losses(tmp_path)[-1] < expected[0] / 3
@@ -100,6 +100,8 @@ def test_a_large_weight_that_is_left_whole_is_pointed_out(caplog):
     assert not caplog.messages
     ml.init(plain, optax.sgd(1), ml.Layout("tensor=2"), paths={"small": "mlp"})
     assert [message.partition(",")[0] for message in caplog.messages] == ["large"]
+    ml.init(lambda key: {"w": jnp.zeros(2), "head": {"w": jnp.zeros(2)}}, optax.sgd(1), ml.Layout("tensor=2"))
+    assert "tensor splits neither" in caplog.messages[-1]
     with pytest.raises(ml.InputError, match="activation is not an array of floats"):
         ml.init(lambda key: {"activation": jax.nn.relu}, optax.sgd(1))
 
@@ -154,6 +156,34 @@ def test_verify_names_the_tensors_that_a_planted_fault_changes(fault, tensors, l
     assert (report["same"], report["first_difference"]) == (not fault, next(iter(tensors), None))
     assert list(report["layouts"][0]["tensors"]) == tensors
     assert (report["max_loss_difference"] < 1e-5) == losses_agree
+
+
+@dataclass(frozen=True)
+class Words:
+    per_microbatch: bool
+
+    def init(self, key):
+        return ml.Param(jax.random.normal(key, (4, 7)), ("embed", "vocab"))
+
+    batch = ByHand.batch
+
+    def loss(self, model, batch, ctx):
+        def on_device(words, batch):
+            total = (jax.nn.logsumexp(batch["x"] @ words, axis=1) * batch["weight"]).sum()
+            return jax.lax.psum((total, batch["weight"].sum()), rows)
+
+        rows = ctx.layout.axes_of("batch")
+        split = jax.shard_map(on_device, mesh=ctx.layout.device_mesh, in_specs=(P(), P(rows)), out_specs=P())
+        total, weight = split(model.value, batch)
+        return ml.Loss(total / weight, jnp.ones(())) if self.per_microbatch else ml.Loss(total, weight)
+
+
+@pytest.mark.parametrize("per_microbatch", [False, True])
+def test_a_users_loss_sees_no_padding_and_verify_checks_its_microbatches(per_microbatch):
+    config = ml.recipe(Words(per_microbatch), batch=16, microbatches=2)
+    assert ml.verify(config, ["data=2,tensor=2"], steps=1)["same"] != per_microbatch
+    with pytest.raises(ml.InputError, match="only one layout"):
+        ml.verify(ml.recipe(Words(per_microbatch)), ["data=1"])
 
 
 def test_the_command_exits_1_for_a_gradient_that_clipping_would_hide(cli, monkeypatch):

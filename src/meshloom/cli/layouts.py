@@ -120,6 +120,9 @@ def _explanation(report: Report) -> Iterable[str]:
 def _ranking(report: Report) -> Iterable[str]:
     room, needed = _size(report["usable_bytes_per_device"]), report["devices_needed"]
     yield f"{report['hardware']}: {report['devices']:,} devices, {room} usable on each, {report['dtype']}."
+    if not report["layouts"] and needed == report["devices"]:
+        yield "That mesh does not fit, as it stands. Others do: leave out --mesh to see them."
+        return
     if not report["layouts"]:
         yield "Nothing fits. " + (
             f"{needed:,} such devices would do." if needed else "Shorten --length, or the model."
@@ -132,7 +135,7 @@ def _ranking(report: Report) -> Iterable[str]:
             str(x["microbatches"]),
             x["remat"],
             _size(x["peak_bytes_per_device"]),
-            *(f"{x[f'{p}_seconds']:.3f} s" for p in parts),
+            *(f"{x[f'{p}_seconds']:.3g} s" for p in parts),
         )
         for x in report["layouts"]
     ]

@@ -33,7 +33,7 @@ class Layout:
     mesh: str | None = None
     devices: int | None = None
     rules: str | None = None
-    _named: tuple[Named, ...] = field(default=(), repr=False, kw_only=True)
+    _named: tuple[Named, ...] | None = field(default=None, repr=False, kw_only=True)
     _taken: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -98,7 +98,7 @@ class Layout:
         return replace(self, _taken=(*self._taken, *taken)) if taken else self
 
     def naming(self, patterns: Mapping[str, str], model: Any) -> Self:
-        """With names for the dimensions of a model's plain arrays. The model may be abstract."""
+        """For a user's model, which may be abstract: with names for the dimensions of its plain arrays."""
         return replace(self, _named=match_paths(patterns, model, self._storage))
 
     def parse(self, text: str) -> tuple[str, ...]:
@@ -132,6 +132,20 @@ class Layout:
                 raise InputError(
                     f"A rule matches nothing. {unknown('dimension', dim, sorted(dims - {WHOLE}))}"
                 )
+
+    def idle_axes(self, model: Any, *dims: str) -> list[str]:
+        """Those that split no weight, nor any of these dimensions of activations."""
+        used = self.splitting(model) | {axis for dim in dims for axis in self.axes_of(dim)}
+        return [axis for axis, size in self.sizes.items() if size > 1 and axis not in used]
+
+    def splitting(self, model: Any) -> set[str]:
+        """The axes that split any weight."""
+        return {axis for p in self.params(model).values() for each in self.stored_axes(p) for axis in each}
+
+    @property
+    def has_pipeline(self) -> bool:
+        """A user's model has no stack of ours to cut into stages."""
+        return self.ways(LAYER) > 1 and self._named is None
 
     def pad(self, tree: Any) -> Any:
         """Pad the vocabulary of each Param, so that the mesh divides it."""
@@ -185,13 +199,15 @@ class Layout:
         return self._pin(tree, self.storage(tree))
 
     def in_use(self, model: Any) -> Any:
-        """Plain arrays in the layout to compute with. Params get theirs from `Context.weight`."""
+        """A user's model as its loss is to see it: without padding, and its plain arrays gathered."""
 
-        def gathered(path: Any, x: Any) -> Any:
-            dims = () if is_param(x) else dims_at(self._named, dotted(path), x.shape)
-            return self._pin(x, self.sharding(dims)) if dims else x
+        def ready(path: Any, x: Any) -> Any:
+            if is_param(x):
+                return x.with_padding(0)
+            dims = self._as_param(path, x).dims
+            return self._pin(x, self.sharding(dims)) if set(dims) - {WHOLE} else x
 
-        return jax.tree.map_with_path(gathered, model, is_leaf=is_param) if self._named else model
+        return model if self._named is None else jax.tree.map_with_path(ready, model, is_leaf=is_param)
 
     @functools.cached_property
     def own_shards(self) -> tuple[int, ...]:
@@ -275,7 +291,7 @@ class Layout:
     def _as_param(self, path: Any, node: Any) -> Param:
         if is_param(node):
             return node
-        return Param(node, dims_at(self._named, dotted(path), node.shape) or (WHOLE,) * node.ndim)
+        return Param(node, dims_at(self._named or (), dotted(path), node.shape) or (WHOLE,) * node.ndim)
 
     def _sharding(self, split: Sequence[tuple[str, ...]]) -> NamedSharding:
         return NamedSharding(self.device_mesh, PartitionSpec(*(each or None for each in split)))

@@ -18,7 +18,7 @@ def partition(
 ) -> Callable[..., Any]:
     """Compile a function to run split over a layout's devices.
 
-    `inputs` is shaped like the tuple of arguments and `outputs` like the result, or either like a prefix of
+    `inputs` is shaped like the positional arguments and `outputs` like the result, or either like a prefix of
     that. A leaf names an array's first dimensions, as in "batch _ mlp". "" keeps it whole on each device, and
     None leaves it as it comes. Inside, `layout.constrain(x, names)` does the same for any other array.
     """
@@ -26,13 +26,13 @@ def partition(
     layout.check()
 
     @jax.jit
-    def compiled(*arguments: Any) -> Any:
-        return _split(outputs, function(*arguments), layout, "outputs")
+    def compiled(*arguments: Any, **keywords: Any) -> Any:
+        return _split(outputs, function(*arguments, **keywords), layout, "outputs")
 
     @functools.wraps(function)
-    def partitioned(*arguments: Any) -> Any:
+    def partitioned(*arguments: Any, **keywords: Any) -> Any:
         named = tuple(inputs) if isinstance(inputs, list) else inputs
-        return compiled(*_split(named, arguments, layout, "inputs"))
+        return compiled(*_split(named, arguments, layout, "inputs"), **keywords)
 
     return partitioned
 
@@ -60,7 +60,7 @@ def _split(names: Any, tree: Any, layout: Layout, side: str) -> Any:
         )
 
     try:
-        jax.tree.structure(names, is_leaf=_is_none).flatten_up_to(tree)
+        jax.tree.map(lambda *_: None, names, tree, is_leaf=_is_none)
     except ValueError:
         found = jax.tree.map(np.shape, tree)
         raise InputError(f"`{side}` is {names!r}, which does not have the structure of {found}.") from None

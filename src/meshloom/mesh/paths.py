@@ -50,6 +50,7 @@ def match_paths(patterns: Mapping[str, str], model: Any, known: Collection[str])
                 "Name each, or narrow the pattern.",
             )
             named.append(Named(path, shape, dims))
+    named += [Named(path, shape, ()) for path, shape in left.items()]  # So that none passes for another.
     return tuple(sorted(named, key=lambda each: -len(each.path)))
 
 

@@ -39,8 +39,9 @@ def pipeline(
         return staged(jnp.pad(a, [(0, stages - 1), *[(0, 0)] * (a.ndim - 1)]), "_")
 
     def shifted(held: jax.Array, entering: jax.Array) -> jax.Array:
+        moved = jax.lax.pad(held, jnp.zeros((), held.dtype), [(1, -1, 0), *[(0, 0, 0)] * (held.ndim - 1)])
         is_first = jax.lax.broadcasted_iota(int, held.shape, 0) == 0
-        return staged(jnp.where(is_first, entering, jnp.roll(held, 1, axis=0)))
+        return staged(jnp.where(is_first, entering, moved))
 
     def tick(held: Any, entering: Any) -> tuple[Any, jax.Array]:
         x, beside = jax.tree.map(shifted, held, entering)

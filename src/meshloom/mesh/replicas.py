@@ -17,9 +17,7 @@ def per_replica(function: Callable[[Layout, Any], Any], batch: Any, layout: Layo
     Left to itself, the partitioner would reduce gradients over the replicas in every pass, where once a step
     is enough. The replicas lie along those outer axes of the batch that split no weight.
     """
-    of_weights = {
-        a for param in layout.params(model).values() for each in layout.stored_axes(param) for a in each
-    }
+    of_weights = layout.splitting(model)
     axes = tuple(itertools.takewhile(lambda axis: axis not in of_weights, layout.axes_of("batch")))
     if not axes:
         return function(layout, batch)

@@ -1,14 +1,13 @@
 """Recipes for models that are none of our families."""
 
 import dataclasses
-from typing import Unpack
+from typing import Any, Unpack
 
 from meshloom.errors import require
 from meshloom.recipes.options import Options, apply_options
 from meshloom.recipes.start import is_tiny
 from meshloom.runs.config import RunConfig, blank_config, own_config
 from meshloom.runs.own import Problem
-from meshloom.settings import keys
 
 
 def recipe(problem: Problem, **options: Unpack[Options]) -> RunConfig:
@@ -18,11 +17,12 @@ def recipe(problem: Problem, **options: Unpack[Options]) -> RunConfig:
         is_whole and dataclasses.is_dataclass(problem) and not isinstance(problem, type),
         "A recipe needs an instance of a dataclass that has the methods init, loss and batch.",
     )
-    for name, value in keys(problem).items():
+    described: Any = problem
+    for name in (field.name for field in dataclasses.fields(described)):
         require(
-            isinstance(value, int | float | str | None),
+            isinstance(getattr(problem, name), int | float | str | None),
             f"The field {name} is a setting, to be kept in config.json, so it must be a number or text. "
-            "Hold data in a functools.cached_property.",
+            "Make it a ClassVar, or for data, a functools.cached_property.",
         )
     return apply_options(own_config(problem), options, sized={})
 

@@ -77,6 +77,8 @@ def blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int) -> B
 
     model = abstract_model(config.model, head)
     layout.check_rules(model)
+    if layout.rules and (idle := layout.idle_axes(jax.eval_shape(layout.pad, model), "batch", "seq")):
+        log.warning("With these rules, the mesh's %s splits nothing.", " and ".join(idle))
     frozen = choose_frozen(config.train.freeze, FAMILIES[config.model.architecture].stored(model, head.kind))
     return Blueprint(make, make_optimizer(config.optimizer, steps=steps), layout, frozen)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
@@ -31,6 +32,7 @@ _UNUSED = (
     "train.batch_tokens",
     "train.freeze",
     "execution.mlperf",
+    "execution.remat",
 )
 
 
@@ -60,19 +62,18 @@ class OwnJob(Work):
         self.config = config = fitting.with_dtype(resolved)
 
         def make_model(key: jax.Array) -> Any:
-            return cast(problem.init(key), config.train.weight_dtype)
+            return cast(jax.tree.map(jnp.asarray, problem.init(key)), config.train.weight_dtype)
 
         self.layout = layout_for(problem.init, config.execution.layout, getattr(problem, "paths", {}))
         self.loss, self.ctx = problem.loss, fitting.make_context(config, self.layout)
         chosen = problem.optimizer() if has_optimizer else make_optimizer(optimizer, steps=steps)
         model = jax.eval_shape(lambda: make_model(jax.random.key(0)))
+        named = [param for param in named_params(model).values() if len(set(param.dims)) == len(param.dims)]
         require(
-            has_optimizer or len(named_params(model)) == len(jax.tree.leaves(model)),
-            "The optimizer settings are for weights that are all ml.Params. For plain arrays, give "
+            has_optimizer or len(named) == len(jax.tree.leaves(model)),
+            "The optimizer settings are for ml.Params whose dimensions have distinct names. For others, give "
             f"{type(problem).__name__} a method optimizer() that returns one of optax's.",
         )
-        self.layout.check_rules(model)
-        self.layout.check(model)
         self.blueprint = Blueprint(make_model, chosen, self.layout)
         self.steps, self.batches, self.held_out, self.tokenizer = steps, self, {}, None
         self.trainer().feed(self.usual_batches())  # Refuses rows that the mesh does not divide.
@@ -97,7 +98,10 @@ class OwnJob(Work):
 
 
 def _refuse_unused(config: RunConfig, *, has_optimizer: bool) -> None:
-    usual, unused = settings.keys(own_config(config.model)), (*_UNUSED, *["optimizer."] * has_optimizer)
+    usual, unused = (
+        settings.keys(own_config(config.model)),
+        (*_UNUSED, *["optimizer.", "checkpoint.dtype"] * has_optimizer),
+    )
     for key, value in settings.keys(config).items():
         require(
             value == usual[key] or key == "optimizer.clip" or not key.startswith(unused),

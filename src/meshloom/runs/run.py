@@ -29,6 +29,7 @@ from meshloom.runs.journal import Journal, WritingJournal
 from meshloom.runs.lock import lock_for_all
 from meshloom.runs.logs import Row
 from meshloom.runs.meter import Meter, traced
+from meshloom.runs.own import Problem
 from meshloom.runs.periods import parse_period
 from meshloom.runs.saver import Saver
 from meshloom.runs.scoring import Metric
@@ -76,13 +77,19 @@ def resume(
     directory: str | os.PathLike[str],
     *,
     set: Mapping[str, Any] | None = None,
+    problem: Problem | None = None,
     stop_after: int | str | None = None,
     metrics: Mapping[str, Metric] | None = None,
     on_step: Listener | None = None,
     on_eval: Listener | None = None,
 ) -> Result:
-    """Go on with `DIR`, or from `DIR@STEP`. The settings in `set` take effect from that step."""
-    resumed = Run.resumed(os.fspath(directory), set or {}, stop_after=stop_after, metrics=metrics)
+    """Go on with `DIR`, or from `DIR@STEP`. The settings in `set` take effect from that step.
+
+    A run of your own model needs its `problem` again.
+    """
+    resumed = Run.resumed(
+        os.fspath(directory), set or {}, problem=problem, stop_after=stop_after, metrics=metrics
+    )
     return resumed.complete(on_step, on_eval)
 
 
@@ -114,12 +121,17 @@ class Run:
         self._watchdog = Watchdog(config.execution.deadline_seconds, last_words=self._note_failure)
 
     @classmethod
-    def resumed(cls, name: str, settings: Mapping[str, Any], **options: Any) -> "Run":
+    def resumed(cls, name: str, settings: Mapping[str, Any], *, problem: Any = None, **options: Any) -> "Run":
         directory = RunDirectory.named(name)
         require("out" not in settings, "A run cannot be resumed into another directory. Copy it there first.")
-        require(directory.config.recipe != OWN, f"{name} is a run of your own model. Run its program again.")
+        require(
+            (directory.config.recipe == OWN) == (problem is not None),
+            f"{name}: a run of your own model, and only that, is resumed with its class. Run its program "
+            "again, or to change settings, call ml.resume(DIR, problem=..., set=...).",
+        )
+        config = directory.config if problem is None else replace(directory.config, model=problem)
         require_confirmed(keys(directory.config), flatten(settings), source=directory.path)
-        return cls(directory.config.override(settings), resuming=directory, **options)
+        return cls(config.override(settings), resuming=directory, **options)
 
     def complete(self, on_step: Listener | None = None, on_eval: Listener | None = None) -> Result:
         with contextlib.closing(self.progress()) as rows:  # If a listener raises, the lock is let go.
@@ -188,7 +200,7 @@ class Run:
         weights = sum(math.prod(param.shape) for param in job.layout.params(self.state.model).values())
         mesh = format_mesh(job.layout.sizes)
         log.info("%s weights on the mesh %s, for %s steps.", f"{weights:,}", mesh, f"{job.steps:,}")
-        if (stages := job.layout.ways(LAYER)) > job.config.execution.microbatches:
+        if job.layout.has_pipeline and (stages := job.layout.ways(LAYER)) > job.config.execution.microbatches:
             log.warning("The stages will mostly wait for each other. Try --microbatches %s.", 4 * stages)
 
     def _compile_ahead(self) -> None:

@@ -46,19 +46,26 @@ def verify(
     )
     processes.join()
     fitting.keep_compiled_programs(config.cache)
-    rules = rules or config.execution.rules
+    rules, devices = rules or config.execution.rules, config.execution.devices
     chosen = [each if isinstance(each, Layout) else _with_rules(each, rules) for each in layouts]
     used = {dim for layout in chosen for dim in parse_rules(layout.rules)}
     for dim in parse_rules(rules):
         require(dim in used, f"The rule for {dim} names an axis that none of the meshes has. Add it to one.")
-    max(chosen, key=lambda layout: math.prod(layout.sizes.values())).open()  # Devices are made only once.
-    if len(chosen) == 1:
-        chosen.insert(0, Layout(devices=None if on_accelerator() else processes.count()))
+    counts = [each.devices or math.prod(each.sizes.values()) for each in chosen if _is_sized(each)]
+    most = max([*counts, devices or 0]) or None
+    Layout(devices=most).open()  # Virtual devices are made only once.
+    configs = [_on(config, each if _is_sized(each) else replace(each, devices=most)) for each in chosen]
+    # A fault that comes with microbatches would be in every run alike, so the reference has none.
+    plain = Layout(devices=None if on_accelerator() else processes.count())
+    reference = _on(config, plain) if len(chosen) == 1 else configs[0]
+    reference = reference.override({"execution.microbatches": 1, "execution.remat": "none"})
 
-    works = [open_work(_on(config, layout)) for layout in chosen]  # Any misfit is found before any compiling.
+    # Any misfit is found before any compiling.
+    works = [open_work(each) for each in (reference, *configs[reference == configs[0] :])]
+    require(len(set(map(_name, works))) > 1, "That is only one layout. Add another --mesh, or --devices.")
     trials = (_try(work, steps) for work in works)
     first = next(trials)
-    names = [format_mesh(work.layout.sizes) for work in works]
+    names = list(map(_name, works))
     compared = [{"mesh": name} | _compare(first, each) for name, each in zip(names[1:], trials, strict=True)]
     return {
         "same": all(each["first_difference"] is None for each in compared),
@@ -68,6 +75,17 @@ def verify(
         "reference": names[0],
         "layouts": compared,
     }
+
+
+def _is_sized(layout: Layout) -> bool:
+    return layout.devices is not None or layout.mesh not in (None, "auto")
+
+
+def _name(work: Work) -> str:
+    how = work.config.execution
+    details = [f"rules {how.rules}"] * bool(how.rules) + [f"remat={how.remat}"] * (how.remat != "none")
+    details += [f"{how.microbatches} microbatches"] * (how.microbatches > 1)
+    return format_mesh(work.layout.sizes) + f" ({', '.join(details)})" * bool(details)
 
 
 def _with_rules(mesh: str, rules: str | None) -> Layout:
@@ -83,7 +101,7 @@ def _on(config: RunConfig, layout: Layout) -> RunConfig:
 
 def _try(work: Work, steps: int) -> _Trial:
     """The gradient is caught on its way into the optimizer, so it is that of a real step."""
-    log.info("Running on %s.", format_mesh(work.layout.sizes))
+    log.info("Running on %s.", _name(work))
     catch = optax.GradientTransformation(optax.tree.zeros_like, lambda grads, *_: (grads, grads))
     work.blueprint = replace(work.blueprint, optimizer=optax.chain(catch, work.blueprint.optimizer))
     gradients, losses, clip = {}, [], work.config.optimizer.clip

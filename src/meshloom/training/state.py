@@ -13,7 +13,7 @@ import optax
 from meshloom.errors import require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import Param, cast, named_arrays, with_params
+from meshloom.mesh.param import Param, cast, named_arrays, named_params, with_params
 from meshloom.nn.module import module, static
 from meshloom.training.freezing import Frozen
 from meshloom.training.guard import Health
@@ -67,11 +67,23 @@ def layout_for(make_model: Callable[[jax.Array], Any], layout: Layout, paths: Ma
                 f"{path} is not an array of floats, so it cannot be trained. Return only the weights, as "
                 "eqx.filter(model, eqx.is_inexact_array) and nnx.state(model, nnx.Param) do.",
             )
+        for path, param in named_params(model).items():
+            require(
+                isinstance(param.dims, tuple) and len(param.dims) == jnp.ndim(param.value),
+                f"{path} has the shape {jnp.shape(param.value)}, and the names {param.dims!r}. Give a tuple "
+                "with one for each dimension.",
+            )
         return model
 
     layout.open()
     model = jax.eval_shape(checked)
     layout = layout.naming(paths, model)
+    layout.check_rules(model)
+    layout.check(model)
+    if idle := layout.idle_axes(jax.eval_shape(layout.pad, model), "batch"):
+        log.warning(
+            "The mesh's %s splits neither the batch nor any weight. Check the rules.", " and ".join(idle)
+        )
     if layout.rules or any(size > 1 for axis, size in layout.sizes.items() if axis != "data"):
         for path, param in layout.params(jax.eval_shape(layout.pad, model)).items():
             if param.value.size >= LARGE and not any(layout.stored_axes(param)):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import LAYER, cast
+from meshloom.mesh.param import cast
 from meshloom.mesh.pipeline import joined
 from meshloom.mesh.replicas import per_replica
 from meshloom.nn.context import Context
@@ -83,7 +83,10 @@ def gradient(
 
     def weights_in(microbatch: Any) -> dict[str, jax.Array]:
         # Nothing else is used, so the compiler drops the model and keeps a few sums over the batch.
-        return {name: term.weight for name, term in loss_terms(measure(loss, model, microbatch, ctx)).items()}
+        return {
+            name: term.weight
+            for name, term in loss_terms(measure(loss, ctx.layout.in_use(model), microbatch, ctx)).items()
+        }
 
     weights = _sum_passes(jax.vmap(weights_in)(batch))
 
@@ -113,7 +116,7 @@ def gradient(
         return one_pass(layout, jax.tree.map(lambda x: joined(x, layout.batch_shards), batch))
 
     passes = len(jax.tree.leaves(batch)[0])
-    if ctx.layout.ways(LAYER) > 1:
+    if ctx.layout.has_pipeline:
         ctx = replace(ctx, microbatches=passes)
         return per_replica(pipelined, batch, ctx.layout, model)
     if passes == 1:

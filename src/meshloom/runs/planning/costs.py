@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from meshloom.mesh.axes import STORAGE, Sizes, ways
 from meshloom.mesh.param import LAYER, VOCAB
-from meshloom.nn.attention import QUERY_BLOCK
 from meshloom.nn.block import trims_last_layer
 from meshloom.nn.context import Remat
 from meshloom.nn.vocab_loss import chunks_for
@@ -45,13 +44,19 @@ class Cost:
     remat: Remat
 
     def memory(self) -> float:
-        """The larger of two moments: in the head, with all that is kept, and in the backward pass."""
-        work, gradients = self.work, 4 * self._held(self.work.weights)
-        accumulated = gradients if self._passes > 1 else 0
-        kept = sum(map(self._kept, work.towers))
-        in_head = self._logits_bytes() + self._gathered_table()
-        in_layers = gradients + max(map(self._scratch, work.towers)) + self._gathered_table()
-        return self._held(work.state) + accumulated + kept + max(in_head, in_layers)
+        """XLA gives most large arrays room of their own for the whole step, so the parts add up.
+
+        The state, the gradients and what the layers keep are counted. The multiples of the rest are fitted.
+        """
+        work, table = self.work, 4 * self._vocab * self.work.towers[0].embed
+        gradients = 4 * self._held(work.weights) * min(self._passes, 2)
+        logits = 4 * self._end_rows * self._places * self._vocab / self._chunks
+        head = {None: 0, "whole": 4.5 * logits, "chunked": 2.5 * logits + table}[work.logits]
+        kept, ticks = list(map(self._kept, work.towers)), self._ticks
+        # A pipeline keeps that for every tick, and copies one tick's share out of the rest.
+        layers = ticks * sum(kept) + max(kept) if self.sizes["stage"] > 1 else sum(kept)
+        layers += max(map(self._scratch, work.towers))
+        return self._held(work.state) + gradients + layers + head + 3 * table * len(work.towers)
 
     def transfers(self) -> list[Transfer]:
         every = [*self._of_ends(), *(each for tower in self.work.towers for each in self._of_tower(tower))]
@@ -122,27 +127,19 @@ class Cost:
         kept, tensor = tower.kept[self.remat], self.sizes["tensor"]
         tokens, source = self._tokens(tower.length), self._tokens(tower.source)
         each = tokens * (kept.whole + kept.by_tensor / tensor) + source * kept.of_source / tensor
-        if self.sizes["stage"] == 1:
-            return self._layers(tower) * each
-        return self._layers(tower) * (self._ticks + 1) * each  # A tick's share is copied out of the rest.
+        return self._layers(tower) * each
 
-    def _scores(self, tower: Tower, queries: int) -> float:
+    def _scores(self, tower: Tower) -> float:
         heads = math.ceil(tower.heads / self._ways("tensor", "sequence"))
-        return self._rows * heads * queries * max(tower.length, tower.source)
+        return self._rows * heads * tower.length * max(tower.length, tower.source)
 
     def _scratch(self, tower: Tower) -> float:
-        tokens, size = self._tokens(tower.length), self.work.itemsize
-        return 4 * 4 * self._scores(tower, min(tower.length, QUERY_BLOCK)) + tokens * size * (
-            4 * tower.mlp / self.sizes["tensor"] + 8 * tower.embed
+        """Of the layer that the backward pass is in."""
+        kept, tensor = tower.kept["none"], self.sizes["tensor"]
+        redone = 0.6 * (kept.whole + kept.by_tensor / tensor) * (self.remat != "none")
+        return self._tokens(tower.length) * (
+            self.work.itemsize * (3.3 * tower.mlp / tensor + 5 * tower.embed) + redone
         )
-
-    def _gathered_table(self) -> float:
-        return 4 * self._vocab * self.work.towers[0].embed
-
-    def _logits_bytes(self) -> float:
-        if not self.work.logits:
-            return 0
-        return 8 * self._end_rows * self._places * self._vocab / self._chunks
 
     @property
     def _chunks(self) -> int:
@@ -153,8 +150,10 @@ class Cost:
         size, runs, crosses = self.work.itemsize, self._layer_runs(tower), bool(tower.source)
         whole_runs = tower.depth / self.sizes["stage"] * self._ticks
         weights, redone = tower.weights / self.sizes["tensor"], self.remat == "full"
+        # A pipeline's forward pass gathers once for all its ticks.
+        forwards = whole_runs / self._ticks if self.sizes["stage"] > 1 and not redone else whole_runs
         x, source = (self._tokens(n) * tower.embed * size for n in (tower.length, tower.source))
-        yield Transfer("all-gather", ("fsdp",), weights * size, whole_runs * (2 + redone))
+        yield Transfer("all-gather", ("fsdp",), weights * size, whole_runs + forwards)
         yield Transfer("reduce-scatter", ("fsdp",), weights * 4, whole_runs)
         yield Transfer("all-reduce", ("sequence",), weights * 4 / self.sizes["fsdp"], whole_runs)
         yield Transfer(
@@ -173,10 +172,13 @@ class Cost:
         table, uses = 4 * self._vocab * embed, len(work.towers) + bool(work.logits)
         outside = 4 * self._held({dims: n for dims, n in work.weights.items() if LAYER not in dims})
         tables = sum(n for dims, n in work.weights.items() if dims == (VOCAB, "embed")) / (work.vocab * embed)
+        yield Transfer("all-gather", ("fsdp",), table, max(tables, 1 + (work.logits == "chunked")))
+        apart = uses - (work.logits == "chunked")  # Those that are reduced along the length first.
+        together = ("stage", "fsdp", "sequence")
+        yield Transfer("all-reduce", together, table, self._passes * uses)
         yield Transfer(
-            "all-gather", ("fsdp",), table, self._passes * max(tables, 1 + (work.logits == "chunked"))
+            "all-reduce", ("sequence",), table, self._passes * apart * (self._ways("stage", "fsdp") > 1)
         )
-        yield Transfer("all-reduce", ("stage", "fsdp", "sequence"), table, self._passes * uses)
         yield Transfer("all-reduce", ("data",), outside, 1)
         vectors = self._end_rows * (sum(t.length for t in work.towers) / self.sizes["sequence"]) * embed * 4
         read = self._end_rows * self._places * embed * work.itemsize * bool(work.logits)
@@ -186,7 +188,7 @@ class Cost:
         tensor, tokens, source = self.sizes["tensor"], self._tokens(tower.length), self._tokens(tower.source)
         crossing = 2 * tower.embed * tower.inner * bool(tower.source)
         products = 2 * (tokens * (tower.weights - crossing) + source * crossing) / tensor
-        scores = self._scores(tower, tower.length) * (1 + bool(tower.source))
+        scores = self._scores(tower) * (1 + bool(tower.source))
         forwards = 3 + (self.remat == "full")
         flops = forwards * products + (forwards + 1) * 4 * scores * tower.inner / tower.heads
         kept = tower.kept["none"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
-from meshloom.errors import InputError
+from meshloom.errors import InputError, require
 from meshloom.mesh import processes
 from meshloom.mesh.axes import MAX_DEVICES, STORAGE, Sizes, format_mesh, meshes, misfit
 from meshloom.mesh.layout import Layout
@@ -42,20 +42,24 @@ def best_layouts(work: Workload, chip: Chip, devices: int, given: ExecutionConfi
 
 
 def devices_needed(work: Workload, chip: Chip, devices: int, given: ExecutionConfig) -> int | None:
-    """The first doubling with which something fits."""
-    while (devices := 2 * devices) <= MAX_DEVICES:
+    """These, or else the first doubling with which something fits."""
+    while devices <= MAX_DEVICES:
         for sizes in meshes(devices):
             is_even = not misfit(work.params, STORAGE, sizes, padded=work.params)
             if is_even and any(_fitting(work, sizes, chip, given)):
                 return devices
+        devices *= 2
     return None
 
 
 def with_planned_mesh(config: RunConfig) -> RunConfig:
     """What `--mesh auto` stands for. It assumes examples of full length, so that it errs towards fitting."""
     execution = config.execution
-    if execution.mesh != "auto" or execution.rules:
+    if execution.mesh != "auto":
         return config
+    require(
+        not execution.rules, "--mesh auto plans for the standard rules. Name a mesh, or leave out --rules."
+    )
     devices = math.prod(Layout(None, execution.devices).sizes.values())
     work = Workload.of(Sketch(plainly(config)))
 

@@ -61,6 +61,7 @@ class Workload:
     """Whether those over the vocabulary are "whole" or "chunked", if there are any."""
     itemsize: int
     params: Mapping[str, Param]
+    """One of each shape."""
     weights: Mapping[tuple[str, ...], int]
     """Numbers, by the names of their dimensions."""
     state: Mapping[tuple[str, ...], int]
@@ -95,7 +96,7 @@ class Workload:
             vocab=next(p.sizes[VOCAB] for p in named_params(model).values() if VOCAB in p.dims),
             logits=logits,
             itemsize=jnp.dtype(work.ctx.dtype).itemsize,
-            params={str((p.dims, p.shape)): p for p in named_params(model).values()},
+            params=dict({(p.dims, p.shape): (path, p) for path, p in named_params(model).items()}.values()),
             weights=weights,
             state=held,
         )
