@@ -173,3 +173,7 @@ def test_the_demo_runs_from_anywhere(tmp_path):
     assert "on the mesh data=2,tensor=2" in done.stderr
     assert re.match(r"If the key is not found, an \[\S+\] is raised", done.stdout)
     assert len(list(tmp_path.glob("runs/*/export/model.safetensors"))) == 1
+
+
+def test_a_folder_may_be_called_none():
+    assert Path(ml.recipes.toy(out="none").out) == Path("none")

@@ -102,7 +102,7 @@ def _explanation(report: Report) -> Iterable[str]:
             _size(x["bytes"]),
             x["shapes"][:60] + "..." * (len(x["shapes"]) > 60),
         )
-        for x in report["collectives"]
+        for x in _with_small_ones_merged(report["collectives"], report["communication_bytes"] / 1000)
     ]
     yield from (
         _table(("collective", "axis", "times", "per step", "arrays"), sent) if sent else ["No collectives."]
@@ -115,6 +115,20 @@ def _explanation(report: Report) -> Iterable[str]:
     yield f"Communication per device and step: {_size(report['communication_bytes'])}."
     caveat = " An accelerator's compiler will give other figures." * (report["backend"] == "cpu")
     yield f"Compiled by the {report['backend']} back end.{caveat}"
+
+
+def _with_small_ones_merged(collectives: Sequence[Report], small: float) -> list[Report]:
+    merged: dict[object, Report] = {}
+    for number, each in enumerate(collectives):
+        key = number if each["bytes"] >= small else (each["kind"], each["axis"])
+        if earlier := merged.get(key):
+            each = (
+                each
+                | {name: earlier[name] + each[name] for name in ("count", "bytes")}
+                | {"shapes": "various"}
+            )
+        merged[key] = each
+    return list(merged.values())
 
 
 def _ranking(report: Report) -> Iterable[str]:

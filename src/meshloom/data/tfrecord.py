@@ -1,16 +1,15 @@
 """TFRecord files and the `tf.train.Example` messages in them, without TensorFlow."""
 
-import functools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import google_crc32c
-from google.protobuf import descriptor_pb2, message, message_factory
+from google.protobuf import message
 
 from meshloom.data.files import open_bytes
+from meshloom.data.messages import example_class
 from meshloom.errors import InputError
 
 MAX_RECORD = 256 << 20
@@ -52,7 +51,7 @@ class Record:
 
     def features(self) -> Features:
         try:
-            example = _example_class().FromString(self.payload)
+            example = example_class().FromString(self.payload)
             entries = {entry.key.decode(): entry.value for entry in example.features.feature}
         except (message.DecodeError, UnicodeDecodeError):
             raise self.error("not a tf.train.Example. Check what wrote this file.") from None
@@ -92,26 +91,3 @@ class TfRecords:
                     raise damaged("corrupt, as the checksum of its data does not match")
                 yield Record(payload, self.path, number, offset)
                 number, offset = number + 1, offset + _HEADER.size + length + _FOOTER.size
-
-
-@functools.cache
-def _example_class() -> Any:
-    """A message with the wire format of `tf.train.Example`. Fields are numbered from 1, as listed."""
-    field = descriptor_pb2.FieldDescriptorProto
-    one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
-    messages: dict[str, list[tuple[str, Any, Any]]] = {
-        "Strings": [("value", many, field.TYPE_BYTES)],
-        "Floats": [("value", many, field.TYPE_FLOAT)],
-        "Ints": [("value", many, field.TYPE_INT64)],
-        "Feature": [("strings", one, "Strings"), ("floats", one, "Floats"), ("ints", one, "Ints")],
-        "Entry": [("key", one, field.TYPE_BYTES), ("value", one, "Feature")],
-        "Features": [("feature", many, "Entry")],
-        "Example": [("features", one, "Features")],
-    }
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", package="meshloom", syntax="proto3")
-    for name, fields in messages.items():
-        described = file.message_type.add(name=name)
-        for number, (field_name, label, kind) in enumerate(fields, start=1):
-            typed = {"type": field.TYPE_MESSAGE, "type_name": kind} if kind in messages else {"type": kind}
-            described.field.add(name=field_name, number=number, label=label, **typed)
-    return message_factory.GetMessages([file])["meshloom.Example"]

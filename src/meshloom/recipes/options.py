@@ -79,6 +79,8 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
     require(
         not {"batch", "batch_tokens"} <= set(given), "Give one of --batch and --batch-tokens, and not both."
     )
+    for name in {"out", "index"} & set(given):  # As a setting, that word would mean no folder.
+        given[name] = f"./{given[name]}" if str(given[name]).lower() in ("none", "null") else given[name]
     changes = flatten(given.pop("set", {}))
     if file := given.pop("config", None):
         from_file = read_settings(locate(os.fspath(file)), confirmed=changes)

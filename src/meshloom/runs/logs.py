@@ -10,12 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.types_pb2 import DT_STRING
-
 from meshloom.data.files import write_whole
 from meshloom.data.jsonio import strict_json
 from meshloom.data.locations import children, is_remote, remove
+from meshloom.data.messages import DT_STRING, event_class
 from meshloom.data.tfrecord import frame, starts_with_record
 
 Row = dict[str, Any]
@@ -81,7 +79,7 @@ class Logs:
         self._metrics = log(folder / "metrics.jsonl", _lines, keep=keep)
         self._scores = log(folder / "eval.jsonl", _lines, keep=keep)
         self._events = log(folder / "events.jsonl", _lines, keep=math.inf)
-        header = frame(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        header = frame(event_class()(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         self._board = log(
             folder / "tensorboard/events.out.tfevents.meshloom", _records, keep=keep, header=header
         )
@@ -127,7 +125,7 @@ def _line(row: Row) -> bytes:
 
 
 def _scalars(row: Row, *, group: str) -> bytes:
-    event = Event(wall_time=time.time(), step=row["step"])
+    event = event_class()(wall_time=time.time(), step=row["step"])
     for key, value in row.items():
         if key not in ("step", "time") and isinstance(value, int | float) and math.isfinite(value):
             event.summary.value.add(tag=f"{group}/{key}", simple_value=value)
@@ -135,7 +133,7 @@ def _scalars(row: Row, *, group: str) -> bytes:
 
 
 def _texts(samples: Sequence[Mapping[str, str]], *, tag: str, step: int) -> bytes:
-    event = Event(wall_time=time.time(), step=step)
+    event = event_class()(wall_time=time.time(), step=step)
     value = event.summary.value.add(tag=tag)
     value.metadata.plugin_data.plugin_name, value.tensor.dtype = "text", DT_STRING
     shown = "\n\n".join(
@@ -163,4 +161,4 @@ def _records(file: BinaryIO) -> Iterator[int]:
         rest = file.read(int.from_bytes(header[:8], "little") + 4)
         if frame(rest[:-4]) != header + rest:
             return
-        yield Event.FromString(rest[:-4]).step
+        yield event_class().FromString(rest[:-4]).step
