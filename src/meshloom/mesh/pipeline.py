@@ -28,6 +28,10 @@ def pipeline(
     axes, stages, shards = layout.axes_of(LAYER), layout.ways(LAYER), layout.batch_shards
     count, inside = microbatches or math.gcd(len(x) // shards, 2 * stages), layout.without(*axes)
     layers = jax.tree.map(lambda a: a.reshape(stages, -1, *a.shape[1:]), layers)
+    beside, structure = jax.tree.flatten(beside)
+
+    def one_stage(layers: Any, x: jax.Array, beside: Any) -> jax.Array:
+        return stage(inside, layers, x, jax.tree.unflatten(structure, beside))
 
     def staged(a: jax.Array, *outer: str) -> jax.Array:
         return layout.constrain(a, [*outer, LAYER, "batch", "seq"])
@@ -45,7 +49,7 @@ def pipeline(
 
     def tick(held: Any, entering: Any) -> tuple[Any, jax.Array]:
         x, beside = jax.tree.map(shifted, held, entering)
-        x = jax.vmap(lambda *mine: stage(inside, *mine), spmd_axis_name=axes)(layers, x, beside)
+        x = jax.vmap(one_stage, spmd_axis_name=axes)(layers, x, beside)
         return (x, beside), x
 
     queue = jax.tree.map(queued, (x, beside))

@@ -89,7 +89,8 @@ class Answers:
         self._draw = functools.partial(draw, k=k, temperature=temperature)
         longest = max((len(asked[number]) + len(tokens) for number, tokens in answers), default=1)
         width = budget.length if candidates else min(longest + -longest % 8, budget.length)
-        self.room = np.array([width, max(map(len, self._answers), default=1), width])
+        places = max(map(len, self._answers), default=1) if candidates else width
+        self.room = np.array([width, places, width])
 
     def __len__(self) -> int:
         return len(self._answers)
