@@ -1,9 +1,11 @@
 """How near `plan` comes to the compiler's memory and communication, and to the clock.
 
 python benchmarks/planning.py compiler [SEED]    20 jobs drawn at random, on eight virtual devices
+python benchmarks/planning.py memory             what stages, microbatches and `sequence` save
 python benchmarks/planning.py clock              some jobs that this machine can run
 """
 
+import itertools
 import random
 import sys
 import time
@@ -73,6 +75,24 @@ def compiler(seed: str = "0") -> None:
         print(f"{name}: {near} within 15%; median {np.median(errors):.1%}, worst {errors.max():.1%}")
 
 
+def memory() -> None:
+    def show(mesh: str, microbatches: int = 1, remat: str = "none", **options: int) -> None:
+        chosen = {"execution.remat": remat, "model.positions": options["length"]}
+        config = ml.recipes.lm(size="small", mesh=mesh, microbatches=microbatches, set=chosen, **options)
+        report = ml.explain(config)
+        peak, temporary = (report[f"{key}_bytes_per_device"] / 1e6 for key in ("peak", "temporary"))
+        layers = sum(each["bytes_per_device"] for each in report["tensors"] if "layer" in each["dims"]) / 1e6
+        print(
+            f"{named(config)} state {peak - temporary:,.0f}  layers {layers:,.0f}  temporary {temporary:,.0f} MB"
+        )
+
+    for mesh, batch in itertools.product(("data=1", "sequence=4"), (2, 4)):
+        show(mesh, batch=batch, length=4096)
+    show("data=1", batch=32, length=512)
+    for microbatches, remat in itertools.product((1, 4, 16), ("none", "full")):
+        show("stage=4", microbatches, remat, batch=32, length=512)
+
+
 def clock() -> None:
     for recipe, size, batch, length, mesh, microbatches in TIMED:
         options = {"size": size, "batch": batch, "length": length, "mesh": mesh, "microbatches": microbatches}
@@ -91,4 +111,4 @@ def clock() -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    {"compiler": compiler, "clock": clock}[sys.argv[1]](*sys.argv[2:])
+    {"compiler": compiler, "memory": memory, "clock": clock}[sys.argv[1]](*sys.argv[2:])

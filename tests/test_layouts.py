@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from helpers import share_on_fullest_device, small_job
 
@@ -38,6 +39,24 @@ def test_data_parallelism_reduces_gradients_once_a_step_however_many_microbatche
     loops, entry = text.split("\nENTRY ")
     assert not re.findall(COLLECTIVE, loops)
     assert any("[7,32,88]" in shapes for shapes, _ in re.findall(COLLECTIVE, entry))
+
+
+@pytest.mark.parametrize(("mesh", "microbatches"), [("data=2", 1), ("data=2,stage=2", 3)])
+def test_nor_do_chunks_of_logits_or_a_pipelines_ticks_add_to_that(mesh, microbatches):
+    config = ml.recipes.lm(size="tiny", batch=6 * 256, length=128, mesh=mesh, microbatches=microbatches)
+    report = ml.explain(config.override({"optimizer.name": "sgd"}))
+    sent = [each for each in report["collectives"] if "data" in each["axis"]]
+    assert {each["kind"] for each in sent} == {"all-reduce"}
+    # The words are tied, and the gradients of their two uses may go separately.
+    once = report["parameter_bytes_per_device"]
+    assert once <= sum(each["bytes"] for each in sent) <= once + 4 * 4096 * 128 + 100
+
+
+def test_the_compilers_warning_that_other_tests_watch_for_can_be_seen(capfd):
+    layout = ml.Layout("x=2,y=2,z=2", rules="both=x+y,other=z")
+    x = jax.device_put(np.ones((8, 8, 8), np.float32), layout.sharding(["x"]))
+    jax.jit(lambda x: layout.constrain(layout.constrain(2 * x, "x") + 1, "_ both")).lower(x).compile()
+    assert "rematerialization" in capfd.readouterr().err.lower()
 
 
 def test_a_split_vocabulary_is_never_whole_on_a_device(corpus):

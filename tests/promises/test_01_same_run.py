@@ -29,8 +29,9 @@ def run(corpus, **execution):
     ],
     ids=lambda value: ",".join(f"{k}:{v}" for k, v in value.items()) if isinstance(value, dict) else "",
 )
-def test_execution_does_not_change_the_run(corpus, execution, share):
+def test_execution_does_not_change_the_run(corpus, capfd, execution, share):
     (expected, expected_state), (actual, state) = run(corpus), run(corpus, **execution)
+    assert "rematerialization" not in capfd.readouterr().err.lower()
     assert len(actual) == 20
     assert actual[0]["loss"] == pytest.approx(expected[0]["loss"], rel=1e-5)
     assert actual[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=1e-4)

@@ -87,6 +87,11 @@ class Job(Work):
         given = self._match.read(self.layout) if self._match else {}
         return self.blueprint.create(seed=self.config.train.seed, given=given)
 
+    @property
+    def rows(self) -> int:
+        """The most that any of the first steps fills."""
+        return max(self.batches.plan(step)[1].rows for step in range(min(self.steps, 64)))
+
     def usual_batches(self) -> list[Any]:
         return [self.batches.empty(shape) for shape in self.batches.shapes]
 

@@ -33,10 +33,13 @@ class Sketch(Compilable):
         self.loss, self.ctx = self.task.loss, fitting.make_context(config, self.layout)
         self.blueprint = fitting.blueprint(config, self.task.head, self.layout, steps=config.train.steps or 1)
 
-    def usual_batches(self) -> list[Any]:
+    @property
+    def rows(self) -> int:
         row, train = self.task.blank_row(), self.config.train
         tokens = len(row["tokens"]) + len(row.get("target_tokens", ()))
-        examples = max(train.batch_tokens // tokens, 1) if train.batch_tokens else train.batch
-        passes = min(self.config.execution.microbatches, examples)
-        rows = math.ceil(examples / (passes * self.layout.batch_shards)) * len(self.layout.own_shards)
+        return max(train.batch_tokens // tokens, 1) if train.batch_tokens else train.batch
+
+    def usual_batches(self) -> list[Any]:
+        row, passes = self.task.blank_row(), min(self.config.execution.microbatches, self.rows)
+        rows = math.ceil(self.rows / (passes * self.layout.batch_shards)) * len(self.layout.own_shards)
         return [Microbatches({name: np.broadcast_to(x, (passes, rows, len(x))) for name, x in row.items()})]

@@ -16,7 +16,8 @@ from meshloom.models.encoder_decoder import EncoderDecoder
 from meshloom.nn.attention import Segments
 from meshloom.nn.block import Encoded, Stack
 from meshloom.nn.context import Context, Remat
-from meshloom.runs.work import Compilable
+from meshloom.runs.job import Job
+from meshloom.runs.planning.sketch import Sketch
 
 _LENGTH, _SOURCE = 127, 113  # Unlike any other size, so that a traced array's shape says what it is.
 
@@ -68,11 +69,9 @@ class Workload:
     """Bytes of the weights and the optimizer's state, likewise."""
 
     @classmethod
-    def of(cls, work: Compilable) -> Self:
-        """`work` is laid out for data parallelism, in one microbatch."""
+    def of(cls, work: Sketch | Job) -> Self:
         state, arrays = work.abstract_state(), work.usual_batches()[-1].arrays
         model, widths = state.model, {name: x.shape[2] for name, x in arrays.items()}
-        passes, rows = arrays["tokens"].shape[:2]
         tower = functools.partial(_tower, ctx=replace(work.ctx, layout=work.layout.one_device()))
         if isinstance(model, EncoderDecoder):
             source, places = widths["tokens"], widths["target_tokens"]
@@ -90,7 +89,7 @@ class Workload:
         for param in Layout().params(state).values():
             held[param.dims] += param.value.size * param.value.dtype.itemsize
         return cls(
-            rows=passes * rows * work.layout.batch_shards // len(work.layout.own_shards),
+            rows=work.rows,
             towers=tuple(towers),
             places=places,
             vocab=next(p.sizes[VOCAB] for p in named_params(model).values() if VOCAB in p.dims),
