@@ -46,6 +46,7 @@ def drawn(seed: int, count: int = 20) -> Iterator[Any]:
             batch=draws.choice([32, 64, 128]),
             length=draws.choice([128, 256, 512]),
             microbatches=draws.choice([1, 2, 4]),
+            dtype="float32",
             set={"execution.remat": draws.choice(["none", "none", "dots", "full"])},
         )
         try:
@@ -65,7 +66,7 @@ def named(config: Any) -> str:
 def compiler(seed: str = "0") -> None:
     ratios = []
     for config in drawn(int(seed)):
-        (planned,), compiled = ml.plan(config)["layouts"], ml.explain(config)
+        (planned,), compiled = ml.plan(config, "h200")["layouts"], ml.explain(config)
         ratios.append(
             [planned[key] / compiled[key] for key in ("peak_bytes_per_device", "communication_bytes")]
         )
@@ -82,9 +83,7 @@ def memory() -> None:
         report = ml.explain(config)
         peak, temporary = (report[f"{key}_bytes_per_device"] / 1e6 for key in ("peak", "temporary"))
         layers = sum(each["bytes_per_device"] for each in report["tensors"] if "layer" in each["dims"]) / 1e6
-        print(
-            f"{named(config)} state {peak - temporary:,.0f}  layers {layers:,.0f}  temporary {temporary:,.0f} MB"
-        )
+        print(f"{named(config)} MB: state {peak - temporary:.0f}, layers {layers:.0f}, other {temporary:.0f}")
 
     for mesh, batch in itertools.product(("data=1", "sequence=4"), (2, 4)):
         show(mesh, batch=batch, length=4096)

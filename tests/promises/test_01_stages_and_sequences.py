@@ -23,12 +23,12 @@ MARKS = {
     ("bert", "sequence=4", 2): [],
     ("bert", "stage=2", 8): pytest.mark.system,
     ("t5", "data=2,stage=2,tensor=2", 2): pytest.mark.system,
-    ("t5", "sequence=4", 8): pytest.mark.system,
+    ("t5", "sequence=4,tensor=2", 8): pytest.mark.system,  # Which does not divide the heads.
     ("gpt2", "fsdp=2,sequence=2,tensor=2", 2): pytest.mark.system,
 }
 CASES = [
     pytest.param(*case, marks=MARKS.get(case, pytest.mark.exhaustive))
-    for case in itertools.product(["bert", "gpt2", "t5"], MESHES, [2, 8])
+    for case in dict.fromkeys([*itertools.product(["bert", "gpt2", "t5"], MESHES, [2, 8]), *MARKS])
 ]
 
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from meshloom.mesh.layout import SPREAD_HEADS
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import keeps, mix
 from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module, static
+from meshloom.nn.spread import Spread
 
 QUERY_BLOCK = 128
 
@@ -89,18 +89,20 @@ class Attention:
     ) -> Float[Array, "batch n embed"]:
         """`asking` says where the tokens of `x` lie, and `held` where those of the memory do."""
         q = _by_head(self.query(x, ctx), ctx)
-        if is_split := ctx.layout.ways("seq") > 1:
-            # The devices trade their parts of the length for parts of the heads: an all-to-all.
-            q = ctx.constrain(q, f"batch _ {SPREAD_HEADS} head")
-            memory = jax.tree.map(lambda a: ctx.constrain(a, f"batch {SPREAD_HEADS} _ head"), memory)
+        how = functools.partial(attend, rate=self.dropout, causal=self.causal, scaled=self.scaled)
+        if ctx.layout.ways("seq") == 1:
+            mixed = how(q, asking, memory, held, ctx, bias=bias)
+        else:
+            spread = Spread(ctx.layout, heads=q.shape[2])
+            q, memory = spread.split(q, axis=2), jax.tree.map(lambda a: spread.split(a, axis=1), memory)
             asking, held, noise = jax.tree.map(
                 lambda a: ctx.constrain(a, "batch _"), (asking, held, ctx.noise)
             )
-            ctx = replace(ctx, noise=noise)
-        mixed = attend(
-            q, asking, memory, held, ctx, rate=self.dropout, causal=self.causal, scaled=self.scaled, bias=bias
-        )
-        mixed = ctx.constrain(mixed, f"batch _ {SPREAD_HEADS} head") if is_split else mixed
+            padded = (lambda places: spread.padded(bias(places), axis=1)) if bias else None
+            numbers = spread.padded(jnp.arange(spread.heads), axis=0)
+            mixed = spread.joined(
+                how(q, asking, memory, held, replace(ctx, noise=noise), bias=padded, numbers=numbers)
+            )
         return self.out(_by_head(mixed, ctx), ctx)
 
 
@@ -119,8 +121,12 @@ def attend(
     causal: bool,
     scaled: bool = True,
     bias: Bias | None = None,
+    numbers: Integer[Array, "heads"] | None = None,
 ) -> Float[Array, "batch n heads head"]:
-    """Nothing of size length squared is kept: queries go in blocks, which the backward pass redoes."""
+    """Nothing of size length squared is kept: queries go in blocks, which the backward pass redoes.
+
+    `numbers` says which head each is, for its dropout, if there is padding among them.
+    """
     _, length, heads, head = q.shape
     bits = ctx.noise.bits if ctx.noise is not None and rate > 0 else None
     k, v = memory.keys, memory.values
@@ -139,7 +145,10 @@ def attend(
             visible &= positions[:, None, :, None] >= held.positions[:, None, None, :]
         weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
         if bits is not None:
-            of_head = mix(bits[:, None, :, None], jnp.arange(heads)[None, :, None, None])
+            of_head = mix(
+                bits[:, None, :, None],
+                (jnp.arange(heads) if numbers is None else numbers)[None, :, None, None],
+            )
             keep = keeps(of_head, held.positions[:, None, None, :], rate)
             weights = jnp.where(keep, weights * (1 / (1 - rate)), 0)
         # Asked for the final order at once, XLA swaps the operands, and the CPU takes twice as long.

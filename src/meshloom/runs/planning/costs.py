@@ -129,9 +129,11 @@ class Cost:
         each = tokens * (kept.whole + kept.by_tensor / tensor) + source * kept.of_source / tensor
         return self._layers(tower) * each
 
+    def _heads(self, tower: Tower) -> int:
+        return math.ceil(tower.heads / self._ways("tensor", "sequence"))
+
     def _scores(self, tower: Tower) -> float:
-        heads = math.ceil(tower.heads / self._ways("tensor", "sequence"))
-        return self._rows * heads * tower.length * max(tower.length, tower.source)
+        return self._rows * self._heads(tower) * tower.length * max(tower.length, tower.source)
 
     def _scratch(self, tower: Tower) -> float:
         """Of the layer that the backward pass is in."""
@@ -162,7 +164,8 @@ class Cost:
         forward, backward = 2 + crosses, 3 + tower.ups + crosses
         yield Transfer("all-reduce", ("tensor",), x, runs * (forward + backward + (forward - 1) * redone))
         yield Transfer("all-reduce", ("tensor",), source, runs * 2 * crosses)
-        heads = (x * (1 + crosses / 2) + source / 2) * tower.inner / tower.embed / self.sizes["tensor"]
+        padded = self._heads(tower) * self.sizes["sequence"] * tower.inner / tower.heads
+        heads = (x * (1 + crosses / 2) + source / 2) * padded / tower.embed
         yield Transfer("all-to-all", ("sequence",), heads, runs * (8 + 4 * (self.remat != "none")))
         yield Transfer("collective-permute", ("stage",), x + source, 2 * self._ticks)
         yield Transfer("all-reduce", ("stage",), (x + source) * self.microbatches, 4)
@@ -174,12 +177,17 @@ class Cost:
         tables = sum(n for dims, n in work.weights.items() if dims == (VOCAB, "embed")) / (work.vocab * embed)
         yield Transfer("all-gather", ("fsdp",), table, max(tables, 1 + (work.logits == "chunked")))
         apart = uses - (work.logits == "chunked")  # Those that are reduced along the length first.
-        together = ("stage", "fsdp", "sequence")
+        # With one microbatch, replicas too reduce each use of a table by itself.
+        at_once = self._ticks == 1
+        together = ("stage", "fsdp", "sequence", *["data"] * at_once)
         yield Transfer("all-reduce", together, table, self._passes * uses)
         yield Transfer(
-            "all-reduce", ("sequence",), table, self._passes * apart * (self._ways("stage", "fsdp") > 1)
+            "all-reduce",
+            ("sequence",),
+            table,
+            self._passes * apart * (self._ways(*together) > self.sizes["sequence"]),
         )
-        yield Transfer("all-reduce", ("data",), outside, 1)
+        yield Transfer("all-reduce", ("data",), outside, not at_once)
         vectors = self._end_rows * (sum(t.length for t in work.towers) / self.sizes["sequence"]) * embed * 4
         read = self._end_rows * self._places * embed * work.itemsize * bool(work.logits)
         yield Transfer("all-reduce", ("tensor",), vectors + read, self._passes)
