@@ -51,12 +51,12 @@ class Cost:
         work, table = self.work, 4 * self._vocab * self.work.towers[0].embed
         gradients = 4 * self._held(work.weights) * min(self._passes, 2)
         logits = 4 * self._end_rows * self._places * self._vocab / self._chunks
-        head = {None: 0, "whole": 4.5 * logits, "chunked": 2.5 * logits + table}[work.logits]
+        head = {None: 0, "whole": 2.5 * logits, "chunked": 1.85 * logits + 1.1 * table}[work.logits]
         kept, ticks = list(map(self._kept, work.towers)), self._ticks
         # A pipeline keeps that for every tick, and copies one tick's share out of the rest.
         layers = ticks * sum(kept) + max(kept) if self.sizes["stage"] > 1 else sum(kept)
         layers += max(map(self._scratch, work.towers))
-        return self._held(work.state) + gradients + layers + head + 3 * table * len(work.towers)
+        return self._held(work.state) + gradients + layers + head + table * (2 + 2.8 * (len(work.towers) - 1))
 
     def transfers(self) -> list[Transfer]:
         every = [*self._of_ends(), *(each for tower in self.work.towers for each in self._of_tower(tower))]
@@ -138,10 +138,10 @@ class Cost:
     def _scratch(self, tower: Tower) -> float:
         """Of the layer that the backward pass is in."""
         kept, tensor = tower.kept["none"], self.sizes["tensor"]
-        redone = 0.6 * (kept.whole + kept.by_tensor / tensor) * (self.remat != "none")
-        return self._tokens(tower.length) * (
-            self.work.itemsize * (3.3 * tower.mlp / tensor + 5 * tower.embed) + redone
-        )
+        redone = 0.8 * (kept.whole + kept.by_tensor / tensor) * (self.remat != "none")
+        per_token = self.work.itemsize * (3.6 * tower.mlp / tensor + 4.2 * tower.embed) + redone
+        gathered = 7.4 * self.work.itemsize * tower.weights / tensor * (self.sizes["fsdp"] > 1)
+        return self._tokens(tower.length) * per_token + gathered
 
     @property
     def _chunks(self) -> int:
