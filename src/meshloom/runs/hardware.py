@@ -103,7 +103,8 @@ def _measure_products(size: int = 2048) -> float:
 
 @functools.cache
 def _measure_bandwidth(size: int = 1 << 25) -> float:
-    return 8 * size / _least_seconds(lambda x: x + 1, (size,))
+    """With an activation, since on a CPU such work is slower than its reading and writing."""
+    return 8 * size / _least_seconds(jax.nn.gelu, (size,))
 
 
 def _least_seconds(function: Callable[[Any], Any], shape: tuple[int, ...]) -> float:
