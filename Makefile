@@ -11,9 +11,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-torch test-without-torch
 
-# Skips the comparisons with `transformers` unless PyTorch is there.
+# Skips the comparisons with `transformers` unless PyTorch is there. The slow files come first as they are.
 test-without-torch: $(VENV)/installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not system and not exhaustive"
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not system and not exhaustive"
 
 # The S3 tests need SeaweedFS's `weed` on the PATH, and the network test needs root. Without, they are skipped.
 test-system: $(VENV)/installed-dev $(VENV)-tf/installed

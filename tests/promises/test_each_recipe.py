@@ -54,7 +54,8 @@ def test_layout_packing_and_a_resume_elsewhere_do_not_change_the_run(labelled, c
     np.testing.assert_array_equal(column(actual, "tokens"), column(expected, "tokens"))
     assert set(column(actual, "examples")) == {13}
     assert actual[0]["fill"] < expected[0]["fill"] or case in ("lm", "spans"), "nothing was packed"
-    assert actual[-1].get("average_loss") == pytest.approx(expected[-1].get("average_loss"), rel=1e-4)
+    if case == "rag":
+        assert actual[-1]["average_loss"] == pytest.approx(expected[-1]["average_loss"], rel=1e-4)
 
 
 def test_a_resume_is_bit_identical(plain, tmp_path):

@@ -6,7 +6,8 @@ from typing import Any, TypedDict
 
 from meshloom.data.locations import PathLike, locate
 from meshloom.errors import InputError, require, unknown
-from meshloom.runs.config import RunConfig, read_settings
+from meshloom.runs.config import RunConfig
+from meshloom.runs.config_files import read_settings
 from meshloom.settings import flatten
 
 

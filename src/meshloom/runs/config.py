@@ -1,17 +1,14 @@
 """Everything that describes a run. The path of a field, such as `optimizer.lr`, is its `--set` key."""
 
 import re
-import tomllib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, make_dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from meshloom import settings
 from meshloom.data.corpus import DataConfig
-from meshloom.data.encoding import detect_encoding, read_lines
 from meshloom.data.files import cache_folder
-from meshloom.data.jsonio import read_json_object
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.decode.sampling import DecodeConfig
 from meshloom.errors import InputError, require, unknown
@@ -25,7 +22,6 @@ from meshloom.runs.periods import MAX_STEPS, Period, parse_period, parse_steps
 from meshloom.tasks.catalogue import TASKS
 from meshloom.tasks.task import Task
 from meshloom.tasks.toy import Toy
-from meshloom.tasks.user_code import require_confirmed
 from meshloom.training.guard import Guard
 from meshloom.training.optimizers import OptimizerConfig
 
@@ -46,7 +42,6 @@ _MODELS: Mapping[str, ModelConfig] = {
     "t5-pretrain": t5.SIZES["small"],
     "seq2seq": t5.SIZES["small"],
 }
-RECORDED = ("format", "versions", "fingerprints")  # What config.json holds besides the settings.
 
 
 def _check_counts(section: str, config: Any, **limits: int) -> None:
@@ -330,45 +325,3 @@ def blank_config(recipe: str) -> RunConfig:
         train=TrainConfig(steps=1),
         decode=DecodeConfig(max_new_tokens=None) if HEADS.get(recipe) == "seq2seq" else DecodeConfig(),
     )
-
-
-def read_settings(path: Path, *, confirmed: Collection[str] = ()) -> dict[str, Any]:
-    """The dotted keys in a TOML file, or in a run's config.json, whose code must be `confirmed`."""
-    require(path.is_file(), f"{path}: no such file. Give --config a TOML file, or a run's config.json.")
-    text = "\n".join(line for _, line in read_lines(path, detect_encoding(path)))
-    if text.lstrip().startswith("{"):
-        tree = read_json_object(path)
-        if "recipe" in tree:
-            require_confirmed(settings.flatten(tree), confirmed, source=path)
-    else:
-        try:
-            tree = tomllib.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}: not valid TOML: {error}. Repair that line.") from None
-    return _settings_in(tree, source=path)
-
-
-def load_config(description: Mapping[str, Any], *, source: Path) -> RunConfig:
-    """The config that a run's config.json describes. A key that it lacks is newer, and has its default."""
-    stored = _settings_in(description, source=source)
-    try:
-        if stored.get("recipe") == OWN:  # Its class is in the user's program, so only its settings are here.
-            own = {
-                key.removeprefix("model."): stored.pop(key)
-                for key in list(stored)
-                if key.startswith("model.")
-            }
-            return own_config(
-                make_dataclass("Stored", [(name, object) for name in own], frozen=True)(**own)
-            ).override(stored)
-        return blank_config(str(stored.get("recipe"))).override(stored)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
-
-
-def _settings_in(tree: Mapping[str, Any], *, source: Path) -> dict[str, Any]:
-    require(
-        tree.get("format", FORMAT) == FORMAT,
-        f"{source}: a run of format {tree.get('format')}, where {FORMAT} is known. Upgrade meshloom.",
-    )
-    return settings.flatten({key: value for key, value in tree.items() if key not in RECORDED})

@@ -14,7 +14,8 @@ from meshloom.data.tokenizer import Tokenizer, load_tokenizer
 from meshloom.errors import InputError, require
 from meshloom.mesh import processes
 from meshloom.runs.checkpoints import Checkpoints, DamagedError, Record
-from meshloom.runs.config import RunConfig, load_config
+from meshloom.runs.config import RunConfig
+from meshloom.runs.config_files import load_config
 
 log = logging.getLogger(__name__)
 

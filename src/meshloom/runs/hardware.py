@@ -20,7 +20,7 @@ _G, _T, _GIB = 1e9, 1e12, 1 << 30
 
 @dataclass(frozen=True)
 class Chip:
-    """Rates are per second, and those of links are in one direction."""
+    """Rates are per second, and those of links count what one chip sends."""
 
     flops: float
     """Of dense products in 16 bits."""
@@ -30,7 +30,7 @@ class Chip:
     """The bytes that a job can use. On GPUs, JAX takes three quarters."""
     bandwidth: float
     link: float
-    """To neighbours: NVLink, or one dimension of a TPU's torus."""
+    """To neighbours: NVLink, or both ways along one dimension of a TPU's torus."""
     group: int
     """How many are neighbours: a machine, or a pod."""
     network: float

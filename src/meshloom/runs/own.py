@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
@@ -62,7 +61,7 @@ class OwnJob(Work):
         self.config = config = fitting.with_dtype(resolved)
 
         def make_model(key: jax.Array) -> Any:
-            return cast(jax.tree.map(jnp.asarray, problem.init(key)), config.train.weight_dtype)
+            return cast(problem.init(key), config.train.weight_dtype)
 
         self.layout = layout_for(problem.init, config.execution.layout, getattr(problem, "paths", {}))
         self.loss, self.ctx = problem.loss, fitting.make_context(config, self.layout)

@@ -62,8 +62,7 @@ def layout_for(make_model: Callable[[jax.Array], Any], layout: Layout, paths: Ma
         model = make_model(jax.random.key(0))
         for path, leaf in named_arrays(model).items():
             require(
-                isinstance(leaf, float)
-                or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)),
+                hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating),
                 f"{path} is not an array of floats, so it cannot be trained. Return only the weights, as "
                 "eqx.filter(model, eqx.is_inexact_array) and nnx.state(model, nnx.Param) do.",
             )
