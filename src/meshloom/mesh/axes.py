@@ -56,6 +56,12 @@ def axes_in(rules: Rules) -> list[str]:
     return [axis for axes in rules.values() for axis in axes]
 
 
+def rules_suit(rules: str | None, mesh: str | None) -> bool:
+    """Whether a mesh has the axes that some rules name."""
+    named = {part.partition("=")[0].strip().lower() for part in (mesh or "").split(",")}
+    return set(axes_in(parse_rules(rules))) <= {*AXES, *named}
+
+
 def format_mesh(sizes: Sizes) -> str:
     return ",".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "data=1"
 

@@ -12,7 +12,7 @@ from meshloom.data.files import cache_folder
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.decode.sampling import DecodeConfig
 from meshloom.errors import InputError, require, unknown
-from meshloom.mesh.axes import AXES, axes_in, parse_rules
+from meshloom.mesh.axes import rules_suit
 from meshloom.mesh.layout import Layout
 from meshloom.models import bert, gpt2, t5, transformer
 from meshloom.models.heads import ModelConfig
@@ -123,10 +123,6 @@ class ExecutionConfig:
     @property
     def layout(self) -> Layout:
         return Layout(self.mesh, self.devices, self.rules)
-
-    def rules_suit(self, mesh: object) -> bool:
-        """Whether another mesh has the axes that the rules name."""
-        return set(axes_in(parse_rules(self.rules))) <= {*AXES, *re.findall(r"\w+", str(mesh).lower())}
 
     @property
     def profiled(self) -> range:
@@ -279,7 +275,7 @@ class RunConfig:
         for pair in (("train.steps", "train.epochs"), ("execution.mesh", "execution.devices")):
             if any(key in changes for key in pair):
                 changes = dict.fromkeys(pair) | changes
-        if not self.execution.rules_suit(changes.get("execution.mesh", self.execution.mesh)):
+        if not rules_suit(self.execution.rules, str(changes.get("execution.mesh", self.execution.mesh))):
             changes = {"execution.rules": None} | changes
         if "train.batch" in changes:
             changes = {"train.batch_tokens": None} | changes

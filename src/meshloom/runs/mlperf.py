@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from meshloom.errors import InputError
+from meshloom.errors import from_extra
 from meshloom.runs.job import Job
 from meshloom.runs.logs import Row
 
@@ -60,8 +60,4 @@ class MlperfLog(logging.Handler):
 
 
 def library() -> Any:
-    try:
-        from mlperf_logging.mllog import mllog
-    except ImportError:
-        raise InputError("execution.mlperf needs an extra. Run pip install 'meshloom[mlperf]'.") from None
-    return mllog
+    return from_extra("mlperf_logging.mllog.mllog", extra="mlperf", needed_for="execution.mlperf")

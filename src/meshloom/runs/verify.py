@@ -11,7 +11,7 @@ import optax
 
 from meshloom.errors import require
 from meshloom.mesh import processes
-from meshloom.mesh.axes import AXES, axes_in, format_mesh, parse_rules
+from meshloom.mesh.axes import format_mesh, parse_rules, rules_suit
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.runs import fitting
@@ -89,8 +89,7 @@ def _name(work: Work) -> str:
 
 
 def _with_rules(mesh: str, rules: str | None) -> Layout:
-    has = {*AXES, *(part.partition("=")[0].strip().lower() for part in mesh.split(","))}
-    kept = [rule for rule in (rules or "").split(",") if set(axes_in(parse_rules(rule))) <= has]
+    kept = [rule for rule in (rules or "").split(",") if rules_suit(rule, mesh)]
     return Layout(mesh, rules=",".join(kept) or None)
 
 

@@ -34,20 +34,17 @@ def plainly(config: RunConfig) -> RunConfig:
 def best_layouts(work: Workload, chip: Chip, devices: int, given: ExecutionConfig) -> list[Choice]:
     """The best choice on each mesh. Microbatches and rematerialisation stay as `given`, if they were set."""
     best = []
-    for sizes in meshes(devices):
-        if not misfit(work.params, STORAGE, sizes, padded=work.params):
-            fitting = [Choice(cost, cost.seconds(chip)) for cost in _fitting(work, sizes, chip, given)]
-            best += sorted(fitting, key=_total)[:1]
+    for sizes in _dividing(work, devices):
+        fitting = [Choice(cost, cost.seconds(chip)) for cost in _fitting(work, sizes, chip, given)]
+        best += sorted(fitting, key=_total)[:1]
     return sorted(best, key=_total)
 
 
 def devices_needed(work: Workload, chip: Chip, devices: int, given: ExecutionConfig) -> int | None:
     """These, or else the first doubling with which something fits."""
     while devices <= MAX_DEVICES:
-        for sizes in meshes(devices):
-            is_even = not misfit(work.params, STORAGE, sizes, padded=work.params)
-            if is_even and any(_fitting(work, sizes, chip, given)):
-                return devices
+        if any(any(_fitting(work, sizes, chip, given)) for sizes in _dividing(work, devices)):
+            return devices
         devices *= 2
     return None
 
@@ -80,6 +77,10 @@ def with_planned_mesh(config: RunConfig) -> RunConfig:
 
 def _total(choice: Choice) -> float:
     return sum(choice.seconds)
+
+
+def _dividing(work: Workload, devices: int) -> Iterator[Sizes]:
+    return (sizes for sizes in meshes(devices) if not misfit(work.params, STORAGE, sizes, padded=work.params))
 
 
 def _fitting(work: Workload, sizes: Sizes, chip: Chip, given: ExecutionConfig) -> Iterator[Cost]:
