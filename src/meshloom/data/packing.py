@@ -53,6 +53,12 @@ def pack(sizes: Ints, room: Ints) -> Packing:
     return Packing(row, offsets)
 
 
+def runs(lengths: Ints) -> tuple[Ints, Ints]:
+    """For runs laid end to end: which run each item is in, and its position there."""
+    run = np.repeat(np.arange(len(lengths)), lengths)
+    return run, np.arange(len(run)) - (lengths.cumsum() - lengths)[run]
+
+
 def one_per_row(sizes: Ints) -> Packing:
     return Packing(np.arange(len(sizes)), np.zeros_like(sizes))
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from meshloom.data.hashing import Ints, fingerprint
-from meshloom.data.packing import Packing, one_per_row, pack
+from meshloom.data.packing import Packing, one_per_row, pack, runs
 from meshloom.data.template import Template
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
@@ -97,9 +97,7 @@ class Encoder:
     def _vectors(
         self, tokens: Sequence[list[int]], packing: Packing, shape: tuple[int, int], *, slots: int
     ) -> np.ndarray:
-        lengths = _sizes(tokens)[:, 0]
-        text = np.repeat(np.arange(len(tokens)), lengths)
-        position, slot = np.concatenate(list(map(np.arange, lengths))), packing.offsets[:, 1]
+        (text, position), slot = runs(_sizes(tokens)[:, 0]), packing.offsets[:, 1]
         whole = (packing.rows + -packing.rows % shape[0], shape[1])
         arrays = packing.spread(
             0, whole, text, position, tokens=np.concatenate(tokens), ids=slot[text] + 1, positions=position

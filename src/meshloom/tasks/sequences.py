@@ -13,7 +13,7 @@ import numpy as np
 from meshloom.data.batches import Arrays
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Picks
-from meshloom.data.packing import Packing, pack
+from meshloom.data.packing import Packing, pack, runs
 from meshloom.models.heads import Headed
 from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
@@ -97,12 +97,6 @@ class Sequences:
         return tokens | packing.spread(
             1, shape, example, place, at=at, targets=self.targets[flat], numbers=flat + 1
         )
-
-
-def runs(lengths: Ints) -> tuple[Ints, Ints]:
-    """For runs laid end to end: which run each item is in, and its position there."""
-    run = np.repeat(np.arange(len(lengths)), lengths)
-    return run, np.arange(len(run)) - (lengths.cumsum() - lengths)[run]
 
 
 def token_rows(

@@ -12,9 +12,9 @@ import numpy as np
 from meshloom.data.batches import Arrays
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Picks
-from meshloom.data.packing import Packing
+from meshloom.data.packing import Packing, runs
 from meshloom.data.store import Store, stored_table
-from meshloom.tasks.sequences import runs, token_rows
+from meshloom.tasks.sequences import token_rows
 
 
 class Windows:

@@ -12,9 +12,8 @@ import numpy as np
 from meshloom.data.batches import Arrays
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Picks
-from meshloom.data.packing import Packing, pack
+from meshloom.data.packing import Packing, pack, runs
 from meshloom.models.encoder_decoder import START
-from meshloom.tasks.sequences import runs
 
 
 class Source(Protocol):
