@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -100,6 +101,24 @@ def test_a_dead_or_frozen_process_ends_the_other_in_time(corpus, tmp_path, numbe
     assert (status, "died" in output) == (1, True), output
     ml.export(tmp_path, tmp_path / "rescued")
     assert (tmp_path / "rescued/model.safetensors").exists()
+
+
+@pytest.mark.system
+def test_a_process_that_is_busy_elsewhere_when_the_first_dies_exits_1():
+    program = """
+import os, time
+from meshloom.cli.aborts import fail_on_abort
+from meshloom.mesh import processes
+fail_on_abort()
+processes.join()
+time.sleep(60 if processes.rank() else 1)
+os._exit(0)
+"""
+    job = os.environ | {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_port()}", "JAX_NUM_PROCESSES": "2"}
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, env=job | {"JAX_PROCESS_ID": "0"}):
+        done = subprocess.run(command, env=job | {"JAX_PROCESS_ID": "1"}, capture_output=True, text=True)
+    assert (done.returncode, "Start the job again" in done.stderr) == (1, True), done.stderr
 
 
 @pytest.fixture

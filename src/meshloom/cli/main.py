@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from meshloom.cli.aborts import fail_on_abort
 from meshloom.cli.data import Count, Prepare, Preview
 from meshloom.cli.demo import Demo
 from meshloom.cli.index import Index
@@ -62,7 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.handlers, logger.propagate = [Notices()], False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, at length, what it then raises.
     try:
-        cluster = detect_cluster()
+        if cluster := detect_cluster():
+            fail_on_abort()
         logger.setLevel(logging.ERROR if cluster and cluster.rank else logging.INFO)  # One voice is enough.
         return command() or 0
     except BrokenPipeError:  # As in `meshloom data preview | head`.

@@ -1,9 +1,7 @@
 """The `meshloom` executable."""
 
 import contextlib
-import ctypes
 import os
-import signal
 import sys
 import traceback
 from pathlib import Path
@@ -22,7 +20,6 @@ def run_and_exit() -> int:
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
     _silence_late_callbacks()
-    _put_off_aborts()
     try:
         status = main()
     except Exception:
@@ -44,17 +41,6 @@ def _silence_late_callbacks() -> None:
     uncaught, unraisable = sys.excepthook, sys.unraisablehook
     sys.excepthook = lambda kind, error, trace: None if is_late(error) else uncaught(kind, error, trace)
     sys.unraisablehook = lambda report: None if is_late(report.exc_value) else unraisable(report)
-
-
-def _put_off_aborts() -> None:
-    """When process 0 dies, a thread of JAX aborts the others, racing the error that they would report.
-
-    Python cannot take that signal in time. So C's `sleep` does, and holds the thread for as many seconds as
-    the signal's number, six. A process that has not exited by then is still aborted.
-    """
-    if os.name == "posix":
-        libc = ctypes.CDLL(None)
-        libc.signal(signal.SIGABRT, libc.sleep)
 
 
 def _ask_for_huge_pages() -> None:
