@@ -12,7 +12,6 @@ _MESSAGE = (
 )
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _fail(_: int) -> None:
     # The run may be about to fail by itself, with more to say. But it may as well be waiting for a lock that
     # the aborting thread holds.
@@ -21,7 +20,10 @@ def _fail(_: int) -> None:
     os._exit(1)
 
 
+_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_fail)  # C holds no reference of its own.
+
+
 def fail_on_abort() -> None:
-    """A handler of Python's own would run later, on the main thread. This one holds the thread that aborts."""
+    """Python's own handlers run later, on the main thread. This one holds the thread that aborts."""
     if os.name == "posix":
-        ctypes.CDLL(None).signal(signal.SIGABRT, _fail)
+        ctypes.CDLL(None).signal(signal.SIGABRT, _HANDLER)
