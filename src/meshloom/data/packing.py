@@ -1,6 +1,5 @@
 """Laying a step's examples into rows, and choosing the few shapes that a run compiles."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 from meshloom.data.hashing import Ints
 
-MAX_SHAPES = 5
+MAX_SHAPES = 8
 COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
 
 
@@ -78,14 +77,19 @@ def choose_shapes(
     if steps > len(sample):  # Leave room for the worst step to expect, as if the counts were normal.
         most = max(most, min(round(np.mean(sample) + np.std(sample) * np.sqrt(2 * np.log(steps))), batch))
     needs, largest = -(-np.asarray(sample) // (shards * passes)), -(-most // (shards * passes))
-    smaller = sorted(set(np.quantile(needs, np.linspace(0, 1, 17), method="higher").tolist()) - {largest})
+    smaller = set(np.quantile(needs, np.linspace(0, 1, 33), method="higher").tolist()) - {largest}
 
-    def cost(choice: tuple[int, ...]) -> float:
-        used = np.asarray(choice)[np.searchsorted(choice, needs)]
-        return used.mean() * steps + len(choice) * compile_cost * largest
+    def cost(choice: set[int]) -> float:
+        sizes = np.array(sorted({*choice, largest}))
+        return sizes[np.searchsorted(sizes, needs)].mean() * steps + len(sizes) * compile_cost * largest
 
-    choices = [(*some, largest) for n in range(MAX_SHAPES) for some in itertools.combinations(smaller, n)]
-    return tuple(Shape(passes, rows) for rows in min(choices, key=cost))
+    chosen = set(smaller)
+    while chosen:  # Drop the one that is missed least, while that pays or there are too many.
+        fewer = min((chosen - {rows} for rows in sorted(chosen)), key=cost)
+        if len(chosen) < MAX_SHAPES and cost(fewer) > cost(chosen):
+            break
+        chosen = fewer
+    return tuple(Shape(passes, rows) for rows in sorted({*chosen, largest}))
 
 
 def fit_shape(rows: int, shapes: Sequence[Shape], *, shards: int) -> Shape:
