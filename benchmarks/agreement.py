@@ -19,9 +19,9 @@ from meshloom.data.tables import Table
 from meshloom.mesh.param import with_params
 from meshloom.models.bert import PretrainingBert
 from meshloom.models.heads import Model, abstract_model
-from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import vocab_logits
+from meshloom.nn.segments import Segments
 from meshloom.runs.matching import match
 from meshloom.runs.origin import open_model
 

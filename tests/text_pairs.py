@@ -6,9 +6,9 @@ import numpy as np
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import with_params
 from meshloom.models.heads import abstract_model
-from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import vocab_logits
+from meshloom.nn.segments import Segments
 from meshloom.runs.matching import match
 from meshloom.runs.origin import open_model
 

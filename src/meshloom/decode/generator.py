@@ -15,7 +15,7 @@ from meshloom.decode import search
 from meshloom.decode.reading import Cache, Writer, blocks_of, read_next, read_prompts
 from meshloom.decode.sampling import DecodeConfig
 from meshloom.decode.search import NOTHING, Search
-from meshloom.mesh.devices import compiler_options
+from meshloom.mesh.compiler import compiler_options
 from meshloom.models.gpt2 import Gpt2
 from meshloom.nn.context import Context
 

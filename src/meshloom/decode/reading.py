@@ -9,15 +9,17 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Integer
 
 from meshloom.models.encoder_decoder import START, EncoderDecoder
 from meshloom.models.gpt2 import Gpt2
-from meshloom.nn.attention import Memory, Segments
+from meshloom.nn.attention import Memory
 from meshloom.nn.block import Block, Source
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import vocab_logits
 from meshloom.nn.module import module, static
+from meshloom.nn.segments import Segments
 
 Writer = Gpt2 | EncoderDecoder
 
@@ -99,13 +101,15 @@ def read_next(
         x = model.decoder.embed(model.decoder_words, cache.tokens, positions, ctx)
         if model.decoder.bias:
             bias += model.decoder.bias(step[None], jnp.arange(slots) // beams, ctx)
-    bias = jnp.broadcast_to(bias, (*bias.shape[:2], beams, slots))
+    seen = Partial(
+        lambda bias, places: bias[:, :, places], jnp.broadcast_to(bias, (*bias.shape[:2], beams, slots))
+    )
 
     # The bias alone says what a beam sees of the cache.
     asking, held = (Segments(*jnp.ones((2, rows, count), jnp.int32)) for count in (beams, slots))
     layers = []
     for block, layer, source in zip(blocks, cache.layers, cache.sources, strict=True):
-        x, layer = block.decode(x, asking, layer, held, ctx, index=index, bias=lambda _: bias, source=source)
+        x, layer = block.decode(x, asking, layer, held, ctx, index=index, bias=seen, source=source)
         layers.append(layer)
     if isinstance(model, Gpt2):
         logits = vocab_logits(model.norm(x, ctx), model.words, None, ctx)

@@ -40,7 +40,3 @@ def find_devices(wanted: int | None) -> Sequence[Any]:
 
 def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
-
-
-def compiler_options(*, deterministic: bool) -> dict[str, str | bool]:
-    return {"xla_gpu_deterministic_ops": True} if deterministic else {}

@@ -195,6 +195,17 @@ class Layout:
             dims[0] = _ROWS
         return self._pin(x, self.sharding(dims))
 
+    def on_each_device(
+        self, function: Callable[..., jax.Array], *, inputs: Sequence[Sequence[str]], output: Sequence[str]
+    ) -> Callable[..., jax.Array]:
+        """`function` as it is applied to each device's own parts of arrays with these dimensions."""
+        if self.device_mesh.size == 1:
+            return function
+        *taken, given = (self.sharding(dims).spec for dims in (*inputs, output))
+        return jax.shard_map(
+            function, mesh=self.device_mesh, in_specs=tuple(taken), out_specs=given, check_vma=False
+        )
+
     def constrain_stored(self, tree: Any) -> Any:
         return self._pin(tree, self.storage(tree))
 

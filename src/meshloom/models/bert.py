@@ -11,7 +11,6 @@ from meshloom.errors import require
 from meshloom.mesh.param import Param
 from meshloom.models.neighbours import looking_sideways, sinusoids
 from meshloom.models.shape import StackConfig
-from meshloom.nn.attention import Segments
 from meshloom.nn.block import Stack
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
@@ -20,6 +19,7 @@ from meshloom.nn.linear import Linear
 from meshloom.nn.mlp import ACTIVATIONS, Activation
 from meshloom.nn.module import Init, full, module, static
 from meshloom.nn.norm import Norm
+from meshloom.nn.segments import Segments
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from meshloom.errors import require
 from meshloom.mesh.param import Param
 from meshloom.models.shape import StackConfig
-from meshloom.nn.attention import Segments
 from meshloom.nn.block import Encoded, Stack
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
@@ -18,6 +16,7 @@ from meshloom.nn.mlp import Activation
 from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
 from meshloom.nn.positions import RelativeBias, waves
+from meshloom.nn.segments import Segments
 
 START = 0
 """The id that a decoder reads first. It is padding in T5's vocabulary, and in those trained here."""
@@ -92,8 +91,7 @@ class Side:
         ctx: Context,
         encoded: Encoded | None = None,
     ) -> Float[Array, "batch seq embed"]:
-        relative, keys = self.bias, jnp.arange(tokens.shape[1])
-        bias = (lambda queries: relative(queries, keys, ctx)) if relative else None
+        bias = self.bias.in_rows(tokens.shape[1], ctx) if self.bias else None
         x = self.embed(words, tokens, segments.positions, ctx)
         return self.finish(self.stack(x, segments, ctx, bias=bias, encoded=encoded), ctx)
 

@@ -8,7 +8,6 @@ from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.param import Param
 from meshloom.models.shape import StackConfig
-from meshloom.nn.attention import Segments
 from meshloom.nn.block import Stack
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
@@ -16,6 +15,7 @@ from meshloom.nn.embedding import look_up
 from meshloom.nn.mlp import Activation
 from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
+from meshloom.nn.segments import Segments
 
 
 @dataclass(frozen=True, kw_only=True)

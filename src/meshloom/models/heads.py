@@ -12,11 +12,11 @@ from meshloom.models.encoder_decoder import EncoderDecoder
 from meshloom.models.gpt2 import Gpt2, Gpt2Config
 from meshloom.models.t5 import T5Config
 from meshloom.models.transformer import TransformerConfig
-from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
 from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module, static
+from meshloom.nn.segments import Segments
 
 ModelConfig = BertConfig | Gpt2Config | T5Config | TransformerConfig
 Kind = Literal["none", "masked-lm", "pretraining", "classify", "tag", "qa", "lm", "seq2seq"]

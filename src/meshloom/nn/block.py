@@ -1,6 +1,6 @@
 """The Transformer block, and a stack of them."""
 
-import operator
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -12,15 +12,17 @@ from jaxtyping import Array, Float, Integer
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import LAYER, map_params
 from meshloom.mesh.pipeline import pipeline
-from meshloom.nn.attention import Attention, Bias, Memory, Segments
+from meshloom.nn.attention import Attention, Memory
+from meshloom.nn.blockwise import Bias
 from meshloom.nn.context import Context, pick
 from meshloom.nn.dropout import dropout
 from meshloom.nn.linear import PRODUCT
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
+from meshloom.nn.segments import Segments
 
-_SHALLOW = 6  # In a deeper stack, cutting off the last layer saves too little to pay for copying the rest.
+_SHALLOW = 6  # In a deeper stack, cutting off the last layer saves too little to pay for unrolling it.
 # JAX's own policy for dots would also keep attention's scores, which grow with the square of the length.
 _KEPT = {
     "dots": jax.checkpoint_policies.save_only_these_names(PRODUCT),
@@ -163,9 +165,11 @@ class Stack:
 
             if ctx.remat != "none":
                 apply = jax.checkpoint(apply, policy=_KEPT[ctx.remat], prevent_cse=False)
-            scanned = layers if at is None else jax.tree.map(lambda a: a[:-1], layers)
-            x, _ = jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, scanned)
-            return x if at is None else apply(x, jax.tree.map(lambda a: a[-1], layers), at)
+            if at is None:
+                return jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, layers)[0]
+            # Unrolled, since a scan of all layers but one would copy their weights, and their gradients.
+            (*first, last), apply = _unstack(layers), jax.jit(apply)
+            return apply(functools.reduce(apply, first, x), last, at)
 
         beside = (segments, ctx.noise, encoded)
         if layout.ways(LAYER) > 1:
@@ -181,9 +185,14 @@ class Stack:
         return len(self.blocks.mlp_norm.scale.value)
 
     def unstacked(self) -> list[Block]:
-        return [jax.tree.map(operator.itemgetter(layer), self._unnamed) for layer in range(self.depth)]
+        return _unstack(self._unnamed)
 
     @property
     def _unnamed(self) -> Block:
         """The blocks, with the dimension names that one of them has."""
         return map_params(lambda param: replace(param, dims=param.dims[1:]), self.blocks)
+
+
+def _unstack(tree: Any) -> list[Any]:
+    leaves, structure = jax.tree.flatten(tree)
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]

@@ -14,6 +14,8 @@ from meshloom.mesh.param import Param
 from meshloom.nn.dropout import Noise, mix
 
 Remat = Literal["none", "dots", "full"]
+Kernel = Literal["cudnn", "splash", "interpreted"]
+"""For attention. The last is Splash run by Pallas's interpreter, which is slow, and needs no TPU."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Context:
     layout: Layout = field(default_factory=Layout)
     dtype: DTypeLike = jnp.float32
     remat: Remat = "none"
+    kernel: Kernel | None = None
     microbatches: int | None = None
     """How many a pipeline cuts the batch into, if that is not left to it."""
     step_bits: jax.Array | None = None

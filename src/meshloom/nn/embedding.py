@@ -13,6 +13,7 @@ def look_up(table: Param, ids: Integer[Array, "batch seq"], ctx: Context) -> Flo
     return ctx.constrain(ctx.weight(table, jnp.float32)[ids], "batch seq embed")
 
 
+@jax.named_scope("vocabulary")
 def vocab_logits(
     x: Float[Array, "batch seq embed"], table: Param, bias: Param | None, ctx: Context
 ) -> Float[Array, "batch seq vocab"]:
@@ -26,6 +27,7 @@ def vocab_logits(
     return ctx.constrain(logits, "batch seq vocab")
 
 
+@jax.named_scope("loss")
 def cross_entropy(
     logits: Float[Array, "batch seq classes"], targets: Integer[Array, "batch seq"]
 ) -> tuple[Float[Array, "batch seq"], Bool[Array, "batch seq"]]:

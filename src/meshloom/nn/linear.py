@@ -15,7 +15,7 @@ from meshloom.nn.context import Context
 from meshloom.nn.module import Init, full, module
 
 PRODUCT = "product"
-"""What rematerialisation knows a product with a weight by."""
+"""What rematerialisation knows the results of matrix products by, apart from attention's scores."""
 
 
 @module

@@ -6,9 +6,11 @@ from typing import Annotated, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.param import Param
+from meshloom.nn.blockwise import Bias, is_one_block
 from meshloom.nn.context import Context
 from meshloom.nn.module import Init, module, static
 
@@ -42,6 +44,13 @@ class RelativeBias:
         # A product and not a lookup, whose gradient would be a slow scatter.
         chosen, table = jax.nn.one_hot(bucket, count), ctx.weight(self.table, jnp.float32)
         return jnp.einsum("qkb,bh->hqk", chosen, table, precision="highest")[None]
+
+    def in_rows(self, length: int, ctx: Context) -> Bias:
+        """For rows that attend to themselves. In short ones it is worked out once, and not in each layer."""
+        places, ctx = jnp.arange(length), ctx.untraced
+        if is_one_block(length, causal=self.causal):
+            return Partial(lambda whole, queries: whole, self(places, places, ctx))
+        return Partial(lambda relative, queries: relative(queries, jnp.arange(length), ctx), self)
 
 
 @functools.cache

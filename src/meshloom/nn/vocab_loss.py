@@ -47,7 +47,10 @@ def vocab_loss(
         by_device = jnp.moveaxis(x.reshape(rows, ways, chunks, -1, *x.shape[2:]), 2, 0)
         return by_device.reshape(chunks, rows, -1, *x.shape[2:])
 
-    return _summed(ctx.untraced, penalties or Penalties(), split(x), table, split(targets), split(counted))
+    with jax.named_scope("vocabulary"):
+        return _summed(
+            ctx.untraced, penalties or Penalties(), split(x), table, split(targets), split(counted)
+        )
 
 
 def chunks_for(rows: int, length: int, vocab: int) -> int:

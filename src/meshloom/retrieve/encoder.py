@@ -20,8 +20,8 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import named_params, with_params
 from meshloom.models.bert import Bert, BertConfig
 from meshloom.models.heads import Head, Headed, abstract_model
-from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
+from meshloom.nn.segments import Segments
 from meshloom.pretrained.configs import FAMILIES
 from meshloom.pretrained.family import require_tensors
 from meshloom.pretrained.folder import Pretrained

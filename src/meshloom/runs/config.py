@@ -107,6 +107,8 @@ class ExecutionConfig:
     microbatches: int = 1
     steps_per_dispatch: int = 1
     remat: Remat = "none"
+    attention: Literal["auto", "plain", "fused"] = "auto"
+    overlap: bool = True
     packing: bool = True
     deterministic: bool = False
     compile: bool = True

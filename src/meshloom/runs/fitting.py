@@ -17,6 +17,7 @@ from meshloom.nn.context import Context
 from meshloom.pretrained.configs import FAMILIES
 from meshloom.runs.config import RunConfig
 from meshloom.runs.freezing import choose_frozen
+from meshloom.runs.kernels import choose_kernel
 from meshloom.training.optimizers import make_optimizer
 from meshloom.training.state import Blueprint
 
@@ -83,8 +84,9 @@ def blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int) -> B
     return Blueprint(make, make_optimizer(config.optimizer, steps=steps), layout, frozen)
 
 
-def make_context(config: RunConfig, layout: Layout) -> Context:
-    return Context(layout, dtype=jnp.dtype(config.train.dtype), remat=config.execution.remat)
+def make_context(config: RunConfig, layout: Layout, *, training: bool = True) -> Context:
+    kernel = choose_kernel(config, backend=jax.default_backend(), training=training)
+    return Context(layout, dtype=jnp.dtype(config.train.dtype), remat=config.execution.remat, kernel=kernel)
 
 
 def keep_compiled_programs(cache: str | None) -> None:

@@ -204,12 +204,17 @@ class Run:
             log.warning("The stages will mostly wait for each other. Try --microbatches %s.", 4 * stages)
 
     def _compile_ahead(self) -> None:
-        execution = self.job.config.execution
-        if execution.compile and self.step + execution.steps_per_dispatch <= self._cadence.last_step:
-            for batch in self.job.usual_batches():
-                feed = self._trainer.feed([batch] * execution.steps_per_dispatch)
-                self._trainer.compile(self.state, feed)
-        if execution.compile and (execution.precompile or execution.mlperf):
+        job, execution = self.job, self.job.config.execution
+        count, everything = execution.steps_per_dispatch, execution.precompile or execution.mlperf
+        if execution.compile and self.step + count <= self._cadence.last_step:
+            # A process alone keeps nobody waiting, and starts sooner by compiling other shapes as they come.
+            if everything or processes.count() > 1:
+                dispatches = [[batch] * count for batch in job.usual_batches()]
+            else:
+                dispatches = [[job.batches[self.step + number] for number in range(count)]]
+            for batches in dispatches:
+                self._trainer.compile(self.state, self._trainer.feed(batches))
+        if execution.compile and everything:
             self._evaluations.compile(self.state.model)
         processes.gather(None)  # The deadline starts for all together, whoever had a warm cache.
         self._stopwatch.start()

@@ -199,7 +199,10 @@ class Use:
     @functools.cached_property
     def _scorer(self) -> Scorer:
         scorer = Scorer(
-            self._task, self.config, fitting.make_context(self.config, self._layout), self._metrics
+            self._task,
+            self.config,
+            fitting.make_context(self.config, self._layout, training=False),
+            self._metrics,
         )
         scorer.on_batch = lambda done, total: self.on_progress(done, total)
         return scorer

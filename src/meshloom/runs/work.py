@@ -43,6 +43,7 @@ class Compilable(ABC):
             microbatches=execution.microbatches,
             steps_per_dispatch=execution.steps_per_dispatch,
             deterministic=execution.deterministic,
+            overlap=execution.overlap,
         )
 
     @abstractmethod

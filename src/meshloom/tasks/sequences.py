@@ -15,8 +15,8 @@ from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Picks
 from meshloom.data.packing import Packing, pack, runs
 from meshloom.models.heads import Headed
-from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
+from meshloom.nn.segments import Segments
 from meshloom.tasks.task import Rows
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from meshloom.data.batches import Batches, Microbatches
-from meshloom.mesh.devices import compiler_options
+from meshloom.mesh.compiler import compiler_options
 from meshloom.nn.context import Context
 from meshloom.training.feed import prefetched
 from meshloom.training.metrics import Metrics, report

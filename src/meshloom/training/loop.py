@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from meshloom.errors import require
-from meshloom.mesh.devices import compiler_options
+from meshloom.mesh.compiler import compiler_options
 from meshloom.mesh.param import named_arrays
 from meshloom.nn.context import Context, Remat
 from meshloom.training.feed import prefetched, stack_steps
@@ -82,19 +82,22 @@ class Trainer:
         microbatches: int = 1,
         steps_per_dispatch: int = 1,
         deterministic: bool = False,
+        overlap: bool = True,
     ) -> None:
         require(min(microbatches, steps_per_dispatch) > 0, "Microbatches and steps per dispatch start at 1.")
         self.layout, self.microbatches, self.steps_per_dispatch = ctx.layout, microbatches, steps_per_dispatch
         self._step = functools.partial(take_step, loss=loss, ctx=ctx, guard=guard)
         self._scaled = guard.loss_scale == "dynamic"
-        self._options = compiler_options(deterministic=deterministic)
+        self._options = compiler_options(
+            deterministic=deterministic, overlap=overlap and ctx.layout.device_mesh.size > 1
+        )
         self.programs: dict[Any, jax.stages.Compiled] = {}
 
     def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:
         """Go on from `state.step` until that many steps are done."""
         groups = _dispatches(int(state.step), until, self.steps_per_dispatch)
         for group, feed in prefetched(lambda group: (group, self.feed([batches[i] for i in group])), groups):
-            program = self._dispatch if jax.config.values["jax_disable_jit"] else self.compile(state, feed)
+            program = self.dispatch if jax.config.values["jax_disable_jit"] else self.compile(state, feed)
             state, outcomes = program(state, feed)
             for offset, index in enumerate(group):
                 fetch = functools.partial(_fetch, outcomes, offset)
@@ -112,11 +115,12 @@ class Trainer:
         shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(feed))
         if shapes not in self.programs:
             shardings = (self.layout.storage(state), self.layout.replicated)
-            program = jax.jit(self._dispatch, donate_argnums=0, out_shardings=shardings)
+            program = jax.jit(self.dispatch, donate_argnums=0, out_shardings=shardings)
             self.programs[shapes] = program.lower(state, feed).compile(self._options)
         return self.programs[shapes]
 
-    def _dispatch(self, state: State, feed: Any) -> tuple[State, Outcome]:
+    def dispatch(self, state: State, feed: Any) -> tuple[State, Outcome]:
+        """What is compiled."""
         if len(jax.tree.leaves(feed)[0]) > 1:
             return jax.lax.scan(self._step, state, feed)
         state, outcome = self._step(state, jax.tree.map(lambda x: x[0], feed))

@@ -34,15 +34,23 @@ def take_step(
     state: State, batch: Any, *, loss: LossFunction, ctx: Context, guard: Guard
 ) -> tuple[State, Outcome]:
     """`batch` is a pytree of arrays that start with [passes, rows]."""
-    ctx, number = replace(ctx, step_bits=mix(state.seed, state.step)), state.step + 1
-    trained, scale = state.frozen.trained(state.model), guard.scale(state.health)
-    weights = cast(trained, jnp.float32)
+    ctx, scale = replace(ctx, step_bits=mix(state.seed, state.step)), guard.scale(state.health)
+    weights = cast(state.frozen.trained(state.model), jnp.float32)
 
     def loss_of(weights: Any, microbatch: Any, ctx: Context) -> Loss | Metrics:
         return loss(state.frozen.merged(state.model, weights), microbatch, ctx)
 
-    poisoned = jnp.where(among(number, guard.inject_nan), jnp.nan, scale)
+    poisoned = jnp.where(among(state.step + 1, guard.inject_nan), jnp.nan, scale)
     grads, metrics = gradient(weights, batch, loss=loss_of, ctx=ctx, scale=poisoned)
+    with jax.named_scope("update"):
+        return _update(state, grads, metrics, scale=scale, guard=guard)
+
+
+def _update(
+    state: State, grads: Any, metrics: Metrics, *, scale: jax.Array, guard: Guard
+) -> tuple[State, Outcome]:
+    number, trained = state.step + 1, state.frozen.trained(state.model)
+    weights = cast(trained, jnp.float32)
     squares = jnp.stack([jnp.square(grad / scale).sum() for grad in jax.tree.leaves(grads)])
     norm = jnp.sqrt(squares.sum())
     clipping = 1 if guard.clip is None else guard.clip / jnp.maximum(norm, guard.clip)

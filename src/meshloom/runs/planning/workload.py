@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import LAYER, VOCAB, Param, named_params
 from meshloom.models.encoder_decoder import EncoderDecoder
-from meshloom.nn.attention import Segments
 from meshloom.nn.block import Encoded, Stack
 from meshloom.nn.context import Context, Remat
+from meshloom.nn.segments import Segments
 from meshloom.runs.job import Job
 from meshloom.runs.planning.sketch import Sketch
 

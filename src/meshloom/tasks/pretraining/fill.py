@@ -8,8 +8,8 @@ import numpy as np
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.mesh.layout import Layout
 from meshloom.models.bert import PretrainingBert
-from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
+from meshloom.nn.segments import Segments
 
 
 def fill_masks(

@@ -12,9 +12,9 @@ from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.errors import require
 from meshloom.models.bert import BertConfig, PretrainingBert
 from meshloom.models.heads import Head
-from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import cross_entropy
+from meshloom.nn.segments import Segments
 from meshloom.tasks.pretraining.from_records import RecordExamples
 from meshloom.tasks.pretraining.from_text import TextExamples
 from meshloom.tasks.pretraining.masking import PretrainingConfig

@@ -16,8 +16,8 @@ from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
 from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
 from meshloom.models.heads import Head
-from meshloom.nn.attention import Segments
 from meshloom.nn.context import Context
+from meshloom.nn.segments import Segments
 from meshloom.nn.vocab_loss import Penalties, vocab_loss
 from meshloom.tasks.seq2seq import texts
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig

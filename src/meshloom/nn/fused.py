@@ -1,0 +1,80 @@
+"""Attention in an accelerator's own kernel: cuDNN's on GPUs, and Splash, written in Pallas, on TPUs."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from meshloom.mesh.layout import SPREAD_HEADS, Layout
+from meshloom.nn.context import Kernel
+from meshloom.nn.linear import PRODUCT
+from meshloom.nn.segments import Segments
+
+_LANES = 128  # Splash wants lengths that are multiples of this, and cuDNN even ones.
+_LARGEST_TILE = 512
+
+
+def attend(
+    kernel: Kernel,
+    q: Float[Array, "batch n heads head"],
+    k: Float[Array, "batch heads seq head"],
+    v: Float[Array, "batch heads seq head"],
+    asking: Segments,
+    held: Segments,
+    *,
+    causal: bool,
+    layout: Layout,
+) -> Float[Array, "batch n heads head"]:
+    """`q` comes scaled. Places stand in for positions, since an example's tokens lie side by side."""
+    multiple, vectors = 2 if kernel == "cudnn" else _LANES, ["batch", "_", SPREAD_HEADS]
+
+    def padded(x: jax.Array) -> jax.Array:
+        widths = [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(x.shape)]
+        return jnp.pad(x, widths, constant_values=-1)  # As an id, that of no example.
+
+    function = _cudnn if kernel == "cudnn" else functools.partial(_splash, interpret=kernel == "interpreted")
+    # The partitioner cannot see into a kernel, and would gather its inputs.
+    on_each = layout.on_each_device(
+        functools.partial(function, causal=causal), inputs=[vectors] * 3 + [["batch"]] * 2, output=vectors
+    )
+    return on_each(*map(padded, (q, k.swapaxes(1, 2), v.swapaxes(1, 2), asking.ids, held.ids)))[
+        :, : q.shape[1]
+    ]
+
+
+def _cudnn(
+    q: jax.Array, k: jax.Array, v: jax.Array, asking: jax.Array, held: jax.Array, *, causal: bool
+) -> jax.Array:
+    together = asking[:, None, :, None] == held[:, None, None, :]
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=together, scale=1.0, is_causal=causal, implementation="cudnn"
+    )
+
+
+def _splash(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    asking: jax.Array,
+    held: jax.Array,
+    *,
+    causal: bool,
+    interpret: bool,
+) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It is slow to import.
+
+    shape = (q.shape[1], k.shape[1])
+    queries, keys = (math.gcd(length, _LARGEST_TILE) for length in shape)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.CausalMask(shape) if causal else splash.FullMask(shape)] * q.shape[2]),
+        block_sizes=splash.BlockSizes(
+            queries, keys, block_q_dkv=queries, block_kv_dkv=keys, block_q_dq=queries, block_kv_dq=keys
+        ),
+        residual_checkpoint_name=PRODUCT,
+        interpret=interpret,
+    )
+    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q, k, v)), splash.SegmentIds(asking, held)).swapaxes(
+        1, 2
+    )
