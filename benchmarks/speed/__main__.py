@@ -3,53 +3,96 @@
 make benchmark
 """
 
+import json
+import logging
 import os
+import shutil
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import jax
+import table
 import tyro
-from jobs import JOBS
+from jobs import JOBS, Training
 from referee import WARM_UP, race
 
-Name = Literal["pretrain", "sst2", "gpt2", "t5", "generate", "beams"]
+Dtype = Literal["float32", "bfloat16"]
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+HAS_GPU = shutil.which("nvidia-smi") is not None
 
 
 @dataclass(frozen=True)
 class Settings:
-    jobs: tuple[Name, ...] = tuple(JOBS)
-    peers: tuple[str, ...] = ()
+    quick: bool = False
+    """A job of each family, at half the batch, for three rounds, and without torch.compile."""
+    jobs: tuple[Literal[tuple(JOBS)], ...] = tuple(JOBS)
+    peers: tuple[Literal["Trainer", "padding-free", "tuned", "compiled", "generate"], ...] = ()
     """Only these, of those that a job has."""
-    rounds: int = 8
-    steps_per_turn: int = 2
+    dtypes: tuple[Dtype, ...] = ()
+    """By default float32, and also bfloat16 with a GPU or AMX."""
+    rounds: int = 7
+    scale: float = 8 if HAS_GPU else 1
+    """Multiplies every batch."""
+    steps_per_turn: int = 10 if HAS_GPU else 1
+    profile: bool = False
+    """Also show where meshloom's time goes, on a CPU."""
+    json: Path | None = None
+    """Write every figure here too, after each job."""
     data: Path = Path("../shared/data")
     peers_python: Path = Path(__file__).parents[1] / ".peers/bin/python"
 
 
 def main(settings: Settings) -> None:
-    os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # As the meshloom command sets it, for everyone.
+    logging.getLogger("meshloom").setLevel(logging.ERROR)
+    if settings.quick:
+        few = {"jobs": ("pretrain", "gpt2", "t5", "generate"), "peers": ("Trainer", "tuned", "generate")}
+        settings = replace(settings, **few, rounds=3, scale=settings.scale / 2)
+    has_half = HAS_GPU or "amx_bf16" in Path("/proc/cpuinfo").read_text()
+    os.environ |= {
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # As the meshloom command sets it, for everyone.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The contestants share a GPU.
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+    }
     jax.config.update("jax_platforms", "cpu")  # An accelerator is for the contestants.
-    rounds, steps = settings.rounds, settings.steps_per_turn
-    print("| job | contestant | examples/s | meshloom's speed over it: median (range) |")
-    print("| --- | --- | --- | --- |")
-    for name in settings.jobs:
-        with tempfile.TemporaryDirectory() as folder:
-            work = JOBS[name](settings.data, Path(folder), WARM_UP + rounds * steps)
-            commands = {"meshloom": [sys.executable, work.ours]}
-            for peer in filter(work.peers.__contains__, settings.peers or work.peers):
-                commands[peer] = [settings.peers_python, *work.peers[peer]]
-            seconds = race(commands, Path(folder), rounds=rounds, steps_per_turn=steps)
-        for contestant, times in seconds.items():
-            ratios = [theirs / ours for theirs, ours in zip(times, seconds["meshloom"], strict=True)]
-            ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            speed = work.batch * steps / statistics.median(times)
-            print(
-                f"| {name} | {contestant} | {speed:.2f} | {ratio * (contestant != 'meshloom')} |", flush=True
-            )
+    rows = []
+    for dtype in settings.dtypes or ("float32", "bfloat16")[: 1 + has_half]:
+        for name in settings.jobs:
+            # In bfloat16, two ways of rounding write different texts, so the work could not be compared.
+            if dtype == "float32" or isinstance(JOBS[name], Training):
+                rows += measure(name, dtype, settings)
+            if settings.json:
+                settings.json.write_text(json.dumps(rows, indent=1))
+    print(table.speeds(rows))
+    peak = statistics.median(
+        x for row in rows if row["dtype"] == rows[0]["dtype"] for x in row["flops_per_second"]
+    )
+    print(f"\nOn {rows[0]['device']}, whose median peak in {rows[0]['dtype']} was {peak / 1e9:,.0f} GFLOP/s.")
+    if settings.profile:
+        print(f"\n{table.profiles(rows)}")
+
+
+def measure(name: str, dtype: Dtype, settings: Settings) -> list[table.Row]:
+    print(f"{name}, in {dtype}", file=sys.stderr)
+    job, steps = JOBS[name], settings.steps_per_turn
+    plan = {
+        "steps": WARM_UP + settings.rounds * steps,
+        "batch": max(round(job.batch * settings.scale), 1),
+        "dtype": dtype,
+    }
+    commands = {table.OURS: [sys.executable, job.script]}
+    for peer in filter(job.peers.__contains__, settings.peers or job.peers):
+        commands[peer] = [settings.peers_python, *job.peers[peer]]
+    with tempfile.TemporaryDirectory() as folder:
+        plan |= job.write(settings.data, Path(folder), **plan) | {"profiled": 2 * settings.profile}
+        Path(folder, "plan.json").write_text(json.dumps(plan))
+        results = race(
+            commands, Path(folder), rounds=settings.rounds, steps=steps, tolerance=TOLERANCES[dtype]
+        )
+    return table.rows_of(name, plan, *results)
 
 
 main(tyro.cli(Settings, description=__doc__))

@@ -1,10 +1,10 @@
-"""The jobs. Each writes its first weights and every step's examples to a folder, for the peers to read."""
+"""The jobs, on real data. Each writes its first weights and every step's examples, for the peers to read."""
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,107 +16,108 @@ from meshloom.data.tables import Table
 from meshloom.runs.config import RunConfig
 from meshloom.runs.job import Job
 
-TRAINER = {"Trainer": ["stock_trainer.py"]}
-TUNED = {
-    ", ".join(["tuned", *options]): ["tuned_torch.py", *options]
-    for options in ([], ["packed"], ["compiled"], ["packed", "compiled"])
-}
 WIKITEXT = "wikitext-2/wiki.valid.raw.gz"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 T5, PREFIX = "google-t5/t5-small", "translate English to German: "
+PEERS = {
+    "Trainer": ["stock_trainer.py"],
+    "tuned": ["tuned_torch.py"],
+    "compiled": ["tuned_torch.py", "compiled"],
+}
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True)
+class Training:
     batch: int
-    ours: str
-    peers: Mapping[str, list[str]]
+    config: Callable[[Path], RunConfig]
+    labels: Callable[[Arrays, int], dict[str, Any]]
+    """What `transformers` wants besides the tokens, from a row that holds one example of this length."""
+    peers: Mapping[str, list[str]] = field(default_factory=PEERS.copy)
+    script: str = "ours.py"
+
+    def job(self, data: Path, *, batch: int, dtype: str, mesh: str = "data=1") -> Job:
+        alike = {"train.dtype": dtype, "optimizer.schedule": "constant", "optimizer.warmup": 0}
+        return Job(self.config(data).override(alike | {"train.batch": batch, "execution.mesh": mesh}))
+
+    def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
+        job = self.job(data, batch=batch, dtype=dtype)
+        (folder / "config.json").write_text(json.dumps(job.description()))
+        job.export(job.initial_state().model, folder / "model")
+        examples, tokens = job.batches.examples, []
+        for step in range(steps):
+            picks, packed = job.batches.plan(step)
+            sizes = examples.sizes(picks)
+            np.savez(folder / f"packed-{step}.npz", **examples.lay_out(picks, packed, packed.rows))
+            padded = examples.lay_out(picks, one_per_row(sizes), len(picks))
+            rows = (dict(zip(padded, values, strict=True)) for values in zip(*padded.values(), strict=True))
+            each = [
+                {"input_ids": row["tokens"][:n], **self.labels(row, n)}
+                for row, n in zip(rows, sizes[:, 0], strict=True)
+            ]
+            (folder / f"examples-{step}.json").write_text(json.dumps(each, default=lambda x: x.tolist()))
+            tokens.append(int(sizes[:, : job.task.sides].sum()))
+        return {"recipe": job.config.recipe, "optimizer": asdict(job.config.optimizer), "tokens": tokens}
 
 
-def pretrain(data: Path, folder: Path, steps: int) -> Work:
-    def example(row: Arrays, length: int) -> dict[str, Any]:
-        labels = np.full(length, -100)
-        labels[row["predict_at"][row["is_prediction"]]] = row["targets"][row["is_prediction"]]
-        return {
-            "token_type_ids": row["types"][:length],
-            "labels": labels,
-            "next_sentence_label": row["random_next"][0],
-        }
+@dataclass(frozen=True)
+class Writing:
+    batch: int
+    model: str
+    file: str
+    column: str
+    new_tokens: int
+    beams: int = 1
+    prefix: str = ""
+    peers: Mapping[str, list[str]] = field(default_factory=lambda: {"generate": ["stock_generate.py"]})
+    script: str = "our_generate.py"
 
+    def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
+        rows = Table.read([str(data / self.file)], Reading()).rows
+        texts = [self.prefix + row.fields[self.column].strip() for row in rows]
+        prompts = [[texts[(step * batch + n) % len(texts)] for n in range(batch)] for step in range(steps)]
+        return {"model": self.model, "new_tokens": self.new_tokens, "beams": self.beams, "prompts": prompts}
+
+
+def _pretraining(length: int) -> Callable[[Path], RunConfig]:
     options = {"tokenizer": "google-bert/bert-base-uncased", "set": {"model.attention_dropout": 0.1}}
-    config = recipes.bert_pretrain(size="small", data=data / WIKITEXT, length=128, batch=32, **options)
-    return _training(config, folder, steps, example, TRAINER | TUNED)
+    return lambda data: recipes.bert_pretrain(size="small", data=data / WIKITEXT, length=length, **options)
 
 
-def sst2(data: Path, folder: Path, steps: int) -> Work:
-    file = data / "glue/SST-2/train.tsv.gz"
-    config = recipes.classify(init="distilbert/distilbert-base-uncased", data=file, batch=32)
-    return _training(config, folder, steps, lambda row, _: {"labels": row["targets"][0]}, TRAINER)
+def _masked(row: Arrays, length: int) -> dict[str, Any]:
+    labels, is_pair = np.full(length, -100), row["random_next"][0]
+    labels[row["predict_at"][row["is_prediction"]]] = row["targets"][row["is_prediction"]]
+    return {"token_type_ids": row["types"][:length], "labels": labels, "next_sentence_label": is_pair}
 
 
-def gpt2(data: Path, folder: Path, steps: int) -> Work:
-    config = recipes.lm(init="distilbert/distilgpt2", data=data / WIKITEXT, length=512, batch=4)
-    return _training(config, folder, steps, lambda row, length: {"labels": row["tokens"][:length]}, TRAINER)
+def _span(row: Arrays, _: int) -> dict[str, Any]:
+    return {"start_positions": (row["targets"] & 1).argmax(), "end_positions": (row["targets"] & 2).argmax()}
 
 
-def t5(data: Path, folder: Path, steps: int) -> Work:
-    def example(row: Arrays, _: int) -> dict[str, Any]:
-        return {"labels": row["target_tokens"][row["target_segments"] > 0]}
-
+def _multi30k(data: Path) -> RunConfig:
     files = {"data": data / "multi30k/train.en.gz", "target_data": data / "multi30k/train.de.gz"}
-    config = recipes.translate(
-        init=T5, **files, batch=32, set={"task.prefix": PREFIX, "task.label_smoothing": 0}
-    )
-    return _training(config, folder, steps, example, TRAINER)
+    return recipes.translate(init=T5, **files, set={"task.prefix": PREFIX, "task.label_smoothing": 0})
 
 
-def generate(data: Path, folder: Path, steps: int, *, batch: int = 8) -> Work:
-    """GPT-2 writes 32 greedy tokens after each of a batch of SST-2's reviews."""
-    rows = Table.read([str(data / "glue/SST-2/dev.tsv")], Reading()).rows
-    texts = [row.fields["sentence"].strip() for row in rows]
-    return _writing(texts, folder, steps, batch, model="openai-community/gpt2", new_tokens=32, beams=1)
-
-
-def beams(data: Path, folder: Path, steps: int, *, batch: int = 16) -> Work:
-    """t5-small translates a batch of Multi30k's sentences with four beams."""
-    rows = Table.read([str(data / "multi30k/val.en.gz")], Reading()).rows
-    texts = [PREFIX + row.fields["text"].strip() for row in rows]
-    return _writing(texts, folder, steps, batch, model=T5, new_tokens=64, beams=4)
-
-
-JOBS = {job.__name__: job for job in (pretrain, sst2, gpt2, t5, generate, beams)}
-
-
-def _writing(texts: list[str], folder: Path, steps: int, batch: int, **plan: Any) -> Work:
-    prompts = [[texts[(step * batch + n) % len(texts)] for n in range(batch)] for step in range(steps)]
-    (folder / "plan.json").write_text(json.dumps(plan | {"prompts": prompts}))
-    return Work(batch, "our_generate.py", {"generate": ["stock_generate.py"]})
-
-
-def _training(
-    config: RunConfig,
-    folder: Path,
-    steps: int,
-    example: Callable[[Arrays, int], dict[str, Any]],
-    peers: Mapping[str, list[str]],
-) -> Work:
-    """`example` gives what `transformers` wants besides the tokens, from a row that holds one example."""
-    alike = {"train.dtype": "float32", "execution.devices": 1, "optimizer.schedule": "constant"}
-    job = Job(config.override(alike | {"optimizer.warmup": 0}))
-    batch, optimizer = config.train.batch, asdict(job.config.optimizer)
-    plan = {"recipe": config.recipe, "steps": steps, "batch": batch, "optimizer": optimizer}
-    (folder / "plan.json").write_text(json.dumps(plan))
-    (folder / "config.json").write_text(json.dumps(job.description()))
-    job.export(job.initial_state().model, folder / "model")
-    examples = job.batches.examples
-    for step in range(steps):
-        picks, packed = job.batches.plan(step)
-        sizes = examples.sizes(picks)
-        padded = examples.lay_out(picks, one_per_row(sizes), len(picks))
-        np.savez(folder / f"padded-{step}.npz", **padded)
-        np.savez(folder / f"packed-{step}.npz", **examples.lay_out(picks, packed, packed.rows))
-        rows = (dict(zip(padded, values, strict=True)) for values in zip(*padded.values(), strict=True))
-        each = [
-            {"input_ids": row["tokens"][:n], **example(row, n)}
-            for row, n in zip(rows, sizes[:, 0], strict=True)
-        ]
-        (folder / f"examples-{step}.json").write_text(json.dumps(each, default=lambda x: x.tolist()))
-    return Work(batch, "ours.py", peers)
+JOBS: dict[str, Training | Writing] = {
+    "pretrain": Training(32, _pretraining(128), _masked),
+    "pretrain-512": Training(8, _pretraining(512), _masked),
+    "sst2": Training(
+        32,
+        lambda data: recipes.classify(init=DISTILBERT, data=data / "glue/SST-2/train.tsv.gz"),
+        lambda row, _: {"labels": row["targets"][0]},
+    ),
+    "squad": Training(
+        12, lambda data: recipes.qa(init=DISTILBERT, data=data / "squad/train-v1.1-part.json.gz"), _span
+    ),
+    "gpt2": Training(
+        2,
+        lambda data: recipes.lm(init="distilbert/distilgpt2", data=data / WIKITEXT, length=512),
+        lambda row, length: {"labels": row["tokens"][:length]},
+        PEERS | {"padding-free": ["stock_trainer.py", "padding-free"]},
+    ),
+    "t5": Training(
+        32, _multi30k, lambda row, _: {"labels": row["target_tokens"][row["target_segments"] > 0]}
+    ),
+    "generate": Writing(8, "openai-community/gpt2", "glue/SST-2/dev.tsv", "sentence", new_tokens=32),
+    "beams": Writing(16, T5, "multi30k/val.en.gz", "text", new_tokens=64, beams=4, prefix=PREFIX),
+}

@@ -1,14 +1,17 @@
 """meshloom's generation, from text to text."""
 
-from protocol import PLAN, reply, turns
+from protocol import PLAN, process_memory, reply, turns
 
+from meshloom.mesh.devices import on_accelerator
+from meshloom.runs.hardware import peak_memory
 from meshloom.runs.use import Use
 
 options = {"max_new_tokens": PLAN["new_tokens"], "beams": PLAN["beams"], "dtype": "float32", "devices": 1}
 model = Use(PLAN["model"], options, writes=True)
-# Each width of prompt is compiled before the clock starts.
-written = [model.generate(prompts) for prompts in PLAN["prompts"]]
-reply(proof=[each["text"] for each in written[0]])
+# This is where it compiles, so the time counts.
+reply(proof=[each["text"] for each in model.generate(PLAN["prompts"][0])], seconds=0)
 for turn in turns():
-    for step in turn:
-        model.generate(PLAN["prompts"][step])
+    # The second turn warms up, and so is the one to compile each width of prompt.
+    for prompts in PLAN["prompts"][1:] if turn.start == 1 else PLAN["prompts"][turn.start : turn.stop]:
+        model.generate(prompts)
+reply(peak_bytes=peak_memory() if on_accelerator() else process_memory())

@@ -1,20 +1,46 @@
 """meshloom's trainer, with its own data pipeline inside the timing."""
 
+import time
+from typing import Any
+
 import jax
-from protocol import FOLDER, PLAN, reply, turns
+from breakdown import breakdown
+from protocol import FOLDER, PLAN, process_memory, prove, reply, turns
 
 from meshloom import recipes
+from meshloom.mesh.devices import on_accelerator
+from meshloom.runs.hardware import peak_memory
 from meshloom.runs.job import Job
 from meshloom.training.evaluation import Evaluator
 
 job = Job(getattr(recipes, PLAN["recipe"].replace("-", "_"))(config=FOLDER / "config.json"))
 state, trainer = job.initial_state(), job.trainer()
-for shape in job.batches.shapes:
-    trainer.compile(state, trainer.feed([job.batches.empty(shape)]))
-reply(proof=Evaluator(job.task.forward, job.ctx)(state.model, [job.batches[0]]).figures["loss"])
+prove(lambda: Evaluator(job.task.forward, job.ctx)(state.model, [job.batches[0]]).figures["loss"])
+building: dict[int, float] = {}
 
-steps = trainer.steps(state, job.batches, until=PLAN["steps"])
+
+class Timed:
+    def __getitem__(self, step: int) -> Any:
+        start = time.thread_time()
+        batch = job.batches[step]
+        building[step] = time.thread_time() - start
+        return batch
+
+
+steps, done = trainer.steps(state, Timed(), until=PLAN["steps"]), []
 for turn in turns():
-    for _ in turn:
-        step = next(steps)
-    jax.block_until_ready(step.state)
+    if turn.start == 1:  # The turn that warms up.
+        for number in range(PLAN["steps"]):
+            trainer.compile(done[-1].state, trainer.feed([job.batches[number]]))
+    done += [next(steps) for _ in turn]
+    jax.block_until_ready(done[-1].state)
+
+peak_bytes, state = peak_memory() if on_accelerator() else process_memory(), done[-1].state
+feeds = [trainer.feed([job.batches[number]]) for number in range(PLAN["profiled"])]
+reply(
+    peak_bytes=peak_bytes,
+    flops=[job.flops(step.metrics) for step in done],
+    fill=[step.metrics["fill"] for step in done],
+    building=[building[number] for number in range(len(done))],
+    profile=breakdown(trainer, state, feeds),
+)

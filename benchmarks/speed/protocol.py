@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from typing import Any
 _REPLIES = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 
-FOLDER = Path(sys.argv[1])
+FOLDER, OPTIONS = Path(sys.argv[1]), sys.argv[2:]
 PLAN: dict[str, Any] = json.loads((FOLDER / "plan.json").read_text())
 
 
@@ -20,9 +20,21 @@ def reply(**message: Any) -> None:
     print(json.dumps(message), file=_REPLIES)
 
 
+def prove(work: Callable[[], Any]) -> None:
+    """Show what this contestant computes. The time that takes is not part of its start."""
+    start = time.perf_counter()
+    reply(proof=work(), seconds=time.perf_counter() - start)
+
+
 def turns() -> Iterator[range]:
     """The steps of each turn. The time until the next is asked for is that turn's time."""
-    for line in sys.stdin:
+    while steps := json.loads(sys.stdin.readline()):
         start = time.perf_counter()
-        yield range(*json.loads(line))
+        yield range(*steps)
         reply(seconds=time.perf_counter() - start)
+
+
+def process_memory() -> int:
+    """The most so far. `getrusage` would start from that of the referee."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])

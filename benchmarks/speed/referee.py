@@ -5,53 +5,80 @@ import json
 import math
 import subprocess
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-WARM_UP = 3
+import numpy as np
+
+WARM_UP = 2
 
 
 class Contestant:
-    def __init__(self, name: str, command: list[Any], folder: Path) -> None:
-        self.name, self.log = name, folder / f"{name}.log"
+    def __init__(self, name: str, command: Sequence[Any], folder: Path) -> None:
+        self.name, self.log, (python, script, *options) = name, folder / f"{name}.log", command
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, bufsize=1
+                [python, Path(__file__).with_name(script), folder, *options],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                bufsize=1,
             )
 
-    def hear(self, key: str) -> Any:
+    def hear(self) -> dict[str, Any]:
         if not (line := self.process.stdout.readline()):
             raise SystemExit(f"{self.name} failed:\n{self.log.read_text()[-4000:]}")
-        return json.loads(line)[key]
+        return json.loads(line)
 
-    def time(self, start: int, stop: int) -> float:
-        print(json.dumps([start, stop]), file=self.process.stdin)
-        return self.hear("seconds")
+    def ask(self, *steps: int) -> dict[str, Any]:
+        """To do the steps from one number to another, or without any, to finish."""
+        print(json.dumps(steps), file=self.process.stdin)
+        return self.hear()
 
 
 def race(
-    commands: Mapping[str, list[Any]], folder: Path, *, rounds: int, steps_per_turn: int
-) -> dict[str, list[float]]:
-    """Each contestant's seconds in each round. First, all must agree on a loss, or on the tokens written."""
+    commands: Mapping[str, Sequence[Any]], folder: Path, *, rounds: int, steps: int, tolerance: float
+) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
+    """Each contestant's figures, and the machine's. First, all must agree on a loss, or on the texts."""
     with contextlib.ExitStack() as stack:
-        contestants, proofs = [], []
-        for name, (python, script, *options) in commands.items():
-            command = [python, Path(__file__).with_name(script), folder, *options]
-            contestants.append(contestant := Contestant(name, command, folder))
+
+        def start(name: str, command: Sequence[Any]) -> Contestant:
+            contestant = Contestant(name, command, folder)
             stack.callback(contestant.process.kill)
-            proofs.append(proof := contestant.hear("proof"))
-            print(f"{name}: ready, with {str(proof)[:40]}", file=sys.stderr)
-            if not (
-                math.isclose(proof, proofs[0], rel_tol=1e-4) if type(proof) is float else proof == proofs[0]
-            ):
-                raise SystemExit(f"{name} is not doing the same work as meshloom.")
-            contestant.time(0, WARM_UP)
-        seconds = {name: [] for name in commands}
+            return contestant
+
+        peak = start("peak", [sys.executable, "peak.py"])
+        machine, contestants, figures = peak.hear() | {"flops_per_second": []}, [], {}
+        for name, command in commands.items():
+            began = time.perf_counter()
+            contestants.append(contestant := start(name, command))
+            proof = contestant.hear()
+            contestant.ask(0, 1)
+            first_step = time.perf_counter() - began - proof["seconds"]
+            figures[name] = {"proof": proof["proof"], "first_step_seconds": first_step, "seconds": []}
+            print(f"{name}: ready, with {str(proof['proof'])[:40]}", file=sys.stderr)
+            if not agree(proof["proof"], figures[contestants[0].name]["proof"], tolerance):
+                raise SystemExit(f"{name} is not doing the same work as {contestants[0].name}.")
+            contestant.ask(1, WARM_UP)
         for number in range(rounds):
-            start = WARM_UP + number * steps_per_turn
+            machine["flops_per_second"].append(peak.ask(0, 1)["flops_per_second"])
             # Each round starts with the next contestant, so that none always follows the same one.
-            first = number % len(contestants)
+            first, step = number % len(contestants), WARM_UP + number * steps
             for contestant in contestants[first:] + contestants[:first]:
-                seconds[contestant.name].append(contestant.time(start, start + steps_per_turn))
-        return seconds
+                wake_memory()
+                figures[contestant.name]["seconds"].append(contestant.ask(step, step + steps)["seconds"])
+        return {each.name: figures[each.name] | each.ask() for each in contestants}, machine
+
+
+def wake_memory(size: int = 3 << 29) -> None:
+    """A virtual machine may give idle memory back to its host within seconds, and take a second to get each
+    gigabyte again. An unbroken run never pays that, so a contestant that has waited for its turn should not.
+    """
+    np.empty(size, np.uint8)[::4096] = 1
+
+
+def agree(found: Any, expected: Any, tolerance: float) -> bool:
+    return math.isclose(found, expected, rel_tol=tolerance) if type(found) is float else found == expected

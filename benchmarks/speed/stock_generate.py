@@ -1,10 +1,9 @@
 """The `generate` of `transformers` as shipped, from text to text."""
 
-import torch
 import transformers
-from protocol import PLAN, reply, turns
+from protocol import PLAN, prove, turns
+from torch_setup import DEVICE, finish
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONTINUES = not transformers.AutoConfig.from_pretrained(PLAN["model"]).is_encoder_decoder
 kind = transformers.AutoModelForCausalLM if CONTINUES else transformers.AutoModelForSeq2SeqLM
 model = kind.from_pretrained(PLAN["model"]).to(DEVICE)
@@ -23,7 +22,8 @@ def generate(prompts: list[str]) -> list[str]:
     return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
 
-reply(proof=generate(PLAN["prompts"][0]))
+prove(lambda: generate(PLAN["prompts"][0]))
 for turn in turns():
     for step in turn:
         generate(PLAN["prompts"][step])
+finish()

@@ -1,4 +1,7 @@
-"""The Hugging Face Trainer as shipped, with each batch padded to its longest example."""
+"""The Hugging Face Trainer as shipped, with each batch padded to its longest example.
+
+With "padding-free", it gets the collator that joins a batch into one row.
+"""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +9,8 @@ from typing import Any
 
 import torch
 import transformers
-from protocol import FOLDER, PLAN, reply, turns
+from protocol import FOLDER, OPTIONS, PLAN, prove, turns
+from torch_setup import DEVICE, IS_HALF, autocast, finish, load_model, wait
 
 Example = dict[str, torch.Tensor]
 
@@ -18,6 +22,11 @@ def examples(step: int) -> Iterator[Example]:
 
 
 def collate(batch: list[Example]) -> Example:
+    if "padding-free" in OPTIONS:
+        return transformers.DataCollatorWithFlattening()(
+            [{"input_ids": x["input_ids"].tolist()} for x in batch]
+        )
+
     def join(name: str) -> torch.Tensor:
         values = [example[name] for example in batch]
         if values[0].ndim == 0:
@@ -42,16 +51,24 @@ class TakeTurns(transformers.TrainerCallback):
 
     def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
         if state.global_step == self.turn.stop:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
+            wait()
             self.turn = next(self.turns, None)
             control.should_training_stop = self.turn is None
 
 
-(architecture,) = transformers.AutoConfig.from_pretrained(FOLDER / "model").architectures
-model = getattr(transformers, architecture).from_pretrained(FOLDER / "model")
-with torch.no_grad():
-    reply(proof=model.eval()(**collate(list(examples(0)))).loss.item())
+@torch.no_grad()
+@autocast()
+def first_loss() -> float:
+    # A span's softmax would take in the padding, so there each example goes alone.
+    batches = [[example] for example in examples(0)] if PLAN["recipe"] == "qa" else [list(examples(0))]
+    inputs = [{name: x.to(DEVICE) for name, x in collate(batch).items()} for batch in batches]
+    return sum(model.eval()(**each).loss.item() for each in inputs) / len(inputs)
+
+
+model = load_model()
+if "padding-free" in OPTIONS:
+    model.config.use_cache = False  # With a cache, `transformers` does not look for examples in a row.
+prove(first_loss)
 optimizer = PLAN["optimizer"]
 arguments = transformers.TrainingArguments(
     output_dir=FOLDER / "trainer",
@@ -63,9 +80,12 @@ arguments = transformers.TrainingArguments(
     max_grad_norm=optimizer["clip"],
     lr_scheduler_type="constant",
     save_strategy="no",
+    bf16=IS_HALF,
+    use_cpu=DEVICE == "cpu",
     report_to="none",
     disable_tqdm=True,
 )
 transformers.Trainer(
     model.train(), arguments, data_collator=collate, train_dataset=InOrder(), callbacks=[TakeTurns()]
 ).train()
+finish()

@@ -1,0 +1,74 @@
+"""Where a training step's time goes on the CPU, from JAX's profiler and the compiled program's names."""
+
+import itertools
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from meshloom.training.loop import Trainer
+from meshloom.training.state import State
+
+KINDS = ("products with weights", "attention", "update", "copies", "the rest")
+
+
+def breakdown(trainer: Trainer, state: State, feeds: Sequence[Any]) -> dict[str, float]:
+    """Each kind's share of these steps."""
+    times = Counter[str]()
+    for feed in feeds if jax.default_backend() == "cpu" else ():
+        program = trainer.compile(state, feed)
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder):
+                state, _ = jax.block_until_ready(program(state, feed))
+            trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        kinds = dict(_kinds(program.as_text()))
+        for name, time in _running(trace):
+            times[kinds.get(name, "the rest")] += time
+    return {kind: times[kind] / times.total() for kind in KINDS if times}
+
+
+def _kinds(program: str) -> Iterator[tuple[str, str]]:
+    bodies = dict(re.findall(r"^(%[\w.-]+) [^\n]*\{\n(.*?)^\}", program, re.MULTILINE | re.DOTALL))
+    for name, line in re.findall(r"^\s+(?:ROOT )?%([\w.-]+) = (.*)", program, re.MULTILINE):
+        called = re.search(r"calls=(%[\w.-]+)", line)
+        text = line + (bodies[called[1]] if called else "")
+        scope = "".join(re.findall(r'op_name="(.*?)"', line) or re.findall(r'op_name="(.*?)"', text)[-1:])
+        if "attention" in scope:
+            yield name, "attention"
+        elif " dot(" in text:
+            yield name, "products with weights"
+        elif "/update/" in scope:
+            yield name, "update"
+        elif re.search("copy|slice|concatenate|transpose", name):
+            yield name, "copies"
+
+
+def _running(trace: Any) -> Iterator[tuple[str, float]]:
+    """Stretches of time, each given to the operation that started last.
+
+    One that is spread over threads is marked at its end, which may be only after the next has run.
+    """
+    events = sorted(
+        (event.start_ns, event.end_ns, event.name)
+        for plane in trace.planes
+        for line in plane.lines
+        for event in line.events
+        if event.name.startswith("end: ") or "hlo_op" in dict(event.stats)
+    )
+    spans, latest = [], {}
+    for start, end, name in events:
+        if (ended := latest.get(name.removeprefix("end: "))) and name.startswith("end: "):
+            ended[1] = max(ended[1], end)
+        elif not name.startswith(("end: ", "while", "call", "cond")):
+            latest[name] = [start, end, name]
+            spans.append(latest[name])
+    waiting, active = spans[::-1], []
+    for now, then in itertools.pairwise(sorted({time for span in spans for time in span[:2]})):
+        while waiting and waiting[-1][0] <= now:
+            active.append(waiting.pop())
+        if active := [span for span in active if span[1] > now]:
+            yield active[-1][2], then - now

@@ -1,0 +1,118 @@
+"""What meshloom costs besides the arithmetic, on the jobs of the race.
+
+python benchmarks/speed/overheads.py meshes    four virtual devices against one, on the same cores
+python benchmarks/speed/overheads.py input     the input pipeline alone, and how long the step waits for it
+python benchmarks/speed/overheads.py start     from the command to its first step, and to its help
+"""
+
+import json
+import logging
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jobs import JOBS, Training
+
+from meshloom.runs.job import Job
+
+DATA = Path("../shared/data")
+TRAINING = {name: job for name, job in JOBS.items() if isinstance(job, Training)}
+
+
+def meshes(name: str = "pretrain", rounds: int = 5) -> None:
+    jax.config.update("jax_num_cpu_devices", 4)
+    runs, seconds = {}, {}
+    for mesh in ("data=1", "data=4", "fsdp=4", "tensor=4"):
+        job = TRAINING[name].job(DATA, batch=TRAINING[name].batch, dtype="float32", mesh=mesh)
+        state, trainer = job.initial_state(), job.trainer()
+        for step in range(rounds + 1):
+            trainer.compile(state, trainer.feed([job.batches[step]]))
+        runs[mesh] = trainer.steps(state, job.batches, until=rounds + 1)
+    for _ in range(rounds + 1):
+        for mesh, steps in runs.items():
+            start = time.perf_counter()
+            jax.block_until_ready(next(steps).state)
+            seconds.setdefault(mesh, []).append(time.perf_counter() - start)
+    for mesh in list(runs)[1:]:
+        kept = np.divide(seconds["data=1"], seconds[mesh])[1:]
+        print(
+            f"{name}, {mesh}: {np.median(kept):.0%} of one device's speed ({kept.min():.0%} to {kept.max():.0%})"
+        )
+
+
+def input_pipeline(batch: int = 1024, steps: int = 12) -> None:
+    for name, training in TRAINING.items():
+        job = training.job(DATA, batch=batch, dtype="float32")
+        trainer, numbers = job.trainer(), range(min(steps, job.steps))
+        start = time.perf_counter()
+        jax.block_until_ready([trainer.feed([job.batches[step]]) for step in numbers])
+        seconds, batches = time.perf_counter() - start, job.batches
+        tokens = sum(batches.examples.sizes(batches.plan(n)[0])[:, : job.task.sides].sum() for n in numbers)
+        print(f"{name}: {tokens / seconds / 1e6:.1f} million tokens/s, in batches of {batch}", flush=True)
+    job = TRAINING["sst2"].job(DATA, batch=32, dtype="float32")  # It has the shortest steps.
+    print(f"sst2: the device waits for {waiting(job, steps):.2%} of the time")
+
+
+def waiting(job: Job, steps: int) -> float:
+    """The share of a run in which the step before was done, and the next batch was not."""
+    state, trainer, ready, done = job.initial_state(), job.trainer(), [], []
+    for step in range(steps):
+        trainer.compile(state, trainer.feed([job.batches[step]]))
+    feed = trainer.feed
+
+    def timed(batches: Any) -> Any:
+        placed = feed(batches)
+        ready.append(time.perf_counter())
+        return placed
+
+    trainer.feed, start = timed, time.perf_counter()
+    for step in trainer.steps(state, job.batches, until=steps):
+        jax.block_until_ready(step.state)
+        done.append(time.perf_counter())
+    return np.maximum(np.subtract(ready, [start, *done[:-1]]), 0).sum() / (done[-1] - start)
+
+
+def start(*names: str) -> None:
+    command = Path(sys.executable).with_name("meshloom")
+
+    def seconds(*arguments: Any) -> float:
+        began = time.perf_counter()
+        subprocess.run([command, *arguments], check=True, capture_output=True)
+        return time.perf_counter() - began
+
+    print(f"--help: {np.median([seconds('--help') for _ in range(5)]):.2f} s")
+    for name in names or ("pretrain", "sst2", "gpt2", "t5"):
+        job = TRAINING[name].job(DATA, batch=TRAINING[name].batch, dtype="float32")
+        with tempfile.TemporaryDirectory() as folder:
+            (config := Path(folder, "config.json")).write_text(json.dumps(job.description()))
+            times = [
+                first_step([command, "train", job.config.recipe, "--config", config], Path(folder, str(n)))
+                for n in range(3)
+            ]
+        print(
+            f"{name}: the first step is done after {times[1]:.1f} and {times[2]:.1f} s, with a warm cache",
+            flush=True,
+        )
+
+
+def first_step(command: list[Any], out: Path) -> float:
+    began, log = time.time(), out / "metrics.jsonl"
+    with subprocess.Popen(
+        [*command, "--out", out, "--stop-after", "1"], stderr=subprocess.DEVNULL
+    ) as process:
+        while not (log.exists() and log.read_text().endswith("\n")):
+            if process.poll() is not None:
+                raise SystemExit(f"{command} failed.")
+            time.sleep(0.1)
+        process.kill()
+    return json.loads(log.read_text())["time"] - began
+
+
+if __name__ == "__main__":
+    logging.getLogger("meshloom").setLevel(logging.ERROR)
+    {"meshes": meshes, "input": input_pipeline, "start": start}[sys.argv[1]](*sys.argv[2:])

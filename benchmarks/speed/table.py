@@ -1,0 +1,79 @@
+"""From a race's times to its figures, and those as Markdown."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from referee import WARM_UP
+
+OURS = "meshloom"
+Row = dict[str, Any]
+
+
+def rows_of(
+    job: str, plan: Mapping[str, Any], figures: Mapping[str, Row], machine: Mapping[str, Any]
+) -> list[Row]:
+    ours = figures[OURS]
+
+    def by_round(by_step: Sequence[float]) -> np.ndarray:
+        return np.reshape(by_step[WARM_UP:], (len(ours["seconds"]), -1)).sum(axis=1)
+
+    rows = []
+    for name, own in figures.items():
+        seconds = np.array(own["seconds"])
+        ratios, examples = seconds / ours["seconds"], by_round([plan["batch"]] * plan["steps"])
+        row = {"job": job, "dtype": plan["dtype"], "batch": plan["batch"], "contestant": name}
+        row |= {key: own[key] for key in ("proof", "seconds", "peak_bytes", "first_step_seconds")}
+        row["examples_per_second"] = np.median(examples / seconds)
+        if name != OURS:
+            row["ratio"] = {"median": np.median(ratios), "least": ratios.min(), "most": ratios.max()}
+        if "flops" in ours:
+            row["tokens_per_second"] = np.median(by_round(plan["tokens"]) / seconds)
+            row["share_of_peak"] = np.median(by_round(ours["flops"]) / seconds / machine["flops_per_second"])
+        rows.append(row | machine)
+    if "flops" in ours:
+        building = by_round(ours["building"]).sum() / sum(ours["seconds"])
+        rows[0] |= {"profile": ours["profile"], "fill": np.mean(ours["fill"]), "building": building}
+    return rows
+
+
+def speeds(rows: Iterable[Row]) -> str:
+    head = ["job", "contestant", "examples/s", "tokens/s", "of peak", "memory, MB", "first step, s"]
+    return _markdown(
+        [*head, "meshloom's speed over it (range)"],
+        [
+            [
+                _job(row) * (row["contestant"] == OURS),
+                row["contestant"],
+                f"{row['examples_per_second']:.2f}",
+                f"{row['tokens_per_second']:,.0f}" if "tokens_per_second" in row else "",
+                f"{row['share_of_peak']:.0%}" if "share_of_peak" in row else "",
+                f"{row['peak_bytes'] / 1e6:,.0f}",
+                f"{row['first_step_seconds']:.0f}",
+                "**{median:.2f}** ({least:.2f} to {most:.2f})".format(**row["ratio"])
+                if "ratio" in row
+                else "",
+            ]
+            for row in rows
+        ],
+    )
+
+
+def profiles(rows: Iterable[Row]) -> str:
+    rows = [row for row in rows if row.get("profile")]
+    shares = [[*row["profile"].values(), row["fill"]] for row in rows]
+    return _markdown(
+        ["job", *rows[0]["profile"], "fill of the rows", "building batches"] if rows else [],
+        [
+            [_job(row), *(f"{share:.0%}" for share in each), f"{row['building']:.2%}"]
+            for row, each in zip(rows, shares, strict=True)
+        ],
+    )
+
+
+def _job(row: Row) -> str:
+    return f"`{row['job']}`" + ", bfloat16" * (row["dtype"] == "bfloat16")
+
+
+def _markdown(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *rows] if rows)
