@@ -8,7 +8,7 @@ from helpers import MASK, SEP, VOCAB, small_job
 
 from meshloom import InputError
 from meshloom.data import wordpiece
-from meshloom.data.text import even_sample, pieces
+from meshloom.data.pieces import even_sample, pieces
 from meshloom.data.tokenizer import load_tokenizer
 
 
@@ -22,7 +22,7 @@ def test_training_gives_the_same_tokenizer_every_time():
 
 
 def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr("meshloom.data.text.SAMPLE_CHARACTERS", 100)
+    monkeypatch.setattr("meshloom.data.pieces.SAMPLE_CHARACTERS", 100)
     assert even_sample(f"{n:04}" for n in range(1000)) == [f"{n:04}" for n in range(0, 1000, 64)]
 
 

@@ -56,7 +56,7 @@ def _checked_features(record: Record, features: Features) -> list[NDArray[Any]]:
     if missing := [name for name in _FEATURES if name not in features]:
         raise record.error(
             f"no feature {missing[0]!r}; this record has {sorted(features)}. "
-            "Use files made by create_pretraining_data.py, or train from the text."
+            "Use create_pretraining_data.py without its v2 feature names, or train from the text."
         )
     arrays = {name: np.array(features[name] or np.zeros(0, int)) for name in _FEATURES}
     for name, values in arrays.items():

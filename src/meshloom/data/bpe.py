@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from meshloom.data.text import even_sample
+from meshloom.data.pieces import even_sample
 
 END = "<|endoftext|>"
 _ROBERTA = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")

@@ -48,7 +48,7 @@ def read_conll(path: Path, lines: Sequence[str]) -> Iterator[Row]:
 
 def _cells(line: str) -> list[str]:
     line = line.strip(" \t")
-    return re.split(r" *\t[ \t]*" if "\t" in line else " +", line) if line else []
+    return re.split(r"(?<! ) *+\t[ \t]*" if "\t" in line else " +", line) if line else []
 
 
 def _is_universal(cells: Sequence[str]) -> bool:

@@ -11,7 +11,7 @@ import filelock
 
 from meshloom.data import bpe, wordpiece
 from meshloom.data.encode import kind_of, passages
-from meshloom.data.files import digest, expand, write_whole
+from meshloom.data.files import digest, expand, require_data, write_whole
 from meshloom.data.hashing import fingerprint
 from meshloom.data.locations import locate, remove
 from meshloom.data.prepare import prepare
@@ -134,7 +134,7 @@ class Corpus:
     """The files and prepared stores that some paths name. Making one checks that they all open."""
 
     def __init__(self, paths: Sequence[str], config: DataConfig, *, cache: Path) -> None:
-        require(paths, "There is no data. Name files, globs or folders with --data.")
+        require_data(paths)
         self.config = config
         self.parts: list[Path | Files] = []
         for prepared, group in itertools.groupby(paths, key=_names_store):

@@ -16,17 +16,24 @@ from meshloom.errors import InputError, require
 
 log = logging.getLogger(__name__)
 
+MAX_COLUMNS = 10_000
 _SEPARATORS = "\t,;|"
 _NONE = "\0"  # The separator of a single column, as no text has one.
 _QUOTED = '"(?:[^"]++|"")*+"'
 
 
 def read_delimited(path: Path, lines: Sequence[str], reading: Reading) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     hint = re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)  # As Excel writes and reads it.
     lines = ["", *lines[1:]] if hint else lines
     separator = reading.separator_character or (hint[1] if hint else _guess_separator(path, lines))
     records = _split(path, lines, separator, reading.quotes)
     require(records, f"{path}: the file is empty. Remove it from the data, or write it again.")
+    line, widest = max(records[:SAMPLE], key=lambda record: len(record.cells))
+    require(
+        len(widest) <= MAX_COLUMNS,
+        f"{path}:{line}: this row has over {MAX_COLUMNS:,} cells. Check the separator, and the line breaks.",
+    )
     start, header = find_header(path, records, reading)
     columns = name_columns(header, records)
     needed = max(number for number, cell in enumerate(header or records[0].cells, start=1) if cell.strip())
@@ -75,9 +82,10 @@ def _guess_separator(path: Path, lines: Sequence[str]) -> str:
             return count / len(widths) if width > 1 and width in widths[:10] else 0
 
         quoted = csv.reader((line[:100_000] + "\n" for line in sample), delimiter=separator)
-        return max(share(quoted), share(line.split(separator) for line in sample))
+        return max(share(quoted), share(line.split(separator, MAX_COLUMNS) for line in sample))
 
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    if not sample:
+        return _NONE
     # A lone short name above lines of text: their commas are part of the text.
     if re.fullmatch(r'"?\w+"?', sample[0].strip()) and not any(map(_looks_like_header, sample[1:5])):
         return _NONE
@@ -86,7 +94,7 @@ def _guess_separator(path: Path, lines: Sequence[str]) -> str:
 
 
 def _looks_like_header(line: str) -> bool:
-    return bool(re.fullmatch(rf'("?\w*"?[{_SEPARATORS}])+"?\w+"?', line.strip()))
+    return bool(re.fullmatch(rf'("?+\w*+"?+[{_SEPARATORS}])+"?\w+"?', line.strip()))
 
 
 def _split(path: Path, lines: Sequence[str], separator: str, quotes: bool | None) -> list[Cells]:

@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from meshloom.data.bert_records import encode_records
+from meshloom.data.pieces import pieces
 from meshloom.data.sources import Source
 from meshloom.data.store import Columns
-from meshloom.data.text import Passage, pieces
+from meshloom.data.text import Passage
 from meshloom.data.tfrecord import TfRecords
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import InputError

@@ -43,8 +43,11 @@ def detect_encoding(path: Path, named: str | None = None) -> str:
             return known
         file.seek(0)
         decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        valid = broken = crowded = 0
+        valid = broken = crowded = unended = 0
         while chunk := file.read(_CHUNK):
+            unended = 0 if b"\n" in chunk or b"\r" in chunk else unended + len(chunk)
+            if unended > 4 * MAX_LINE:
+                break  # That line is refused when it is read.
             text = decoder.decode(chunk)
             if text.isascii():
                 continue
@@ -54,6 +57,8 @@ def detect_encoding(path: Path, named: str | None = None) -> str:
             if not broken and valid > 1000:
                 break  # Settled. A broken byte further on is reported when it is read.
             crowded += sum(map(len, re.findall(rb"[\x80-\xff]{4,}", chunk)))
+            if broken + valid > _CHUNK:
+                break
     # Windows-1252 forms valid UTF-8 only by rare accident, as in a capital É before a closing ».
     if broken <= 20 * valid:
         return "utf-8"

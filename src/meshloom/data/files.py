@@ -8,7 +8,7 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,6 +37,10 @@ def expand(patterns: Iterable[str]) -> list[Path]:
         require(found, f"{pattern}: this folder holds no files. Name a folder with data in it.")
         files += sorted(found, key=lambda file: file.parts)
     return files
+
+
+def require_data(patterns: Sequence[str]) -> None:
+    require(patterns, "There is no data. Name files, globs or folders with --data.")
 
 
 def _exists(path: Path) -> bool:

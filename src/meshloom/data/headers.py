@@ -26,12 +26,13 @@ def name_columns(header: Sequence[str] | None, records: Sequence[Cells]) -> tupl
     """A column without a name has its number, and a repeated name gets a star."""
     if header is None and _is_cola(records):
         return _COLA
-    names: list[str] = []
+    names: dict[str, int] = {}  # With how often each has been repeated.
     for number, cell in enumerate(header or [""] * len(records[0].cells), start=1):
-        name = cell.strip() or str(number)
+        name = first = cell.strip() or str(number)
         while name in names:
-            name += "*"
-        names.append(name)
+            names[first] += 1
+            name = f"{first}*{names[first] if names[first] > 1 else ''}"
+        names[name] = 0
     return tuple(names)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshloom.data.rows import Row
 from meshloom.data.sniffing import suffix
-from meshloom.errors import InputError
+from meshloom.errors import InputError, require
 
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s,]*")
@@ -75,6 +75,10 @@ def _inside(path: Path, place: str, whole: dict[str, Any]) -> Iterable[tuple[str
         return ((f"{path}: record {number}", record) for number, record in enumerate(lists[0], start=1))
     if whole and all(isinstance(column, dict) for column in whole.values()):  # As pandas writes by default.
         keys = dict.fromkeys(key for column in whole.values() for key in column)
+        require(
+            len(keys) * len(whole) <= 100 * sum(map(len, whole.values())),
+            f"{path}: this object is not a table, as its parts share few keys. Write a record on each line.",
+        )
         return ((f"{path}: record {key!r}", {name: c.get(key) for name, c in whole.items()}) for key in keys)
     return [(place, whole)]
 

@@ -1,5 +1,6 @@
 """Laying a step's examples into rows, and choosing the few shapes that a run compiles."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from meshloom.data.hashing import Ints
 
 MAX_SHAPES = 8
+_FEW = 3
 COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
 
 
@@ -43,12 +45,25 @@ def pack(sizes: Ints, room: Ints) -> Packing:
     rest = np.flatnonzero(~alone)
     free = np.tile(room[:, None], len(rest))
     opened = 0
-    for example in rest[np.argsort(-sizes[rest, 0], kind="stable")]:
-        size = sizes[example]
-        first = int((free[:, : opened + 1] >= size[:, None]).all(axis=0).argmax())
-        row[example], offsets[example] = closed + first, room - free[:, first]
-        free[:, first] -= size
-        opened = max(opened, first + 1)
+    rest = rest[np.argsort(-sizes[rest, 0], kind="stable")]
+    changes = np.flatnonzero((np.diff(sizes[rest], axis=0, prepend=-1) != 0).any(axis=1)).tolist()
+    for start, stop in itertools.pairwise([*changes, len(rest)]):
+        size, count = sizes[rest[start]], stop - start
+        if count <= _FEW:
+            for example in rest[start:stop]:
+                first = int((free[:, : opened + 1] >= size[:, None]).all(axis=0).argmax())
+                row[example], offsets[example] = closed + first, room - free[:, first]
+                free[:, first] -= size
+                opened = max(opened, first + 1)
+            continue
+        # Examples of one size fill each row in turn, so many can be placed all at once.
+        fits = (free[size > 0, : opened + count] // size[size > 0, None]).min(axis=0)
+        taken = np.diff(np.minimum(fits.cumsum(), count), prepend=0)
+        rows, before = runs(taken)
+        row[rest[start:stop]] = closed + rows
+        offsets[rest[start:stop]] = room - free[:, rows].T + before[:, None] * size
+        free[:, : len(taken)] -= size[:, None] * taken
+        opened = max(opened, int(rows[-1]) + 1)
     return Packing(row, offsets)
 
 

@@ -12,7 +12,7 @@ from meshloom.data.files import expand, open_bytes
 from meshloom.data.reading import Reading
 from meshloom.data.rows import Row
 from meshloom.data.sniffing import first_bytes, refuse_binary
-from meshloom.data.tables import MAX_TABLE, Table
+from meshloom.data.tables import LINE_COST, MAX_TABLE, Table
 from meshloom.errors import InputError, require
 
 _OPENS_SGML = re.compile(
@@ -90,7 +90,7 @@ def _segments(path: Path, reading: Reading) -> list[Segment]:
     # Crawled text has stray CRs inside its lines, and breaking at one would shift all the later pairs.
     for _, line in read_lines(path, detect_encoding(path, reading.encoding), lone_cr=not has_line_feeds):
         lines.append(line.replace("\r", " ").strip())
-        size += len(line) + 1
+        size += len(line) + LINE_COST
         if size > MAX_TABLE:
             raise InputError(
                 f"{path}: over the limit of {MAX_TABLE >> 30} GiB for a file of pairs. Use a part."

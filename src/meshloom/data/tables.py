@@ -11,15 +11,16 @@ from typing import Literal, Self
 from meshloom.data.conll import looks_like_conll, read_conll
 from meshloom.data.delimited import read_delimited, stream_delimited
 from meshloom.data.encoding import detect_encoding, read_lines
-from meshloom.data.files import expand, open_bytes
+from meshloom.data.files import expand, open_bytes, require_data
 from meshloom.data.json_rows import read_json, stream_json
 from meshloom.data.reading import Reading
 from meshloom.data.rows import Row
 from meshloom.data.sniffing import first_bytes, is_parquet, is_tfrecord, refuse_binary, suffix
 from meshloom.data.tfrecord import TfRecords
-from meshloom.errors import InputError, require
+from meshloom.errors import InputError, from_extra, require
 
 MAX_TABLE = 2 << 30  # Bytes of a file, or characters once it is decompressed. A table is held in memory.
+LINE_COST = 64  # What Python takes for a line, besides its characters.
 STREAM_ABOVE = 64 << 20
 
 Format = Literal["CSV or TSV", "JSON", "Parquet", "CoNLL", "TFRecord", "text, one record a line"]
@@ -71,7 +72,7 @@ class TableFile:
         if len(set(widths) - {0}) > 1:
             return False
         if tagged:
-            return max(widths) > 1
+            return max(widths, default=0) > 1
         # A few plain sentences may happen to be equally long.
         return suffix(self.path) != "csv" and 0 in widths and (max(widths) == 1 or len(widths) > 20)
 
@@ -92,7 +93,7 @@ class TableFile:
         lines, size = [], 0
         for line in self.lines():
             lines.append(line)
-            require((size := size + len(line)) <= MAX_TABLE, too_large)
+            require((size := size + len(line) + LINE_COST) <= MAX_TABLE, too_large)
         require(any(map(str.strip, lines)), f"{self.path}: the file is empty. Remove it, or write it again.")
         if self.format == "JSON":
             return read_json(self.path, lines)
@@ -120,7 +121,12 @@ class TableFile:
 
     @functools.cached_property
     def _head(self) -> list[str]:
-        return list(itertools.islice(self.lines(), 200))
+        head, size = [], 0
+        for line in itertools.islice(self.lines(), 200):
+            head.append(line)
+            if (size := size + len(line)) > STREAM_ABOVE:
+                break
+        return head
 
     @functools.cached_property
     def _encoding(self) -> str:
@@ -132,20 +138,18 @@ class TableFile:
             yield Row(record.place, features, tuple(features))
 
     def _parquet(self) -> Iterator[Row]:
-        try:
-            import pyarrow.parquet
-        except ImportError:
-            raise InputError(
-                f"{self.path}: Parquet needs an extra. Run pip install 'meshloom[parquet]'."
-            ) from None
+        pyarrow, parquet = (
+            from_extra(name, extra="parquet", needed_for=f"{self.path}: Parquet")
+            for name in ("pyarrow", "pyarrow.parquet")
+        )
         try:
             with open_bytes(self.path) as file:
-                table = pyarrow.parquet.ParquetFile(file)
+                table = parquet.ParquetFile(file)
                 columns = tuple(table.schema_arrow.names)
                 records = (record for batch in table.iter_batches(1024) for record in batch.to_pylist())
                 for number, record in enumerate(records, start=1):
                     yield Row(f"{self.path}: row {number}", record, columns)
-        except pyarrow.ArrowException as error:
+        except (pyarrow.ArrowException, UnicodeError, OverflowError) as error:
             raise InputError(f"{self.path}: not a whole Parquet file ({error}). Copy it again.") from None
 
 
@@ -157,7 +161,7 @@ class Table:
 
     @classmethod
     def read(cls, patterns: Sequence[str], reading: Reading) -> Self:
-        require(patterns, "There is no data. Name files, globs or folders with --data.")
+        require_data(patterns)
         return cls([row for path in expand(patterns) for row in cls.of(TableFile(path, reading)).rows])
 
     @classmethod

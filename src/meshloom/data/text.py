@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,6 @@ from meshloom.data.reading import Reading
 from meshloom.data.tables import TableFile
 from meshloom.errors import InputError, require
 
-SAMPLE_CHARACTERS = 16 << 20
 _PASSAGE = 1 << 14
 _LOOKAHEAD = 16 << 20  # Characters in which a blank line must appear for blank lines to separate documents.
 
@@ -155,28 +154,3 @@ class JsonLines:
 
 def _same_name(a: str, b: str) -> bool:
     return a.strip().casefold() == b.strip().casefold()
-
-
-def pieces(text: str, limit: int = 1 << 16) -> Iterator[str]:
-    """`text`, cut before spaces: a tokenizer needs a hundred times the memory of the text it is given."""
-    start = 0
-    while len(text) - start > limit:
-        space = text.rfind(" ", start + 1, start + limit)
-        stop = space if space > 0 else start + limit
-        yield text[start:stop]
-        start = stop
-    yield text[start:]
-
-
-def even_sample(texts: Iterable[str]) -> list[str]:
-    """Every n-th piece of the texts, for the least power of two that keeps the sample within its size."""
-    sample: list[str] = []
-    stride, characters = 1, 0
-    for index, text in enumerate(piece for whole in texts for piece in pieces(whole)):
-        if index % stride == 0:
-            sample.append(text)
-            characters += len(text)
-            if characters > SAMPLE_CHARACTERS:
-                sample, stride = sample[::2], stride * 2
-                characters = sum(map(len, sample))
-    return sample

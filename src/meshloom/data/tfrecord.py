@@ -13,6 +13,7 @@ from meshloom.data.messages import example_class
 from meshloom.errors import InputError
 
 MAX_RECORD = 256 << 20
+MAX_EXAMPLE = 16 << 20  # As Python's numbers, it takes some dozen times as much.
 _HEADER = struct.Struct("<QI")  # The payload's length, and the checksum of that length.
 _FOOTER = struct.Struct("<I")  # The payload's checksum.
 
@@ -50,6 +51,8 @@ class Record:
         return InputError(f"{self.place}: {problem}")
 
     def features(self) -> Features:
+        if len(self.payload) > MAX_EXAMPLE:
+            raise self.error(f"over the limit of {MAX_EXAMPLE >> 20} MiB for an example. Write shorter ones.")
         try:
             example = example_class().FromString(self.payload)
             entries = {entry.key.decode(): entry.value for entry in example.features.feature}

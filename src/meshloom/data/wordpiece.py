@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from meshloom.data.text import even_sample
+from meshloom.data.pieces import even_sample
 from meshloom.errors import require
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
