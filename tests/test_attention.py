@@ -133,7 +133,13 @@ def test_the_step_lowers_for_an_accelerator_with_its_kernel(monkeypatch, recipe,
     # All that JAX asks of the machine. The kernels are not run.
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
-    options = {"mesh": "data=2,fsdp=2,tensor=2", "microbatches": 2, "batch": 8, "dtype": "bfloat16"}
+    options = {
+        "mesh": "data=2,fsdp=2,tensor=2",
+        "set": {"model.heads": 4},
+        "microbatches": 2,
+        "batch": 8,
+        "dtype": "bfloat16",
+    }
     sketch = Sketch(getattr(ml.recipes, recipe)(size="tiny", length=256, **options))
     sketch.ctx = replace(sketch.ctx, kernel=kernel)
     trainer = sketch.trainer()
@@ -185,7 +191,9 @@ def test_a_kernel_is_chosen_only_if_it_passes_its_trial(corpus, monkeypatch):
 
 def test_options_for_overlap_are_given_where_xla_knows_them(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert compiler_options(deterministic=False) == {}
-    assert compiler_options(deterministic=False, overlap=True)["xla_gpu_enable_latency_hiding_scheduler"]
+    assert compiler_options(devices=2, deterministic=False) == {}
+    assert compiler_options(devices=2, deterministic=False, overlap=True)[
+        "xla_gpu_enable_latency_hiding_scheduler"
+    ]
     monkeypatch.setitem(OVERLAP, "gpu", {"xla_gpu_from_another_release": True})
-    assert compiler_options(deterministic=False, overlap=True) == {}
+    assert compiler_options(devices=2, deterministic=False, overlap=True) == {}

@@ -46,7 +46,8 @@ class Generator:
         assert config.max_new_tokens
         ctx = replace(ctx, layout=ctx.layout.without(*ctx.layout.axes_of("seq")))  # A step has one place.
         self._config, self._layout, self._batch, self._most = config, ctx.layout, batch, config.max_new_tokens
-        jit = functools.partial(jax.jit, compiler_options=compiler_options(deterministic=deterministic))
+        options = compiler_options(devices=ctx.layout.size, deterministic=deterministic)
+        jit = functools.partial(jax.jit, compiler_options=options)
         begin = functools.partial(_begin, config=config, ctx=ctx, end=NOTHING if end is None else end)
         self._begin = jit(begin, static_argnames="most")
         self._go_on = jit(functools.partial(_go_on, ctx=ctx), static_argnames="until")

@@ -10,8 +10,9 @@ log = logging.getLogger(__name__)
 
 Options = dict[str, str | bool]
 
-# A closer look at lifetimes shows that the optimizer's state need not be copied before it is updated.
-_ALWAYS: Mapping[str, Options] = {"cpu": {"xla_cpu_copy_insertion_use_region_analysis": True}}
+# A closer look at lifetimes shows that the optimizer's state need not be copied before it is updated. On
+# several devices it also lets collectives run side by side, which can leave the CPU without a free thread.
+_ALONE: Mapping[str, Options] = {"cpu": {"xla_cpu_copy_insertion_use_region_analysis": True}}
 OVERLAP: Mapping[str, Options] = {
     # The scheduler starts collectives early. Pipelining lets it start them in the layer before.
     "gpu": {
@@ -31,10 +32,9 @@ OVERLAP: Mapping[str, Options] = {
 }
 
 
-def compiler_options(*, deterministic: bool, overlap: bool = False) -> Options:
+def compiler_options(*, devices: int, deterministic: bool, overlap: bool = False) -> Options:
     """With `overlap`, devices compute while they talk."""
-    backend = jax.default_backend()
-    wanted = _ALWAYS.get(backend, {}) | (OVERLAP.get(backend, {}) if overlap else {})
+    wanted = (_ALONE if devices == 1 else OVERLAP if overlap else {}).get(jax.default_backend(), {})
     options = {name: value for name, value in wanted.items() if _is_known(name, value)}
     return options | {"xla_gpu_deterministic_ops": True} if deterministic else options
 

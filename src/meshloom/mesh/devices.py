@@ -1,6 +1,7 @@
 """The devices that a job runs on: the machine's accelerators, or virtual ones on its CPU."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from meshloom.errors import require
 from meshloom.mesh import processes
 
 MAX_VIRTUAL = 256  # Each is a few threads.
+# A virtual device holds one of XLA's threads while it waits in a collective, and may be in several at once.
+# With only one each, they can all be waiting. Meshes too large to run here are left as they are.
+_THREADS, _CROWDED = 3, 32
 
 
 def find_devices(wanted: int | None) -> Sequence[Any]:
@@ -21,6 +25,8 @@ def find_devices(wanted: int | None) -> Sequence[Any]:
     if jax.config.values["jax_num_cpu_devices"] < each and 0 < each <= MAX_VIRTUAL:
         with contextlib.suppress(RuntimeError):  # Too late if JAX has already used a device.
             jax.config.update("jax_num_cpu_devices", each)
+            if 1 < each <= _CROWDED:
+                os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, _THREADS * each)))
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     if wanted is None or on_accelerator():
         return devices

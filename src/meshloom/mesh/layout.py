@@ -52,6 +52,10 @@ class Layout:
         """The size of each axis."""
         return self._wanted() or parse_mesh(f"data={self.devices or len(self._devices)}")
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes.values())
+
     @functools.cached_property
     def device_mesh(self) -> Mesh:
         """For `jax.shard_map` and the like."""
@@ -112,7 +116,7 @@ class Layout:
     def check(self, model: Any = None) -> None:
         """Refuse a mesh that does not fit the devices or the model, which may be abstract."""
         params = self.params(model)
-        found, needed = len(self._devices), math.prod(self.sizes.values())
+        found, needed = len(self._devices), self.size
         if self.devices not in (None, found):
             raise InputError(f"--devices is {self.devices}, but this hardware has {found}. Leave it out.")
         misfit = functools.partial(axes.misfit, params, self._storage, padded=named_params(model))

@@ -85,9 +85,9 @@ class Attention:
             numbers = spread.padded(numbers, axis=0)
             bias = bias and Partial(lambda bias, places: spread.padded(bias(places), axis=1), bias)
         # A kernel takes neither our dropout nor a bias, and its causal mask is for whole rows.
-        is_plain = noise or bias or (self.causal and q.shape[1] != k.shape[2])
+        is_unusual = noise or bias or (self.causal and q.shape[1] != k.shape[2])
         with jax.named_scope("attention"):
-            if ctx.kernel and not is_plain:
+            if ctx.kernel and not is_unusual:
                 mixed = fused.attend(ctx.kernel, q, k, v, asking, held, causal=self.causal, layout=ctx.layout)
             else:
                 bits = mix(noise.bits[:, None], numbers[None, :, None]) if noise else None

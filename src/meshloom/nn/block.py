@@ -22,7 +22,7 @@ from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
 from meshloom.nn.segments import Segments
 
-_SHALLOW = 6  # In a deeper stack, cutting off the last layer saves too little to pay for unrolling it.
+_SHALLOW = 6  # In a deeper stack, cutting off the last layer saves too little to pay for copying the rest.
 # JAX's own policy for dots would also keep attention's scores, which grow with the square of the length.
 _KEPT = {
     "dots": jax.checkpoint_policies.save_only_these_names(PRODUCT),
@@ -165,11 +165,14 @@ class Stack:
 
             if ctx.remat != "none":
                 apply = jax.checkpoint(apply, policy=_KEPT[ctx.remat], prevent_cse=False)
-            if at is None:
-                return jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, layers)[0]
-            # Unrolled, since a scan of all layers but one would copy their weights, and their gradients.
-            (*first, last), apply = _unstack(layers), jax.jit(apply)
-            return apply(functools.reduce(apply, first, x), last, at)
+            # A scan of all layers but one copies their weights. But without it, XLA would keep whatever the
+            # backward pass is meant to compute or gather again.
+            if at is not None and ctx.remat == "none" and layout.ways("embed", stored=True) == 1:
+                (*first, last), apply = _unstack(layers), jax.jit(apply)
+                return apply(functools.reduce(apply, first, x), last, at)
+            scanned = layers if at is None else jax.tree.map(lambda a: a[:-1], layers)
+            x, _ = jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, scanned)
+            return x if at is None else apply(x, jax.tree.map(lambda a: a[-1], layers), at)
 
         beside = (segments, ctx.noise, encoded)
         if layout.ways(LAYER) > 1:

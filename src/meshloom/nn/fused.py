@@ -2,9 +2,11 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from meshloom.mesh.layout import SPREAD_HEADS, Layout
@@ -47,10 +49,26 @@ def attend(
 def _cudnn(
     q: jax.Array, k: jax.Array, v: jax.Array, asking: jax.Array, held: jax.Array, *, causal: bool
 ) -> jax.Array:
-    together = asking[:, None, :, None] == held[:, None, None, :]
-    return jax.nn.dot_product_attention(
-        q, k, v, mask=together, scale=1.0, is_causal=causal, implementation="cudnn"
-    )
+    """The examples are kept apart by a mask, which JAX's `vmap` of the kernel would want for each head.
+
+    So a `vmap` is made a loop, which on one device has one turn. The backward pass starts again from the
+    inputs, and so keeps no mask.
+    """
+
+    def kernel(vectors: Any, asking: jax.Array, held: jax.Array) -> jax.Array:
+        q, k, v = vectors
+        together = asking[:, None, :, None] == held[:, None, None, :]
+        return jax.nn.dot_product_attention(
+            q, k, v, mask=together, scale=1.0, is_causal=causal, implementation="cudnn"
+        )
+
+    def gradients(inputs: Any, dmixed: jax.Array) -> Any:
+        return jax.vjp(lambda vectors: kernel(vectors, *inputs[1:]), inputs[0])[1](dmixed)[0]
+
+    forward, backward = sequential_vmap(kernel), sequential_vmap(gradients)
+    both = jax.custom_vjp(lambda *inputs: forward(*inputs))
+    both.defvjp(lambda *inputs: (forward(*inputs), inputs), lambda *kept: (backward(*kept), None, None))
+    return both((q, k, v), asking, held)
 
 
 def _splash(

@@ -1,9 +1,6 @@
 """Saying why a run failed, and what to do about it."""
 
-import contextlib
 import re
-import threading
-from collections.abc import Callable
 
 import jax
 
@@ -42,15 +39,3 @@ def divergence(step: Step, job: Work) -> RunError:
         f"{step.number}, the first bad tensor was {step.first_bad_tensor}, and the examples were "
         f"{job.examples_of(step.number)}. Resume with a lower optimizer.lr, or train.skip."
     )
-
-
-def try_briefly(action: Callable[[], None], *, seconds: float = 5) -> None:
-    """For a last write, to storage that may be the very thing that has failed or hangs."""
-
-    def quietly() -> None:
-        with contextlib.suppress(Exception):
-            action()
-
-    thread = threading.Thread(target=quietly, daemon=True)
-    thread.start()
-    thread.join(seconds)

@@ -92,3 +92,4 @@ def make_context(config: RunConfig, layout: Layout, *, training: bool = True) ->
 def keep_compiled_programs(cache: str | None) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder(cache) / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

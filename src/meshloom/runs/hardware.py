@@ -97,13 +97,15 @@ def _measured(*, sharing: int, memory: float) -> Chip:
 
 
 @functools.cache
-def _measure_products(size: int = 2048) -> float:
+def _measure_products() -> float:
+    size = 2048 if on_accelerator() or (os.cpu_count() or 1) > 4 else 1024  # Every run waits for this.
     return 2 * size**3 / _least_seconds(lambda x: x @ x, (size, size))
 
 
 @functools.cache
-def _measure_bandwidth(size: int = 1 << 25) -> float:
+def _measure_bandwidth() -> float:
     """With an activation, since on a CPU such work is slower than its reading and writing."""
+    size = 1 << 25
     return 8 * size / _least_seconds(jax.nn.gelu, (size,))
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshloom.errors import require
+from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.nn import blockwise, fused
 from meshloom.nn.context import Kernel
@@ -24,7 +25,8 @@ def choose_kernel(config: RunConfig, *, backend: str, training: bool) -> Kernel 
     wanted, kernel = config.execution.attention, KERNELS.get(backend)
     if wanted == "plain" or config.is_own or (kernel is None and wanted == "auto"):
         return None
-    reason = _obstacle(config, kernel, training=training)
+    # The processes must all compile the same program.
+    reason = next(filter(None, processes.gather(_obstacle(config, kernel, training=training))), None)
     require(not reason or wanted == "auto", f"execution.attention is fused, but {reason}.")
     if reason:
         log.info("Attention is not fused, because %s.", reason)
@@ -34,16 +36,17 @@ def choose_kernel(config: RunConfig, *, backend: str, training: bool) -> Kernel 
 def _obstacle(config: RunConfig, kernel: Kernel | None, *, training: bool) -> str | None:
     model, dtype = config.model, config.train.dtype
     if kernel is None:
-        return "there is no GPU or TPU"
+        return "JAX finds no GPU or TPU (for one, run pip install 'meshloom[cuda]' or 'meshloom[tpu]')"
     if dtype == "float32":
         return "the kernels do not compute in float32 (try --dtype bfloat16)"
-    if model.architecture == "t5":
+    if model.has_position_bias:
         return "the kernels do not take T5's position bias"
     if training and model.attention_dropout:
         return "a kernel's dropout would depend on the layout (try --set model.attention_dropout=0)"
     if kernel == "cudnn" and config.execution.deterministic:
         return "cuDNN's gradients vary from run to run, and --deterministic is set"
-    return trial(kernel, head=model.head_size or 0, dtype=dtype, causal=model.architecture == "gpt2")
+    found = (trial(kernel, head=model.head_size or 0, dtype=dtype, causal=each) for each in (False, True))
+    return next(filter(None, found), None)
 
 
 @functools.cache

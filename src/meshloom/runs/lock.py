@@ -15,7 +15,7 @@ import filelock
 from meshloom.data.locations import is_remote, read_range
 from meshloom.errors import InputError, RunError
 from meshloom.mesh import processes
-from meshloom.runs.failures import try_briefly
+from meshloom.runs.watch import try_briefly
 
 log = logging.getLogger(__name__)
 

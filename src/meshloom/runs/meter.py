@@ -1,7 +1,6 @@
 """Turning steps into lines of metrics.jsonl, with their speed, and tracing them."""
 
 import contextlib
-import math
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from meshloom.training.loop import Step
 
 class Meter:
     def __init__(self, job: Work) -> None:
-        self._job, devices = job, math.prod(job.layout.sizes.values())
+        self._job, devices = job, job.layout.size
         self._peak = peak_flops(tflops_per_device=job.config.execution.peak_tflops, devices=devices)
         self.start()
 

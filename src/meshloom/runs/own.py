@@ -32,6 +32,7 @@ _UNUSED = (
     "train.freeze",
     "execution.mlperf",
     "execution.remat",
+    "execution.attention",
 )
 
 

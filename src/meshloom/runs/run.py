@@ -33,7 +33,7 @@ from meshloom.runs.own import Problem
 from meshloom.runs.periods import parse_period
 from meshloom.runs.saver import Saver
 from meshloom.runs.scoring import Metric
-from meshloom.runs.watch import Signals, Watchdog
+from meshloom.runs.watch import Signals, Watchdog, try_briefly
 from meshloom.settings import flatten, keys
 from meshloom.tasks.user_code import require_confirmed
 from meshloom.training.loop import Step
@@ -205,15 +205,16 @@ class Run:
 
     def _compile_ahead(self) -> None:
         job, execution = self.job, self.job.config.execution
-        count, everything = execution.steps_per_dispatch, execution.precompile or execution.mlperf
-        if execution.compile and self.step + count <= self._cadence.last_step:
-            # A process alone keeps nobody waiting, and starts sooner by compiling other shapes as they come.
-            if everything or processes.count() > 1:
-                dispatches = [[batch] * count for batch in job.usual_batches()]
-            else:
-                dispatches = [[job.batches[self.step + number] for number in range(count)]]
-            for batches in dispatches:
-                self._trainer.compile(self.state, self._trainer.feed(batches))
+        everything = execution.precompile or execution.mlperf
+        is_timed = everything or execution.profile or job.config.eval.stop_at
+        compiles = execution.compile and self.step + execution.steps_per_dispatch <= self._cadence.last_step
+        if compiles and (is_timed or processes.count() > 1):
+            for batch in job.usual_batches():
+                self._trainer.compile(self.state, self._trainer.feed([batch] * execution.steps_per_dispatch))
+        elif (
+            compiles
+        ):  # Nobody is kept waiting, and the run starts sooner if it compiles shapes as they come.
+            self._trainer.compile_next(self.state, job.batches, until=self._cadence.next_pause(self.step))
         if execution.compile and everything:
             self._evaluations.compile(self.state.model)
         processes.gather(None)  # The deadline starts for all together, whoever had a warm cache.
@@ -347,4 +348,4 @@ class Run:
             raise
 
     def _note_failure(self, message: str) -> None:
-        failures.try_briefly(lambda: self._write_status("failed", error=message))
+        try_briefly(lambda: self._write_status("failed", error=message))

@@ -1,5 +1,6 @@
 """What a run watches for while it works: signals, and its own deadline."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -70,3 +71,15 @@ class Watchdog:
                 log.error("%s", message)
                 self._last_words(message)
                 os._exit(1)
+
+
+def try_briefly(action: Callable[[], None]) -> None:
+    """For a last write, to storage that may be the very thing that has failed or hangs."""
+
+    def quietly() -> None:
+        with contextlib.suppress(Exception):
+            action()
+
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    thread.join(5)

@@ -31,7 +31,7 @@ class Compilable(ABC):
     blueprint: Blueprint
 
     def abstract_state(self) -> State:
-        return self.blueprint.abstract()
+        return self.blueprint.abstract
 
     def trainer(self) -> Trainer:
         train, optimizer, execution = self.config.train, self.config.optimizer, self.config.execution

@@ -14,15 +14,17 @@ from meshloom.errors import require
 A = TypeVar("A")
 B = TypeVar("B")
 
+_AHEAD = 2
 
-def prefetched(function: Callable[[A], B], items: Iterable[A], *, ahead: int = 2) -> Iterator[B]:
+
+def prefetched(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """`map`, on a thread that stays a few items ahead."""
     pending: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > ahead:
+            if len(pending) > _AHEAD:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

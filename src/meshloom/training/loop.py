@@ -89,7 +89,7 @@ class Trainer:
         self._step = functools.partial(take_step, loss=loss, ctx=ctx, guard=guard)
         self._scaled = guard.loss_scale == "dynamic"
         self._options = compiler_options(
-            deterministic=deterministic, overlap=overlap and ctx.layout.device_mesh.size > 1
+            devices=ctx.layout.size, deterministic=deterministic, overlap=overlap
         )
         self.programs: dict[Any, jax.stages.Compiled] = {}
 
@@ -118,6 +118,11 @@ class Trainer:
             program = jax.jit(self.dispatch, donate_argnums=0, out_shardings=shardings)
             self.programs[shapes] = program.lower(state, feed).compile(self._options)
         return self.programs[shapes]
+
+    def compile_next(self, state: State, batches: Indexed, *, until: int) -> None:
+        """The program that `steps` would start with."""
+        group = next(_dispatches(int(state.step), until, self.steps_per_dispatch))
+        self.compile(state, self.feed([batches[index] for index in group]))
 
     def dispatch(self, state: State, feed: Any) -> tuple[State, Outcome]:
         """What is compiled."""

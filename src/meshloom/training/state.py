@@ -1,5 +1,6 @@
 """Everything that a step changes, created already sharded."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -99,6 +100,7 @@ class Blueprint:
     layout: Layout
     frozen: Frozen = field(default_factory=Frozen)
 
+    @functools.cached_property
     def abstract(self) -> State:
         """The state's shapes and dtypes, with no memory behind them."""
         self.layout.open()
@@ -109,7 +111,7 @@ class Blueprint:
 
     def create(self, *, seed: int, given: Mapping[str, Param]) -> State:
         """The weights in `given` are used up, and the compiler drops the draws that they replace."""
-        shardings = self.layout.storage(self.abstract())
+        shardings = self.layout.storage(self.abstract)
         return jax.jit(self._create, out_shardings=shardings, donate_argnums=1)(np.uint32(seed), given)
 
     def _create(self, seed: jax.Array, given: Mapping[str, Param]) -> State:
