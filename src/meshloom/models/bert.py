@@ -46,6 +46,9 @@ class BertConfig(StackConfig):
     def max_length(self) -> int:
         return self.positions - self.first_position
 
+    def body(self, init: Init) -> "Bert":
+        return Bert.init(init, self)
+
 
 SIZES = {
     "tiny": BertConfig(layers=2, embed=128, heads=2, mlp=512),

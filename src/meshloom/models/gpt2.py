@@ -1,7 +1,7 @@
 """GPT-2 (Radford et al., 2019)."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import jax
 from jaxtyping import Array, Float, Integer
@@ -26,6 +26,11 @@ class Gpt2Config(StackConfig):
     norm_epsilon: float = 1e-5
     embedding_dropout: float | None = None
     """The same as `dropout`, unless set."""
+
+    causal: ClassVar[bool] = True
+
+    def body(self, init: Init) -> "Gpt2":
+        return Gpt2.init(init, self)
 
 
 SIZES = {

@@ -51,21 +51,19 @@ class Headed:
     @classmethod
     def init(cls, key: jax.Array, config: BertConfig | Gpt2Config, head: Head) -> Self:
         init, embed = Init(key, config.init_std), config.embed
-        is_bert, distilled = isinstance(config, BertConfig), config.architecture == "distilbert"
-        pools = is_bert and (head.kind == "classify" or (head.kind == "none" and not distilled))
+        encodes, distilled = not config.causal, config.architecture == "distilbert"
+        pools = encodes and (head.kind == "classify" or (head.kind == "none" and not distilled))
         classes = 2 if head.kind == "qa" else len(head.labels)
-        bias = is_bert or head.kind != "classify"
+        bias = encodes or head.kind != "classify"
         rate = config.dropout if config.head_dropout is None else config.head_dropout
         return cls(
-            body=Bert.init(init / "body", config)
-            if isinstance(config, BertConfig)
-            else Gpt2.init(init / "body", config),
+            body=config.body(init / "body"),
             pooler=Linear.init(init / "pooler", {"hidden": embed}, {"embed": embed}) if pools else None,
             classes=Linear.init(init / "classes", {"embed": embed}, {"classes": classes}, bias=bias)
             if classes
             else None,
             pooled_by="relu" if distilled else "tanh",
-            dropout={"classify": rate, "tag": config.dropout}.get(head.kind, 0.0),
+            dropout={"classify": rate, "tag": config.dropout if distilled else rate}.get(head.kind, 0.0),
         )
 
     def __call__(

@@ -32,6 +32,9 @@ class StackConfig:
 
     sized: ClassVar[tuple[str, ...]] = SHAPE
     """What `--size` sets."""
+    causal: ClassVar[bool] = False
+    """Whether the model is one stack in which a token sees only those before it."""
+    has_position_bias: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name in (*SHAPE, "vocab", "positions", "norm_epsilon", "init_std"):

@@ -25,6 +25,7 @@ class T5Config(EncoderDecoderConfig):
     max_distance: int = 128
 
     sized: ClassVar[tuple[str, ...]] = (*SHAPE, "head", "gated", "activation", "tie_output")
+    has_position_bias: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require(self.head > 0, f"model.head is {self.head}. It must be above 0.")

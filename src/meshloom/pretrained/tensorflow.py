@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.data.locations import children, locate
-from meshloom.errors import InputError, require
+from meshloom.errors import InputError, from_extra, require
 from meshloom.pretrained.tensors import Tensor
 
 _USE_THE_HUB = (
@@ -47,12 +47,7 @@ def find_checkpoint(name: str) -> Path | None:
 
 def read_checkpoint(prefix: Path) -> dict[str, Tensor]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    try:
-        import tensorflow as tf
-    except ImportError:
-        raise InputError(
-            f"{prefix}: a TensorFlow checkpoint needs an extra. Run pip install 'meshloom[tf]'."
-        ) from None
+    tf = from_extra("tensorflow", extra="tf", needed_for=f"{prefix}: a TensorFlow checkpoint")
 
     def attempt(action: Any, *arguments: str) -> Any:
         try:

@@ -14,7 +14,6 @@ from meshloom.decode.sampling import DecodeConfig
 from meshloom.errors import InputError, require, unknown
 from meshloom.mesh.axes import rules_suit
 from meshloom.mesh.layout import Layout
-from meshloom.models import bert, gpt2, t5, transformer
 from meshloom.models.heads import ModelConfig
 from meshloom.nn.context import Remat
 from meshloom.pretrained.configs import FAMILIES
@@ -29,19 +28,6 @@ FORMAT = 1
 MAX_BATCH = 1 << 20
 OWN = "own"
 """The recipe of a user's model."""
-HEADS = {
-    "bert-pretrain": "masked-lm",
-    "rag": "lm",
-    **dict.fromkeys(("translate", "t5-pretrain", "seq2seq"), "seq2seq"),
-}
-"""Of the recipes whose head has another name."""
-_MODELS: Mapping[str, ModelConfig] = {
-    "lm": gpt2.SIZES["small"],
-    "rag": gpt2.SIZES["small"],
-    "translate": transformer.SIZES["base"],
-    "t5-pretrain": t5.SIZES["small"],
-    "seq2seq": t5.SIZES["small"],
-}
 
 
 def _check_counts(section: str, config: Any, **limits: int) -> None:
@@ -229,7 +215,7 @@ class RunConfig:
             return
         heads = FAMILIES[self.model.architecture].heads
         require(
-            HEADS.get(self.recipe, self.recipe) in heads,
+            TASKS[self.recipe].kind in heads,
             f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm or rag, "
             "T5 with seq2seq, and the encoders with bert-pretrain.",
         )
@@ -247,6 +233,12 @@ class RunConfig:
     @property
     def has_data(self) -> bool:
         return bool(self.data.paths or getattr(self.task, "mixture", None))
+
+    @property
+    def wants_example(self) -> bool:
+        """Only for the size tiny, from random weights, so that a forgotten --data costs no real run."""
+        is_new = not (self.is_own or self.init or self.has_data or self.data.target_paths)
+        return is_new and self.model.layers <= 2 and self.model.embed <= 128
 
     @property
     def held_out(self) -> dict[str, DataConfig]:
@@ -316,10 +308,10 @@ def blank_config(recipe: str) -> RunConfig:
         raise unknown("recipe", recipe, TASKS)
     return RunConfig(
         recipe=recipe,
-        model=_MODELS.get(recipe, bert.SIZES["base"]),
+        model=TASKS[recipe].usual_model,
         data=DataConfig(),
         task=TASKS[recipe].Config(),
         optimizer=OptimizerConfig(),
         train=TrainConfig(steps=1),
-        decode=DecodeConfig(max_new_tokens=None) if HEADS.get(recipe) == "seq2seq" else DecodeConfig(),
+        decode=DecodeConfig(max_new_tokens=None) if TASKS[recipe].kind == "seq2seq" else DecodeConfig(),
     )

@@ -17,21 +17,21 @@ from meshloom.pretrained.configs import FAMILIES
 from meshloom.pretrained.family import Stored
 from meshloom.pretrained.folder import Pretrained
 from meshloom.runs import arrays
-from meshloom.runs.config import HEADS
 from meshloom.runs.directory import RunDirectory
+from meshloom.tasks.catalogue import kind_of
 
 # What a model needs to be used as it was trained, besides its weights and labels. That leaves out its files.
 _REMEMBERED = (
-    r"data\.((target_)?length|verbatim|documents|\w+_field)"
+    r"recipe|data\.((target_)?length|verbatim|documents|\w+_field)"
     r"|task\.(?!labels|fresh_head|regression|retrieved|.*[._]data$).*"
 )
-_OF_WRITERS = r"recipe|decode\.(beams|length_penalty|max_new_tokens)"
+_OF_WRITERS = r"decode\.(beams|length_penalty|max_new_tokens)"
 
 Wanted = Mapping[str, tuple[Param, Stored]]
 
 
 def remembered(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    kept = _REMEMBERED + f"|{_OF_WRITERS}" * (HEADS.get(str(chosen.get("recipe"))) in ("lm", "seq2seq"))
+    kept = _REMEMBERED + f"|{_OF_WRITERS}" * (kind_of(chosen.get("recipe")) in ("lm", "seq2seq"))
     stated = {key: value for key, value in chosen.items() if value is not None or key.startswith("task.")}
     return {key: value for key, value in stated.items() if re.fullmatch(kept, key)}
 

@@ -24,7 +24,7 @@ _SAMPLES = 5
 class Scored(NamedTuple):
     scores: dict[str, Any]
     samples: list[dict[str, str]]
-    """A few of the texts that were written, each with its input and its target."""
+    """A few predictions, each with its input and its target."""
 
 
 class Scorer:
@@ -72,18 +72,23 @@ class Scorer:
         return self._generator(_writer(model), prompts, on_batch=self.on_batch)
 
     def _score(self, dataset: Dataset, evaluation: Evaluation, outputs: Any) -> Scored:
-        task, samples = self._task, []
+        task = self._task
         scores = evaluation.figures | task.scores(dataset, evaluation)
         del scores["fill"]
-        predictions = task.predictions(dataset, outputs) if self._metrics or self._writes(dataset) else []
+        # Labels and spans come with the loss. Texts cost more, and are written only when they are needed.
+        predicts = self._writes(dataset) or (dataset.references and not dataset.prompts)
+        predictions = task.predictions(dataset, outputs) if predicts else []
         predicted = [each["prediction"] for each in predictions]
         if task.scores_writing(dataset):
             scores |= task.written_scores(dataset, predictions)
-            shown = zip(dataset.prompts[:_SAMPLES], predicted, dataset.references, strict=False)
-            samples = [
-                {"input": task.tokenizer.decode(a), "prediction": str(b), "target": str(c)}
-                for a, b, c in shown
-            ]
+        samples = [
+            {
+                "input": task.input_of(dataset, n),
+                "prediction": _text(each),
+                "target": _text(dataset.references[n]),
+            }
+            for n, each in enumerate(predicted[:_SAMPLES])
+        ]
         scores |= {
             name: float(metric(predicted, dataset.references)) for name, metric in self._metrics.items()
         }
@@ -99,6 +104,10 @@ class Scorer:
 
     def _evaluate(self, model: Any, portion: Portion) -> Evaluation:
         return self._evaluator(model, self.batches(portion), on_batch=self.on_batch)
+
+
+def _text(value: Any) -> str:
+    return " | ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _writer(model: Any) -> Any:

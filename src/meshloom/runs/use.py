@@ -18,12 +18,12 @@ from meshloom.mesh import processes
 from meshloom.mesh.param import with_params
 from meshloom.models.heads import Head, Model, abstract_model
 from meshloom.runs import fitting
-from meshloom.runs.config import HEADS, RunConfig, blank_config
+from meshloom.runs.config import RunConfig, blank_config
 from meshloom.runs.matching import match
 from meshloom.runs.origin import Origin, SavedRun, open_model, remembered
 from meshloom.runs.portion import Portion
 from meshloom.runs.scoring import Metric, Scorer
-from meshloom.tasks.catalogue import TASKS
+from meshloom.tasks.catalogue import TASKS, kind_of
 from meshloom.tasks.task import Prediction, Raw
 from meshloom.tasks.user_code import unconfirmed, without_code
 
@@ -71,7 +71,8 @@ _APPLY = (
     "data.",
     "task.",
     "decode.",
-    "execution.",
+    *(f"execution.{name}" for name in ("mesh", "devices", "rules", "microbatches", "deterministic")),
+    *(f"execution.{name}" for name in ("packing", "attention")),
     "eval.batch",
     "eval.max_examples",
     "train.dtype",
@@ -222,14 +223,14 @@ def _defaults(origin: Origin, recipe: str | None, *, writes: bool) -> RunConfig:
     head = origin.head
     require(head.kind != "none", _not_fine_tuned(origin))
     own = _RECIPES.get(head.kind, head.kind)
-    if head.kind in ("lm", "seq2seq") and HEADS.get(str(origin.settings.get("recipe"))) == head.kind:
+    if kind_of(origin.settings.get("recipe")) == head.kind:
         own = origin.settings["recipe"]
     recipe = recipe or ("seq2seq" if writes and own == "t5-pretrain" else own)
     if recipe not in TASKS:
         raise unknown("recipe", recipe, TASKS)
     config = replace(blank_config(recipe), model=origin.model)
     require(
-        HEADS.get(recipe, recipe) == HEADS.get(own, own) or {recipe, own} == {"classify", "tag"},  # Alike.
+        kind_of(recipe) == kind_of(own) or {recipe, own} == {"classify", "tag"},  # Alike.
         f"{origin.name} has no head for {recipe}. Leave --recipe out, or fine-tune it with `train {recipe}`.",
     )
     length = min(TASKS[recipe].length or origin.model.max_length, origin.model.max_length)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from meshloom.models.heads import Kind
 from meshloom.tasks.classify import Classify
 from meshloom.tasks.lm.task import Lm
 from meshloom.tasks.pretraining.task import Pretraining
@@ -25,3 +26,8 @@ TASKS: Mapping[str, type[Task[Any]]] = {
     "seq2seq": Seq2Seq,
     "rag": Rag,
 }
+
+
+def kind_of(recipe: Any) -> Kind | None:
+    """Of a recipe's head, if that is one of these recipes."""
+    return TASKS[str(recipe)].kind if str(recipe) in TASKS else None

@@ -17,17 +17,26 @@ from meshloom.data.rows import Column, Row
 from meshloom.data.tables import Table
 from meshloom.data.template import Template
 from meshloom.errors import require
-from meshloom.models.gpt2 import Gpt2Config
 from meshloom.models.heads import Head, Headed
 from meshloom.nn.context import Context
-from meshloom.nn.embedding import cross_entropy
 from meshloom.tasks import bert_features
 from meshloom.tasks.labels import LabelConfig, Labels, choose_labels, is_whole, spelling
 from meshloom.tasks.scores import class_scores, correlations
 from meshloom.tasks.sequences import Example, Sequences, read
-from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, blank_row, counts, softmax, sums
+from meshloom.tasks.task import (
+    Dataset,
+    Prediction,
+    Raw,
+    Rows,
+    Task,
+    blank_row,
+    class_metrics,
+    counts,
+    softmax,
+    sums,
+)
 from meshloom.training.evaluation import Evaluation, Outputs
-from meshloom.training.metrics import Loss, Mean, Metrics
+from meshloom.training.metrics import Loss, Metrics
 
 _LABELS = ("label", "labels", "gold_label", "class", "category", "target", "sentiment", "score", "rating")
 _LABELS_OF_GLUE = ("Quality", "is_duplicate")
@@ -61,6 +70,7 @@ class ClassifyConfig(LabelConfig):
 
 class Classify(Task[ClassifyConfig]):
     Config = ClassifyConfig
+    kind = "classify"
 
     @classmethod
     def texts(cls, table: Table, data: DataConfig) -> Iterator[str]:
@@ -100,7 +110,7 @@ class Classify(Task[ClassifyConfig]):
         require(rows, f"{raw.rows[0].place}: every record is only padding. Write the file again.")
         notes = Counter({"skipped as padding": len(raw.rows) - len(rows)})
         targets = self._targets(rows, notes) if labelled else [0] * len(rows)
-        last = isinstance(self.model, Gpt2Config)  # Only a decoder's last token has seen all the others.
+        last = self.model.causal  # Only a decoder's last token has seen all the others.
         examples = Sequences(
             (
                 Example(tokens, types, [len(tokens) - 1 if last else 0], [target])
@@ -126,8 +136,7 @@ class Classify(Task[ClassifyConfig]):
         if self._regresses:
             metrics["loss"] = Loss(*sums(jnp.square(logits[..., 0] - rows["targets"]), counted))
         else:
-            metrics["loss"] = Loss(*sums(cross_entropy(logits, rows["targets"])[0], counted))
-            metrics["accuracy"] = Mean(*sums(logits.argmax(axis=-1) == rows["targets"], counted))
+            metrics |= class_metrics(logits, rows)
         return metrics, Outputs(rows["numbers"], logits)
 
     def blank_row(self) -> Arrays:

@@ -4,23 +4,15 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from meshloom.data.order import Order
-from meshloom.data.packing import one_per_row
-from meshloom.tasks.task import Dataset, Task
+from meshloom.tasks.task import Dataset, Task, row_of
 
 _KEPT = 30  # Tokens at each end of a long stretch.
 
 
 def show(task: Task[Any], dataset: Dataset, *, count: int) -> Iterator[str]:
     """What carries loss is in braces, with its target if that is not the token itself."""
-    examples = dataset.examples
-    index = np.array([share.start for share in dataset.shares] or range(min(count, len(examples))))
-    picks = Order(len(examples), seed=0).unshuffled(index)
-    arrays = examples.lay_out(picks, one_per_row(examples.sizes(picks)), len(index))
-    for number in range(len(index)):
-        row = {name: values[number] for name, values in arrays.items()}
+    for number in [share.start for share in dataset.shares] or range(min(count, len(dataset.examples))):
+        row = row_of(dataset.examples, number)
         tokens = [task.tokenizer.spell(id_) for id_ in task.tokens(row)]
         yield _marked(tokens, task.marks(row))
 

@@ -21,13 +21,12 @@ from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
 from meshloom.models.heads import Head, Headed
 from meshloom.nn.context import Context
-from meshloom.nn.embedding import cross_entropy
 from meshloom.tasks.labels import LabelConfig, Labels, choose_labels, spelling
 from meshloom.tasks.scores import entities, entity_scores, is_entity_tag
 from meshloom.tasks.sequences import Example, Sequences, read
-from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts, softmax, sums
+from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, class_metrics, counts, softmax
 from meshloom.training.evaluation import Evaluation, Outputs
-from meshloom.training.metrics import Loss, Mean, Metrics
+from meshloom.training.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +45,7 @@ class TagConfig(LabelConfig):
 
 class Tag(Task[TagConfig]):
     Config = TagConfig
+    kind = "tag"
 
     @classmethod
     def open(cls, paths: Sequence[str], data: DataConfig, *, cache: Path, labelled: bool = True) -> Raw:
@@ -89,6 +89,9 @@ class Tag(Task[TagConfig]):
     def score_names(self) -> Sequence[str]:
         return (*("f1", "precision", "recall") * self._finds_entities, "accuracy", "loss")
 
+    def input_of(self, dataset: Dataset, number: int) -> str:
+        return " | ".join(dataset.records[number])
+
     def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
         assert isinstance(raw, Table)
         sentences, notes = [_words(row, self.data, labelled=labelled) for row in raw.rows], Counter[str]()
@@ -104,10 +107,8 @@ class Tag(Task[TagConfig]):
         return Dataset(examples, examples.fingerprint, summary, sentences, references, notes=notes)
 
     def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, Outputs]:
-        logits, counted, metrics = read(model, rows, ctx), rows["numbers"] > 0, counts(rows)
-        metrics["loss"] = Loss(*sums(cross_entropy(logits, rows["targets"])[0], counted))
-        metrics["accuracy"] = Mean(*sums(logits.argmax(axis=-1) == rows["targets"], counted))
-        return metrics, Outputs(rows["numbers"], logits)
+        logits = read(model, rows, ctx)
+        return counts(rows) | class_metrics(logits, rows), Outputs(rows["numbers"], logits)
 
     def marks(self, row: Arrays) -> Mapping[int, str]:
         places = zip(row["at"].tolist(), row["targets"].tolist(), row["numbers"], strict=True)

@@ -14,13 +14,16 @@ import numpy as np
 
 from meshloom.data.batches import Arrays, Examples
 from meshloom.data.corpus import Corpus, DataConfig, trained_tokenizer
-from meshloom.data.order import Share
+from meshloom.data.order import Order, Share
+from meshloom.data.packing import one_per_row
 from meshloom.data.tables import Table
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import InputError
 from meshloom.mesh.layout import Layout
-from meshloom.models.heads import Head, ModelConfig
+from meshloom.models import bert
+from meshloom.models.heads import Head, Kind, ModelConfig
 from meshloom.nn.context import Context
+from meshloom.nn.embedding import cross_entropy
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Count, Loss, Mean, Metrics
 
@@ -60,6 +63,9 @@ class Task(ABC, Generic[C]):
     layout: Layout
 
     Config: ClassVar[type[Any]]
+    kind: ClassVar[Kind]
+    """Of the head that it trains."""
+    usual_model: ClassVar[ModelConfig] = bert.SIZES["base"]
     sides: ClassVar[int] = 1
     """How many of an example's sizes count tokens: one, or its source's and its target's."""
     length: ClassVar[int | None] = None
@@ -118,8 +124,8 @@ class Task(ABC, Generic[C]):
         return self
 
     @property
-    @abstractmethod
-    def head(self) -> Head: ...
+    def head(self) -> Head:
+        return Head(self.kind)
 
     @property
     @abstractmethod
@@ -180,6 +186,12 @@ class Task(ABC, Generic[C]):
         """From the outputs of `forward`, or from the tokens written after each prompt."""
         raise InputError("This model has no head that predicts. Fine-tune it first, with `train --init`.")
 
+    def input_of(self, dataset: Dataset, number: int) -> str:
+        """A record's text, to show beside its prediction."""
+        if dataset.prompts:
+            return self.tokenizer.decode(dataset.prompts[number])
+        return self.tokenizer.decode(self.tokens(row_of(dataset.examples, number)))
+
     def flops(self, counts: Mapping[str, int]) -> float:
         """A step's matrix products, forward and back, as usually counted: every layer on every token."""
         per_token = self.model.flops_per_token(length=counts["tokens"] / max(counts["examples"], 1))
@@ -191,6 +203,13 @@ def blank_row(length: int, *, places: int | None = None) -> Arrays:
     row: Arrays = {name: np.zeros(length, np.int32) for name in ("tokens", "types", "segments", "positions")}
     row["example_bits"] = np.zeros(length, np.uint32)
     return row | {name: np.zeros(places, np.int32) for name in ("at", "targets", "numbers") if places}
+
+
+def row_of(examples: Examples, number: int) -> Arrays:
+    """A row that holds only this example."""
+    picks = Order(len(examples), seed=0).unshuffled(np.array([number]))
+    arrays = examples.lay_out(picks, one_per_row(examples.sizes(picks)), 1)
+    return {name: values[0] for name, values in arrays.items()}
 
 
 def counts(rows: Rows) -> dict[str, Loss | Mean | Count]:
@@ -205,6 +224,23 @@ def counts(rows: Rows) -> dict[str, Loss | Mean | Count]:
 
 def sums(values: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(counted, values.astype(jnp.float32), 0).sum(), counted.sum(dtype=jnp.float32)
+
+
+def class_metrics(logits: jax.Array, rows: Rows) -> dict[str, Loss | Mean | Count]:
+    """For a class at each place that is read."""
+    counted, targets = rows["numbers"] > 0, rows["targets"]
+    return {
+        "loss": Loss(*sums(cross_entropy(logits, targets)[0], counted)),
+        "accuracy": Mean(*sums(logits.argmax(axis=-1) == targets, counted)),
+    }
+
+
+def token_metrics(
+    total: jax.Array, right: jax.Array, *, counted: jax.Array
+) -> dict[str, Loss | Mean | Count]:
+    """From the sums of `vocab_loss`."""
+    weight = counted.sum(dtype=jnp.float32)
+    return {"predictions": Count(counted.sum()), "loss": Loss(total, weight), "accuracy": Mean(right, weight)}
 
 
 def perplexity(loss: float) -> float:

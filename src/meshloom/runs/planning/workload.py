@@ -79,10 +79,7 @@ class Workload:
         else:
             body = getattr(model, "body", None) or model.encoder
             towers, places = [tower(body.stack, widths["tokens"], 0)], widths["targets"]
-        head = work.config.recipe
-        logits = (
-            "whole" if head == "bert-pretrain" else None if head in ("classify", "qa", "tag") else "chunked"
-        )
+        logits = {"masked-lm": "whole", "lm": "chunked", "seq2seq": "chunked"}.get(work.task.kind)
         weights, held = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
         for param in named_params(model).values():
             weights[param.dims] += param.value.size

@@ -5,35 +5,26 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
 from meshloom.data.batches import Arrays
 from meshloom.errors import require
-from meshloom.models.heads import Head, Headed
+from meshloom.models import gpt2
+from meshloom.models.heads import Headed
 from meshloom.nn.context import Context
 from meshloom.nn.vocab_loss import vocab_loss
 from meshloom.tasks.sequences import read
-from meshloom.tasks.task import C, Dataset, Rows, Task, counts, perplexity
+from meshloom.tasks.task import C, Dataset, Rows, Task, counts, perplexity, token_metrics
 from meshloom.training.evaluation import Evaluation
-from meshloom.training.metrics import Count, Loss, Mean, Metrics
+from meshloom.training.metrics import Metrics
 
 
 class Causal(Task[C]):
-    @property
-    def head(self) -> Head:
-        return Head("lm")
+    kind = "lm"
+    usual_model = gpt2.SIZES["small"]
 
     def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, None]:
         counted = rows["numbers"] > 0
         total, right = vocab_loss(read(model, rows, ctx), model.body.words, rows["targets"], counted, ctx)
-        weight = counted.sum(dtype=jnp.float32)
-        metrics: Metrics = {
-            **counts(rows),
-            "predictions": Count(counted.sum()),
-            "loss": Loss(total, weight),
-            "accuracy": Mean(right, weight),
-        }
-        return metrics, None
+        return counts(rows) | token_metrics(total, right, counted=counted), None
 
     def marks(self, row: Arrays) -> Mapping[int, str]:
         at = row["at"].tolist() if "at" in row else itertools.count()

@@ -25,6 +25,7 @@ from meshloom.training.metrics import Count, Loss, Mean, Metrics
 
 class Pretraining(Task[PretrainingConfig]):
     Config = PretrainingConfig
+    kind = "masked-lm"
     length = 128
 
     @classmethod

@@ -52,6 +52,7 @@ class QaConfig:
 
 class Qa(Task[QaConfig]):
     Config = QaConfig
+    kind = "qa"
     length = 384
 
     @classmethod
@@ -64,10 +65,6 @@ class Qa(Task[QaConfig]):
             return self
         some_lack_one = not all(self._question(row, 0, labelled=True).answers for row in raw.rows)
         return self.with_config(replace(self.config, no_answer=some_lack_one))
-
-    @property
-    def head(self) -> Head:
-        return Head("qa")
 
     @property
     def score_names(self) -> Sequence[str]:
@@ -115,6 +112,9 @@ class Qa(Task[QaConfig]):
             self._predict(question, windows, [next(logits) for _ in windows])
             for question, windows in dataset.records
         ]
+
+    def input_of(self, dataset: Dataset, number: int) -> str:
+        return dataset.records[number][0].text
 
     def _predict(self, question: Question, windows: list[Window], logits: list[np.ndarray]) -> Prediction:
         config = self.config

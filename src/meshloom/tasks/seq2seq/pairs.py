@@ -11,6 +11,7 @@ from meshloom.data.corpus import DataConfig
 from meshloom.data.rows import Row
 from meshloom.data.tables import Table
 from meshloom.errors import require
+from meshloom.models import transformer
 from meshloom.models.heads import Head
 from meshloom.tasks.seq2seq.config import PairsConfig, TranslateConfig, Wording
 from meshloom.tasks.seq2seq.metrics import text_scores
@@ -124,4 +125,5 @@ class PairsTask(TextToText[P]):
 
 class Translate(PairsTask[TranslateConfig]):
     Config = TranslateConfig
+    usual_model = transformer.SIZES["base"]
     skips_half_empty = True

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax.numpy as jnp
 
@@ -14,8 +14,9 @@ from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.data.tables import Table
 from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
+from meshloom.models import t5
 from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
-from meshloom.models.heads import Head
+from meshloom.models.heads import ModelConfig
 from meshloom.nn.context import Context
 from meshloom.nn.segments import Segments
 from meshloom.nn.vocab_loss import Penalties, vocab_loss
@@ -23,9 +24,9 @@ from meshloom.tasks.seq2seq import texts
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig
 from meshloom.tasks.seq2seq.rows import PairRows
 from meshloom.tasks.seq2seq.spans import Spans
-from meshloom.tasks.task import Dataset, Raw, Rows, Task, blank_row, counts, perplexity
+from meshloom.tasks.task import Dataset, Raw, Rows, Task, blank_row, counts, perplexity, token_metrics
 from meshloom.training.evaluation import Evaluation
-from meshloom.training.metrics import Count, Loss, Mean, Metrics
+from meshloom.training.metrics import Count, Mean, Metrics
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ L = TypeVar("L", bound=LossConfig)
 class TextToText(Task[L]):
     training: bool = False
 
+    kind = "seq2seq"
+    usual_model: ClassVar[ModelConfig] = t5.SIZES["small"]
     sides = 2
     length = 512
 
@@ -57,10 +60,6 @@ class TextToText(Task[L]):
         assert isinstance(raw, Table)
         # Joined, so that a sample of every other text still has both languages.
         return (f"{p.source} {p.target}" for p in texts.pairs(raw, data, config, labelled=True) if p)
-
-    @property
-    def head(self) -> Head:
-        return Head("seq2seq")
 
     @property
     def end(self) -> int:
@@ -89,14 +88,12 @@ class TextToText(Task[L]):
             None if ctx.step_bits is None else Penalties(self.config.label_smoothing, self.config.z_loss)
         )
         total, right = vocab_loss(x, model.output_words, rows["target_tokens"], counted, ctx, penalties)
-        weight, tokens = counted.sum(dtype=jnp.float32), (rows["segments"] > 0).sum() + counted.sum()
+        tokens = (rows["segments"] > 0).sum() + counted.sum()
         metrics: Metrics = {
             **counts(rows),
             "tokens": Count(tokens),
             "fill": Mean(tokens, jnp.asarray(rows["segments"].size + counted.size)),
-            "predictions": Count(counted.sum()),
-            "loss": Loss(total, weight),
-            "accuracy": Mean(right, weight),
+            **token_metrics(total, right, counted=counted),
         }
         return metrics, None
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshloom.data.corpus import DataConfig
-from meshloom.data.files import expand
+from meshloom.data.files import expand, require_data
 from meshloom.data.parallel import is_sgml, read_parallel, read_sources
 from meshloom.data.rows import Column, Row
 from meshloom.data.tables import Table, TableFile
@@ -54,7 +54,7 @@ class Pair(NamedTuple):
 def read_table(paths: Sequence[str], data: DataConfig, *, labelled: bool) -> Table:
     if data.target_paths and labelled:
         return read_parallel(paths, data.target_paths, data)
-    require(paths, "There is no data. Name files, globs or folders with --data.")
+    require_data(paths)
     return Table(
         [row for path in expand(paths) for row in _rows(TableFile(path, data), data, labelled=labelled)]
     )
