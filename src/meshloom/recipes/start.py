@@ -15,6 +15,8 @@ from meshloom.recipes.options import Options, apply_options, init_of
 from meshloom.runs.config import RunConfig
 from meshloom.runs.origin import open_model
 
+_EXAMPLE_STEPS = 200
+
 
 def is_tiny(size: PathLike | None) -> bool:
     return size is not None and os.fspath(size).lower() == "tiny"
@@ -32,8 +34,10 @@ def finish(
     """A recipe's defaults with the user's options. The default length yields to a shorter model."""
     require(size is None or not init_of(options), "--init brings its own size. Leave out --size.")
     sized = {} if size is None else _sized(os.fspath(size), sizes, config)
-    longest = apply_options(config, options, sized=sized).model.max_length
-    data = replace(config.data, length=max(min(config.data.length, longest), 8))
+    chosen = apply_options(config, options, sized=sized)
+    if chosen.wants_example and config.train.steps:
+        config = config.override({"train.steps": _EXAMPLE_STEPS})
+    data = replace(config.data, length=max(min(config.data.length, chosen.model.max_length), 8))
     return apply_options(replace(config, data=data), options, sized=sized)
 
 

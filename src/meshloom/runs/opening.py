@@ -9,6 +9,7 @@ from meshloom.runs.job import Job
 from meshloom.runs.own import OwnJob
 from meshloom.runs.planning.search import with_planned_mesh
 from meshloom.runs.scoring import Metric
+from meshloom.runs.trying import with_example
 from meshloom.runs.work import Work
 
 
@@ -22,4 +23,6 @@ def open_work(
     if config.is_own:
         require(not metrics, "A model of your own has no evaluation. Return an ml.Mean from its loss.")
         return OwnJob(config)
-    return Job(with_planned_mesh(config), tokenizer=tokenizer, resuming=resuming, metrics=metrics)
+    return Job(
+        with_example(with_planned_mesh(config)), tokenizer=tokenizer, resuming=resuming, metrics=metrics
+    )
