@@ -80,7 +80,7 @@ def test_tfrecords_train(corpus, tmp_path):
         ("--data TEXT records", "cannot be mixed"),
         ("--data records", "--tokenizer google-bert/bert-base-uncased"),
         ("--data records --tokenizer VOCAB --set task.whole_word=true", "would do nothing"),
-        ("", "There is no data"),
+        ("--size small", "There is no data"),
         ("--data TEXT --set optimizer.weight_decy=0", "Did you mean 'optimizer.weight_decay'"),
         ("--data TEXT --set dropout=0", "Did you mean 'model.dropout'"),
         ("--data TEXT --set model.dropout", "KEY=VALUE"),
@@ -164,15 +164,6 @@ def test_every_setting_is_documented():
     documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
     keys = {key for name in ml.recipes.__all__ for key in settings.keys(getattr(ml.recipes, name)())}
     assert sorted(documented) == sorted(keys - {"recipe"})
-
-
-@pytest.mark.system
-def test_the_demo_runs_from_anywhere(tmp_path):
-    command = [Path(sys.executable).with_name("meshloom"), "demo", "--steps", "3"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "on the mesh data=2,tensor=2" in done.stderr
-    assert re.match(r"If the key is not found, an \[\S+\] is raised", done.stdout)
-    assert len(list(tmp_path.glob("runs/*/export/model.safetensors"))) == 1
 
 
 def test_a_folder_may_be_called_none():

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from meshloom.runs.open_loop import Loop
     from meshloom.runs.planning.explain import explain
     from meshloom.runs.planning.plan import plan
+    from meshloom.runs.reporting.page import report
     from meshloom.runs.run import resume, run
     from meshloom.runs.use import evaluate, generate, predict
     from meshloom.runs.verify import verify
@@ -42,6 +43,7 @@ __all__ = [
     "predict",
     "recipe",
     "recipes",
+    "report",
     "resume",
     "run",
     "train",
@@ -55,6 +57,7 @@ _HOMES = {
     "Stopped": "errors",
     "Layout": "mesh.layout",
     "Param": "mesh.param",
+    "report": "runs.reporting.page",
     "run": "runs.run",
     "resume": "runs.run",
     "export": "runs.export",

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,12 @@ class Stopped(RunError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that data cannot drive a terminal or a page."""
+    unsafe = "[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
 
 
 def from_extra(module: str, *, extra: str, needed_for: str) -> Any:

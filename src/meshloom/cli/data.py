@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.terminal import Json, Settings, printable
+from meshloom.cli.terminal import Json, Settings
 from meshloom.cluster import share_of_work
-from meshloom.errors import require
+from meshloom.errors import printable, require
 from meshloom.settings import override, parse_assignments
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.terminal import Devices, printable
+from meshloom.cli.terminal import Devices
+from meshloom.errors import printable
 from meshloom.settings import parse_assignments
 
 

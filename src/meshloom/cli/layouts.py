@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from tyro.conf import UseAppendAction, arg
 
 from meshloom.cli.job import JobFlags
-from meshloom.cli.terminal import printable
+from meshloom.errors import printable
 
 Report = dict[str, Any]
 

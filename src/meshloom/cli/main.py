@@ -7,9 +7,11 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import tyro
+from tyro.conf import Positional
 
 from meshloom.cli.aborts import fail_on_abort
 from meshloom.cli.data import Count, Prepare, Preview
@@ -17,6 +19,7 @@ from meshloom.cli.demo import Demo
 from meshloom.cli.index import Index
 from meshloom.cli.launch import Launch
 from meshloom.cli.layouts import Explain, Plan, Verify
+from meshloom.cli.report import Report
 from meshloom.cli.terminal import Notices
 from meshloom.cli.train import Export, Recipes, Resume, Train
 from meshloom.cli.use import Eval, Generate, Predict
@@ -24,10 +27,21 @@ from meshloom.cluster import detect_cluster
 from meshloom.data.locations import is_store_failure
 from meshloom.errors import InputError, RunError, Stopped
 
+
+@dataclass(frozen=True)
+class Completion:
+    """Print a script that completes commands and flags. docs/command-line.md says where it goes."""
+
+    shell: Positional[Literal["bash", "zsh", "fish"]]
+
+    def __call__(self) -> None:
+        parse(["--tyro-write-completion", self.shell, "-"])
+
+
 _Data = Annotated[
     Preview | Count | Prepare, tyro.conf.subcommand("data", description="Look at, count or prepare data.")
 ]
-_COMMANDS: Any = (
+COMMANDS: Any = (
     Train
     | Resume
     | Eval
@@ -40,9 +54,21 @@ _COMMANDS: Any = (
     | Index
     | _Data
     | Launch
+    | Report
     | Recipes
     | Demo
+    | Completion
 )
+
+
+def parse(arguments: Sequence[str]) -> Any:
+    return tyro.cli(
+        COMMANDS,
+        args=arguments,
+        prog="meshloom",
+        description="Train Transformers on any mesh of devices, with the same run on each.",
+        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,13 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         print(f"meshloom {version('meshloom')}")
         return 0
-    command = tyro.cli(
-        _COMMANDS,
-        args=arguments,
-        prog="meshloom",
-        description="Train Transformers on any mesh of devices, with the same run on each.",
-        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
-    )
+    command = parse(arguments)
     logger = logging.getLogger("meshloom")
     logger.handlers, logger.propagate = [Notices()], False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, at length, what it then raises.

@@ -10,7 +10,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from meshloom.cli.terminal import printable
+from meshloom.errors import printable
 
 _SECONDS_BETWEEN_LINES = 10
 

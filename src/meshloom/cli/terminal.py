@@ -1,12 +1,13 @@
 """What the commands share. Results go to standard output, and all else to standard error."""
 
 import logging
-import re
 import sys
 from dataclasses import dataclass
 from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
+
+from meshloom.errors import printable
 
 Json = Annotated[bool, arg(help="Print one JSON document, and nothing else, on standard output.")]
 Settings = Annotated[
@@ -39,12 +40,6 @@ class Where(Devices):
     """Cut each step into this many passes, to save memory."""
     deterministic: bool = False
     """Make a run on GPUs repeat bit for bit, at some cost in speed."""
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that data cannot drive the terminal."""
-    unsafe = "[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
 
 
 class Notices(logging.Handler):

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import Positional, arg
 
 from meshloom.cli.job import JobFlags, all_recipes, given
-from meshloom.cli.terminal import Json, Where, printable
+from meshloom.cli.terminal import Json, Where
+from meshloom.errors import printable
 from meshloom.settings import parse_assignments
 
 if TYPE_CHECKING:

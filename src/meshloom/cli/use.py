@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.terminal import Paths, Where, printable
-from meshloom.errors import require
+from meshloom.cli.terminal import Paths, Where
+from meshloom.errors import printable, require
 from meshloom.settings import parse_assignments
 
 if TYPE_CHECKING:

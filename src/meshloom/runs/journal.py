@@ -35,9 +35,9 @@ class WritingJournal(Journal):
             job.tokenizer.save(out / "tokenizer")
         write_whole(out / "config.json", strict_json(job.description(), indent=2) + "\n")
         self._logs = Logs(out, step=step)
-        self.event(
-            "start" if changes is None else "resume", step, mesh=self._mesh, processes=processes.count()
-        )
+        held = sum(map(job.layout.bytes_held, job.layout.params(job.abstract_state()).values()))
+        where = {"mesh": self._mesh, "processes": processes.count(), "state_bytes_per_device": held}
+        self.event("start" if changes is None else "resume", step, **where)
         if previous.get("mesh", self._mesh) != self._mesh:
             self.event("mesh", step, old=previous["mesh"], new=self._mesh)
         if changes:

@@ -5,6 +5,7 @@ import html
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ Entries = Callable[[BinaryIO], Iterator[int]]
 """Reads a log's entries one at a time, and yields the step of each whole one."""
 
 _SECONDS_BETWEEN_UPLOADS = 60
+_BOARD = "tensorboard/events.out.tfevents.meshloom"
 
 
 class _File:
@@ -80,9 +82,7 @@ class Logs:
         self._scores = log(folder / "eval.jsonl", _lines, keep=keep)
         self._events = log(folder / "events.jsonl", _lines, keep=math.inf)
         header = frame(event_class()(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        self._board = log(
-            folder / "tensorboard/events.out.tfevents.meshloom", _records, keep=keep, header=header
-        )
+        self._board = log(folder / _BOARD, _records, keep=keep, header=header)
         self._folder, self._kind = folder, log
         self._mlperf: _File | _Segments | None = None
         self._remote, self._flushed = is_remote(folder), time.monotonic()
@@ -120,6 +120,33 @@ class Logs:
         self._flushed = time.monotonic()
 
 
+def read_log(folder: Path, name: str) -> Iterator[Row]:
+    """The lines of metrics, eval or events, also while the run is writing them."""
+    for path in _parts(folder / f"{name}.jsonl"):
+        with path.open("rb") as file:
+            yield from _rows(file)
+
+
+def read_samples(folder: Path) -> dict[str, tuple[int, str]]:
+    """For each dataset, the last step that has samples, and their text."""
+    samples = {}
+    for path in _parts(folder / _BOARD):
+        with path.open("rb") as file:
+            for record in _payloads(file):
+                event = event_class().FromString(record if b"/samples" in record else b"")
+                for value in event.summary.value:
+                    for marked in value.tensor.string_val:
+                        text = marked.decode(errors="replace").removeprefix("<pre>").removesuffix("</pre>")
+                        samples[value.tag.removesuffix("/samples")] = (event.step, html.unescape(text))
+    return samples
+
+
+def _parts(log: Path) -> list[Path]:
+    """A log's file, or its segments in order."""
+    named = re.compile(rf"{re.escape(log.stem)}(-\d+)?{re.escape(log.suffix)}")
+    return [path for path in children(log.parent) if named.fullmatch(path.name)]
+
+
 def _line(row: Row) -> bytes:
     return f"{strict_json(row)}\n".encode()
 
@@ -139,16 +166,20 @@ def _texts(samples: Sequence[Mapping[str, str]], *, tag: str, step: int) -> byte
     shown = "\n\n".join(
         "\n".join(f"{name + ':':<12}{text}" for name, text in each.items()) for each in samples
     )
-    value.tensor.string_val.append(
-        f"<pre>{html.escape(shown)}</pre>".encode()
-    )  # TensorBoard renders Markdown.
+    # TensorBoard renders Markdown.
+    value.tensor.string_val.append(f"<pre>{html.escape(shown)}</pre>".encode(errors="backslashreplace"))
     return frame(event.SerializeToString())
 
 
-def _lines(file: BinaryIO) -> Iterator[int]:
+def _rows(file: BinaryIO) -> Iterator[Row]:
     while (line := file.readline()).endswith(b"\n"):
         with contextlib.suppress(ValueError, KeyError, TypeError):  # Someone's edit is not ours to judge.
-            yield json.loads(line)["step"]
+            if isinstance((row := json.loads(line))["step"], int):
+                yield row
+
+
+def _lines(file: BinaryIO) -> Iterator[int]:
+    return (row["step"] for row in _rows(file))
 
 
 def _any_lines(file: BinaryIO) -> Iterator[int]:
@@ -156,9 +187,13 @@ def _any_lines(file: BinaryIO) -> Iterator[int]:
         yield 0
 
 
-def _records(file: BinaryIO) -> Iterator[int]:
+def _payloads(file: BinaryIO) -> Iterator[bytes]:
     while starts_with_record(header := file.read(12)):
         rest = file.read(int.from_bytes(header[:8], "little") + 4)
         if frame(rest[:-4]) != header + rest:
             return
-        yield event_class().FromString(rest[:-4]).step
+        yield rest[:-4]
+
+
+def _records(file: BinaryIO) -> Iterator[int]:
+    return (event_class().FromString(payload).step for payload in _payloads(file))

@@ -1,0 +1,1 @@
+"""`meshloom report`: runs as one HTML page."""
