@@ -6,7 +6,6 @@ make benchmark
 import json
 import logging
 import os
-import shutil
 import statistics
 import sys
 import tempfile
@@ -17,12 +16,11 @@ from typing import Literal
 import jax
 import table
 import tyro
-from jobs import JOBS, Training
+from jobs import HAS_GPU, JOBS, Training
 from referee import WARM_UP, race
 
 Dtype = Literal["float32", "bfloat16"]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
-HAS_GPU = shutil.which("nvidia-smi") is not None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import jax
 from meshloom.training.loop import Trainer
 from meshloom.training.state import State
 
-KINDS = ("products with weights", "attention", "update", "copies", "the rest")
+KINDS = ("products with weights", "attention", "update", "collectives", "copies", "the rest")
 
 
 def breakdown(trainer: Trainer, state: State, feeds: Sequence[Any]) -> dict[str, float]:
@@ -28,7 +28,7 @@ def breakdown(trainer: Trainer, state: State, feeds: Sequence[Any]) -> dict[str,
         kinds = dict(_kinds(program.as_text()))
         for name, time in _running(trace):
             times[kinds.get(name, "the rest")] += time
-    return {kind: times[kind] / times.total() for kind in KINDS if times}
+    return {kind: times[kind] / times.total() for kind in KINDS if times[kind]}
 
 
 def _kinds(program: str) -> Iterator[tuple[str, str]]:
@@ -37,7 +37,9 @@ def _kinds(program: str) -> Iterator[tuple[str, str]]:
         called = re.search(r"calls=(%[\w.-]+)", line)
         text = line + (bodies[called[1]] if called else "")
         scope = "".join(re.findall(r'op_name="(.*?)"', line) or re.findall(r'op_name="(.*?)"', text)[-1:])
-        if "attention" in scope:
+        if re.search(r" (all-\w+|all-to-all|reduce-scatter|collective-permute)\(", line):
+            yield name, "collectives"
+        elif "attention" in scope:
             yield name, "attention"
         elif " dot(" in text:
             yield name, "products with weights"

@@ -1,6 +1,7 @@
 """The jobs, on real data. Each writes its first weights and every step's examples, for the peers to read."""
 
 import json
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from meshloom.data.tables import Table
 from meshloom.runs.config import RunConfig
 from meshloom.runs.job import Job
 
+HAS_GPU = shutil.which("nvidia-smi") is not None
 WIKITEXT = "wikitext-2/wiki.valid.raw.gz"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 T5, PREFIX = "google-t5/t5-small", "translate English to German: "
@@ -37,7 +39,12 @@ class Training:
 
     def job(self, data: Path, *, batch: int, dtype: str, mesh: str = "data=1") -> Job:
         alike = {"train.dtype": dtype, "optimizer.schedule": "constant", "optimizer.warmup": 0}
-        return Job(self.config(data).override(alike | {"train.batch": batch, "execution.mesh": mesh}))
+        config = self.config(data)
+        # With a GPU, 16 bits are the race of the fused kernels, and ours take no dropout.
+        alike |= (
+            {"model.attention_dropout": 0} if HAS_GPU and dtype != "float32" and config.init != T5 else {}
+        )
+        return Job(config.override(alike | {"train.batch": batch, "execution.mesh": mesh}))
 
     def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
         job = self.job(data, batch=batch, dtype=dtype)

@@ -9,7 +9,7 @@ from meshloom.runs.use import Use
 options = {"max_new_tokens": PLAN["new_tokens"], "beams": PLAN["beams"], "dtype": "float32", "devices": 1}
 model = Use(PLAN["model"], options, writes=True)
 # This is where it compiles, so the time counts.
-reply(proof=[each["text"] for each in model.generate(PLAN["prompts"][0])], seconds=0)
+reply(proof=[each["text"] for each in model.generate(PLAN["prompts"][0])], seconds=0, on_gpu=on_accelerator())
 for turn in turns():
     # The second turn warms up, and so is the one to compile each width of prompt.
     for prompts in PLAN["prompts"][1:] if turn.start == 1 else PLAN["prompts"][turn.start : turn.stop]:

@@ -15,7 +15,10 @@ from meshloom.training.evaluation import Evaluator
 
 job = Job(getattr(recipes, PLAN["recipe"].replace("-", "_"))(config=FOLDER / "config.json"))
 state, trainer = job.initial_state(), job.trainer()
-prove(lambda: Evaluator(job.task.forward, job.ctx)(state.model, [job.batches[0]]).figures["loss"])
+prove(
+    lambda: Evaluator(job.task.forward, job.ctx)(state.model, [job.batches[0]]).figures["loss"],
+    on_gpu=on_accelerator(),
+)
 building: dict[int, float] = {}
 
 
@@ -39,6 +42,7 @@ peak_bytes, state = peak_memory() if on_accelerator() else process_memory(), don
 feeds = [trainer.feed([job.batches[number]]) for number in range(PLAN["profiled"])]
 reply(
     peak_bytes=peak_bytes,
+    kernel=job.ctx.kernel,
     flops=[job.flops(step.metrics) for step in done],
     fill=[step.metrics["fill"] for step in done],
     building=[building[number] for number in range(len(done))],

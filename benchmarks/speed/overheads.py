@@ -1,6 +1,6 @@
 """What meshloom costs besides the arithmetic, on the jobs of the race.
 
-python benchmarks/speed/overheads.py meshes    four virtual devices against one, on the same cores
+python benchmarks/speed/overheads.py meshes    `pretrain` on four virtual devices against one
 python benchmarks/speed/overheads.py input     the input pipeline alone, and how long the step waits for it
 python benchmarks/speed/overheads.py start     from the command to its first step, and to its help
 """
@@ -16,33 +16,38 @@ from typing import Any
 
 import jax
 import numpy as np
+from breakdown import breakdown
 from jobs import JOBS, Training
+from referee import wake_memory
 
+from meshloom import Layout
 from meshloom.runs.job import Job
 
 DATA = Path("../shared/data")
 TRAINING = {name: job for name, job in JOBS.items() if isinstance(job, Training)}
 
 
-def meshes(name: str = "pretrain", rounds: int = 5) -> None:
-    jax.config.update("jax_num_cpu_devices", 4)
-    runs, seconds = {}, {}
+def meshes(batch: str = "32", rounds: int = 4) -> None:
+    Layout(devices=4).open()
+    jobs, trainers, runs, states, seconds = {}, {}, {}, {}, {}
     for mesh in ("data=1", "data=4", "fsdp=4", "tensor=4"):
-        job = TRAINING[name].job(DATA, batch=TRAINING[name].batch, dtype="float32", mesh=mesh)
+        job = TRAINING["pretrain"].job(DATA, batch=int(batch), dtype="float32", mesh=mesh)
         state, trainer = job.initial_state(), job.trainer()
         for step in range(rounds + 1):
             trainer.compile(state, trainer.feed([job.batches[step]]))
+        jobs[mesh], trainers[mesh] = job, trainer
         runs[mesh] = trainer.steps(state, job.batches, until=rounds + 1)
     for _ in range(rounds + 1):
         for mesh, steps in runs.items():
+            wake_memory()
             start = time.perf_counter()
-            jax.block_until_ready(next(steps).state)
+            states[mesh] = jax.block_until_ready(next(steps).state)
             seconds.setdefault(mesh, []).append(time.perf_counter() - start)
     for mesh in list(runs)[1:]:
         kept = np.divide(seconds["data=1"], seconds[mesh])[1:]
-        print(
-            f"{name}, {mesh}: {np.median(kept):.0%} of one device's speed ({kept.min():.0%} to {kept.max():.0%})"
-        )
+        shares = breakdown(trainers[mesh], states[mesh], [trainers[mesh].feed([jobs[mesh].batches[0]])])
+        print(f"{mesh}: {np.median(kept):.0%} of one device's speed ({kept.min():.0%} to {kept.max():.0%})")
+        print("    " + ", ".join(f"{kind} {share:.0%}" for kind, share in shares.items()))
 
 
 def input_pipeline(batch: int = 1024, steps: int = 12) -> None:

@@ -11,7 +11,7 @@ from protocol import PLAN, reply
 size = 2048 if jax.default_backend() == "cpu" else 8192
 x = jax.random.normal(jax.random.key(0), (size, size), PLAN["dtype"])
 product = jax.jit(lambda x: jnp.dot(x, x, precision="highest" if PLAN["dtype"] == "float32" else None))
-reply(device=x.devices().pop().device_kind)
+reply(device=x.devices().pop().device_kind, on_gpu=jax.default_backend() != "cpu")
 while json.loads(sys.stdin.readline()):
     times = []
     for _ in range(4):

@@ -20,10 +20,10 @@ def reply(**message: Any) -> None:
     print(json.dumps(message), file=_REPLIES)
 
 
-def prove(work: Callable[[], Any]) -> None:
+def prove(work: Callable[[], Any], *, on_gpu: bool) -> None:
     """Show what this contestant computes. The time that takes is not part of its start."""
     start = time.perf_counter()
-    reply(proof=work(), seconds=time.perf_counter() - start)
+    reply(proof=work(), on_gpu=on_gpu, seconds=time.perf_counter() - start)
 
 
 def turns() -> Iterator[range]:

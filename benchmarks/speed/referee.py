@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 WARM_UP = 2
+_CACHES = ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")  # Empty, so that every start is cold.
 
 
 class Contestant:
@@ -21,6 +23,7 @@ class Contestant:
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [python, Path(__file__).with_name(script), folder, *options],
+                env=os.environ | {name: str(folder / name) for name in _CACHES},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -56,6 +59,8 @@ def race(
             began = time.perf_counter()
             contestants.append(contestant := start(name, command))
             proof = contestant.hear()
+            if proof["on_gpu"] != machine["on_gpu"]:
+                raise SystemExit(f"Only one of JAX and {name} finds the GPU. Install both with CUDA.")
             contestant.ask(0, 1)
             first_step = time.perf_counter() - began - proof["seconds"]
             figures[name] = {"proof": proof["proof"], "first_step_seconds": first_step, "seconds": []}

@@ -2,7 +2,7 @@
 
 import transformers
 from protocol import PLAN, prove, turns
-from torch_setup import DEVICE, finish
+from torch_setup import DEVICE, ON_GPU, finish
 
 CONTINUES = not transformers.AutoConfig.from_pretrained(PLAN["model"]).is_encoder_decoder
 kind = transformers.AutoModelForCausalLM if CONTINUES else transformers.AutoModelForSeq2SeqLM
@@ -22,7 +22,7 @@ def generate(prompts: list[str]) -> list[str]:
     return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
 
-prove(lambda: generate(PLAN["prompts"][0]))
+prove(lambda: generate(PLAN["prompts"][0]), on_gpu=ON_GPU)
 for turn in turns():
     for step in turn:
         generate(PLAN["prompts"][step])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from protocol import FOLDER, OPTIONS, PLAN, prove, turns
-from torch_setup import DEVICE, IS_HALF, autocast, finish, load_model, wait
+from torch_setup import DEVICE, IS_HALF, ON_GPU, autocast, finish, load_model, wait
 
 Example = dict[str, torch.Tensor]
 
@@ -68,7 +68,7 @@ def first_loss() -> float:
 model = load_model()
 if "padding-free" in OPTIONS:
     model.config.use_cache = False  # With a cache, `transformers` does not look for examples in a row.
-prove(first_loss)
+prove(first_loss, on_gpu=ON_GPU)
 optimizer = PLAN["optimizer"]
 arguments = transformers.TrainingArguments(
     output_dir=FOLDER / "trainer",

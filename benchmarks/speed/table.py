@@ -33,7 +33,12 @@ def rows_of(
         rows.append(row | machine)
     if "flops" in ours:
         building = by_round(ours["building"]).sum() / sum(ours["seconds"])
-        rows[0] |= {"profile": ours["profile"], "fill": np.mean(ours["fill"]), "building": building}
+        rows[0] |= {
+            "profile": ours["profile"],
+            "kernel": ours["kernel"],
+            "fill": np.mean(ours["fill"]),
+            "building": building,
+        }
     return rows
 
 

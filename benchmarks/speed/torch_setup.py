@@ -5,6 +5,7 @@ import transformers
 from protocol import FOLDER, PLAN, process_memory, reply
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_GPU = DEVICE == "cuda"
 IS_HALF = PLAN["dtype"] == "bfloat16"
 
 
