@@ -15,14 +15,15 @@ test: $(VENV)/installed-torch test-without-torch
 test-without-torch: $(VENV)/installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not system and not exhaustive"
 
-# The S3 tests need SeaweedFS's `weed` on the PATH, and the network test needs root. Without, they are skipped.
+# The S3 tests need SeaweedFS's `weed` on the PATH, the browser test Chromium, and the network test root.
+# Without, they are skipped.
 test-system: $(VENV)/installed-dev $(VENV)-tf/installed
 	MESHLOOM_TEST_TF_PYTHON=$(abspath $(VENV)-tf/bin/python) \
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m system
 
-# Every family on every kind of mesh. CI has time for only some of these.
+# Every family on every kind of mesh, and each recipe's further cases. CI has no time for these.
 test-exhaustive: $(VENV)/installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 tests/promises/test_01_stages_and_sequences.py
+	$(BIN)/pytest --quiet --numprocesses 2 -m exhaustive
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -31,6 +32,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/installed $(PEERS)/installed
+	! command -v nvidia-smi || $(BIN)/python $(INSTALL) --editable '.[cuda]'
 	$(BIN)/python benchmarks/speed $(ARGS)
 
 $(VENV)/installed: pyproject.toml requirements/pins.txt

@@ -16,7 +16,9 @@ SPLIT = {"execution.mesh": "data=2,fsdp=2,tensor=2", "execution.microbatches": 2
 
 
 # One is in `make test`. Compiling the rest as well would take it past ten minutes.
-PARAMS = [pytest.param(name, marks=[] if name == "classify" else pytest.mark.system) for name in CASES]
+# CI has time for one case of each recipe.
+MARKS = {"classify": [], "regression": pytest.mark.exhaustive, "completions": pytest.mark.exhaustive}
+PARAMS = [pytest.param(name, marks=MARKS.get(name, pytest.mark.system)) for name in CASES]
 
 
 def about(scores):
