@@ -23,7 +23,8 @@ def encoder(corpus, length, training):
 @pytest.mark.parametrize(
     ("length", "training"), [(32, False), (32, True), (131, True)], ids=["eval", "dropout", "in query blocks"]
 )
-def test_an_example_is_encoded_the_same_alone_padded_and_packed(corpus, length, training):
+def test_an_example_is_encoded_the_same_alone_padded_and_packed(corpus, monkeypatch, length, training):
+    monkeypatch.setattr("meshloom.nn.blockwise._SCORES", 0)  # Blocks of 128, as in very long rows.
     job, hidden = encoder(corpus, length, training)
     examples, (picks, packing) = job.batches.examples, job.batches.plan(0)
     sizes = examples.sizes(picks)
