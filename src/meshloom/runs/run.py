@@ -211,9 +211,8 @@ class Run:
         if compiles and (is_timed or processes.count() > 1):
             for batch in job.usual_batches():
                 self._trainer.compile(self.state, self._trainer.feed([batch] * execution.steps_per_dispatch))
-        elif (
-            compiles
-        ):  # Nobody is kept waiting, and the run starts sooner if it compiles shapes as they come.
+        elif compiles:
+            # Nobody is kept waiting, and the run starts sooner if it compiles shapes as they come.
             self._trainer.compile_next(self.state, job.batches, until=self._cadence.next_pause(self.step))
         if execution.compile and everything:
             self._evaluations.compile(self.state.model)

@@ -36,10 +36,8 @@ class Evaluator:
             with ctx.precision():
                 return forward(model, batch, ctx)
 
-        self._layout, options = (
-            ctx.layout,
-            compiler_options(devices=ctx.layout.size, deterministic=deterministic),
-        )
+        self._layout = ctx.layout
+        options = compiler_options(devices=ctx.layout.size, deterministic=deterministic)
         self._run = jax.jit(run, out_shardings=ctx.layout.replicated, compiler_options=options)
 
     def __call__(
