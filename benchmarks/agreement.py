@@ -14,16 +14,16 @@ import torch
 import transformers
 
 import meshloom as ml
-from meshloom.data.reading import Reading
-from meshloom.data.tables import Table
+from meshloom.jobs.pretrained import open_model
+from meshloom.jobs.weights import match
 from meshloom.mesh.param import with_params
 from meshloom.models.bert import PretrainingBert
 from meshloom.models.heads import Model, abstract_model
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import vocab_logits
 from meshloom.nn.segments import Segments
-from meshloom.runs.matching import match
-from meshloom.runs.origin import open_model
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.tables import Table
 
 MODELS = (
     "google-bert/bert-base-uncased",
@@ -49,7 +49,8 @@ PROMPTS = (
 
 
 def our_logits(name: str, inputs: transformers.BatchEncoding) -> np.ndarray:
-    origin, ctx = open_model(name), Context()
+    origin = open_model(name)
+    ctx = Context()
     like = abstract_model(origin.model, origin.head)
     tokens = inputs["input_ids"].numpy()
     types = inputs.get("token_type_ids", 0 * inputs["input_ids"]).numpy()
@@ -89,18 +90,18 @@ def compare_logits() -> None:
             alike = np.allclose(their_logits(exported, again), theirs, rtol=0, atol=1e-5)
             if any(loading.values()) or not (same and alike):
                 raise SystemExit(f"The export of {name} differs: {loading}")
-        ours, exact = our_logits(name, inputs), their_logits(original.double(), inputs)
+        ours = our_logits(name, inputs)
+        exact = their_logits(original.double(), inputs)
         gaps = " | ".join(f"{np.abs(gap).max():.1e}" for gap in (ours - theirs, theirs - exact, ours - exact))
         print(f"| {name} | {np.abs(theirs).max():.0f} | {gaps} |", flush=True)
 
 
 def compare_tags(file: Path, name: str = "dslim/bert-base-NER") -> None:
     model = transformers.AutoModelForTokenClassification.from_pretrained(name)
-    tokenizer, rows = (
-        transformers.AutoTokenizer.from_pretrained(name),
-        Table.read([str(file)], Reading()).rows,
-    )
-    order, theirs = sorted(range(len(rows)), key=lambda n: len(rows[n].fields["tokens"])), {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    rows = Table.read([str(file)], ReaderConfig()).rows
+    order = sorted(range(len(rows)), key=lambda n: len(rows[n].fields["tokens"]))
+    theirs = {}
     for start in range(0, len(order), 32):
         batch = {n: rows[n].fields["tokens"] for n in order[start : start + 32]}
         inputs = tokenizer(list(batch.values()), is_split_into_words=True, padding=True, return_tensors="pt")
@@ -118,7 +119,8 @@ def compare_tags(file: Path, name: str = "dslim/bert-base-NER") -> None:
 
 def compare_text(name: str = "openai-community/gpt2") -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    tokenizer, same = transformers.AutoTokenizer.from_pretrained(name), 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    same = 0
     for prompt, ours in zip(PROMPTS, ml.generate(name, PROMPTS), strict=True):
         inputs = tokenizer(prompt, return_tensors="pt")
         theirs = model.generate(**inputs, max_new_tokens=64, pad_token_id=tokenizer.eos_token_id)

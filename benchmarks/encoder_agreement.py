@@ -25,14 +25,16 @@ ROUNDS = 3
 def compare(name: str, passages: list[str], questions: list[str], folder: Path) -> None:
     (folder / "passages.jsonl").write_text("\n".join(passages))
     ml.index(folder / "passages.jsonl", encoder=name, out=folder / "index")
-    index, theirs = Index.open(str(folder / "index")), SentenceTransformer(name, device="cpu")
+    index = Index.open(str(folder / "index"))
+    theirs = SentenceTransformer(name, device="cpu")
     query, passage = ("query: ", "passage: ") if "e5" in name else ("", "")  # From E5's model card.
     texts = [f"{each.title} {each.text}".strip() for each in index.at(range(len(index)))]
     of_passages = np.abs(index.vectors - theirs.encode(texts, prompt=passage)).max()
     asked = Encoder(name, "question", {}, layout=ml.Layout(), cache=folder).alone(questions)
     of_questions = np.abs(asked - theirs.encode(questions, prompt=query)).max()
 
-    ours, ratios = Encoder(name, "passage", {}, layout=ml.Layout(), cache=folder), []
+    ours = Encoder(name, "passage", {}, layout=ml.Layout(), cache=folder)
+    ratios = []
     ours.packed(texts)
     for _ in range(ROUNDS):
         start = time.perf_counter()

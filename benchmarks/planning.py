@@ -17,7 +17,7 @@ import numpy as np
 
 import meshloom as ml
 from meshloom.mesh.axes import format_mesh, meshes
-from meshloom.runs.planning.sketch import Sketch
+from meshloom.planning.sketch import Sketch
 
 SIZES = {
     "bert_pretrain": ("small", "medium", "base", "large"),
@@ -58,7 +58,8 @@ def drawn(seed: int, count: int = 20) -> Iterator[Any]:
 
 
 def named(config: Any) -> str:
-    model, how = config.model, config.execution
+    model = config.model
+    how = config.execution
     job = f"{config.recipe} {model.layers}x{model.embed} {config.train.batch}x{config.data.length}"
     return f"{job:<34}{how.mesh:<30}{how.microbatches} {how.remat:<5}"
 
@@ -66,7 +67,8 @@ def named(config: Any) -> str:
 def compiler(seed: str = "0") -> None:
     ratios = []
     for config in drawn(int(seed)):
-        (planned,), compiled = ml.plan(config, "h200")["layouts"], ml.explain(config)
+        (planned,) = ml.plan(config, "h200")["layouts"]
+        compiled = ml.explain(config)
         ratios.append(
             [planned[key] / compiled[key] for key in ("peak_bytes_per_device", "communication_bytes")]
         )
@@ -96,12 +98,14 @@ def clock() -> None:
     for recipe, size, batch, length, mesh, microbatches in TIMED:
         options = {"size": size, "batch": batch, "length": length, "mesh": mesh, "microbatches": microbatches}
         config = getattr(ml.recipes, recipe)(**options)
-        sketch, ends = Sketch(config), []
+        sketch = Sketch(config)
+        ends = []
         state = sketch.blueprint.create(seed=0, given={})
         for step in sketch.trainer().steps(state, sketch.usual_batches() * 5, until=5):
             jax.block_until_ready(step.state)
             ends.append(time.perf_counter())
-        planned, measured = ml.plan(config)["layouts"][0]["step_seconds"], np.median(np.diff(ends))
+        planned = ml.plan(config)["layouts"][0]["step_seconds"]
+        measured = np.median(np.diff(ends))
         print(
             f"{named(config)} {planned:.2f} s planned, {measured:.2f} s measured: {planned / measured:.2f}",
             flush=True,

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import meshloom as ml
-from meshloom.runs.logs import read_log
+from meshloom.rundir.logs import read_log
 
 STEPS = 60
 MESHES = ("data=1", "data=8", "fsdp=4,tensor=2", "stage=2,sequence=2")
@@ -38,7 +38,8 @@ def main(out: str) -> None:
     difference = max(np.abs(curve / reference - 1).max() for _, curve in others)
 
     matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
-    figure, steps = Figure(figsize=(8, 3.2), layout="constrained"), np.arange(1, STEPS + 1)
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    steps = np.arange(1, STEPS + 1)
     axes = figure.subplots()
     axes.plot(steps, reference, color="#999999", label=name)
     for number, ((name, curve), marker) in enumerate(zip(others, "os^x", strict=True)):

@@ -16,10 +16,10 @@ import orbax.checkpoint as ocp
 import tyro
 
 import meshloom as ml
+from meshloom.config.run_config import CheckpointConfig
 from meshloom.mesh.param import named_arrays
 from meshloom.models.bert import SIZES, PretrainingBert
-from meshloom.runs.checkpoints import Checkpoints, Record
-from meshloom.runs.config import CheckpointConfig
+from meshloom.rundir.checkpoints import Checkpoints, Record
 from meshloom.runs.saver import Saver
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer
 

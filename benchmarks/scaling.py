@@ -15,15 +15,16 @@ import tyro
 
 from meshloom.data.batches import Batches
 from meshloom.data.store import Store
-from meshloom.data.tokenizer import load_tokenizer
 from meshloom.tasks.pretraining.from_text import TextExamples
 from meshloom.tasks.pretraining.masking import PretrainingConfig
+from meshloom.tokenization.loading import load_tokenizer
 
 
 def prepare(corpus: Path, store: Path) -> tuple[float, float]:
     """The command's seconds, and the most anonymous memory that it held, in MB."""
     command = ["data", "prepare", corpus, "--out", store, "--cache", corpus.parent / "cache"]
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
+    peak = 0
     with subprocess.Popen([sys.executable, "-m", "meshloom", *command], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
@@ -39,7 +40,8 @@ def main(text: Path = Path("../shared/data/wikitext-2/wiki.valid.raw.gz"), megab
     content = gzip.decompress(text.read_bytes())
     with tempfile.TemporaryDirectory() as name:
         for size in (megabytes, 10 * megabytes):
-            corpus, store = Path(name, f"{size}.txt"), Path(name, f"{size}")
+            corpus = Path(name, f"{size}.txt")
+            store = Path(name, f"{size}")
             with corpus.open("wb") as file:
                 file.writelines([content] * round(size * 1e6 / len(content)))
             seconds, memory = prepare(corpus, store)
@@ -52,7 +54,8 @@ def main(text: Path = Path("../shared/data/wikitext-2/wiki.valid.raw.gz"), megab
         real = [batches[10_000_000].arrays["segments"] > 0]
         print(f"seek to step 10,000,000 and build its batch of 2,048: {time.perf_counter() - start:.2f} s")
         real += [batches[10_000_001 + n].arrays["segments"] > 0 for n in range(19)]
-        tokens, slots = sum(x.sum() for x in real), sum(x.size for x in real)
+        tokens = sum(x.sum() for x in real)
+        slots = sum(x.size for x in real)
         print(f"20 such batches: {tokens / (time.perf_counter() - start):,.0f} tokens/s")
         print(f"fill over 64 devices: {tokens / slots:.1%}, and {min(x.mean() for x in real):.1%} at worst")
 

@@ -13,7 +13,11 @@ import numpy as np
 
 from meshloom.retrieve.search import Approximate, Exact, nearest, write_approximate
 
-WIDTH, CLUSTERS, QUERIES, BEST, ROUNDS = 384, 10_000, 256, 10, 3
+WIDTH = 384
+CLUSTERS = 10_000
+QUERIES = 256
+BEST = 10
+ROUNDS = 3
 
 
 def clustered(count: int, centres: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -26,9 +30,11 @@ def clustered(count: int, centres: np.ndarray, random: np.random.Generator) -> n
 def main(count: int) -> None:
     random = np.random.default_rng(0)
     centres = random.standard_normal((CLUSTERS, WIDTH), np.float32)
-    vectors, queries = clustered(count, centres, random), clustered(QUERIES, centres, random)
+    vectors = clustered(count, centres, random)
+    queries = clustered(QUERIES, centres, random)
     with tempfile.TemporaryDirectory() as folder:
-        path, start = Path(folder) / "cells", time.perf_counter()
+        path = Path(folder) / "cells"
+        start = time.perf_counter()
         write_approximate(vectors, path, on_progress=lambda done, total: None)
         print(
             f"{count:,} vectors of {WIDTH}. The approximate index took {time.perf_counter() - start:.0f} s."
@@ -36,7 +42,8 @@ def main(count: int) -> None:
         searches = {"exact": (Exact(vectors, jax.devices()), vectors.nbytes)}
         searches |= {f"{n} probes": (Approximate(path, probes=n), path.stat().st_size) for n in (8, 32, 128)}
 
-    seconds, found = {name: [] for name in ("NumPy", *searches)}, {}
+    seconds = {name: [] for name in ("NumPy", *searches)}
+    found = {}
     for _ in range(ROUNDS + 1):
         for name in seconds:
             start = time.perf_counter()

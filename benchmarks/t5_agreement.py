@@ -31,7 +31,8 @@ def compare_logits(name: str, model: torch.nn.Module, folder: Path) -> None:
         return model(**tokenizer(PROMPTS[1], text_target=TARGETS[1], return_tensors="pt")).logits[0].numpy()
 
     pair = transformers.AutoTokenizer.from_pretrained(name)(PROMPTS[1], text_target=TARGETS[1])
-    ours, theirs = our_logits(name, pair.input_ids, pair.labels), logits(model, name)
+    ours = our_logits(name, pair.input_ids, pair.labels)
+    theirs = logits(model, name)
     ml.export(name, folder / "export")
     exported = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder / "export")
     gaps = {"ours": ours - theirs, "the export": logits(exported, folder / "export") - theirs}
@@ -47,7 +48,8 @@ def compare_logits(name: str, model: torch.nn.Module, folder: Path) -> None:
 
 
 def compare_text(name: str, model: torch.nn.Module, *, beams: int, count: int) -> None:
-    tokenizer, theirs = transformers.AutoTokenizer.from_pretrained(name), {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    theirs = {}
     order = sorted(range(count), key=lambda n: len(PROMPTS[n]))
     for start in range(0, count, 10):
         batch = order[start : start + 10]

@@ -14,7 +14,8 @@ import meshloom as ml
 
 class Mlp(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.up, self.down = nnx.Linear(8, width, rngs=rngs), nnx.Linear(width, 1, rngs=rngs)
+        self.up = nnx.Linear(8, width, rngs=rngs)
+        self.down = nnx.Linear(width, 1, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down(nnx.gelu(self.up(x)))

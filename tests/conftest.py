@@ -75,7 +75,8 @@ def cli(capsys):
         except SystemExit as stop:
             status = stop.code
         logger = logging.getLogger("meshloom")
-        logger.handlers, logger.propagate = [], True  # As it was, for the tests that read the log.
+        logger.handlers = []
+        logger.propagate = True  # As it was, for the tests that read the log.
         return status, *capsys.readouterr()
 
     return run

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 import meshloom as ml
-from meshloom.data.tfrecord import frame
+from meshloom.jobs.task_job import Job
 from meshloom.pretrained.bert import BERT
-from meshloom.runs.job import Job
+from meshloom.readers.tfrecord import frame
 
 WORDS = [f"w{n}" for n in range(120)]
 # 131 tokens, a prime, so that every tensor axis has to pad it.

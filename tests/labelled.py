@@ -7,11 +7,11 @@ import jax
 from helpers import SMALL, VOCAB, WORDS, write_corpus
 
 import meshloom as ml
-from meshloom.data import wordpiece
-from meshloom.data.tokenizer import Tokenizer
+from meshloom.jobs.export import write_export
 from meshloom.models.bert import BertConfig
 from meshloom.models.heads import Head, make_model
-from meshloom.runs.export import write_export
+from meshloom.tokenization import wordpiece
+from meshloom.tokenization.tokenizer import Tokenizer
 
 RECORDS = 41
 # The name of each case, with its recipe and file.
@@ -41,7 +41,8 @@ def text(seed, most):
 
 def write_labelled(folder):
     write_corpus(folder)
-    numbers, labels = range(RECORDS), ["no", "yes", "maybe"]
+    numbers = range(RECORDS)
+    labels = ["no", "yes", "maybe"]
     rows = [f"{text(n, 22)},{text(n + 50, 9)},{labels[n * n % 7 % 3]}" for n in numbers]
     (folder / "pairs.csv").write_text("\n".join(["premise,hypothesis,label", *rows]) + "\n")
     rows = [f"{text(n, 12)}\t{n * n % 11 / 4}" for n in numbers]
@@ -86,11 +87,10 @@ def write_lines(path, records):
 @functools.cache
 def encoder_in(folder, seed=0):
     config = BertConfig(layers=1, embed=16, heads=2, mlp=24, vocab=len(VOCAB), positions=32, init_std=0.5)
-    model, layout = jax.jit(lambda: make_model(jax.random.key(seed), config, Head("none")))(), ml.Layout()
-    tokenizer, out = (
-        Tokenizer(wordpiece.from_vocabulary(VOCAB, lowercase=True), name=""),
-        folder / f"encoder{seed}",
-    )
+    model = jax.jit(lambda: make_model(jax.random.key(seed), config, Head("none")))()
+    layout = ml.Layout()
+    tokenizer = Tokenizer(wordpiece.from_vocabulary(VOCAB, lowercase=True), name="")
+    out = folder / f"encoder{seed}"
     write_export(model, config, Head("none"), tokenizer, {}, layout=layout, out=out)
     return out
 

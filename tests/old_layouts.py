@@ -44,7 +44,8 @@ def write_t5x(model, folder):
         found[f"{side}/layers_{number}/pre_{norm}_layer_norm/scale"] = scale
         found[f"{side}/{side}_norm/scale"] = _matrix(getattr(model, side).final_layer_norm)
 
-    folder, tree = folder / "checkpoint_7", {}
+    folder = folder / "checkpoint_7"
+    tree = {}
     for path, value in found.items():
         *parents, leaf = path.split("/")
         node = tree
@@ -53,7 +54,8 @@ def write_t5x(model, folder):
         if value.ndim == 1:
             node[leaf] = msgpack.ExtType(1, msgpack.packb([value.shape, "float32", value.tobytes()]))
             continue
-        name, chunks = f"target.{path.replace('/', '.')}", [-(-len(value) // 2), value.shape[1]]
+        name = f"target.{path.replace('/', '.')}"
+        chunks = [-(-len(value) // 2), value.shape[1]]
         metadata = {"shape": list(value.shape), "chunks": chunks, "compressor": {"id": "gzip", "level": 1}}
         spec = {"driver": "zarr", "dtype": "float32", "metadata": metadata}
         tensorstore.open(spec | {"kvstore": f"file://{folder / name}"}, create=True).result()[...] = value
@@ -77,7 +79,8 @@ def through_mesh_tensorflow(model, folder, python):
     found = {"shared/embedding": _matrix(model.shared).T, "shared/embedding_slot_vr": [0.0], "global_step": 7}
     found |= {"decoder/logits/kernel": _matrix(model.lm_head)} if _is_untied(model) else {}
     for side, number, place, kind, matrices, scale in _layers(model):
-        layer, kernel = f"{side}/block_{number:03}/layer_{place:03}", "/kernel" * (kind == "DenseReluDense")
+        layer = f"{side}/block_{number:03}/layer_{place:03}"
+        kernel = "/kernel" * (kind == "DenseReluDense")
         found |= {f"{layer}/{kind}/{name}{kernel}": value for name, value in matrices.items()}
         found[f"{layer}/{norm}/scale"] = scale
         found[f"{side}/{last}/scale"] = _matrix(getattr(model, side).final_layer_norm)

@@ -3,8 +3,8 @@
 import pytest
 from helpers import VOCAB
 
-from meshloom.data import bpe, wordpiece
-from meshloom.data.tokenizer import Tokenizer
+from meshloom.tokenization import bpe, wordpiece
+from meshloom.tokenization.tokenizer import Tokenizer
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -44,7 +44,8 @@ def tokenizer_for(family):
 
 def make(family, head, folder, *, labels=None, **saving):
     """Every weight is drawn, as fresh biases and norms are all alike and would hide a mix-up."""
-    tokenizer, named = tokenizer_for(family), {"id2label": dict(enumerate(labels))} if labels else {}
+    tokenizer = tokenizer_for(family)
+    named = {"id2label": dict(enumerate(labels))} if labels else {}
     config = getattr(transformers, f"{family}Config")(vocab_size=tokenizer.size, **SHAPES[family], **named)
     torch.manual_seed(0)
     model = getattr(transformers, family + head)(config).eval()

@@ -17,15 +17,18 @@ def main(kills: int = 50, seed: int = 0):
     chance = random.Random(seed)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        out, settings = folder / "killed", {"train.steps": 20 * kills, "checkpoint.keep": 1}
+        out = folder / "killed"
+        settings = {"train.steps": 20 * kills, "checkpoint.keep": 1}
         command = ["train", *small_flags(write_corpus(folder), settings), "--cache", folder / "cache"]
         began = time.monotonic()
         status, output = finish(spawn(*command, "--out", folder / "unbroken"))
         assert status == 0, output
 
-        start_up, in_saves = time.monotonic() - began, 0
+        start_up = time.monotonic() - began
+        in_saves = 0
         for kill in range(1, kills + 1):
-            began, since = time.monotonic(), time.time()
+            began = time.monotonic()
+            since = time.time()
             process = spawn(*command, "--out", out, "--checkpoint-every", 2)
             if kill % 5:  # Most land among steps and saves, and every fifth in the start and the restore.
                 more = chance.randint(1, 7)

@@ -12,13 +12,13 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.tree_util import Partial
 
 import meshloom as ml
+from meshloom.jobs import kernels
 from meshloom.mesh.collectives import collectives
 from meshloom.mesh.compiler import OVERLAP, compiler_options
 from meshloom.nn import blockwise, fused
 from meshloom.nn.dropout import keeps
 from meshloom.nn.segments import Segments
-from meshloom.runs import kernels
-from meshloom.runs.planning.sketch import Sketch
+from meshloom.planning.sketch import Sketch
 
 NO_DROPOUT = {"model.attention_dropout": 0, "train.dtype": "bfloat16"}
 
@@ -57,7 +57,8 @@ def assert_close(found, expected):
 
 @pytest.mark.parametrize(("length", "causal"), [(40, False), (701, False), (300, True), (1201, True)])
 def test_blocks_and_bands_give_the_same_values_and_gradients_with_dropout_and_a_bias(length, causal):
-    segments, places = packed(length), jnp.arange(length)
+    segments = packed(length)
+    places = jnp.arange(length)
     bits = jax.random.bits(jax.random.key(0), (2, 2, length))
 
     def bias(slopes, queries):
@@ -76,7 +77,8 @@ def test_blocks_and_bands_give_the_same_values_and_gradients_with_dropout_and_a_
 
 def test_what_the_backward_pass_keeps_grows_only_with_the_length():
     def kept(length):
-        x, segments = jnp.zeros((2, length, 2, 8)), packed(length)
+        x = jnp.zeros((2, length, 2, 8))
+        segments = packed(length)
 
         def attend(q, k):
             return blockwise.attend(q, k, k, segments, segments, causal=True)
@@ -89,7 +91,8 @@ def test_what_the_backward_pass_keeps_grows_only_with_the_length():
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_tpu_kernel_keeps_examples_apart_when_interpreted(causal):
-    segments, layout = packed(300), ml.Layout("data=1")
+    segments = packed(300)
+    layout = ml.Layout("data=1")
 
     def ours(q, k, v):
         return fused.attend("interpreted", q, k, v, segments, segments, causal=causal, layout=layout)
@@ -116,10 +119,8 @@ def test_a_step_with_the_kernel_is_the_same_step_on_any_mesh(corpus, mesh, micro
         return metrics, {each.kind for each in collectives(program.as_text(), job.layout.sizes)}
 
     with jax.numpy_rank_promotion("allow"):
-        (expected, _), (found, kinds) = (
-            first_step(None),
-            first_step("interpreted", mesh=mesh, microbatches=microbatches),
-        )
+        expected, _ = first_step(None)
+        found, kinds = first_step("interpreted", mesh=mesh, microbatches=microbatches)
     np.testing.assert_allclose(found["loss"], expected["loss"], rtol=1e-5)
     np.testing.assert_allclose(found["grad_norm"], expected["grad_norm"], rtol=1e-4)
     assert "tensor" not in mesh or "all-gather" not in kinds  # Each device kept its own rows and heads.
@@ -143,7 +144,8 @@ def test_the_step_lowers_for_an_accelerator_with_its_kernel(monkeypatch, recipe,
     sketch = Sketch(getattr(ml.recipes, recipe)(size="tiny", length=256, **options))
     sketch.ctx = replace(sketch.ctx, kernel=kernel)
     trainer = sketch.trainer()
-    state, feed = sketch.abstract_state(), trainer.feed(sketch.usual_batches())
+    state = sketch.abstract_state()
+    feed = trainer.feed(sketch.usual_batches())
     with jax.numpy_rank_promotion("allow"):
         step = jax.jit(
             lambda *leaves: jax.tree.leaves(trainer.dispatch(*jax.tree.unflatten(structure, leaves)))
@@ -177,7 +179,8 @@ def test_a_kernel_that_cannot_be_used_is_left_with_the_reason(corpus, caplog, se
 
 def test_a_kernel_is_chosen_only_if_it_passes_its_trial(corpus, monkeypatch):
     monkeypatch.setitem(kernels.KERNELS, "tpu", "interpreted")
-    config, attend = small_config(corpus, NO_DROPOUT), fused.attend
+    config = small_config(corpus, NO_DROPOUT)
+    attend = fused.attend
 
     def blind(kernel, q, k, v, asking, held, **options):
         asking = replace(asking, ids=0 * asking.ids)

@@ -8,9 +8,8 @@ from helpers import small_config
 from jax._src.clusters import ClusterEnv
 
 import meshloom as ml
-from meshloom import cluster
-from meshloom.cluster import Cluster, detect_cluster, share_of_work
-from meshloom.mesh import processes
+from meshloom.mesh import cluster, processes
+from meshloom.mesh.cluster import Cluster, detect_cluster, share_of_work
 
 SLURM = "SLURM_JOB_ID=1 SLURM_STEP_NODELIST=node[07-08] SLURM_NTASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1"
 KUBERNETES = "KUBERNETES_SERVICE_HOST=stand-in JOB_COMPLETION_INDEX=1"

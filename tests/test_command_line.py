@@ -15,12 +15,14 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_a_run_directory_tells_the_whole_run_and_repeats_it(corpus, cli, tmp_path):
-    out, extra = tmp_path / "run", {"eval.at_start": True, "execution.profile": "3-4", "optimizer.lr": 0.01}
+    out = tmp_path / "run"
+    extra = {"eval.at_start": True, "execution.profile": "3-4", "optimizer.lr": 0.01}
     held_out = ["--eval-data", corpus.text, f"again={corpus.text}", "--eval-every", 8]
     status, printed, _ = cli("train", *small_flags(corpus, extra), *held_out, "--out", out, "--json")
     assert status == 0
 
-    metrics, scores = read_rows(out / "metrics.jsonl"), read_rows(out / "eval.jsonl")
+    metrics = read_rows(out / "metrics.jsonl")
+    scores = read_rows(out / "eval.jsonl")
     assert column(metrics, "step").tolist() == list(range(1, 21))
     keys = (
         "step time loss grad_norm learning_rate examples tokens fill tokens_per_second skipped nsp_accuracy"
@@ -57,7 +59,8 @@ def test_uncompiled_mode_shows_a_debugger_real_arrays_and_the_same_loss(corpus, 
 
     config = small_config(corpus, {"train.steps": 1, "model.layers": 1, "task.next_sentence": False})
     compiled = ml.run(config.override({"out": tmp_path / "a"})).metrics
-    seen, original = [], LayerNorm.__call__
+    seen = []
+    original = LayerNorm.__call__
     monkeypatch.setattr(LayerNorm, "__call__", lambda self, x, ctx: seen.append(x) or original(self, x, ctx))
     uncompiled = ml.run(config.override({"out": tmp_path / "b", "execution.compile": False})).metrics
     assert uncompiled["loss"] == pytest.approx(compiled["loss"], rel=1e-5)
@@ -135,7 +138,8 @@ def test_set_beats_flags_which_beat_the_config_file(cli, tmp_path):
 
 def test_a_bert_config_sets_the_model(shared, tmp_path):
     path = shared / "checkpoints/tf_bert_tiny/bert_config.json"
-    theirs, model = json.loads(path.read_text()), ml.recipes.bert_pretrain(size=path).model
+    theirs = json.loads(path.read_text())
+    model = ml.recipes.bert_pretrain(size=path).model
     assert (model.embed, model.layers, model.vocab) == (
         theirs["hidden_size"],
         theirs["num_hidden_layers"],

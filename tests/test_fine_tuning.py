@@ -11,13 +11,15 @@ from helpers import column, exported, losses, read_rows, status_of
 from labelled import RECORDS, tiny_config
 
 import meshloom as ml
-from meshloom.runs.job import Job
+from meshloom.jobs.task_job import Job
 
 
 @pytest.fixture(scope="module")
 def trained(labelled, tmp_path_factory):
     """A classifier of maybe, no and yes, with what its hooks were given."""
-    out, steps, evaluations = tmp_path_factory.mktemp("trained"), [], []
+    out = tmp_path_factory.mktemp("trained")
+    steps = []
+    evaluations = []
     result = ml.run(
         tiny_config(
             labelled, "classify", {"eval.data": labelled / "pairs.csv", "eval.every": 10, "out": out}
@@ -142,7 +144,8 @@ def test_hooks_get_every_line_and_a_metric_gets_the_data_in_order(trained):
 
 
 def test_the_open_loop_takes_the_steps_of_the_run(labelled, trained, tmp_path):
-    loop, seen = ml.Loop(tiny_config(labelled, "classify", {"eval.data": labelled / "pairs.csv"})), []
+    loop = ml.Loop(tiny_config(labelled, "classify", {"eval.data": labelled / "pairs.csv"}))
+    seen = []
     for stop in (7, len(loop)):
         for step in loop:
             seen.append(step.metrics["loss"])
@@ -161,7 +164,8 @@ def test_frozen_weights_stay_and_have_no_optimizer_state_through_a_resume(labell
         stop_after=2,
     )
     state = ml.resume(tmp_path / "run").state
-    before, after = weights(unbroken / "export"), weights(tmp_path / "run/export")
+    before = weights(unbroken / "export")
+    after = weights(tmp_path / "run/export")
     frozen = {name for name in after if ".embeddings." in name or ".layer.0." in name}
     assert {name for name in after if np.array_equal(before.get(name), after[name])} == frozen
     moments = sum(x.size for x in jax.tree.leaves(state.optimizer_state) if x.ndim)
@@ -183,10 +187,8 @@ def test_a_run_stops_early_across_a_resume_and_exports_its_best(labelled, tmp_pa
         "eval.patience": 3,
         "checkpoint.best": "-made_up",
     }
-    config, values = (
-        tiny_config(labelled, "classify", settings | {"out": tmp_path / "run"}),
-        iter([5, 6, 1, 2, 1, 3, 0]),
-    )
+    config = tiny_config(labelled, "classify", settings | {"out": tmp_path / "run"})
+    values = iter([5, 6, 1, 2, 1, 3, 0])
     metrics = {"made_up": lambda *_: next(values)}
     assert ml.run(config, metrics=metrics, stop_after=9).status == "paused"
     for _ in range(2):  # Once it has stopped, it stays so.

@@ -9,8 +9,8 @@ import pytest
 from labelled import encoder_in, index_in, text, write_lines
 
 import meshloom as ml
-from meshloom.data import tables
-from meshloom.data.reading import Reading
+from meshloom.readers import tables
+from meshloom.readers.config import ReaderConfig
 from meshloom.retrieve import build, search
 from meshloom.retrieve.encoder import Encoder
 from meshloom.retrieve.index import Index
@@ -18,7 +18,7 @@ from meshloom.retrieve.passages import Passage, read_passages
 
 
 def read(*paths, words=100):
-    return [passage for _, passage in read_passages(paths, Reading(), words=words)]
+    return [passage for _, passage in read_passages(paths, ReaderConfig(), words=words)]
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -44,7 +44,8 @@ def test_pages_and_plain_text_are_cut_into_chunks_that_lose_no_word(tmp_path):
         Passage("9_2", "d e f", "Loom", "9", (4, 4)),
         Passage("9_3", "g h i", "Loom", "9", (4, 4)),
     ]
-    whole, paths = "\n\n".join(text(n, 23) for n in range(20)), [tmp_path / x / "a.txt" for x in "xy"]
+    whole = "\n\n".join(text(n, 23) for n in range(20))
+    paths = [tmp_path / x / "a.txt" for x in "xy"]
     for path in paths:
         path.parent.mkdir()
         path.write_text(whole)
@@ -117,7 +118,8 @@ def test_e5_is_known_by_its_name_and_a_question_is_the_same_to_the_bit_in_any_co
 
 def test_indexing_goes_on_after_a_kill_and_gives_the_same_bytes(labelled, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "BLOCK", 8)
-    options, seen = {"encoder": encoder_in(labelled), "devices": 1}, []
+    options = {"encoder": encoder_in(labelled), "devices": 1}
+    seen = []
 
     def die(done, total):
         if done == 16:
@@ -178,17 +180,16 @@ def numpys(vectors, queries, count):
 @pytest.mark.parametrize("mesh", ["data=1", "fsdp=3", "data=2,fsdp=2,tensor=2"])
 def test_exact_search_is_split_over_the_devices_and_finds_what_numpy_does(mesh, monkeypatch):
     monkeypatch.setattr(search, "PIECE", 64)
-    random, devices = np.random.default_rng(0), ml.Layout(mesh).own_devices
+    random = np.random.default_rng(0)
+    devices = ml.Layout(mesh).own_devices
     vectors, queries = random.normal(size=(2, 383, 8)).astype(np.float32)
     vectors[100:140] = vectors[5]  # More ties than there are spare candidates, and as many that nearly tie.
     vectors[200:240] = vectors[6] + random.normal(size=(40, 8)) * 1e-7
     exact = search.Exact(vectors, devices)
     held = [sum(len(piece) for piece in exact.pieces if piece.devices() == {device}) for device in devices]
     assert (sum(held), max(held) - min(held) < 8) == (383, True)
-    hits, (numbers, scores) = (
-        search.nearest(exact, vectors, queries[:200], 7),
-        numpys(vectors, queries[:200], 7),
-    )
+    hits = search.nearest(exact, vectors, queries[:200], 7)
+    numbers, scores = numpys(vectors, queries[:200], 7)
     np.testing.assert_array_equal(hits.numbers, numbers)
     np.testing.assert_allclose(hits.scores, scores, rtol=1e-6)
 

@@ -14,8 +14,8 @@ import meshloom as ml
 from meshloom import settings
 from meshloom.cli.job import all_recipes
 from meshloom.cli.main import COMMANDS
+from meshloom.inference import loaded_model as use
 from meshloom.recipes.options import Options
-from meshloom.runs import use
 from meshloom.runs.run import Result
 from meshloom.training.loop import Step
 

@@ -65,7 +65,8 @@ def smaller(example):
 @pytest.fixture(scope="module")
 def workplace(labelled, tmp_path_factory):
     """A folder with every file and model that the manual names."""
-    folder, lines = tmp_path_factory.mktemp("manual"), [text(n, 9) for n in range(40)]
+    folder = tmp_path_factory.mktemp("manual")
+    lines = [text(n, 9) for n in range(40)]
 
     def write(names, rows):
         for name in names.split():

@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import meshloom as ml
 from meshloom import settings as all_settings
-from meshloom.runs.job import Job
-from meshloom.runs.use import Use
+from meshloom.inference.loaded_model import LoadedModel
+from meshloom.jobs.task_job import Job
 from meshloom.tasks.user_code import code_in, load_function
 
 CODE = """
@@ -74,7 +74,8 @@ def run(labelled, folder):
 
 
 def test_tasks_are_drawn_at_their_rates_and_scored_apart(run):
-    rows, scores = read_rows(run / "metrics.jsonl"), read_rows(run / "eval.jsonl")
+    rows = read_rows(run / "metrics.jsonl")
+    scores = read_rows(run / "eval.jsonl")
     assert 250 < column(rows, "tokens").min() <= column(rows, "tokens").max() <= 300
     for name, rate in {"nli": 0.5, "copy": 0.3, "text": 0.2}.items():
         assert abs(column(rows, f"examples/{name}").sum() - rate * column(rows, "examples").sum()) <= 1.5
@@ -119,7 +120,7 @@ def test_no_spelling_of_a_function_in_a_model_s_config_is_imported(run, folder, 
     for value in (escaped, [escaped], f"bleu,{folder}/mine.py:elsewhere"):
         described["meshloom"] = {"task.metrics": value, "task.postprocess": f"{folder}/mine.py:loud"}
         (export / "config.json").write_text(json.dumps(described))
-        assert not code_in(all_settings.keys(Use(export, {}).config))
+        assert not code_in(all_settings.keys(LoadedModel(export, {}).config))
 
 
 def test_a_run_stops_at_its_target_and_logs_that_for_mlperf(run, labelled, folder, tmp_path):

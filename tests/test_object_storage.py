@@ -24,16 +24,18 @@ from helpers import (
 )
 
 import meshloom as ml
-from meshloom.data import locations, store
-from meshloom.data.locations import children, locate
-from meshloom.runs import checkpoints, lock
+from meshloom.data import store
+from meshloom.rundir import checkpoints, lock
+from meshloom.storage import paths as locations
+from meshloom.storage.paths import children, locate
 
 pytestmark = pytest.mark.system
 
 
 class Server:
     def __init__(self, folder):
-        self.folder, self.grpc = folder, {}
+        self.folder = folder
+        self.grpc = {}
         self.ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
 
     def start(self):

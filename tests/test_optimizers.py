@@ -43,7 +43,8 @@ PLAIN = {
 def test_ten_updates_agree_with_plain_optax(name):
     settings, plain = PLAIN[name]
     config = OptimizerConfig(name=name, lr=LR, schedule="constant", warmup=0, weight_decay=0.1, **settings)
-    layout, random = ml.Layout("fsdp=2,tensor=2"), np.random.default_rng(0)
+    layout = ml.Layout("fsdp=2,tensor=2")
+    random = np.random.default_rng(0)
     state = ml.init(
         functools.partial(PretrainingBert.init, config=MODEL), make_optimizer(config, steps=10), layout
     )
@@ -68,7 +69,8 @@ def test_ten_updates_agree_with_plain_optax(name):
         ours = update(state.optimizer, jax.jit(layout.pad)(grads), *ours)
         theirs = update(plain, to_tensors(grads, layout.fetch), *theirs)
     for key, value in to_tensors(ours[1], layout.fetch).items():
-        moved, expected = value - start[key], theirs[1][key] - start[key]
+        moved = value - start[key]
+        expected = theirs[1][key] - start[key]
         np.testing.assert_allclose(moved, expected, atol=1e-4 * np.abs(expected).max(), err_msg=key)
     assert not np.asarray(ours[1].encoder.words.value)[-1].any()
 

@@ -35,7 +35,8 @@ def test_a_large_corpus_is_read_in_a_bounded_number_of_blocks_from_all_over_it()
 
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(0, 4), st.just(1)), min_size=1, max_size=60))
 def test_packed_examples_fit_their_rows_and_never_overlap(sizes):
-    sizes, room = np.array(sizes), np.array([20, 4, 3])
+    sizes = np.array(sizes)
+    room = np.array([20, 4, 3])
     packing = pack(sizes, room)
     assert (packing.offsets + sizes <= room).all()
     assert set(packing.row) == set(range(packing.rows))

@@ -124,16 +124,19 @@ class ByHand:
 
     def loss(self, model, batch, ctx):
         def on_device(model, batch):
-            keys, second = ctx.keys(batch["number"]), model["second"]
+            keys = ctx.keys(batch["number"])
+            second = model["second"]
             if self.fault == "dropout keyed by device":
                 keys = ctx.keys(jnp.arange(len(keys)) + 100 * jax.lax.axis_index("data"))
             if self.fault == "missing reduction":  # Only the first device's gradient counts.
                 second = jnp.where(jax.lax.axis_index("data") == 0, second, jax.lax.stop_gradient(second))
             kept = jax.vmap(lambda key: jax.random.bernoulli(key, 0.8, (4,)))(keys)
             errors = jnp.square((batch["x"] @ model["first"] * kept) @ second).sum(axis=1)
-            total, weight = (errors * batch["weight"]).sum(), batch["weight"].sum()
+            total = (errors * batch["weight"]).sum()
+            weight = batch["weight"].sum()
             if self.fault == "mean of means":
-                total, weight = total / weight, jnp.ones_like(weight)
+                total = total / weight
+                weight = jnp.ones_like(weight)
             return ml.Loss(jax.lax.psum(total, "data"), jax.lax.psum(weight, "data"))
 
         split = jax.shard_map(
@@ -202,7 +205,8 @@ def test_the_command_exits_1_for_a_gradient_that_clipping_would_hide(cli, monkey
     assert (status, json.loads(out)["same"], json.loads(out)["steps"]) == (0, True, 5)
 
     def scaled_twice(self, model, batch, ctx, right=toy.Toy.loss):
-        loss, factor = right(self, model, batch, ctx), ctx.layout.ways("hidden_odd")
+        loss = right(self, model, batch, ctx)
+        factor = ctx.layout.ways("hidden_odd")
         return ml.Loss(factor * loss.total - jax.lax.stop_gradient((factor - 1) * loss.total), loss.weight)
 
     monkeypatch.setattr(toy.Toy, "loss", scaled_twice)
@@ -211,7 +215,8 @@ def test_the_command_exits_1_for_a_gradient_that_clipping_would_hide(cli, monkey
 
 
 def test_partition_splits_inputs_and_outputs_works_under_transformations_and_compiles_once():
-    layout, traces = ml.Layout("x=2,y=4", rules="batch=x,wide=y"), []
+    layout = ml.Layout("x=2,y=4", rules="batch=x,wide=y")
+    traces = []
 
     def function(weights, x):
         traces.append(None)
@@ -222,7 +227,8 @@ def test_partition_splits_inputs_and_outputs_works_under_transformations_and_com
         hidden = jax.lax.scan(layer, x, weights["stack"])[0]
         return {"hidden": hidden, "sums": (hidden.sum(axis=0), (hidden @ weights["last"]).sum(axis=0))}
 
-    inputs, outputs = ({"stack": "_ _ wide", "last": ""}, "batch"), {"hidden": None, "sums": "x"}
+    inputs = ({"stack": "_ _ wide", "last": ""}, "batch")
+    outputs = {"hidden": None, "sums": "x"}
     split = ml.partition(function, layout, inputs=inputs, outputs=outputs)
     random = np.random.default_rng(0)
     stack, x = random.standard_normal((2, 3, 8, 8), np.float32) / 3

@@ -9,11 +9,11 @@ from helpers import small_config
 from labelled import tiny_config
 
 import meshloom as ml
+from meshloom.jobs.task_job import Job
 from meshloom.mesh.axes import parse_mesh
 from meshloom.mesh.collectives import collectives
-from meshloom.runs.job import Job
-from meshloom.runs.opening import open_work
-from meshloom.runs.planning.sketch import Sketch
+from meshloom.planning.opening import open_work
+from meshloom.planning.sketch import Sketch
 
 
 def test_explain_counts_what_the_toy_must_hold_and_send(cli):

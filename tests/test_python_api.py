@@ -28,17 +28,21 @@ def loss(model, batch, ctx):
 
 def test_the_loop_is_clipped_gradient_descent_as_numpy_does_it():
     state = ml.init(make_model, optax.sgd(0.1), ml.Layout("data=2,fsdp=2,tensor=2"))
-    matrix, gain = np.array(state.model["matrix"].value), 1.0
+    matrix = np.array(state.model["matrix"].value)
+    gain = 1.0
     assert state.model["matrix"].value.addressable_shards[0].data.shape == (2, 3)
     for step, batch in zip(
         ml.train(state, loss, BATCHES, steps=4, microbatches=2, clip=2), BATCHES, strict=True
     ):
         x = batch["x"][batch["weight"] > 0]
-        error, rows = gain * x @ matrix - 1, max(len(x), 1)
-        of_matrix, of_gain = 2 * gain * x.T @ error / rows, 2 * (error * (x @ matrix)).sum() / rows
+        error = gain * x @ matrix - 1
+        rows = max(len(x), 1)
+        of_matrix = 2 * gain * x.T @ error / rows
+        of_gain = 2 * (error * (x @ matrix)).sum() / rows
         norm = np.sqrt(np.square(of_matrix).sum() + of_gain**2)
         scale = 0.1 * 2 / max(norm, 2)
-        matrix, gain = matrix - scale * of_matrix, gain - scale * of_gain
+        matrix = matrix - scale * of_matrix
+        gain = gain - scale * of_gain
         assert step.metrics["loss"] == pytest.approx(np.square(error).sum() / rows, rel=1e-5)
         assert step.metrics["grad_norm"] == pytest.approx(norm, rel=1e-5)
         np.testing.assert_allclose(step.state.model["matrix"].value, matrix, atol=1e-5)

@@ -16,11 +16,11 @@ from rouge_score.tokenizers import DefaultTokenizer
 import meshloom as ml
 from meshloom.data.order import Order
 from meshloom.data.packing import one_per_row
-from meshloom.data.reading import Reading
-from meshloom.data.tables import Table
+from meshloom.jobs.task_job import Job
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.tables import Table
 from meshloom.retrieve.passages import Passage
 from meshloom.retrieve.search import Hits
-from meshloom.runs.job import Job
 from meshloom.tasks.rag.drawing import at_random, draw
 from meshloom.tasks.rag.questions import read_question
 
@@ -30,7 +30,8 @@ def job_of(labelled, settings=None, **options):
 
 
 def test_passages_are_drawn_without_replacement_by_the_softmax_of_their_scores():
-    scores, count = np.array([0.9, 0.8, 0.5, 0.1], np.float32), 100_000
+    scores = np.array([0.9, 0.8, 0.5, 0.1], np.float32)
+    count = 100_000
     hits = Hits(np.tile([7, 3, 9, 4], (count, 1)), np.tile(scores, (count, 1)))
     bits = Order(1000, seed=0).take(0, count).bits("passages")
     seen = Counter(map(tuple, draw(hits, bits, k=2, temperature=0.3).tolist()))
@@ -69,7 +70,8 @@ def worded(job):
     picks = Order(len(examples), 0).unshuffled(np.arange(len(examples)))
     rows = examples.lay_out(picks, one_per_row(examples.sizes(picks)), len(picks))
     for row in (dict(zip(rows, arrays, strict=True)) for arrays in zip(*rows.values(), strict=True)):
-        tokens, counted = job.task.tokens(row), row["numbers"] > 0
+        tokens = job.task.tokens(row)
+        counted = row["numbers"] > 0
         first = row["at"][0] + 1
         assert (row["at"][counted] + 1).tolist() == list(range(first, len(tokens)))
         assert row["targets"][counted].tolist() == tokens[first:]
@@ -148,8 +150,8 @@ def test_an_index_refuses_questions_from_another_encoder(labelled):
 
 def test_kilts_files_give_their_answers_and_pages(shared):
     def questions(name):
-        rows = Table.read([str(shared / f"eli5/eli5-{name}-kilt.jsonl")], Reading()).rows
-        return [read_question(row, Reading(), labelled=True) for row in rows]
+        rows = Table.read([str(shared / f"eli5/eli5-{name}-kilt.jsonl")], ReaderConfig()).rows
+        return [read_question(row, ReaderConfig(), labelled=True) for row in rows]
 
     counts = [
         sum(len(q.answers) for q in questions(name)) for name in ("train", "dev", "test_without_answers")
@@ -162,7 +164,8 @@ def test_kilts_files_give_their_answers_and_pages(shared):
 
 
 def test_a_run_logs_scores_predicts_and_generates_with_its_passages(labelled, tmp_path, cli):
-    data, out = labelled / "questions.jsonl", tmp_path / "run"
+    data = labelled / "questions.jsonl"
+    out = tmp_path / "run"
     settings = {"out": out, "eval.data": data, "eval.batch": 41, "train.steps": 23, "optimizer.lr": 0.02}
     scores = ml.run(tiny_config(labelled, "rag", settings | {"model.layers": 1})).scores["eval"]
     rows = read_rows(out / "metrics.jsonl")
@@ -177,12 +180,11 @@ def test_a_run_logs_scores_predicts_and_generates_with_its_passages(labelled, tm
     lines = json.loads(
         cli("predict", out / "export", "--data", data, "--format", "kilt", "--json", *where)[1]
     )
-    outputs, questions = [line["output"][0] for line in lines], read_rows(data)
+    outputs = [line["output"][0] for line in lines]
+    questions = read_rows(data)
     assert [(line["id"], line["input"]) for line in lines] == [(q["id"], q["question"]) for q in questions]
-    scorer, pairs = (
-        RougeScorer(["rougeL"], tokenizer=DefaultTokenizer()),
-        list(zip(questions, outputs, strict=True)),
-    )
+    scorer = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer())
+    pairs = list(zip(questions, outputs, strict=True))
     assert scores["rouge_l"] == np.mean(
         [scorer.score(q["answer"], o["answer"])["rougeL"].fmeasure for q, o in pairs]
     )
@@ -205,8 +207,8 @@ def test_lists_in_cells_read_as_pandas_and_json_write_them(tmp_path):
         '8,How,[1] says so,"p1, p2"',
     ]
     (tmp_path / "q.csv").write_text("\n".join(rows))
-    table = Table.read([str(tmp_path / "q.csv")], Reading())
-    read = [read_question(row, Reading(), labelled=True) for row in table.rows]
+    table = Table.read([str(tmp_path / "q.csv")], ReaderConfig())
+    read = [read_question(row, ReaderConfig(), labelled=True) for row in table.rows]
     assert [(q.id, q.answers, q.right) for q in read] == [
         ("7", ["a b", "c"], {"1", "2"}),
         ("8", ["[1] says so"], {"p1", "p2"}),

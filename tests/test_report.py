@@ -12,9 +12,9 @@ from helpers import losses
 from labelled import tiny_config
 
 import meshloom as ml
-from meshloom.runs.reporting.charts import thinned
-from meshloom.runs.reporting.devices import devices_of
-from meshloom.runs.reporting.history import Curve, History
+from meshloom.reporting.charts import thinned
+from meshloom.reporting.devices import devices_of
+from meshloom.reporting.history import Curve, History
 
 HOSTILE = "</pre><script>document.title='taken'</script><img src=x onerror=alert(1)> $\\frac$ {{ 7 * 7 }}"
 
@@ -22,7 +22,9 @@ HOSTILE = "</pre><script>document.title='taken'</script><img src=x onerror=alert
 class Page(html.parser.HTMLParser):
     def __init__(self, source):
         super().__init__()
-        self.tags, self.links, self.text = [], [], ""
+        self.tags = []
+        self.links = []
+        self.text = ""
         self.feed(source)
 
     def handle_starttag(self, tag, attributes):
@@ -40,7 +42,8 @@ def runs(labelled, tmp_path_factory):
     rows = [{"text": f"w{n} w{n % 7}", "label": ["no", HOSTILE][n % 2]} for n in range(26)]
     (data := folder / "data.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     settings = {"train.steps": 6, "eval.every": 2, "model.layers": 1, "execution.packing": False}
-    moved, paused = folder / "moved", folder / "<b>paused\u202e"
+    moved = folder / "moved"
+    paused = folder / "<b>paused\u202e"
     ml.run(tiny_config(labelled, "classify", settings, data=data, eval_data=data, out=moved), stop_after=3)
     shutil.copytree(moved, paused)
     ml.resume(moved, set={"execution.mesh": "fsdp=2", "optimizer.lr": 0.002})
@@ -97,7 +100,8 @@ def test_what_is_no_run_or_no_page_is_refused(runs, cli, tmp_path):
 
 def test_a_long_curve_keeps_its_means_and_its_gaps():
     values = np.arange(6000.0)
-    values[10:20], values[20] = np.nan, np.nan
+    values[10:20] = np.nan
+    values[20] = np.nan
     np.testing.assert_allclose(thinned(Curve(np.arange(6000.0), values)).values[:3], [4.5, np.nan, 25])
 
 
@@ -126,7 +130,8 @@ def test_a_browser_draws_the_page_and_runs_nothing_from_the_data(runs, tmp_path)
         "--window-size=1300,1200",
     ]
     flags += [f"--disable-{name}" for name in quiet] + ["--no-sandbox"] * (os.geteuid() == 0)
-    page, picture = ml.report(runs, out=tmp_path / "page.html"), tmp_path / "page.png"
+    page = ml.report(runs, out=tmp_path / "page.html")
+    picture = tmp_path / "page.png"
     command = [browser, *flags, "--dump-dom", f"--screenshot={picture}", page.as_uri()]
     seen = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
     assert not {"script", "img"} & set(seen.tags)

@@ -59,7 +59,8 @@ def forward(values, ids):
     word, position, type_ = (
         values[f"bert/embeddings/{n}_embeddings"] for n in ("word", "position", "token_type")
     )
-    x, layer = norm(word[ids] + position[: len(ids)] + type_[0], "bert/embeddings/"), "bert/encoder/layer_0/"
+    x = norm(word[ids] + position[: len(ids)] + type_[0], "bert/embeddings/")
+    layer = "bert/encoder/layer_0/"
     q, k, v = (dense(x, f"{layer}attention/self/{name}") for name in ("query", "key", "value"))
     weights = np.exp(q @ k.T / 8**0.5)
     mixed = weights / weights.sum(-1, keepdims=True) @ v

@@ -7,9 +7,9 @@ import pytest
 from helpers import MASK, SEP, VOCAB, small_job
 
 from meshloom import InputError
-from meshloom.data import wordpiece
-from meshloom.data.pieces import even_sample, pieces
-from meshloom.data.tokenizer import load_tokenizer
+from meshloom.tokenization import wordpiece
+from meshloom.tokenization.chunks import even_sample, pieces
+from meshloom.tokenization.loading import load_tokenizer
 
 
 def test_training_gives_the_same_tokenizer_every_time():
@@ -22,12 +22,13 @@ def test_training_gives_the_same_tokenizer_every_time():
 
 
 def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr("meshloom.data.pieces.SAMPLE_CHARACTERS", 100)
+    monkeypatch.setattr("meshloom.tokenization.chunks.SAMPLE_CHARACTERS", 100)
     assert even_sample(f"{n:04}" for n in range(1000)) == [f"{n:04}" for n in range(0, 1000, 64)]
 
 
 def test_cutting_a_long_line_does_not_change_its_tokens(corpus):
-    tokenizer, text = load_tokenizer(str(corpus.vocab)), corpus.text.read_text()
+    tokenizer = load_tokenizer(str(corpus.vocab))
+    text = corpus.text.read_text()
     assert [id_ for ids in tokenizer.encode(list(pieces(text, 50))) for id_ in ids] == tokenizer.encode(
         [text]
     )[0]

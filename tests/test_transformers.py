@@ -35,7 +35,8 @@ def test_logits_loss_and_gradients_agree(corpus, tmp_path, settings):
     theirs, loading = transformers.BertForPreTraining.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(loading.values())
 
-    examples, (picks, _) = job.batches.examples, job.batches.plan(0)
+    examples = job.batches.examples
+    picks, _ = job.batches.plan(0)
     masked = examples.read(picks)
     real = np.arange(job.config.data.length) < masked.lengths[:, None]
     expected = theirs.eval()(

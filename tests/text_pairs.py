@@ -3,14 +3,14 @@
 import jax
 import numpy as np
 
+from meshloom.jobs.pretrained import open_model
+from meshloom.jobs.weights import match
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import with_params
 from meshloom.models.heads import abstract_model
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import vocab_logits
 from meshloom.nn.segments import Segments
-from meshloom.runs.matching import match
-from meshloom.runs.origin import open_model
 
 _CTX = Context(Layout(devices=1))
 

@@ -75,7 +75,8 @@ def main(settings: Settings) -> None:
 
 def measure(name: str, dtype: Dtype, settings: Settings) -> list[table.Row]:
     print(f"{name}, in {dtype}", file=sys.stderr)
-    job, steps = JOBS[name], settings.steps_per_turn
+    job = JOBS[name]
+    steps = settings.steps_per_turn
     plan = {
         "steps": WARM_UP + settings.rounds * steps,
         "batch": max(round(job.batch * settings.scale), 1),

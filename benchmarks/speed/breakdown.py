@@ -61,14 +61,16 @@ def _running(trace: Any) -> Iterator[tuple[str, float]]:
         for event in line.events
         if event.name.startswith("end: ") or "hlo_op" in dict(event.stats)
     )
-    spans, latest = [], {}
+    spans = []
+    latest = {}
     for start, end, name in events:
         if (ended := latest.get(name.removeprefix("end: "))) and name.startswith("end: "):
             ended[1] = max(ended[1], end)
         elif not name.startswith(("end: ", "while", "call", "cond")):
             latest[name] = [start, end, name]
             spans.append(latest[name])
-    waiting, active = spans[::-1], []
+    waiting = spans[::-1]
+    active = []
     for now, then in itertools.pairwise(sorted({time for span in spans for time in span[:2]})):
         while waiting and waiting[-1][0] <= now:
             active.append(waiting.pop())

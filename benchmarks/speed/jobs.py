@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from meshloom import recipes
+from meshloom.config.run_config import RunConfig
 from meshloom.data.batches import Arrays
 from meshloom.data.packing import one_per_row
-from meshloom.data.reading import Reading
-from meshloom.data.tables import Table
-from meshloom.runs.config import RunConfig
-from meshloom.runs.job import Job
+from meshloom.jobs.task_job import Job
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.tables import Table
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
 WIKITEXT = "wikitext-2/wiki.valid.raw.gz"
 DISTILBERT = "distilbert/distilbert-base-uncased"
-T5, PREFIX = "google-t5/t5-small", "translate English to German: "
+T5 = "google-t5/t5-small"
+PREFIX = "translate English to German: "
 PEERS = {
     "Trainer": ["stock_trainer.py"],
     "tuned": ["tuned_torch.py"],
@@ -50,7 +51,8 @@ class Training:
         job = self.job(data, batch=batch, dtype=dtype)
         (folder / "config.json").write_text(json.dumps(job.description()))
         job.export(job.initial_state().model, folder / "model")
-        examples, tokens = job.batches.examples, []
+        examples = job.batches.examples
+        tokens = []
         for step in range(steps):
             picks, packed = job.batches.plan(step)
             sizes = examples.sizes(picks)
@@ -79,7 +81,7 @@ class Writing:
     script: str = "our_generate.py"
 
     def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
-        rows = Table.read([str(data / self.file)], Reading()).rows
+        rows = Table.read([str(data / self.file)], ReaderConfig()).rows
         texts = [self.prefix + row.fields[self.column].strip() for row in rows]
         prompts = [[texts[(step * batch + n) % len(texts)] for n in range(batch)] for step in range(steps)]
         return {"model": self.model, "new_tokens": self.new_tokens, "beams": self.beams, "prompts": prompts}
@@ -91,7 +93,8 @@ def _pretraining(length: int) -> Callable[[Path], RunConfig]:
 
 
 def _masked(row: Arrays, length: int) -> dict[str, Any]:
-    labels, is_pair = np.full(length, -100), row["random_next"][0]
+    labels = np.full(length, -100)
+    is_pair = row["random_next"][0]
     labels[row["predict_at"][row["is_prediction"]]] = row["targets"][row["is_prediction"]]
     return {"token_type_ids": row["types"][:length], "labels": labels, "next_sentence_label": is_pair}
 

@@ -2,12 +2,12 @@
 
 from protocol import PLAN, process_memory, reply, turns
 
+from meshloom.inference.loaded_model import LoadedModel
 from meshloom.mesh.devices import on_accelerator
-from meshloom.runs.hardware import peak_memory
-from meshloom.runs.use import Use
+from meshloom.planning.hardware import peak_memory
 
 options = {"max_new_tokens": PLAN["new_tokens"], "beams": PLAN["beams"], "dtype": "float32", "devices": 1}
-model = Use(PLAN["model"], options, writes=True)
+model = LoadedModel(PLAN["model"], options, writes=True)
 # This is where it compiles, so the time counts.
 reply(proof=[each["text"] for each in model.generate(PLAN["prompts"][0])], seconds=0, on_gpu=on_accelerator())
 for turn in turns():

@@ -8,13 +8,14 @@ from breakdown import breakdown
 from protocol import FOLDER, PLAN, process_memory, prove, reply, turns
 
 from meshloom import recipes
+from meshloom.jobs.task_job import Job
 from meshloom.mesh.devices import on_accelerator
-from meshloom.runs.hardware import peak_memory
-from meshloom.runs.job import Job
+from meshloom.planning.hardware import peak_memory
 from meshloom.training.evaluation import Evaluator
 
 job = Job(getattr(recipes, PLAN["recipe"].replace("-", "_"))(config=FOLDER / "config.json"))
-state, trainer = job.initial_state(), job.trainer()
+state = job.initial_state()
+trainer = job.trainer()
 prove(
     lambda: Evaluator(job.task.forward, job.ctx)(state.model, [job.batches[0]]).figures["loss"],
     on_gpu=on_accelerator(),
@@ -30,7 +31,8 @@ class Timed:
         return batch
 
 
-steps, done = trainer.steps(state, Timed(), until=PLAN["steps"]), []
+steps = trainer.steps(state, Timed(), until=PLAN["steps"])
+done = []
 for turn in turns():
     if turn.start == 1:  # The turn that warms up.
         for number in range(PLAN["steps"]):
@@ -38,7 +40,8 @@ for turn in turns():
     done += [next(steps) for _ in turn]
     jax.block_until_ready(done[-1].state)
 
-peak_bytes, state = peak_memory() if on_accelerator() else process_memory(), done[-1].state
+peak_bytes = peak_memory() if on_accelerator() else process_memory()
+state = done[-1].state
 feeds = [trainer.feed([job.batches[number]]) for number in range(PLAN["profiled"])]
 reply(
     peak_bytes=peak_bytes,

@@ -21,7 +21,7 @@ from jobs import JOBS, Training
 from referee import wake_memory
 
 from meshloom import Layout
-from meshloom.runs.job import Job
+from meshloom.jobs.task_job import Job
 
 DATA = Path("../shared/data")
 TRAINING = {name: job for name, job in JOBS.items() if isinstance(job, Training)}
@@ -29,13 +29,19 @@ TRAINING = {name: job for name, job in JOBS.items() if isinstance(job, Training)
 
 def meshes(batch: str = "32", rounds: int = 4) -> None:
     Layout(devices=4).open()
-    jobs, trainers, runs, states, seconds = {}, {}, {}, {}, {}
+    jobs = {}
+    trainers = {}
+    runs = {}
+    states = {}
+    seconds = {}
     for mesh in ("data=1", "data=4", "fsdp=4", "tensor=4"):
         job = TRAINING["pretrain"].job(DATA, batch=int(batch), dtype="float32", mesh=mesh)
-        state, trainer = job.initial_state(), job.trainer()
+        state = job.initial_state()
+        trainer = job.trainer()
         for step in range(rounds + 1):
             trainer.compile(state, trainer.feed([job.batches[step]]))
-        jobs[mesh], trainers[mesh] = job, trainer
+        jobs[mesh] = job
+        trainers[mesh] = trainer
         runs[mesh] = trainer.steps(state, job.batches, until=rounds + 1)
     for _ in range(rounds + 1):
         for mesh, steps in runs.items():
@@ -53,10 +59,12 @@ def meshes(batch: str = "32", rounds: int = 4) -> None:
 def input_pipeline(batch: int = 1024, steps: int = 12) -> None:
     for name, training in TRAINING.items():
         job = training.job(DATA, batch=batch, dtype="float32")
-        trainer, numbers = job.trainer(), range(min(steps, job.steps))
+        trainer = job.trainer()
+        numbers = range(min(steps, job.steps))
         start = time.perf_counter()
         jax.block_until_ready([trainer.feed([job.batches[step]]) for step in numbers])
-        seconds, batches = time.perf_counter() - start, job.batches
+        seconds = time.perf_counter() - start
+        batches = job.batches
         tokens = sum(batches.examples.sizes(batches.plan(n)[0])[:, : job.task.sides].sum() for n in numbers)
         print(f"{name}: {tokens / seconds / 1e6:.1f} million tokens/s, in batches of {batch}", flush=True)
     job = TRAINING["sst2"].job(DATA, batch=32, dtype="float32")  # It has the shortest steps.
@@ -65,7 +73,10 @@ def input_pipeline(batch: int = 1024, steps: int = 12) -> None:
 
 def waiting(job: Job, steps: int) -> float:
     """The share of a run in which the step before was done, and the next batch was not."""
-    state, trainer, ready, done = job.initial_state(), job.trainer(), [], []
+    state = job.initial_state()
+    trainer = job.trainer()
+    ready = []
+    done = []
     for step in range(steps):
         trainer.compile(state, trainer.feed([job.batches[step]]))
     feed = trainer.feed
@@ -75,7 +86,8 @@ def waiting(job: Job, steps: int) -> float:
         ready.append(time.perf_counter())
         return placed
 
-    trainer.feed, start = timed, time.perf_counter()
+    trainer.feed = timed
+    start = time.perf_counter()
     for step in trainer.steps(state, job.batches, until=steps):
         jax.block_until_ready(step.state)
         done.append(time.perf_counter())
@@ -106,7 +118,8 @@ def start(*names: str) -> None:
 
 
 def first_step(command: list[Any], out: Path) -> float:
-    began, log = time.time(), out / "metrics.jsonl"
+    began = time.time()
+    log = out / "metrics.jsonl"
     with subprocess.Popen(
         [*command, "--out", out, "--stop-after", "1"], stderr=subprocess.DEVNULL
     ) as process:

@@ -12,7 +12,8 @@ from typing import Any
 _REPLIES = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 
-FOLDER, OPTIONS = Path(sys.argv[1]), sys.argv[2:]
+FOLDER = Path(sys.argv[1])
+OPTIONS = sys.argv[2:]
 PLAN: dict[str, Any] = json.loads((FOLDER / "plan.json").read_text())
 
 

@@ -19,7 +19,9 @@ _CACHES = ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")  # Empty, so 
 
 class Contestant:
     def __init__(self, name: str, command: Sequence[Any], folder: Path) -> None:
-        self.name, self.log, (python, script, *options) = name, folder / f"{name}.log", command
+        self.name = name
+        self.log = folder / f"{name}.log"
+        python, script, *options = command
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [python, Path(__file__).with_name(script), folder, *options],
@@ -54,7 +56,9 @@ def race(
             return contestant
 
         peak = start("peak", [sys.executable, "peak.py"])
-        machine, contestants, figures = peak.hear() | {"flops_per_second": []}, [], {}
+        machine = peak.hear() | {"flops_per_second": []}
+        contestants = []
+        figures = {}
         for name, command in commands.items():
             began = time.perf_counter()
             contestants.append(contestant := start(name, command))
@@ -71,7 +75,8 @@ def race(
         for number in range(rounds):
             machine["flops_per_second"].append(peak.ask(0, 1)["flops_per_second"])
             # Each round starts with the next contestant, so that none always follows the same one.
-            first, step = number % len(contestants), WARM_UP + number * steps
+            first = number % len(contestants)
+            step = WARM_UP + number * steps
             for contestant in contestants[first:] + contestants[:first]:
                 wake_memory()
                 figures[contestant.name]["seconds"].append(contestant.ask(step, step + steps)["seconds"])

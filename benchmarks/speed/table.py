@@ -21,7 +21,8 @@ def rows_of(
     rows = []
     for name, own in figures.items():
         seconds = np.array(own["seconds"])
-        ratios, examples = seconds / ours["seconds"], by_round([plan["batch"]] * plan["steps"])
+        ratios = seconds / ours["seconds"]
+        examples = by_round([plan["batch"]] * plan["steps"])
         row = {"job": job, "dtype": plan["dtype"], "batch": plan["batch"], "contestant": name}
         row |= {key: own[key] for key in ("proof", "seconds", "peak_bytes", "first_step_seconds")}
         row["examples_per_second"] = np.median(examples / seconds)

@@ -65,7 +65,9 @@ def _random_bits(count: int) -> Tensor:
 def attend(
     qkv: list[Tensor], asking: Tokens, held: Tokens, mask: Tensor, *, heads: int, rate: float, scale: float
 ) -> Tensor:
-    q, k, v = asking.in_rows(qkv[0], heads), held.in_rows(qkv[1], heads), held.in_rows(qkv[2], heads)
+    q = asking.in_rows(qkv[0], heads)
+    k = held.in_rows(qkv[1], heads)
+    v = held.in_rows(qkv[2], heads)
     if DEVICE == "cuda" or not rate:  # The CPU's fused kernel takes no dropout.
         mixed = functional.scaled_dot_product_attention(q, k, v, mask.to(q.dtype), rate, scale=scale)
     else:
@@ -79,14 +81,21 @@ def rate_of(module: Module) -> float:
 
 def encoder(model: Module, x: Tensor, tokens: Tokens, places: Places | None) -> Tensor:
     """BERT's or DistilBERT's layers."""
-    is_bert, heads = hasattr(model, "encoder"), model.config.num_attention_heads
-    layers, mask = (model.encoder if is_bert else model.transformer).layer, tokens.mask(tokens)
+    is_bert = hasattr(model, "encoder")
+    heads = model.config.num_attention_heads
+    layers = (model.encoder if is_bert else model.transformer).layer
+    mask = tokens.mask(tokens)
     for layer in layers:
         query, key, value, weights, out, first_norm, up, down, dropout, last_norm = _parts(layer, is_bert)
-        keys, values, asking = key(x), value(x), tokens
+        keys = key(x)
+        values = value(x)
+        asking = tokens
         if places and layer is layers[-1]:
-            x, asking, mask = x[places.index], places.tokens, places.tokens.mask(tokens)
-        scale, rate = (x.shape[1] // heads) ** -0.5, rate_of(dropout)
+            x = x[places.index]
+            asking = places.tokens
+            mask = places.tokens.mask(tokens)
+        scale = (x.shape[1] // heads) ** -0.5
+        rate = rate_of(dropout)
         mixed = attend(
             [query(x), keys, values], asking, tokens, mask, heads=heads, rate=rate_of(weights), scale=scale
         )
@@ -97,15 +106,21 @@ def encoder(model: Module, x: Tensor, tokens: Tokens, places: Places | None) -> 
 
 def _parts(layer: Module, is_bert: bool) -> tuple[Module, ...]:
     if is_bert:
-        a, b, c = layer.attention.self, layer.attention.output, layer.output
+        a = layer.attention.self
+        b = layer.attention.output
+        c = layer.output
         up = layer.intermediate.dense
         return a.query, a.key, a.value, a.dropout, b.dense, b.LayerNorm, up, c.dense, c.dropout, c.LayerNorm
-    a, c, norms = layer.attention, layer.ffn, (layer.sa_layer_norm, layer.output_layer_norm)
+    a = layer.attention
+    c = layer.ffn
+    norms = (layer.sa_layer_norm, layer.output_layer_norm)
     return a.q_lin, a.k_lin, a.v_lin, a.dropout, a.out_lin, norms[0], c.lin1, c.lin2, c.dropout, norms[1]
 
 
 def gpt2(model: Module, x: Tensor, tokens: Tokens) -> Tensor:
-    config, mask, rate = model.config, tokens.mask(tokens, causal=True), rate_of(model.h[0].mlp.dropout)
+    config = model.config
+    mask = tokens.mask(tokens, causal=True)
+    rate = rate_of(model.h[0].mlp.dropout)
     for layer in model.h:
         qkv = layer.attn.c_attn(layer.ln_1(x)).chunk(3, dim=1)
         mixed = _causal(list(qkv), tokens, mask, heads=config.n_head, rate=rate_of(layer.attn.attn_dropout))
@@ -121,7 +136,8 @@ def _causal(qkv: list[Tensor], tokens: Tokens, mask: Tensor, *, heads: int, rate
     q, k, v = (tokens.in_rows(x, heads) for x in qkv)
     if DEVICE == "cuda" or not rate:
         return tokens.flat(functional.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True))
-    bands, start = [], 0
+    bands = []
+    start = 0
     for band in (q * q.shape[3] ** -0.5).chunk(4, dim=2):
         stop = start + band.shape[2]
         scores = (band @ k[:, :, :stop].mT).add_(mask[:, :, start:stop, :stop])
@@ -132,7 +148,9 @@ def _causal(qkv: list[Tensor], tokens: Tokens, mask: Tensor, *, heads: int, rate
 
 def t5(side: Module, ids: Tensor, tokens: Tokens, source: tuple[Tensor, Tokens] | None = None) -> Tensor:
     """The encoder, or with a `source`, the decoder."""
-    rate, heads, width = rate_of(side.dropout), side.config.num_heads, tokens.segments.shape[1]
+    rate = rate_of(side.dropout)
+    heads = side.config.num_heads
+    width = tokens.segments.shape[1]
     bias = side.block[0].layer[0].SelfAttention.compute_bias(width, width)
     mask = tokens.mask(tokens, causal=source is not None) + bias
     cross_mask = tokens.mask(source[1]) if source else None

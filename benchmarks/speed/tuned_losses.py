@@ -37,8 +37,10 @@ def _encode(body: Module, batch: Batch) -> Tensor:
 
 
 def pretraining_batch(rows: Rows) -> Batch:
-    words, pairs = rows["is_prediction"], rows["is_example"]
-    counted, is_word = np.hstack([words, pairs]), np.hstack([words, np.zeros_like(pairs)])
+    words = rows["is_prediction"]
+    pairs = rows["is_example"]
+    counted = np.hstack([words, pairs])
+    is_word = np.hstack([words, np.zeros_like(pairs)])
     return _real(rows, "tokens", "positions", "types") | {
         "places": _places(rows, np.hstack([rows["predict_at"], rows["starts_at"]]), counted),
         "words": tensor(np.flatnonzero(is_word[counted])),

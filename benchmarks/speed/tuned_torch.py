@@ -8,7 +8,8 @@ from protocol import FOLDER, OPTIONS, PLAN, prove, turns
 from torch_setup import ON_GPU, autocast, finish, load_model, wait
 from tuned_losses import LOSSES
 
-model, settings = load_model(), PLAN["optimizer"]
+model = load_model()
+settings = PLAN["optimizer"]
 prepare, loss = LOSSES[PLAN["recipe"]]
 batches = [prepare(dict(np.load(FOLDER / f"packed-{step}.npz"))) for step in range(PLAN["steps"])]
 with torch.no_grad(), autocast():

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from meshloom import recipes
     from meshloom.errors import InputError, RunError, Stopped
+    from meshloom.inference.loaded_model import evaluate, generate, predict
+    from meshloom.jobs.export import export
+    from meshloom.jobs.indexing import index
     from meshloom.mesh.layout import Layout
     from meshloom.mesh.param import Param
     from meshloom.mesh.partition import partition
+    from meshloom.planning.explain import explain
+    from meshloom.planning.plan import plan
+    from meshloom.planning.verify import verify
     from meshloom.recipes.own import recipe
-    from meshloom.runs.export import export
-    from meshloom.runs.indexing import index
-    from meshloom.runs.open_loop import Loop
-    from meshloom.runs.planning.explain import explain
-    from meshloom.runs.planning.plan import plan
-    from meshloom.runs.reporting.page import report
+    from meshloom.reporting.page import report
+    from meshloom.runs.loop import Loop
     from meshloom.runs.run import resume, run
-    from meshloom.runs.use import evaluate, generate, predict
-    from meshloom.runs.verify import verify
     from meshloom.training.loop import train
     from meshloom.training.metrics import Loss, Mean
     from meshloom.training.state import init
@@ -57,20 +57,20 @@ _HOMES = {
     "Stopped": "errors",
     "Layout": "mesh.layout",
     "Param": "mesh.param",
-    "report": "runs.reporting.page",
+    "report": "reporting.page",
     "run": "runs.run",
     "resume": "runs.run",
-    "export": "runs.export",
-    "evaluate": "runs.use",
-    "predict": "runs.use",
-    "generate": "runs.use",
-    "index": "runs.indexing",
+    "export": "jobs.export",
+    "evaluate": "inference.loaded_model",
+    "predict": "inference.loaded_model",
+    "generate": "inference.loaded_model",
+    "index": "jobs.indexing",
     "partition": "mesh.partition",
     "recipe": "recipes.own",
-    "verify": "runs.verify",
-    "explain": "runs.planning.explain",
-    "plan": "runs.planning.plan",
-    "Loop": "runs.open_loop",
+    "verify": "planning.verify",
+    "explain": "planning.explain",
+    "plan": "planning.plan",
+    "Loop": "runs.loop",
     "train": "training.loop",
     "Loss": "training.metrics",
     "Mean": "training.metrics",

@@ -60,9 +60,11 @@ def override(config: C, settings: Mapping[str, Any], *, prefix: str = "") -> C:
 
 
 def _override(config: Any, settings: Mapping[str, Any], *, prefix: str) -> Any:
-    changes, hints = {}, typing.get_type_hints(type(config))
+    changes = {}
+    hints = typing.get_type_hints(type(config))
     for field in dataclasses.fields(config):
-        key, value = prefix + field.name, getattr(config, field.name)
+        key = prefix + field.name
+        value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             changes[field.name] = _override(value, settings, prefix=f"{key}.")
         elif "section" in field.metadata:
@@ -83,7 +85,8 @@ def sections(kind: type) -> Any:
 def _with_sections(config: Any, settings: Mapping[str, Any], *, prefix: str) -> Any:
     changes = {}
     for field in dataclasses.fields(config):
-        key, value = f"{prefix}{field.name}.", getattr(config, field.name)
+        key = f"{prefix}{field.name}."
+        value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             changes[field.name] = _with_sections(value, settings, prefix=key)
         elif kind := field.metadata.get("section"):

@@ -30,7 +30,8 @@ def run(corpus, **execution):
     ids=lambda value: ",".join(f"{k}:{v}" for k, v in value.items()) if isinstance(value, dict) else "",
 )
 def test_execution_does_not_change_the_run(corpus, capfd, execution, share):
-    (expected, expected_state), (actual, state) = run(corpus), run(corpus, **execution)
+    expected, expected_state = run(corpus)
+    actual, state = run(corpus, **execution)
     assert "rematerialization" not in capfd.readouterr().err.lower()
     assert len(actual) == 20
     assert actual[0]["loss"] == pytest.approx(expected[0]["loss"], rel=1e-5)
@@ -49,7 +50,8 @@ def test_a_step_that_overflows_its_shapes_takes_more_passes_and_loses_nothing(co
     job = small_job(corpus, SGD)
     job.batches.shapes = (job.batches.shapes[0]._replace(rows=6),)
     assert {len(job.batches[step].arrays["tokens"]) for step in range(20)} == {2}
-    actual, expected = train(job)[0], run(corpus)[0]
+    actual = train(job)[0]
+    expected = run(corpus)[0]
     assert set(column(actual, "examples")) == {13}
     np.testing.assert_allclose(column(actual, "loss"), column(expected, "loss"), rtol=1e-4)
 

@@ -11,8 +11,8 @@ from helpers import Corpus, column, losses, share_on_fullest_device, small_confi
 from labelled import tiny_config
 
 import meshloom as ml
+from meshloom.jobs.task_job import Job
 from meshloom.mesh.pipeline import pipeline
-from meshloom.runs.job import Job
 
 # Adam would hide a wrongly scaled gradient, and so would clipping.
 SETTINGS = {"optimizer.name": "sgd", "optimizer.lr": 0.02, "optimizer.clip": None, "model.layers": 4}
@@ -48,7 +48,8 @@ def run(*case):
 
 @pytest.mark.parametrize(("family", "mesh", "microbatches"), CASES)
 def test_the_mesh_does_not_change_the_run(labelled, capfd, family, mesh, microbatches):
-    (expected, _), (actual, state) = run(labelled, family), run(labelled, family, mesh, microbatches)
+    expected, _ = run(labelled, family)
+    actual, state = run(labelled, family, mesh, microbatches)
     assert "rematerialization" not in capfd.readouterr().err.lower()
     assert actual[0]["loss"] == pytest.approx(expected[0]["loss"], rel=1e-5)
     assert actual[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=1e-4)
@@ -63,7 +64,8 @@ def test_a_run_saved_in_stages_resumes_and_writes_on_other_meshes(labelled, tmp_
     ml.run(config_of(labelled, "gpt2", "stage=2", 2).override({"out": tmp_path}), stop_after=9)
     ml.resume(tmp_path, set={"execution.mesh": "tensor=2"})
     np.testing.assert_allclose(losses(tmp_path), column(run(labelled, "gpt2")[0], "loss"), rtol=1e-4)
-    data, meshes = labelled / "prompts.jsonl", ("data=1", "stage=2,sequence=2")
+    data = labelled / "prompts.jsonl"
+    meshes = ("data=1", "stage=2,sequence=2")
     plain, split = (ml.evaluate(tmp_path, data, mesh=mesh) for mesh in meshes)
     assert split == pytest.approx(plain, rel=1e-5)
     plain, split = (ml.generate(tmp_path, ["w1 w2", "w3"], mesh=mesh, max_new_tokens=4) for mesh in meshes)
@@ -71,7 +73,8 @@ def test_a_run_saved_in_stages_resumes_and_writes_on_other_meshes(labelled, tmp_
 
 
 def test_stages_work_at_the_same_time_on_different_microbatches():
-    layout, seen = ml.Layout("stage=4"), []
+    layout = ml.Layout("stage=4")
+    seen = []
 
     def stage(_, layers, x, number):
         jax.debug.callback(lambda *both: seen.append(tuple(map(int, both))), layers[0], number[0, 0])

@@ -13,8 +13,8 @@ import pytest
 from helpers import THREE_EPOCHS, exported, finish, losses, saved_steps, small_config, spawn, status_of
 
 import meshloom as ml
-from meshloom.runs import checkpoints
-from meshloom.runs.checkpoints import Record, to_keep
+from meshloom.rundir import checkpoints
+from meshloom.rundir.checkpoints import Record, to_keep
 from meshloom.runs.run import Run
 
 
@@ -71,13 +71,13 @@ def test_what_a_kill_leaves_half_written_is_ignored_and_cleared(unbroken, copy):
 def test_a_failed_save_fails_the_run_and_spares_the_last_checkpoint(
     unbroken, copy, cli, monkeypatch, failing
 ):
-    def write_whole(path, content, write=checkpoints.write_whole):
+    def write_atomically(path, content, write=checkpoints.write_atomically):
         if path.parent.name == str(failing):
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "write_whole", write_whole)
+        patch.setattr(checkpoints, "write_whole", write_atomically)
         status, _, err = cli(
             "resume", f"{copy}@2", "--set", "checkpoint.keep=1", "--set", "checkpoint.best=none"
         )

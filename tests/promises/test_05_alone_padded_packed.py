@@ -26,7 +26,8 @@ def encoder(corpus, length, training):
 def test_an_example_is_encoded_the_same_alone_padded_and_packed(corpus, monkeypatch, length, training):
     monkeypatch.setattr("meshloom.nn.blockwise._SCORES", 0)  # Blocks of 128, as in very long rows.
     job, hidden = encoder(corpus, length, training)
-    examples, (picks, packing) = job.batches.examples, job.batches.plan(0)
+    examples = job.batches.examples
+    picks, packing = job.batches.plan(0)
     sizes = examples.sizes(picks)
     packed = hidden(examples.lay_out(picks, packing, packing.rows))
     rows = examples.lay_out(picks, one_per_row(sizes), len(picks))

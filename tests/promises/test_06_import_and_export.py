@@ -11,7 +11,7 @@ from labelled import tiny_config
 from peers import SHAPES, load, make, torch, transformers
 
 import meshloom as ml
-from meshloom.runs.job import Job
+from meshloom.jobs.task_job import Job
 
 HEADS = ["Model", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]
 CLASSES = [(f, h) for f in SHAPES for h in (*HEADS, "LMHeadModel" if f == "GPT2" else "ForMaskedLM")]
@@ -19,7 +19,8 @@ LABELS = ["no", "yes", "maybe"]
 
 
 def assert_same_tensors(actual, expected):
-    actual, expected = actual.state_dict(), expected.state_dict()
+    actual = actual.state_dict()
+    expected = expected.state_dict()
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         assert torch.equal(actual[name], value.float()), name

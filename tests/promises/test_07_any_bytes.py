@@ -14,12 +14,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshloom.data import tfrecord
-from meshloom.data.parallel import read_parallel
-from meshloom.data.reading import Reading
-from meshloom.data.sources import recognise
-from meshloom.data.tables import TableFile
 from meshloom.errors import InputError
+from meshloom.readers import tfrecord
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.documents import recognise
+from meshloom.readers.parallel import read_parallel
+from meshloom.readers.tables import TableFile
 from meshloom.retrieve.passages import read_passages
 
 
@@ -50,22 +50,22 @@ PIECES = [
 
 
 def as_text(path):
-    source = recognise(path, Reading())
+    source = recognise(path, ReaderConfig())
     if isinstance(source, tfrecord.TfRecords):
         return [record.features() for record in source.records()]
     return list(source.passages())
 
 
 def as_table(path):
-    file = TableFile(path, Reading())
+    file = TableFile(path, ReaderConfig())
     return file.has_a_word_on_each_line(tagged=True), file.first_row(), list(file.rows())
 
 
 READERS = {
     "text": as_text,
     "table": as_table,
-    "pairs": lambda path: read_parallel([str(path)], [str(path)], Reading()),
-    "passages": lambda path: list(read_passages([path], Reading(), words=3)),
+    "pairs": lambda path: read_parallel([str(path)], [str(path)], ReaderConfig()),
+    "passages": lambda path: list(read_passages([path], ReaderConfig(), words=3)),
 }
 
 
@@ -73,7 +73,8 @@ READERS = {
 def damaged(draw, whole):
     content = bytearray(whole)
     for _ in range(draw(st.integers(0, 4))):
-        start, size = draw(st.integers(0, len(content))), draw(st.sampled_from([0, 1, 3, 20, 10**4]))
+        start = draw(st.integers(0, len(content)))
+        size = draw(st.sampled_from([0, 1, 3, 20, 10**4]))
         content[start : start + size] = draw(st.sampled_from(PIECES) | st.binary(max_size=6)) * draw(
             st.integers(1, 3)
         )

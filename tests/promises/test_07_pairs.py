@@ -15,12 +15,12 @@ import meshloom as ml
 from meshloom.data.corpus import DataConfig
 from meshloom.data.order import MixedOrder, Share
 from meshloom.data.steps import ByTokens
-from meshloom.data.tokenizer import load_tokenizer
-from meshloom.runs.job import Job
+from meshloom.jobs.task_job import Job
 from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, Wording
 from meshloom.tasks.seq2seq.metrics import text_scores
 from meshloom.tasks.seq2seq.mixture import mixing_rates
 from meshloom.tasks.seq2seq.texts import pairs, read_table
+from meshloom.tokenization.loading import load_tokenizer
 
 PAIRS = [("Ein Hund rennt.", "A dog runs."), ("Zwei & drei", 'Two "and" three'), ("Straße <1>", "Street <1>")]
 
@@ -137,7 +137,8 @@ def test_text_scores_by_hand():
 
 @pytest.mark.parametrize(("kind", "fallback"), [("unigram", False), ("bpe", True)])
 def test_a_sentencepiece_model_gives_its_own_ids(tmp_path, kind, fallback):
-    texts, file = [text(n, 20) for n in range(200)], tmp_path / "pieces.model"
+    texts = [text(n, 20) for n in range(200)]
+    file = tmp_path / "pieces.model"
     options = {
         "model_type": kind,
         "vocab_size": 60 + 256 * fallback,
@@ -146,7 +147,8 @@ def test_a_sentencepiece_model_gives_its_own_ids(tmp_path, kind, fallback):
     }
     with file.open("wb") as out:
         sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=out, **options)
-    ours, theirs = load_tokenizer(str(file)), sentencepiece.SentencePieceProcessor(str(file))
+    ours = load_tokenizer(str(file))
+    theirs = sentencepiece.SentencePieceProcessor(str(file))
     tried = [*texts[:20], "  w1 \u00a0 \uff572 ", "w1 </s> é", ""]
     assert ours.encode(tried) == theirs.encode(tried)
     assert ours.decode(theirs.encode(texts[5])) == texts[5]
@@ -180,7 +182,8 @@ def test_long_pairs_are_truncated_or_dropped_but_all_are_scored(labelled, tmp_pa
 def test_span_corruption_loses_nothing_and_drops_its_share(labelled):
     count = len(Job(tiny_config(labelled, "spans", {"data.length": 60})).data.dataset.examples)
     job = Job(tiny_config(labelled, "spans", {"data.length": 60, "train.batch": count}))
-    marks, end = job.tokenizer.sentinels, job.tokenizer.end
+    marks = job.tokenizer.sentinels
+    end = job.tokenizer.end
 
     def restored(source, target):
         assert source[-1] == target[-1] == end
@@ -196,7 +199,8 @@ def test_span_corruption_loses_nothing_and_drops_its_share(labelled):
 
     (whole,) = job.tokenizer.encode([(labelled / "text.txt").read_text()])
     window = 66  # 10 tokens go, in 3 spans, which leaves 56, 3 sentinels and the end.
-    first, second = sorted(examples(job, 0)), sorted(examples(job, 1))
+    first = sorted(examples(job, 0))
+    second = sorted(examples(job, 1))
     for epoch in (first, second):
         assert sorted(restored(*each) for each in epoch) == sorted(
             whole[n : n + window] for n in range(0, len(whole) - 1, window)
@@ -227,7 +231,8 @@ def test_a_mixture_keeps_its_rates_at_every_index_and_can_start_anywhere(sources
     index = order.take(0, 300).index
     assert order.take(start, 300).index.tolist() == index[start:].tolist()
     for share in shares:
-        mine, rate = index // 10 == share.start // 10, share.rate / sum(each.rate for each in shares)
+        mine = index // 10 == share.start // 10
+        rate = share.rate / sum(each.rate for each in shares)
         assert np.abs(mine.cumsum() - rate * np.arange(1, 301)).max() <= len(shares) / 2
         assert np.ptp(np.bincount(index[mine] - share.start, minlength=share.size)) <= 1
 

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshloom import InputError
-from meshloom.data import encoding, tfrecord
-from meshloom.data.reading import Reading
-from meshloom.data.sources import find_sources
-from meshloom.data.survey import count, preview
-from meshloom.data.tfrecord import TfRecords, frame
+from meshloom.data.preview import count, preview
+from meshloom.readers import encoding, tfrecord
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.documents import find_sources
+from meshloom.readers.tfrecord import TfRecords, frame
 
 DOCUMENTS = [["Café au lait, “naïve”.", "Second line"], ["Déjà vu"], ["a\tb", "€5"]]
 TEXT = "\n\n".join("\n".join(lines) for lines in DOCUMENTS) + "\n"
@@ -38,7 +38,7 @@ SAVED_AS = {
 
 def documents(*paths, **reading):
     found = []
-    for source in find_sources(map(str, paths), Reading(**reading)):
+    for source in find_sources(map(str, paths), ReaderConfig(**reading)):
         for passage in source.passages():
             found += [[]] * passage.opens_document
             found[-1].append(passage.text)
@@ -115,7 +115,7 @@ BAD_FILES = {
 def test_an_error_names_the_file_the_place_and_the_cause(write, fault):
     content, message = BAD_FILES[fault]
     with pytest.raises(InputError, match=message):
-        count(*find_sources([str(write(content))], Reading()))
+        count(*find_sources([str(write(content))], ReaderConfig()))
 
 
 def test_a_line_past_the_limit_is_refused(write, monkeypatch):
@@ -155,9 +155,10 @@ def test_truncated_and_skipped_examples_are_counted(corpus, write):
 
 @given(st.lists(st.binary(max_size=300), min_size=1, max_size=5), st.booleans())
 def test_records_come_back_as_written(tmp_path_factory, payloads, compressed):
-    path, content = tmp_path_factory.getbasetemp() / "written", b"".join(map(frame, payloads))
+    path = tmp_path_factory.getbasetemp() / "written"
+    content = b"".join(map(frame, payloads))
     path.write_bytes(gzip.compress(content) if compressed else content)
-    [source] = find_sources([str(path)], Reading())
+    [source] = find_sources([str(path)], ReaderConfig())
     assert [record.payload for record in source.records()] == payloads
 
 
@@ -170,7 +171,7 @@ def test_arbitrary_bytes_give_records_or_an_input_error(tmp_path_factory, start,
     path = tmp_path_factory.getbasetemp() / "arbitrary"
     path.write_bytes(frame(rest) if framed else start + rest)
     with contextlib.suppress(InputError):
-        [source] = find_sources([str(path)], Reading())
+        [source] = find_sources([str(path)], ReaderConfig())
         assert count(source)["records"] == len(preview(source, limit=99)["records"]) > 0
 
 

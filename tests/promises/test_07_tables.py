@@ -11,9 +11,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from meshloom import InputError
-from meshloom.data import tables
-from meshloom.data.reading import Reading
-from meshloom.data.tables import Table
+from meshloom.readers import tables
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.tables import Table
 
 RECORDS = [("good, and warm", "pos"), ('a 5" nail; "so" bad', "neg"), ("déjà vu", "pos")]
 OBJECTS = [{"text": text, "label": label} for text, label in RECORDS]
@@ -27,13 +27,15 @@ def written(rows, **dialect):
 
 def read(folder, name, content, **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    reading = Reading(**options)
-    text, label = reading.text_column(), reading.label_column("label", ("label", "class", "target"))
+    reading = ReaderConfig(**options)
+    text = reading.text_column()
+    label = reading.label_column("label", ("label", "class", "target"))
     return [(row.text(text), row.text(label)) for row in Table.read([str(folder / name)], reading).rows]
 
 
 ROWS = [("text", "label"), *RECORDS]
-CSV, BARE = written(ROWS), "".join(f"{text}\t{label}\n" for text, label in ROWS)
+CSV = written(ROWS)
+BARE = "".join(f"{text}\t{label}\n" for text, label in ROWS)
 FILES = {
     "plain.csv": CSV,
     "excel.csv": ("\ufeff" + written(ROWS, lineterminator="\r\n", delimiter=";")),
@@ -86,7 +88,7 @@ def test_columns_of_one_name_are_told_apart_by_number(tmp_path):
 def test_a_single_column_loses_no_record_to_a_header(tmp_path):
     def count(content):
         (tmp_path / "a.csv").write_text(content)
-        return len(Table.read([str(tmp_path / "a.csv")], Reading()).rows)
+        return len(Table.read([str(tmp_path / "a.csv")], ReaderConfig()).rows)
 
     assert (count("Review\nGreat movie!\nBad\n"), count("Great movie!\nBad\n")) == (2, 2)
     with pytest.raises(InputError, match="'Bad' may be a header or a record"):
@@ -179,5 +181,5 @@ def test_published_files_have_their_published_counts(name, shared, cli):
     assert json.loads(cli("data", "count", shared / name, "--json")[1])["records"] == PUBLISHED[name]
     if name.startswith("glue"):
         lines = (shared / name).read_text("utf-8-sig").strip("\n").split("\n")[-PUBLISHED[name] :]
-        rows = Table.read([str(shared / name)], Reading()).rows
+        rows = Table.read([str(shared / name)], ReaderConfig()).rows
         assert ["\t".join(row.fields.values()) for row in rows] == lines

@@ -6,7 +6,7 @@ from helpers import CLS, MASK, SEP, VOCAB, bert_record, small_job
 
 from meshloom.data import encode
 from meshloom.data.order import Order
-from meshloom.data.tfrecord import TfRecords
+from meshloom.readers.tfrecord import TfRecords
 
 
 def read_epoch(job, epoch=0):
@@ -41,7 +41,8 @@ def test_the_label_says_whether_the_second_text_follows_the_first(corpus, tmp_pa
         for d in range(10)
     )
     (tmp_path / "counting.txt").write_text(text)
-    job, labels = small_job(corpus, {"data.paths": tmp_path / "counting.txt"}), []
+    job = small_job(corpus, {"data.paths": tmp_path / "counting.txt"})
+    labels = []
     for epoch in range(60):
         masked = read_epoch(job, epoch)
         for row, swapped in enumerate(masked.random_next):

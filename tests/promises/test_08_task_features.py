@@ -8,11 +8,11 @@ from helpers import CLS, SEP, example_bytes
 from labelled import tiny_config
 
 import meshloom as ml
-from meshloom.data import text as running_text
 from meshloom.data.order import Order, Picks
 from meshloom.data.packing import one_per_row
-from meshloom.data.tfrecord import frame
-from meshloom.runs.job import Job
+from meshloom.jobs.task_job import Job
+from meshloom.readers import documents as running_text
+from meshloom.readers.tfrecord import frame
 
 
 def job_on(labelled, case, file, content, settings=None):
@@ -27,17 +27,20 @@ def examples_of(job):
     picks = Picks(Order(len(index), 0), 0 * index, index, index)
     rows = examples.lay_out(picks, one_per_row(examples.sizes(picks)), len(index))
     for n in index:
-        at, counted = rows["at"][n] if "at" in rows else np.arange(examples.room[0]), rows["numbers"][n] > 0
+        at = rows["at"][n] if "at" in rows else np.arange(examples.room[0])
+        counted = rows["numbers"][n] > 0
         targets = dict(zip(at[counted].tolist(), rows["targets"][n][counted].tolist(), strict=True))
         yield rows["tokens"][n][rows["segments"][n] > 0].tolist(), targets
 
 
 def test_every_token_of_a_context_is_in_a_window_and_each_span_maps_back(labelled):
     job = Job(tiny_config(labelled, "qa", {"task.overlap": 6}))
-    examples, encode = examples_of(job), job.tokenizer.encode
+    examples = examples_of(job)
+    encode = job.tokenizer.encode
     assert max(len(windows) for _, windows in job.data.dataset.records) > 2
     for question, windows in job.data.dataset.records:
-        seen, found = {}, 0
+        seen = {}
+        found = 0
         for (start, offsets), (tokens, targets) in zip(windows, examples, strict=False):
             assert tokens[:start] == [CLS, *encode([question.text])[0], SEP]
             seen |= dict(zip(map(tuple, offsets.tolist()), tokens[start:-1], strict=True))
@@ -99,7 +102,8 @@ def test_the_records_of_run_classifier_leave_out_padding_and_have_their_ids_chec
 
 def test_googles_own_records_hold_the_labels_of_their_source(labelled, shared, tmp_path):
     vocabulary = [f"t{n}" for n in range(30_522)]
-    vocabulary[0], vocabulary[100:104] = "[PAD]", ["[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    vocabulary[0] = "[PAD]"
+    vocabulary[100:104] = ["[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     (tmp_path / "vocab.txt").write_text("\n".join(vocabulary))
     records, text = (
         Job(tiny_config(labelled, "classify", {"data.tokenizer": tmp_path / "vocab.txt"}, data=shared / name))

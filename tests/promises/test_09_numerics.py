@@ -91,7 +91,9 @@ def test_a_fixed_loss_scale_is_taken_out_again(corpus, unbroken):
 
 
 def test_the_dynamic_scale_grows_after_good_steps_and_bad_ones_count_once_it_is_at_1():
-    guard, yes, no = Guard(loss_scale="dynamic"), jnp.array(True), jnp.array(False)
+    guard = Guard(loss_scale="dynamic")
+    yes = jnp.array(True)
+    no = jnp.array(False)
     health = Health(jnp.float32(1), jnp.int32(STEPS_TO_GROW - 2), jnp.int32(0), jnp.int32(0))
     seen = []
     for finite, wanted in [(yes, yes), (yes, yes), (no, yes), (no, yes), (no, no), (no, yes), (yes, yes)]:
@@ -141,7 +143,8 @@ def test_adamw_cannot_overflow_where_its_result_goes_unchecked():
     config = OptimizerConfig(lr=1, weight_decay=0, epsilon=1e-10, beta2=0, schedule="constant", warmup=0)
     assert not config.may_overflow
     assert OptimizerConfig(lr=2).may_overflow
-    optimizer, largest = make_optimizer(config, steps=2), np.finfo("f4").max
+    optimizer = make_optimizer(config, steps=2)
+    largest = np.finfo("f4").max
     weights = ml.Param(jnp.array([[-largest]]), ("a", "b"))
     state = optimizer.init(weights)
     # The largest gradient with a finite square, and then none, which leaves only epsilon to divide by.

@@ -53,7 +53,8 @@ def test_checkpoints_pass_between_two_processes_and_one(corpus, unbroken, tmp_pa
     status, output = finish(spawn("launch", "-n", 2, "--", "resume", out, "--mesh", "tensor=4"))
     assert status == 0, output
     np.testing.assert_allclose(losses(out), losses(unbroken), rtol=1e-4)
-    scores, expected = read_rows(out / "eval.jsonl"), read_rows(unbroken / "eval.jsonl")
+    scores = read_rows(out / "eval.jsonl")
+    expected = read_rows(unbroken / "eval.jsonl")
     np.testing.assert_array_equal(column(scores, "examples"), column(expected, "examples"))
     np.testing.assert_allclose(column(scores, "loss"), column(expected, "loss"), rtol=1e-4)
     assert (out / "export/model.safetensors").exists()

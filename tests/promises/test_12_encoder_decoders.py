@@ -14,12 +14,13 @@ from peers import torch, transformers
 from text_pairs import our_logits
 
 import meshloom as ml
+from meshloom.jobs.task_job import Job
 from meshloom.nn.positions import buckets
 from meshloom.pretrained.t5 import T5
-from meshloom.runs.job import Job
 from meshloom.training.step import gradient
 
-SOURCE, TARGET = [(7 * n) % 120 + 3 for n in range(140)], [9, 4, 77, 4, 100, 1]  # Past one block of queries.
+SOURCE = [(7 * n) % 120 + 3 for n in range(140)]
+TARGET = [9, 4, 77, 4, 100, 1]  # Past one block of queries.
 PROMPTS = [text(n, 4) for n in range(9)]
 
 
@@ -68,10 +69,8 @@ def test_every_distance_has_the_same_bucket(count, farthest, causal):
 
 @pytest.mark.parametrize("t5", ["1.1"], indirect=True)
 def test_the_gradient_of_a_packed_batch_with_smoothing_and_z_loss(t5, labelled):
-    (folder, model), settings = (
-        t5,
-        {"model.dropout": 0, "model.attention_dropout": 0, "execution.mesh": "tensor=2"},
-    )
+    folder, model = t5
+    settings = {"model.dropout": 0, "model.attention_dropout": 0, "execution.mesh": "tensor=2"}
     job = Job(tiny_config(labelled, "translate", settings, init=folder))
     ctx = replace(job.ctx, step_bits=jax.numpy.uint32(0))
     batch = job.batches[0].arrays
@@ -80,7 +79,8 @@ def test_the_gradient_of_a_packed_batch_with_smoothing_and_z_loss(t5, labelled):
         lambda m: gradient(m, jax.tree.map(jax.numpy.asarray, batch), loss=job.loss, ctx=ctx)
     )(job.initial_state().model)
 
-    rows, total = {name: torch.tensor(x[0].astype(int)) for name, x in batch.items()}, 0
+    rows = {name: torch.tensor(x[0].astype(int)) for name, x in batch.items()}
+    total = 0
     for row, segment in {(row, int(n)) for row, ids in enumerate(rows["segments"]) for n in ids if n}:
         source, target = (
             rows[f"{side}tokens"][row][rows[f"{side}segments"][row] == segment] for side in ("", "target_")
@@ -147,7 +147,8 @@ def test_the_original_transformer_is_pytorch_s(labelled, tmp_path, first):
             ("self_attn", "0.SelfAttention"),
             *[("multihead_attn", "1.EncDecAttention")] * len(memory),
         ]
-        weights, mlp = {}, f"{len(attentions)}.DenseReluDense"
+        weights = {}
+        mlp = f"{len(attentions)}.DenseReluDense"
         for part in ("weight", "bias"):
             for theirs, ours in attentions:
                 weights[f"{theirs}.in_proj_{part}"] = torch.cat([of(f"{ours}.{x}", part) for x in "qkv"])
@@ -164,10 +165,8 @@ def test_the_original_transformer_is_pytorch_s(labelled, tmp_path, first):
         return torch.nn.functional.layer_norm(x, [32], *last, eps=1e-6) if first else x
 
     memory = run("encoder", torch.nn.TransformerEncoderLayer, "shared.weight", SOURCE)
-    table, future = (
-        "shared.weight" if first else "decoder.embed_tokens.weight",
-        torch.ones(6, 6).triu(1).bool(),
-    )
+    table = "shared.weight" if first else "decoder.embed_tokens.weight"
+    future = torch.ones(6, 6).triu(1).bool()
     x = run("decoder", torch.nn.TransformerDecoderLayer, table, [0, *TARGET[:-1]], memory, tgt_mask=future)
     np.testing.assert_allclose(
         our_logits(tmp_path, SOURCE, TARGET), (x @ stored["lm_head.weight"].T).detach(), atol=1e-4

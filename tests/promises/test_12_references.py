@@ -12,10 +12,10 @@ from peers import SHAPES, load, make, torch, transformers
 
 import meshloom as ml
 from meshloom.decode.sampling import DecodeConfig, choose
+from meshloom.jobs.task_job import Job
 from meshloom.nn import vocab_loss
 from meshloom.nn.dropout import mix
 from meshloom.pretrained.gpt2 import GPT2
-from meshloom.runs.job import Job
 from meshloom.tasks.pretraining.task import encode
 from meshloom.training.metrics import report
 from meshloom.training.step import gradient
@@ -38,10 +38,8 @@ def tokenizer_of(folder, **options):
 @pytest.mark.parametrize("family", SHAPES)
 def test_pairs_are_truncated_and_classified_alike(family, labelled, tmp_path):
     theirs = make(family, "ForSequenceClassification", tmp_path, labels=["no", "yes", "maybe"])
-    ours, tokenizer = (
-        ml.predict(tmp_path, labelled / "pairs.csv", length=21, devices=1),
-        tokenizer_of(tmp_path),
-    )
+    ours = ml.predict(tmp_path, labelled / "pairs.csv", length=21, devices=1)
+    tokenizer = tokenizer_of(tmp_path)
     rows = list(csv.reader((labelled / "pairs.csv").read_text().splitlines()))[1:]
     for (first, second, _), predicted in zip(rows, ours, strict=True):
         chances = theirs(**tokenizer(first, second, truncation=True, max_length=21)).logits[0].softmax(-1)
@@ -54,10 +52,8 @@ def test_an_export_tags_words_by_their_first_pieces_alike(family, labelled, tmp_
     make(family, "ForTokenClassification", tmp_path / "in", labels=TAGS)
     loop = ml.Loop(tiny_config(labelled, "tag", init=tmp_path / "in"))
     loop.export(tmp_path / "out")
-    theirs, tokenizer = (
-        load("AutoModelForTokenClassification", tmp_path / "out"),
-        tokenizer_of(tmp_path / "out"),
-    )
+    theirs = load("AutoModelForTokenClassification", tmp_path / "out")
+    tokenizer = tokenizer_of(tmp_path / "out")
     (tmp_path / "texts.txt").write_text("".join(text(n, 8) + "\n" for n in range(9)))
     for predicted in ml.predict(tmp_path / "out", tmp_path / "texts.txt", length=64, devices=1):
         inputs = tokenizer(predicted["words"], is_split_into_words=True)
@@ -73,7 +69,9 @@ def test_the_best_answer_is_the_best_of_all_spans_in_their_windows(family, label
     paragraphs = json.loads((labelled / "squad.json").read_text())["data"][0]["paragraphs"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     for paragraph, predicted in zip(paragraphs[:12], ours, strict=False):
-        context, spans, silences = paragraph["context"], [], []
+        context = paragraph["context"]
+        spans = []
+        silences = []
         asked, whole = (
             tokenizer.backend_tokenizer.encode(each, add_special_tokens=False)
             for each in (paragraph["qas"][0]["question"], context)
@@ -82,7 +80,8 @@ def test_the_best_answer_is_the_best_of_all_spans_in_their_windows(family, label
         for part in (whole, *whole.overflowing):
             window = tokenizer.backend_tokenizer.post_process(asked, part)
             output = theirs(torch.tensor([window.ids]))
-            starts, ends = output.start_logits[0].tolist(), output.end_logits[0].tolist()
+            starts = output.start_logits[0].tolist()
+            ends = output.end_logits[0].tolist()
             inside = range(len(window) - 1 - len(part), len(window) - 1)
             silences.append(starts[0] + ends[0])
             spans += [
@@ -120,17 +119,21 @@ def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, 
     monkeypatch.setattr(vocab_loss, "LOGITS_AT_ONCE", 10_000)
     settings = {"train.batch": 41, "data.length": 64, "execution.mesh": "fsdp=2,tensor=2"}
     job = Job(tiny_config(labelled, "completions", settings, init=folder))
-    model, batch = job.initial_state().model, job.batches[0].arrays
+    model = job.initial_state().model
+    batch = job.batches[0].arrays
     program = jax.jit(functools.partial(gradient, loss=job.loss, ctx=job.ctx)).lower(model, batch)
     _, rows, places = batch["at"].shape
     assert f"{rows}x{places}x260x" not in program.as_text()
     assert f"{rows}x{places}x16x" in program.as_text()
     grads, metrics = program.compile()(model, batch)
 
-    tokenizer, total, count = transformers.AutoTokenizer.from_pretrained(folder), 0, 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    total = 0
+    count = 0
     with torch.enable_grad():
         for record in map(json.loads, (labelled / "prompts.jsonl").read_text().splitlines()):
-            asked, written = tokenizer.encode(record["prompt"]), [*tokenizer.encode(record["completion"]), 0]
+            asked = tokenizer.encode(record["prompt"])
+            written = [*tokenizer.encode(record["completion"]), 0]
             labels = torch.tensor([[-100] * len(asked) + written])
             total += theirs(torch.tensor([asked + written]), labels=labels).loss * len(written)
             count += len(written)
@@ -144,12 +147,18 @@ def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, 
 @pytest.mark.parametrize("stride", [64, 24])
 def test_perplexity_is_that_of_the_text_as_it_stands(gpt2, corpus, stride):
     folder, theirs = gpt2
-    ids, total, count, done = tokenizer_of(folder)(corpus.text.read_text())["input_ids"], 0, 0, 0
+    ids = tokenizer_of(folder)(corpus.text.read_text())["input_ids"]
+    total = 0
+    count = 0
+    done = 0
     for start in range(0, ids.shape[1], stride):
-        window, labels = ids[:, start : start + 64], ids[:, start : start + 64].clone()
+        window = ids[:, start : start + 64]
+        labels = ids[:, start : start + 64].clone()
         labels[:, : max(done - start, 1)] = -100
-        scored, done = (labels >= 0).sum().item(), start + window.shape[1]
-        total, count = total + theirs(window, labels=labels).loss.item() * scored, count + scored
+        scored = (labels >= 0).sum().item()
+        done = start + window.shape[1]
+        total = total + theirs(window, labels=labels).loss.item() * scored
+        count = count + scored
         if done == ids.shape[1]:
             break
     scores = ml.evaluate(folder, corpus.text, devices=1, set={"task.stride": stride})
@@ -161,7 +170,8 @@ def test_perplexity_is_that_of_the_text_as_it_stands(gpt2, corpus, stride):
 
 @pytest.mark.parametrize("mesh", ["data=1", "fsdp=2,tensor=2"])
 def test_greedy_text_is_the_same_for_prompts_of_unequal_length(gpt2, mesh, tmp_path):
-    theirs, prompts = make("GPT2", "LMHeadModel", tmp_path), [text(n, 11) for n in range(7)] + ["x" * 58]
+    theirs = make("GPT2", "LMHeadModel", tmp_path)
+    prompts = [text(n, 11) for n in range(7)] + ["x" * 58]
     tokenizer = tokenizer_of(tmp_path)
     # So that some texts end by themselves.
     common = theirs.generate(**tokenizer(prompts[1]), max_new_tokens=5, pad_token_id=0)[0, -1]
@@ -197,7 +207,8 @@ def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(options)
     for name, warper in (("temperature", "Temperature"), ("top_k", "TopK"), ("top_p", "TopP")):
         if name in options:
             expected = getattr(transformers, f"{warper}LogitsWarper")(options[name])(None, expected)
-    draws, chances = 40_000, expected.softmax(-1)[0].numpy()
+    draws = 40_000
+    chances = expected.softmax(-1)[0].numpy()
     bits = mix(jax.numpy.zeros(draws, "uint32"), jax.numpy.arange(draws))
     drawn = jax.jit(choose, static_argnums=2)(np.tile(logits, (draws, 1)), bits, DecodeConfig(**options))
     shares = np.bincount(drawn, minlength=12) / draws

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import Positional, arg
 
 from meshloom.cli.terminal import Json, Settings
-from meshloom.cluster import share_of_work
 from meshloom.errors import printable, require
+from meshloom.mesh.cluster import share_of_work
 from meshloom.settings import override, parse_assignments
 
 if TYPE_CHECKING:
     from meshloom.data.corpus import DataConfig
-    from meshloom.data.sources import Source
-    from meshloom.data.tables import TableFile
+    from meshloom.readers.documents import Source
+    from meshloom.readers.tables import TableFile
 
 _WIDTH = 300
 
@@ -36,12 +36,13 @@ class _Command:
         return override(DataConfig(), settings | parse_assignments(self.set), prefix="data.")
 
     def sources(self) -> list["Source | TableFile | Path"]:
-        from meshloom.data.locations import locate
-        from meshloom.data.sources import find_sources
+        from meshloom.data.preview import as_people_see_it
         from meshloom.data.store import is_store
-        from meshloom.data.survey import as_people_see_it
+        from meshloom.readers.documents import find_sources
+        from meshloom.storage.paths import locate
 
-        config, found = self.config(), list["Source | TableFile | Path"]()
+        config = self.config()
+        found = list["Source | TableFile | Path"]()
         for path in self.paths:
             if is_store(locate(path)):
                 found.append(locate(path))
@@ -58,8 +59,8 @@ class Preview(_Command):
     """How many records of each file."""
 
     def __call__(self) -> None:
-        from meshloom.data.jsonio import strict_json
-        from meshloom.data.survey import preview
+        from meshloom.data.preview import preview
+        from meshloom.storage.json_files import strict_json
 
         require(0 < self.limit < 2**31, f"--limit is {self.limit}. It must be 1 or more.")
         files = [preview(source, limit=self.limit) for source in self.sources()]
@@ -80,7 +81,7 @@ class Count(_Command):
     """Count the documents, rows or TFRecords in files, checking every one."""
 
     def __call__(self) -> None:
-        from meshloom.data.survey import count
+        from meshloom.data.preview import count
 
         files = [count(source) for source in self.sources()]
         total = sum(file["records"] for file in files)
@@ -107,11 +108,12 @@ class Prepare(_Command):
 
     def __call__(self) -> None:
         from meshloom.data.corpus import Files
-        from meshloom.data.files import cache_folder
-        from meshloom.data.locations import locate
         from meshloom.data.store import Store, is_store
+        from meshloom.storage.files import cache_folder
+        from meshloom.storage.paths import locate
 
-        config, (worker, workers) = self.config(tokenizer=self.tokenizer), self._share()
+        config = self.config(tokenizer=self.tokenizer)
+        worker, workers = self._share()
         require(self.out or workers == 1, "Several tasks need a store to share. Name it with --out.")
         require(
             not any(is_store(locate(path)) for path in self.paths),

@@ -28,14 +28,14 @@ class Demo:
         import jax
 
         jax.config.update("jax_platforms", "cpu")  # The mesh is virtual, whatever else the machine has.
-        from meshloom.data.files import cache_folder, write_whole
-        from meshloom.data.samples import manual
+        from meshloom.jobs.sample_records import manual
         from meshloom.recipes import bert_pretrain
         from meshloom.runs.run import Run
+        from meshloom.storage.files import cache_folder, write_atomically
         from meshloom.tasks.pretraining.fill import fill_masks
 
         text = cache_folder(None) / "demo" / "python-manual.txt"
-        write_whole(text, "\n\n".join(manual()))
+        write_atomically(text, "\n\n".join(manual()))
         settings = {
             "data.vocab_size": 1500,
             "task.next_sentence": False,

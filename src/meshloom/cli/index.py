@@ -40,8 +40,8 @@ class Index(Devices):
 
     def __call__(self) -> None:
         from meshloom.cli.progress import counting
+        from meshloom.jobs.indexing import index
         from meshloom.mesh import processes
-        from meshloom.runs.indexing import index
 
         options = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "json"}
         options |= {

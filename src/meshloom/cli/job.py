@@ -11,7 +11,7 @@ from meshloom.errors import unknown
 from meshloom.settings import parse_assignments
 
 if TYPE_CHECKING:
-    from meshloom.runs.config import RunConfig
+    from meshloom.config.run_config import RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from meshloom.cluster import COORDINATOR, COUNT, RANK
 from meshloom.errors import require
+from meshloom.mesh.cluster import COORDINATOR, COUNT, RANK
 
 _GRACE_SECONDS = 10
 _STOPPED = 75

@@ -17,15 +17,15 @@ from meshloom.cli.aborts import fail_on_abort
 from meshloom.cli.data import Count, Prepare, Preview
 from meshloom.cli.demo import Demo
 from meshloom.cli.index import Index
+from meshloom.cli.inference import Eval, Generate, Predict
 from meshloom.cli.launch import Launch
-from meshloom.cli.layouts import Explain, Plan, Verify
+from meshloom.cli.planning import Explain, Plan, Verify
 from meshloom.cli.report import Report
 from meshloom.cli.terminal import Notices
 from meshloom.cli.train import Export, Recipes, Resume, Train
-from meshloom.cli.use import Eval, Generate, Predict
-from meshloom.cluster import detect_cluster
-from meshloom.data.locations import is_store_failure
 from meshloom.errors import InputError, RunError, Stopped
+from meshloom.mesh.cluster import detect_cluster
+from meshloom.storage.paths import is_store_failure
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     command = parse(arguments)
     logger = logging.getLogger("meshloom")
-    logger.handlers, logger.propagate = [Notices()], False
+    logger.handlers = [Notices()]
+    logger.propagate = False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, at length, what it then raises.
     try:
         if cluster := detect_cluster():

@@ -45,7 +45,8 @@ def follow(rows: Iterable[Mapping[str, Any]], *, steps: int) -> None:
 @contextlib.contextmanager
 def counting() -> Iterator[Callable[[int, int], None]]:
     """Gives a function to tell how much of some work is done. Work that is soon over shows nothing."""
-    console, printed = Console(stderr=True), time.monotonic()
+    console = Console(stderr=True)
+    printed = time.monotonic()
     bar = progress.Progress(console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("", total=None)
 

@@ -21,7 +21,7 @@ class Report:
     json: Json = False
 
     def __call__(self) -> None:
-        from meshloom.runs.reporting.page import report
+        from meshloom.reporting.page import report
 
         path = report(self.directories, out=self.out)
         print(json.dumps({"out": str(path)}) if self.json else printable(f"The report is in {path}."))

@@ -38,7 +38,8 @@ def _silence_late_callbacks() -> None:
     def is_late(error: BaseException | None) -> bool:
         return isinstance(error, RuntimeError) and str(error) == "Event loop is closed"
 
-    uncaught, unraisable = sys.excepthook, sys.unraisablehook
+    uncaught = sys.excepthook
+    unraisable = sys.unraisablehook
     sys.excepthook = lambda kind, error, trace: None if is_late(error) else uncaught(kind, error, trace)
     sys.unraisablehook = lambda report: None if is_late(report.exc_value) else unraisable(report)
 

@@ -23,8 +23,8 @@ class _Running(Where):
     """Save and exit once this step is done, or after this long. The schedule stays as it is."""
 
     def show(self, result: "Result") -> None:
-        from meshloom.data.jsonio import strict_json
         from meshloom.mesh import processes
+        from meshloom.storage.json_files import strict_json
 
         if processes.rank() == 0:
             summary = {
@@ -46,9 +46,9 @@ class Train(_Running, JobFlags):
     """Print the settings as JSON, and stop."""
 
     def __call__(self) -> None:
-        from meshloom.data.jsonio import strict_json
+        from meshloom.jobs.job import describe
         from meshloom.runs.run import Run
-        from meshloom.runs.work import describe
+        from meshloom.storage.json_files import strict_json
 
         config = self.resolved()
         if self.print_config:
@@ -87,7 +87,7 @@ class Export:
     json: Json = False
 
     def __call__(self) -> None:
-        from meshloom.runs.export import export
+        from meshloom.jobs.export import export
 
         export(self.model, self.out, encoder_only=self.encoder_only)
         print(json.dumps({"out": self.out}) if self.json else printable(f"The model is in {self.out}."))

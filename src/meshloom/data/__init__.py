@@ -1,1 +1,1 @@
-"""Readers, the token store, the order of examples and packing. All of it runs on the host, without JAX."""
+"""The order of examples, packing, batches and the token store. All of it runs on the host, without JAX."""

@@ -61,9 +61,13 @@ class Batches:
         own: Sequence[int] | None = None,
         compile_cost: float = COMPILE_COST,
     ) -> None:
-        self.examples, self.size, self.packed, self.shards = examples, size, packed, shards
+        self.examples = examples
+        self.size = size
+        self.packed = packed
+        self.shards = shards
         self.own = np.arange(shards) if own is None else np.asarray(own)
-        self.order, self.steps = order or Order(len(examples), seed), steps or ByExamples(size, total)
+        self.order = order or Order(len(examples), seed)
+        self.steps = steps or ByExamples(size, total)
         sample = range(min(len(self), int(np.clip(2**17 // size, 16, 256))))
         rows = [self.plan(step)[1].rows for step in sample]
         self.shapes = choose_shapes(

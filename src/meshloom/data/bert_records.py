@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshloom.data.store import Columns
-from meshloom.data.tfrecord import Features, Record
-from meshloom.data.tokenizer import Tokenizer
+from meshloom.readers.tfrecord import Features, Record
+from meshloom.tokenization.tokenizer import Tokenizer
 
 _PER_TOKEN = ("input_ids", "input_mask", "segment_ids")
 _PER_MASK = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
@@ -28,7 +28,8 @@ def _parse(record: Record, tokenizer: Tokenizer) -> Columns:
     length = int(mask.sum())
     if length == 0 or not mask[:length].all():
         raise record.error("input_mask must be ones and then zeros. Write the file again.")
-    positions, targets = positions[weights > 0], targets[weights > 0]
+    positions = positions[weights > 0]
+    targets = targets[weights > 0]
     if len(set(positions.tolist()) & set(range(length))) < len(positions):
         raise record.error(
             f"masked_lm_positions is {positions.tolist()}, but must name different places among the "
@@ -41,8 +42,10 @@ def _parse(record: Record, tokenizer: Tokenizer) -> Columns:
                 f"{tokenizer.name}. Give --tokenizer the vocabulary that the file was made with."
             )
     tokens = ids[:length].astype(tokenizer.dtype)
-    originals, predicted = tokens.copy(), np.zeros(length, bool)
-    originals[positions], predicted[positions] = targets, True
+    originals = tokens.copy()
+    predicted = np.zeros(length, bool)
+    originals[positions] = targets
+    predicted[positions] = True
     return {
         "tokens": tokens,
         "originals": originals,

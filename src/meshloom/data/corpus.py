@@ -9,23 +9,24 @@ from pathlib import Path
 
 import filelock
 
-from meshloom.data import bpe, wordpiece
 from meshloom.data.encode import kind_of, passages
-from meshloom.data.files import digest, expand, require_data, write_whole
-from meshloom.data.hashing import fingerprint
-from meshloom.data.locations import locate, remove
 from meshloom.data.prepare import prepare
-from meshloom.data.reading import Reading
-from meshloom.data.sources import Source, recognise
 from meshloom.data.store import FORMAT, Store, is_store
-from meshloom.data.tokenizer import Tokenizer, load_tokenizer
 from meshloom.errors import InputError, require
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.documents import Source, recognise
+from meshloom.storage.checksums import digest, fingerprint
+from meshloom.storage.files import expand, require_data, write_atomically
+from meshloom.storage.paths import locate, remove
+from meshloom.tokenization import bpe, wordpiece
+from meshloom.tokenization.loading import load_tokenizer
+from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig(Reading):
+class DataConfig(ReaderConfig):
     paths: tuple[str, ...] = ()
     target_paths: tuple[str, ...] = ()
     length: int = 128
@@ -66,8 +67,12 @@ class Files:
     """Files that are prepared into one store."""
 
     def __init__(self, patterns: Iterable[str], config: DataConfig, *, cache: Path) -> None:
-        self.paths, self.config, self.cache = expand(patterns), config, cache
-        self.reading = Reading(**{field.name: getattr(config, field.name) for field in fields(Reading)})
+        self.paths = expand(patterns)
+        self.config = config
+        self.cache = cache
+        self.reading = ReaderConfig(
+            **{field.name: getattr(config, field.name) for field in fields(ReaderConfig)}
+        )
         self._recognise = functools.cache(functools.partial(recognise, reading=self.reading))
 
     @property
@@ -84,10 +89,11 @@ class Files:
         """The one that is named, or else one trained on the text."""
         if self.config.tokenizer is not None:
             return load_tokenizer(self.config.tokenizer, lowercase=self.config.lowercase)
-        size, lowercase = self.config.vocab_size, self.config.lowercase is not False
+        size = self.config.vocab_size
+        lowercase = self.config.lowercase is not False
         path = self.cache / "tokenizers" / f"{fingerprint(FORMAT, self.fingerprint, size, lowercase)}.json"
         if not path.exists():
-            write_whole(path, trained_tokenizer(self.texts(), self.config).backend.to_str())
+            write_atomically(path, trained_tokenizer(self.texts(), self.config).backend.to_str())
         return load_tokenizer(str(path))
 
     def prepare(self, tokenizer: Tokenizer, folder: Path, *, worker: int = 0, workers: int = 1) -> bool:

@@ -9,13 +9,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from meshloom.data.bert_records import encode_records
-from meshloom.data.pieces import pieces
-from meshloom.data.sources import Source
 from meshloom.data.store import Columns
-from meshloom.data.text import Passage
-from meshloom.data.tfrecord import TfRecords
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import InputError
+from meshloom.readers.documents import Passage, Source
+from meshloom.readers.tfrecord import TfRecords
+from meshloom.tokenization.chunks import pieces
+from meshloom.tokenization.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -64,14 +63,16 @@ def chunks(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[Chunk]:
 
 def _encode_text(lines: Sequence[Passage], tokenizer: Tokenizer) -> Columns:
     numbered = ((index, piece) for index, line in enumerate(lines) for piece in pieces(line.text))
-    parts, lengths = [], np.zeros(len(lines), np.int64)
+    parts = []
+    lengths = np.zeros(len(lines), np.int64)
     for group in grouped(numbered, _ENCODE_SIZE, size=lambda item: len(item[1]) + 16):
         indices, texts = zip(*group, strict=True)
         encoded = tokenizer.encode(texts)
         encoded = [_given_ids(lines[i], tokenizer) or ids for i, ids in zip(indices, encoded, strict=True)]
         parts.append(np.fromiter(itertools.chain.from_iterable(encoded), tokenizer.dtype))
         np.add.at(lengths, list(indices), [len(ids) for ids in encoded])
-    tokens, starts = np.concatenate(parts), np.cumsum(lengths) - lengths
+    tokens = np.concatenate(parts)
+    starts = np.cumsum(lengths) - lengths
     starts_line = np.zeros(len(tokens), bool)
     starts_line[starts[lengths > 0]] = True
     documents = starts[[line.opens_document for line in lines]].astype("<u4")
@@ -90,11 +91,13 @@ def _given_ids(line: Passage, tokenizer: Tokenizer) -> list[int]:
 
 def grouped(items: Iterable[T], limit: int, *, size: Callable[[T], int]) -> Iterator[list[T]]:
     """Runs of items, each ended by the one that brings its size to the limit."""
-    group, total = [], 0
+    group = []
+    total = 0
     for item in items:
         group.append(item)
         if (total := total + size(item)) >= limit:
             yield group
-            group, total = [], 0
+            group = []
+            total = 0
     if group:
         yield group

@@ -1,9 +1,6 @@
 """Randomness on the host, as a hash of where it is used. These functions are part of the run format."""
 
-import hashlib
-import json
 import zlib
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +29,3 @@ def uniform(bits: Bits) -> NDArray[np.float64]:
 def below(bits: Bits, limit: int | Ints) -> Ints:
     """Whole numbers in [0, limit)."""
     return (bits % np.asarray(limit).astype(np.uint64)).astype(np.int64)
-
-
-def fingerprint(*parts: Any) -> str:
-    """A short name for anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

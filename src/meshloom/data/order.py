@@ -86,14 +86,20 @@ class MixedOrder(Order):
 
     def take(self, start: int, stop: int) -> "Picks":
         epoch, place, index = np.zeros((3, stop - start), np.int64)
-        left, turn = np.arange(stop - start), np.arange(start, stop)
+        left = np.arange(stop - start)
+        turn = np.arange(start, stop)
         for number, share in enumerate(self.shares):
             part = round(_WHOLE * share.rate / sum(each.rate for each in self.shares[number:]))
             had, has = ((turns * part + _WHOLE // 2) // _WHOLE for turns in (turn, turn + 1))
-            mine, order = has > had, Order(share.size, int(hashed(self.seed, "source", number)[0] >> 32))
-            picks, at = order.at(*np.divmod(had[mine], share.size)), left[mine]
-            epoch[at], place[at], index[at] = picks.epoch, picks.place, share.start + picks.index
-            left, turn = left[~mine], (turn - had)[~mine]
+            mine = has > had
+            order = Order(share.size, int(hashed(self.seed, "source", number)[0] >> 32))
+            picks = order.at(*np.divmod(had[mine], share.size))
+            at = left[mine]
+            epoch[at] = picks.epoch
+            place[at] = picks.place
+            index[at] = share.start + picks.index
+            left = left[~mine]
+            turn = (turn - had)[~mine]
         return Picks(self, epoch=epoch, place=place, index=index)
 
 

@@ -38,7 +38,8 @@ class Packing:
 
 def pack(sizes: Ints, room: Ints) -> Packing:
     """First fit, largest first. Example `i` takes `sizes[i, k]` of a row's `room[k]`, for every `k`."""
-    row, offsets = np.zeros(len(sizes), np.int64), np.zeros_like(sizes)
+    row = np.zeros(len(sizes), np.int64)
+    offsets = np.zeros_like(sizes)
     # Most pretraining examples leave no room for even the smallest other one, and need no search.
     alone = (sizes + sizes.min(axis=0) > room).any(axis=1)
     row[alone] = np.arange(closed := int(alone.sum()))
@@ -48,11 +49,13 @@ def pack(sizes: Ints, room: Ints) -> Packing:
     rest = rest[np.argsort(-sizes[rest, 0], kind="stable")]
     changes = np.flatnonzero((np.diff(sizes[rest], axis=0, prepend=-1) != 0).any(axis=1)).tolist()
     for start, stop in itertools.pairwise([*changes, len(rest)]):
-        size, count = sizes[rest[start]], stop - start
+        size = sizes[rest[start]]
+        count = stop - start
         if count <= _FEW:
             for example in rest[start:stop]:
                 first = int((free[:, : opened + 1] >= size[:, None]).all(axis=0).argmax())
-                row[example], offsets[example] = closed + first, room - free[:, first]
+                row[example] = closed + first
+                offsets[example] = room - free[:, first]
                 free[:, first] -= size
                 opened = max(opened, first + 1)
             continue
@@ -91,7 +94,8 @@ def choose_shapes(
     most = max(sample)
     if steps > len(sample):  # Leave room for the worst step to expect, as if the counts were normal.
         most = max(most, min(round(np.mean(sample) + np.std(sample) * np.sqrt(2 * np.log(steps))), batch))
-    needs, largest = -(-np.asarray(sample) // (shards * passes)), -(-most // (shards * passes))
+    needs = -(-np.asarray(sample) // (shards * passes))
+    largest = -(-most // (shards * passes))
     smaller = set(np.quantile(needs, np.linspace(0, 1, 33), method="higher").tolist()) - {largest}
 
     def cost(choice: set[int]) -> float:

@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.data import encode
-from meshloom.data.files import write_whole
-from meshloom.data.hashing import fingerprint
-from meshloom.data.jsonio import read_json_object
-from meshloom.data.locations import children, remove, stamp
-from meshloom.data.reading import Reading
-from meshloom.data.sources import Source
 from meshloom.data.store import Shard, is_store, write_manifest, write_shard
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.documents import Source
+from meshloom.storage.checksums import fingerprint
+from meshloom.storage.files import write_atomically
+from meshloom.storage.json_files import read_json_object
+from meshloom.storage.paths import children, remove, stamp
+from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def prepare(
     folder: Path,
     *,
     tokenizer: Tokenizer,
-    reading: Reading,
+    reading: ReaderConfig,
     recognise: Callable[[Path], Source],
     worker: int = 0,
     workers: int = 1,
@@ -51,7 +51,8 @@ def prepare(
         )
         for group in encode.grouped(files, encode.SHARD_SIZE, size=lambda file: stamps[file][0])
     ]
-    notes, inputs = _Notes(folder / "progress"), fingerprint([part.name for part in parts])
+    notes = _Notes(folder / "progress")
+    inputs = fingerprint([part.name for part in parts])
     in_use = f"{folder} holds another store or other files. Delete it, or choose another --out."
     if is_store(folder):
         require(notes.read("inputs") == {"fingerprint": inputs}, in_use)
@@ -78,7 +79,7 @@ class _Notes:
         return read_json_object(path) if path.exists() else None
 
     def write(self, name: str, note: dict[str, Any]) -> None:
-        write_whole(self.folder / f"{name}.json", json.dumps(note))
+        write_atomically(self.folder / f"{name}.json", json.dumps(note))
 
 
 def _prepare_part(
@@ -93,7 +94,8 @@ def _prepare_part(
 ) -> None:
     if (done := notes.read(part.name)) and all(map(notes.read, done["shards"][turn::of])):
         return
-    sources, names = [recognise(file) for file in part.files], []
+    sources = [recognise(file) for file in part.files]
+    names = []
     more = len(sources) - 1
     log.info("Preparing %s%s.", part.files[0], f" and {more:,} more" if more else "")
     for number, chunk in enumerate(encode.chunks(sources, tokenizer)):
@@ -109,7 +111,9 @@ def _prepare_part(
 
 
 def _finish(parts: Sequence[_Part], notes: _Notes, tokenizer: Tokenizer, *, inputs: str) -> bool:
-    folder, shards, kinds = notes.folder.parent, [], {}
+    folder = notes.folder.parent
+    shards = []
+    kinds = {}
     for part in parts:
         if not (done := notes.read(part.name)):
             return False

@@ -31,7 +31,10 @@ class ByTokens:
     def __init__(
         self, tokens: int, lengths: Callable[[int, int], Ints], *, steps: int | None, total: int | None
     ) -> None:
-        self._tokens, self._lengths, self._total, self._starts = tokens, lengths, total, [0]
+        self._tokens = tokens
+        self._lengths = lengths
+        self._total = total
+        self._starts = [0]
         while steps is None and self._starts[-1] != total:
             self._extend()
         self._steps = steps or len(self._starts) - 1
@@ -51,7 +54,8 @@ class ByTokens:
         start = self._starts[-1]
         stop = start + self._tokens + _AHEAD  # No example is empty, so these hold more than a step.
         stop = min(stop, self._total or stop)
-        before, done = np.concatenate([[0], self._lengths(start, stop).cumsum()]), 0
+        before = np.concatenate([[0], self._lengths(start, stop).cumsum()])
+        done = 0
         while done < stop - start:
             done = max(int(np.searchsorted(before, before[done] + self._tokens, side="right")) - 1, done + 1)
             if start + done < stop or stop == self._total:  # Otherwise the next example might fit too.

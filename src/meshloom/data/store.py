@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshloom.data.files import replacing, write_whole
-from meshloom.data.hashing import Ints, fingerprint
-from meshloom.data.jsonio import read_json_object
-from meshloom.data.locations import file_sizes, is_remote, read_range
+from meshloom.data.hashing import Ints
 from meshloom.errors import InputError, require
+from meshloom.storage.checksums import fingerprint
+from meshloom.storage.files import open_atomically, write_atomically
+from meshloom.storage.json_files import read_json_object
+from meshloom.storage.paths import file_sizes, is_remote, read_range
 
 FORMAT = 1
 MANIFEST = "store.json"
@@ -43,12 +44,13 @@ class Shard:
 
 
 def write_shard(path: Path, columns: Columns) -> Shard:
-    content, places = bytearray(), {}
+    content = bytearray()
+    places = {}
     for name, values in columns.items():
         places[name] = (values.dtype.str, len(content))
         content += (np.packbits(values) if values.dtype == bool else values).tobytes()
         content += bytes(-len(content) % 8)
-    write_whole(path, bytes(content))
+    write_atomically(path, bytes(content))
     return Shard(
         file=path.name,
         bytes=len(content),
@@ -62,7 +64,7 @@ def write_shard(path: Path, columns: Columns) -> Shard:
 def write_manifest(folder: Path, shards: Sequence[Shard], *, kind: str, tokenizer: str) -> None:
     """Written last: a folder is a store once it has this file."""
     manifest = {"format": FORMAT, "kind": kind, "tokenizer": tokenizer, "shards": [asdict(s) for s in shards]}
-    write_whole(folder / MANIFEST, json.dumps(manifest) + "\n")
+    write_atomically(folder / MANIFEST, json.dumps(manifest) + "\n")
 
 
 def is_store(path: Path) -> bool:
@@ -154,7 +156,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 def stored_table(path: Path, *, width: int, build: Callable[[], Iterator[Ints]]) -> Ints:
     """A memory-mapped table of integers, which is written from blocks of rows if it is not there yet."""
     if not path.exists():
-        with replacing(path) as file:
+        with open_atomically(path) as file:
             for rows in build():
                 file.write(rows.astype("<i8").tobytes())
     return np.asarray(np.memmap(path, "<i8", "r")).reshape(-1, width)

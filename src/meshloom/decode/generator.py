@@ -12,7 +12,7 @@ import numpy as np
 
 from meshloom.data.hashing import hashed
 from meshloom.decode import search
-from meshloom.decode.reading import Cache, Writer, blocks_of, read_next, read_prompts
+from meshloom.decode.kv_cache import KVCache, Writer, blocks_of, read_next, read_prompts
 from meshloom.decode.sampling import DecodeConfig
 from meshloom.decode.search import NOTHING, Search
 from meshloom.mesh.compiler import compiler_options
@@ -34,7 +34,7 @@ class _Prompts(NamedTuple):
 
 class _Progress(NamedTuple):
     steps: jax.Array
-    cache: Cache
+    cache: KVCache
     search: Search
 
 
@@ -45,7 +45,10 @@ class Generator:
         """`end` is the token after which a text stops."""
         assert config.max_new_tokens
         ctx = replace(ctx, layout=ctx.layout.without(*ctx.layout.axes_of("seq")))  # A step has one place.
-        self._config, self._layout, self._batch, self._most = config, ctx.layout, batch, config.max_new_tokens
+        self._config = config
+        self._layout = ctx.layout
+        self._batch = batch
+        self._most = config.max_new_tokens
         options = compiler_options(devices=ctx.layout.size, deterministic=deterministic)
         jit = functools.partial(jax.jit, compiler_options=options)
         begin = functools.partial(_begin, config=config, ctx=ctx, end=NOTHING if end is None else end)
@@ -81,9 +84,11 @@ class Generator:
         most = min(self._most, _limit(model) or self._most)
         now = self._begin(model, self._layout.place_batch(rows, axis=0), most=most)
         is_small = most * self._config.beams <= 2 * _FIRST_ROOM  # And so not worth a second program.
-        room, until = most if is_small else _FIRST_ROOM, 0
+        room = most if is_small else _FIRST_ROOM
+        until = 0
         while until < most:
-            until, room = min(room, most), 2 * room
+            until = min(room, most)
+            room = 2 * room
             now = self._go_on(model, now, until=until)
             yield jax.device_get(self._gather(now.search))
 
@@ -93,7 +98,8 @@ class Generator:
         size = min(self._batch, len(prompts))
         order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
         for start in range(0, len(order), size or 1):
-            numbers, rows = order[start : start + size], size + -size % self._layout.batch_shards
+            numbers = order[start : start + size]
+            rows = size + -size % self._layout.batch_shards
             yield numbers, self._lay_out(model, {n: prompts[n] for n in numbers}, rows)
 
     def _lay_out(self, model: Writer, prompts: Mapping[int, Sequence[int]], rows: int) -> _Prompts:
@@ -103,7 +109,8 @@ class Generator:
         laid = _Prompts(np.zeros((rows, width), np.int32), lengths, allowed, np.zeros(rows, np.uint32))
         for row, (number, prompt) in enumerate(prompts.items()):
             laid.tokens[row, width - len(prompt) :] = prompt
-            lengths[row], allowed[row] = len(prompt), self._allowed(model, len(prompt))
+            lengths[row] = len(prompt)
+            allowed[row] = self._allowed(model, len(prompt))
             laid.bits[row] = hashed(self._config.seed, "sampling", number).astype(np.uint32)[0]
         return self._layout.own_rows(laid)
 

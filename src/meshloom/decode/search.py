@@ -56,10 +56,12 @@ class BeamSearch(Search):
         totals = best - top - jnp.log(jnp.exp(logits - top).sum(axis=-1, keepdims=True))
         totals += self.log_probabilities[..., None]
         totals, which = jax.lax.top_k(totals.reshape(rows, -1), 2 * beams)
-        parents, tokens = which // best.shape[-1], _take(tokens.reshape(rows, -1), which)
+        parents = which // best.shape[-1]
+        tokens = _take(tokens.reshape(rows, -1), which)
         texts = _take(self.running, parents).at[:, :, step].set(tokens)
 
-        is_last, penalty = step + 1 >= self.allowed, (step + 1.0) ** self.config.length_penalty
+        is_last = step + 1 >= self.allowed
+        penalty = (step + 1.0) ** self.config.length_penalty
         ends = (tokens == self.end) | is_last[:, None]
         scores = jnp.where(ends & ~self.done[:, None], totals / penalty, -jnp.inf)[:, :beams]
         winner = _take(texts, scores.argmax(axis=1, keepdims=True))[:, 0]
@@ -87,7 +89,8 @@ def start(
     most: int,
     end: int,
 ) -> Search:
-    rows, beams = len(allowed), config.beams
+    rows = len(allowed)
+    beams = config.beams
     common = (jnp.full((rows, most), NOTHING), allowed == 0, allowed, bits, config, end)
     if beams == 1:
         return Search(*common)

@@ -45,7 +45,8 @@ def parse_rules(text: str | None) -> Rules:
     for part in text.split(",") if text else ():
         if not (match := re.fullmatch(r"(\w+)=(\w+(\+\w+)*)", re.sub(r"\s", "", part))):
             raise InputError(f"The rules {text!r} are not understood. Write them like mlp=x,batch=y+z.")
-        dim, axes = match[1], tuple(axis for axis in match[2].lower().split("+") if axis != "none")
+        dim = match[1]
+        axes = tuple(axis for axis in match[2].lower().split("+") if axis != "none")
         require(dim not in rules, f"The rules {text!r} name {dim} twice. For two axes, write {dim}=x+y.")
         require(len(set(axes)) == len(axes), f"The rule {part!r} names an axis twice. Give it once.")
         rules[dim] = axes

@@ -28,9 +28,11 @@ class Collective(NamedTuple):
 
 def collectives(text: str, sizes: Sizes) -> Counter[Collective]:
     """Each with how often it runs, its loops counted."""
-    bodies, entry = {}, ""
+    bodies = {}
+    entry = ""
     for match in re.finditer(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL):
-        bodies[match[2]], entry = match[3].splitlines(), match[2] if match[1] else entry
+        bodies[match[2]] = match[3].splitlines()
+        entry = match[2] if match[1] else entry
     found = Counter[Collective]()
 
     def visit(name: str, times: int) -> None:
@@ -47,7 +49,8 @@ def collectives(text: str, sizes: Sizes) -> Counter[Collective]:
 
 
 def _read(match: re.Match[str], line: str, sizes: Sizes) -> Collective:
-    kind, arrays = match[2], _ARRAY.findall(match[1])
+    kind = match[2]
+    arrays = _ARRAY.findall(match[1])
     if match[3] and kind != "all-reduce":  # These also return their operands first, and scalars last.
         arrays = [array for array in arrays if array[2]]
         arrays = arrays[len(arrays) // 2 :]

@@ -13,7 +13,8 @@ from meshloom.mesh import processes
 MAX_VIRTUAL = 256  # Each is a few threads.
 # A virtual device holds one of XLA's threads while it waits in a collective, and may be in several at once.
 # With only one each, they can all be waiting. Meshes too large to run here are left as they are.
-_THREADS, _CROWDED = 3, 32
+_THREADS = 3
+_CROWDED = 32
 
 
 def find_devices(wanted: int | None) -> Sequence[Any]:

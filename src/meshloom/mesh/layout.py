@@ -60,7 +60,8 @@ class Layout:
     def device_mesh(self) -> Mesh:
         """For `jax.shard_map` and the like."""
         self.check()
-        shape, names = tuple(self.sizes.values()), tuple(self.sizes)
+        shape = tuple(self.sizes.values())
+        names = tuple(self.sizes)
         on_tpu = self._devices[0].platform == "tpu"  # Whose links form a torus, which the mesh should follow.
         grid = (
             mesh_utils.create_device_mesh(shape, self._devices)
@@ -116,7 +117,8 @@ class Layout:
     def check(self, model: Any = None) -> None:
         """Refuse a mesh that does not fit the devices or the model, which may be abstract."""
         params = self.params(model)
-        found, needed = len(self._devices), self.size
+        found = len(self._devices)
+        needed = self.size
         if self.devices not in (None, found):
             raise InputError(f"--devices is {self.devices}, but this hardware has {found}. Leave it out.")
         misfit = functools.partial(axes.misfit, params, self._storage, padded=named_params(model))
@@ -232,7 +234,8 @@ class Layout:
 
     def own_rows(self, batch: Any) -> Any:
         """Of host arrays that hold a whole batch, the rows of this process's shards."""
-        shards, own = self.batch_shards, list(self.own_shards)
+        shards = self.batch_shards
+        own = list(self.own_shards)
         return jax.tree.map(
             lambda x: x.reshape(shards, -1, *x.shape[1:])[own].reshape(-1, *x.shape[1:]), batch
         )
@@ -253,7 +256,8 @@ class Layout:
 
     def place(self, value: np.ndarray, like: Param) -> Param:
         """A weight from the host, padded and stored as `like` is. Each device is sent only its own part."""
-        shape, dtype = like.value.shape, like.value.dtype
+        shape = like.value.shape
+        dtype = like.value.dtype
 
         def part(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index is not None
@@ -274,7 +278,8 @@ class Layout:
         """For each flag, whether any process has it set. Only reading the answer waits."""
         if self.replicated.is_fully_addressable:
             return lambda: list(flags)
-        sharding, mine = self._sharding([tuple(self.sizes)]), np.array([flags], np.int32)
+        sharding = self._sharding([tuple(self.sizes)])
+        mine = np.array([flags], np.int32)
         every = jax.make_array_from_callback((self.device_mesh.size, len(flags)), sharding, lambda _: mine)
         gathered = jax.jit(_same, out_shardings=self.replicated)(every)
         return lambda: [bool(column.any()) for column in np.asarray(gathered).T]

@@ -39,7 +39,8 @@ def partition(
 
 def _split(names: Any, tree: Any, layout: Layout, side: str) -> Any:
     def one(place: str, x: Any, text: str) -> Any:
-        dims, shape = layout.parse(text), np.shape(x)
+        dims = layout.parse(text)
+        shape = np.shape(x)
         require(len(dims) <= len(shape), f"{place} has the shape {shape}, too few dimensions for {text!r}.")
         axes = [axis for dim in dims for axis in layout.axes_of(dim)]
         require(len(set(axes)) == len(axes), f"{place}: {text!r} would use one axis for two dimensions.")

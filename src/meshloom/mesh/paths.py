@@ -31,7 +31,8 @@ def match_paths(patterns: Mapping[str, str], model: Any, known: Collection[str])
     """Each plain array gets the names of the first pattern that is found in its dotted path."""
     params = named_params(model)
     left = {path: x.shape for path, x in named_arrays(model).items() if path not in params}
-    every, named = ", ".join(list(left)[:20]) or "none", []
+    every = ", ".join(list(left)[:20]) or "none"
+    named = []
     for pattern, text in patterns.items():
         try:
             paths = list(filter(re.compile(pattern).search, left))

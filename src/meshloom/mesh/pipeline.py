@@ -25,8 +25,11 @@ def pipeline(
 
     Every array of `layers` starts with the layer. `x` and those of `beside` start with [batch, seq].
     """
-    axes, stages, shards = layout.axes_of(LAYER), layout.ways(LAYER), layout.batch_shards
-    count, inside = microbatches or math.gcd(len(x) // shards, 2 * stages), layout.without(*axes)
+    axes = layout.axes_of(LAYER)
+    stages = layout.ways(LAYER)
+    shards = layout.batch_shards
+    count = microbatches or math.gcd(len(x) // shards, 2 * stages)
+    inside = layout.without(*axes)
     layers = jax.tree.map(lambda a: a.reshape(stages, -1, *a.shape[1:]), layers)
     beside, structure = jax.tree.flatten(beside)
 

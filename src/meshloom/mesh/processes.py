@@ -12,8 +12,8 @@ from jax._src import distributed, xla_bridge  # The key-value store and Gloo's a
 from jax.extend.backend import register_backend_factory
 from jaxlib import _jax
 
-from meshloom.cluster import Cluster, detect_cluster
 from meshloom.errors import InputError, RunError
+from meshloom.mesh.cluster import Cluster, detect_cluster
 
 T = TypeVar("T")
 

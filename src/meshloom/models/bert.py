@@ -71,7 +71,8 @@ class Bert:
 
     @classmethod
     def init(cls, init: Init, config: BertConfig) -> Self:
-        embed, distilled = config.embed, config.architecture == "distilbert"
+        embed = config.embed
+        distilled = config.architecture == "distilbert"
         positions = (init / "positions").normal(positions=config.positions, embed=embed)
         stack = config.stack(init / "stack", dropouts=(0.0 if distilled else config.dropout, config.dropout))
         if config.init == "neighbours":
@@ -118,7 +119,8 @@ class PretrainingBert:
     @classmethod
     def init(cls, key: jax.Array, config: BertConfig, *, pairs: bool = True) -> Self:
         """Without `pairs`, it has only the head for masked words."""
-        init, embed = Init(key, config.init_std), config.embed
+        init = Init(key, config.init_std)
+        embed = config.embed
         encoder = Bert.init(init / "encoder", config)
         pooler = Linear.init(init / "pooler", {"hidden": embed}, {"embed": embed})
         next_sentence = Linear.init(init / "next_sentence", {"embed": embed}, {"classes": 2})

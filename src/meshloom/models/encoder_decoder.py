@@ -44,7 +44,8 @@ class EncoderDecoderConfig(StackConfig):
         return 2
 
     def side_stack(self, init: Init, *, decodes: bool, norm_first: bool) -> Stack:
-        layers, rates = self.decoder_layers if decodes else self.layers, (self.dropout, self.dropout)
+        layers = self.decoder_layers if decodes else self.layers
+        rates = (self.dropout, self.dropout)
         return self.stack(
             init, dropouts=rates, causal=decodes, norm_first=norm_first, cross=decodes, layers=layers
         )

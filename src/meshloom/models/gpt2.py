@@ -58,7 +58,8 @@ class Gpt2:
         out, down = jax.tree.map(
             lambda x: x * (2 * config.layers) ** -0.5, (blocks.attention.out, blocks.mlp.down)
         )
-        attention, mlp = replace(blocks.attention, out=out), replace(blocks.mlp, down=down)
+        attention = replace(blocks.attention, out=out)
+        mlp = replace(blocks.mlp, down=down)
         return cls(
             words=config.words(init / "words"),
             positions=(init / "positions").normal(positions=config.positions, embed=config.embed),

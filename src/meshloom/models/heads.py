@@ -50,8 +50,10 @@ class Headed:
 
     @classmethod
     def init(cls, key: jax.Array, config: BertConfig | Gpt2Config, head: Head) -> Self:
-        init, embed = Init(key, config.init_std), config.embed
-        encodes, distilled = not config.causal, config.architecture == "distilbert"
+        init = Init(key, config.init_std)
+        embed = config.embed
+        encodes = not config.causal
+        distilled = config.architecture == "distilbert"
         pools = encodes and (head.kind == "classify" or (head.kind == "none" and not distilled))
         classes = 2 if head.kind == "qa" else len(head.labels)
         bias = encodes or head.kind != "classify"

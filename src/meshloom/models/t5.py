@@ -58,13 +58,16 @@ class T5Config(EncoderDecoderConfig):
         )
 
     def feed_forward(self, init: Init) -> Mlp:
-        embed, mlp, rate = self.embed, self.mlp, self.dropout
+        embed = self.embed
+        mlp = self.mlp
+        rate = self.dropout
         return Mlp.init(
             init, embed=embed, mlp=mlp, activation=self.activation, gated=self.gated, bias=False, dropout=rate
         )
 
     def model(self, key: jax.Array) -> EncoderDecoder:
-        init, rate = Init(key, self.init_std, by_inputs=True), self.dropout
+        init = Init(key, self.init_std, by_inputs=True)
+        rate = self.dropout
         small = init.for_inputs(self.embed)
 
         def side(name: str, *, decodes: bool) -> Side:

@@ -19,7 +19,8 @@ class TransformerConfig(EncoderDecoderConfig):
     """About the small initialisation of Nguyen and Salazar (2019)."""
 
     def model(self, key: jax.Array) -> EncoderDecoder:
-        init, rate = Init(key, self.init_std, by_inputs=True), self.dropout
+        init = Init(key, self.init_std, by_inputs=True)
+        rate = self.dropout
         tables = Init(key, self.embed**-0.5)  # The embeddings are scaled up by as much when they are read.
 
         def side(name: str, *, decodes: bool) -> Side:

@@ -18,7 +18,7 @@ from meshloom.nn.spread import Spread
 
 
 @module
-class Memory:
+class KeyValues:
     """What queries attend to. In decoding, it is the key-value cache."""
 
     keys: Float[Array, "batch heads seq head"]
@@ -49,7 +49,8 @@ class Attention:
         bias: bool = True,
         scaled: bool = True,
     ) -> Self:
-        outer, inner = {"embed": embed}, {"heads": heads, "head": head or embed // heads}
+        outer = {"embed": embed}
+        inner = {"heads": heads, "head": head or embed // heads}
         return cls(
             query=Linear.init(
                 (init if scaled else init.for_inputs(inner["head"])) / "query", outer, inner, bias=bias
@@ -62,25 +63,30 @@ class Attention:
             scaled=scaled,
         )
 
-    def remember(self, source: Float[Array, "batch seq embed"], ctx: Context) -> Memory:
+    def remember(self, source: Float[Array, "batch seq embed"], ctx: Context) -> KeyValues:
         keys, values = (_by_head(linear(source, ctx), ctx) for linear in (self.key, self.value))
-        return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+        return KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2))
 
     def __call__(
         self,
         x: Float[Array, "batch n embed"],
         asking: Segments,
-        memory: Memory,
+        memory: KeyValues,
         held: Segments,
         ctx: Context,
         bias: Bias | None = None,
     ) -> Float[Array, "batch n embed"]:
         """`asking` says where the tokens of `x` lie, and `held` where those of the memory do."""
         q = _by_head(self.query(x, ctx), ctx)
-        q, k, v = q * q.shape[3] ** -0.5 if self.scaled else q, memory.keys, memory.values
-        numbers, noise = jnp.arange(q.shape[2]), ctx.noise if self.dropout else None
+        q = q * q.shape[3] ** -0.5 if self.scaled else q
+        k = memory.keys
+        v = memory.values
+        numbers = jnp.arange(q.shape[2])
+        noise = ctx.noise if self.dropout else None
         if spread := Spread(ctx.layout, heads=len(numbers)) if ctx.layout.ways("seq") > 1 else None:
-            q, k, v = spread.split(q, axis=2), spread.split(k, axis=1), spread.split(v, axis=1)
+            q = spread.split(q, axis=2)
+            k = spread.split(k, axis=1)
+            v = spread.split(v, axis=1)
             asking, held, noise = jax.tree.map(lambda a: ctx.constrain(a, "batch _"), (asking, held, noise))
             numbers = spread.padded(numbers, axis=0)
             bias = bias and Partial(lambda bias, places: spread.padded(bias(places), axis=1), bias)

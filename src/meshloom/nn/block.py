@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Integer
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import LAYER, map_params
 from meshloom.mesh.pipeline import pipeline
-from meshloom.nn.attention import Attention, Memory
+from meshloom.nn.attention import Attention, KeyValues
 from meshloom.nn.blockwise import Bias
 from meshloom.nn.context import Context, pick
 from meshloom.nn.dropout import dropout
@@ -34,7 +34,7 @@ _KEPT = {
 class Source:
     """What a decoder's block attends to besides its own tokens. Equal segment ids make a pair."""
 
-    memory: Memory
+    memory: KeyValues
     segments: Segments
 
 
@@ -70,7 +70,8 @@ class Block:
         """The output at the places `at` of each row, or at all of them."""
         entered = self._enter(x, self.attention_norm, ctx)
         memory = self.attention.remember(entered, ctx)
-        (x, entered, asking), ctx = pick((x, entered, segments), at), ctx.at(at)
+        x, entered, asking = pick((x, entered, segments), at)
+        ctx = ctx.at(at)
         attended = self.attention(entered, asking, memory, segments, ctx / "weights", bias)
         return self._finish(x, attended, asking, self.source(encoded, ctx), ctx)
 
@@ -83,14 +84,14 @@ class Block:
         self,
         x: Float[Array, "batch n embed"],
         asking: Segments,
-        cache: Memory,
+        cache: KeyValues,
         held: Segments,
         ctx: Context,
         *,
         index: Integer[Array, ""] | int,
         bias: Bias | None = None,
         source: Source | None = None,
-    ) -> tuple[Float[Array, "batch n embed"], Memory]:
+    ) -> tuple[Float[Array, "batch n embed"], KeyValues]:
         """The output for new tokens, and the cache with them written at `index`."""
 
         def write(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -153,7 +154,8 @@ class Stack:
         encoded: Encoded | None = None,
     ) -> Float[Array, "batch n embed"]:
         """The output at the places `at` of each row, or at all of them."""
-        layers, layout = (jnp.arange(self.depth), self._unnamed), ctx.layout
+        layers = (jnp.arange(self.depth), self._unnamed)
+        layout = ctx.layout
 
         def stage(layout: Layout, layers: Layers, x: jax.Array, beside: Any, at: Any = None) -> jax.Array:
             segments, noise, encoded = beside
@@ -168,7 +170,8 @@ class Stack:
             # A scan of all layers but one copies their weights. But without it, XLA would keep whatever the
             # backward pass is meant to compute or gather again.
             if at is not None and ctx.remat == "none" and layout.ways("embed", stored=True) == 1:
-                (*first, last), apply = _unstack(layers), jax.jit(apply)
+                *first, last = _unstack(layers)
+                apply = jax.jit(apply)
                 return apply(functools.reduce(apply, first, x), last, at)
             scanned = layers if at is None else jax.tree.map(lambda a: a[:-1], layers)
             x, _ = jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, scanned)

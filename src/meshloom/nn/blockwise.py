@@ -105,7 +105,8 @@ def _backward(rule: _Rule, kept: Any, dmixed: jax.Array) -> tuple[Any, ...]:
         dweights = _dropped(rule, _product("bhqd,bhkd->bhqk", dmixed, v[:, :, :count]), marks, held)
         dscores = weights * (dweights - mean)
         (dbias,) = pull_back(None if added is None else _summed_like(added, dscores))
-        dscores, weights = dscores.astype(q.dtype), _dropped(rule, weights, marks, held).astype(q.dtype)
+        dscores = dscores.astype(q.dtype)
+        weights = _dropped(rule, weights, marks, held).astype(q.dtype)
         # These two come out as [head, seq], so that it is the small operand that has to be transposed.
         dk, dv = (
             _product("bhdq,bhqk->bhdk", jax.lax.optimization_barrier(small.swapaxes(2, 3)), large)
@@ -134,7 +135,8 @@ _attend.defvjp(_forward, _backward)
 def _scores(
     rule: _Rule, q: jax.Array, k: jax.Array, added: jax.Array | None, marks: _Marks, held: _Keys
 ) -> jax.Array:
-    scores, count = _product("bhqd,bhkd->bhqk", q, k), k.shape[2]
+    scores = _product("bhqd,bhkd->bhqk", q, k)
+    count = k.shape[2]
     visible = marks.ids == held.ids[:, None, None, :count]
     if rule.causal:
         visible &= marks.positions >= held.positions[:, None, None, :count]
@@ -168,7 +170,8 @@ def _add_to_start(total: jax.Array, x: jax.Array) -> jax.Array:
 
 def _bands(rule: _Rule, q: jax.Array, k: jax.Array) -> list[tuple[slice, int]]:
     """Runs of queries, each with how many of the first keys it can see."""
-    length, keys = q.shape[1], k.shape[2]
+    length = q.shape[1]
+    keys = k.shape[2]
     if not rule.causal or length != keys:
         return [(slice(None), keys)]
     size = _FEWEST * -(-length // (_FEWEST * _BANDS))

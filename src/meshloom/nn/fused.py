@@ -30,7 +30,8 @@ def attend(
     layout: Layout,
 ) -> Float[Array, "batch n heads head"]:
     """`q` comes scaled. Places stand in for positions, since an example's tokens lie side by side."""
-    multiple, vectors = 2 if kernel == "cudnn" else _LANES, ["batch", "_", SPREAD_HEADS]
+    multiple = 2 if kernel == "cudnn" else _LANES
+    vectors = ["batch", "_", SPREAD_HEADS]
 
     def padded(x: jax.Array) -> jax.Array:
         widths = [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(x.shape)]
@@ -65,7 +66,8 @@ def _cudnn(
     def gradients(inputs: Any, dmixed: jax.Array) -> Any:
         return jax.vjp(lambda vectors: kernel(vectors, *inputs[1:]), inputs[0])[1](dmixed)[0]
 
-    forward, backward = sequential_vmap(kernel), sequential_vmap(gradients)
+    forward = sequential_vmap(kernel)
+    backward = sequential_vmap(gradients)
     both = jax.custom_vjp(lambda *inputs: forward(*inputs))
     both.defvjp(lambda *inputs: (forward(*inputs), inputs), lambda *kept: (backward(*kept), None, None))
     return both((q, k, v), asking, held)

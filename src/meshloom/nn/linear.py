@@ -57,7 +57,8 @@ def _backward(
     ctx: Context, inputs: int, kept: tuple[jax.Array, Param], dy: jax.Array
 ) -> tuple[jax.Array, Param]:
     x, weight = kept
-    rows, outputs = list(range(x.ndim - inputs)), list(range(inputs - len(weight.dims), 0))
+    rows = list(range(x.ndim - inputs))
+    outputs = list(range(inputs - len(weight.dims), 0))
     dx = jnp.tensordot(dy, ctx.weight(weight), (outputs, outputs))
     contract = functools.partial(jnp.tensordot, axes=(rows, rows), preferred_element_type=weight.value.dtype)
     if x.size <= dy.size:

@@ -50,7 +50,8 @@ class Mlp:
         bias: bool = True,
         dropout: float = 0.0,
     ) -> Self:
-        outer, inner = {"embed": embed}, {"mlp": mlp}
+        outer = {"embed": embed}
+        inner = {"mlp": mlp}
         return cls(
             up=Linear.init(init / "up", outer, inner, bias=bias),
             gated=Linear.init(init / "gated", outer, inner, bias=bias) if gated else None,

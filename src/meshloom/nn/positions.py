@@ -38,16 +38,19 @@ class RelativeBias:
         self, queries: Integer[Array, "n"], keys: Integer[Array, "seq"], ctx: Context
     ) -> Float[Array, "1 heads n seq"]:
         """Places in a packed row serve as positions, since an example's tokens lie side by side."""
-        count, farthest = len(self.table.value), self.farthest
+        count = len(self.table.value)
+        farthest = self.farthest
         offsets = jnp.clip(keys[None] - queries[:, None], -farthest, farthest)
         bucket = jnp.asarray(buckets(count, farthest, causal=self.causal))[offsets + farthest]
         # A product and not a lookup, whose gradient would be a slow scatter.
-        chosen, table = jax.nn.one_hot(bucket, count), ctx.weight(self.table, jnp.float32)
+        chosen = jax.nn.one_hot(bucket, count)
+        table = ctx.weight(self.table, jnp.float32)
         return jnp.einsum("qkb,bh->hqk", chosen, table, precision="highest")[None]
 
     def in_rows(self, length: int, ctx: Context) -> Bias:
         """For rows that attend to themselves. In short ones it is worked out once, and not in each layer."""
-        places, ctx = jnp.arange(length), ctx.untraced
+        places = jnp.arange(length)
+        ctx = ctx.untraced
         if is_one_block(length, causal=self.causal):
             return Partial(lambda whole, queries: whole, self(places, places, ctx))
         return Partial(lambda relative, queries: relative(queries, jnp.arange(length), ctx), self)
@@ -58,7 +61,8 @@ def buckets(count: int, farthest: int, *, causal: bool) -> np.ndarray:
     """For a key from `farthest` before its query to as far after. Far buckets widen geometrically."""
     offsets = np.arange(-farthest, farthest + 1)
     side = count if causal else count // 2
-    distance, exact = np.maximum(-offsets, 0) if causal else np.abs(offsets), side // 2
+    distance = np.maximum(-offsets, 0) if causal else np.abs(offsets)
+    exact = side // 2
     share = np.log(np.maximum(distance, exact) / exact) / np.log(farthest / exact)
     far = np.minimum(exact + (share * (side - exact) + 1e-9).astype(int), side - 1)
     return np.where(distance < exact, distance, far) + (0 if causal else side * (offsets > 0))

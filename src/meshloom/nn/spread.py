@@ -31,7 +31,8 @@ class Spread:
         groups = self.layout.ways("heads")
         if not (more := -(self.heads // groups) % (self.layout.ways(SPREAD_HEADS) // groups)):
             return x
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        before = x.shape[:axis]
+        after = x.shape[axis + 1 :]
         widths = [(0, more if number == axis + 1 else 0) for number in range(x.ndim + 1)]
         return jnp.pad(x.reshape(*before, groups, -1, *after), widths).reshape(*before, -1, *after)
 

@@ -100,7 +100,8 @@ def _forward(
         return ctx.constrain(dtable, "batch seq embed vocab"), (sums, dx)
 
     # Each device adds up its own part of the gradient, so that they talk once, and not for each chunk.
-    shards, ways = math.gcd(x.shape[1], ctx.layout.row_shards(x.shape[1])), ctx.layout.ways("seq")
+    shards = math.gcd(x.shape[1], ctx.layout.row_shards(x.shape[1]))
+    ways = ctx.layout.ways("seq")
     zeros = jnp.zeros((shards, ways, *table.value.shape[::-1]), jnp.float32)
     dtable, (each, dx) = jax.lax.scan(one_chunk, zeros, (x, targets, counted))
     dtable = jax.lax.optimization_barrier(dtable.sum(axis=(0, 1))).T.astype(table.value.dtype)

@@ -69,7 +69,8 @@ def _t5_settings(described: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_model(described: Mapping[str, Any], *, source: Path | str) -> ModelConfig:
-    family, stated = family_of(described, source=source), stated_settings(described, source=source)
+    family = family_of(described, source=source)
+    stated = stated_settings(described, source=source)
     if family is GPT2 and stated.get("model.embedding_dropout") == stated.get("model.dropout"):
         stated["model.embedding_dropout"] = None  # So that one setting changes both.
     try:

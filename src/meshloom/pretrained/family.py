@@ -89,13 +89,15 @@ class Family:
 
     def stored(self, model: Model, kind: Kind) -> dict[str, Stored]:
         """For each path of a model, which may be abstract."""
-        params, found = named_params(model), {}
+        params = named_params(model)
+        found = {}
         names = {**self.body, **self.gated} if any(".gated." in path for path in params) else self.body
         body = {path: self.prefixed(name) for path, name in names.items()}
         for path, param in params.items():
             root = next(filter(path.startswith, self.roots), None)
             in_body = root is not None
-            table, key = body if in_body else self.heads[kind], path.removeprefix(root or "")
+            table = body if in_body else self.heads[kind]
+            key = path.removeprefix(root or "")
             owner, _, part = (key, "", "") if key in table else key.rpartition(".")
             name = table[owner] + {"": "", "bias": ".bias"}.get(part, ".weight")
             sharing = [each for each in table if table[each] == table[owner]]

@@ -10,19 +10,22 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from meshloom.data.files import write_whole
-from meshloom.data.hub import model_file
-from meshloom.data.jsonio import read_json_object
-from meshloom.data.tokenizer import Tokenizer, find_tokenizer
 from meshloom.errors import require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.models.bert import BertConfig
 from meshloom.models.heads import Head, ModelConfig, unnamed
 from meshloom.models.t5 import T5Config
-from meshloom.pretrained import configs, old_t5, t5x, tensorflow
+from meshloom.pretrained import configs
 from meshloom.pretrained.family import CLASSES, Stored
+from meshloom.pretrained.legacy import t5 as old_t5
+from meshloom.pretrained.legacy import t5x, tensorflow
 from meshloom.pretrained.tensors import Tensor, read_safetensors
+from meshloom.storage.files import write_atomically
+from meshloom.storage.hub import model_file
+from meshloom.storage.json_files import read_json_object
+from meshloom.tokenization.loading import find_tokenizer
+from meshloom.tokenization.tokenizer import Tokenizer
 
 _OURS = "meshloom"  # The key in config.json for settings that `transformers` has no word for.
 _BUFFERS = (
@@ -30,11 +33,13 @@ _BUFFERS = (
 )
 
 
-class Pretrained:
+class ModelFolder:
     """Making one reads only the config, if it has one."""
 
     def __init__(self, name: str, *, cache: Path) -> None:
-        self.name, self._cache, self._tensorflow = name, cache, tensorflow.find_checkpoint(name)
+        self.name = name
+        self._cache = cache
+        self._tensorflow = tensorflow.find_checkpoint(name)
         self._t5x = None if self._tensorflow else t5x.find_checkpoint(name)
         checkpoint = self._tensorflow or self._t5x
         self._folder = str(checkpoint.parent) if checkpoint else name
@@ -107,7 +112,8 @@ class Pretrained:
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
         """Under today's names, as a model with a head has them, and each tied tensor once."""
-        family, found = self._family, self._found
+        family = self._family
+        found = self._found
         bare = {name.partition(".")[0] for name in family.body.values()} | {"pooler"}
         tensors = {}
         for name, tensor in found.items():
@@ -135,7 +141,8 @@ def write_folder(
     tokenizer: Tokenizer | None,
     settings: Mapping[str, Any],
 ) -> None:
-    family, described = configs.FAMILIES[model.architecture], configs.describe(model, head)
+    family = configs.FAMILIES[model.architecture]
+    described = configs.describe(model, head)
     if head.kind == "none":
         tensors = {name.removeprefix(f"{family.prefix}."): value for name, value in tensors.items()}
     if tokenizer:
@@ -149,8 +156,8 @@ def write_folder(
         described = {f"{role}_token_id": id_ for role, id_ in ids.items()} | described
         types = isinstance(model, BertConfig) and model.architecture == "bert" and model.types > 1
         tokenizer.save(folder, max_length=model.max_length, pad=pad, types=types)
-    write_whole(
+    write_atomically(
         folder / "model.safetensors", safetensors.numpy.save(dict(tensors), metadata={"format": "pt"})
     )
     described |= {_OURS: settings} if settings else {}
-    write_whole(folder / "config.json", json.dumps(described, indent=2) + "\n")
+    write_atomically(folder / "config.json", json.dumps(described, indent=2) + "\n")

@@ -8,7 +8,8 @@ from meshloom.pretrained.family import Family
 
 
 def _side(side: str, *attentions: tuple[str, str]) -> dict[str, str]:
-    ours, theirs = f"{side}.stack.blocks", f"{side}.block.{{}}.layer"
+    ours = f"{side}.stack.blocks"
+    theirs = f"{side}.block.{{}}.layer"
     names = {
         f"{side}.bias.table": f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
         f"{side}.norm": f"{side}.final_layer_norm",
@@ -24,7 +25,8 @@ def _side(side: str, *attentions: tuple[str, str]) -> dict[str, str]:
     return names
 
 
-_SELF, _CROSS = ("attention", "SelfAttention"), ("cross", "EncDecAttention")
+_SELF = ("attention", "SelfAttention")
+_CROSS = ("cross", "EncDecAttention")
 _BODY = {
     "words": "shared.weight",
     "target_words": "decoder.embed_tokens.weight",

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from meshloom.data.files import local_copy
-from meshloom.data.hub import model_file
-from meshloom.data.jsonio import read_json_object
 from meshloom.errors import InputError, require
+from meshloom.storage.files import local_copy
+from meshloom.storage.hub import model_file
+from meshloom.storage.json_files import read_json_object
 
 _FLOATS = {
     "F64": jnp.float64,

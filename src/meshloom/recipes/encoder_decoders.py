@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Unpack
 
+from meshloom.config.run_config import EvalConfig, RunConfig, TrainConfig, blank_config
 from meshloom.data.corpus import DataConfig
-from meshloom.data.locations import PathLike
 from meshloom.models import t5, transformer
 from meshloom.models.heads import ModelConfig
 from meshloom.recipes.options import Options, apply_options
 from meshloom.recipes.start import finish, is_tiny, starts_from
-from meshloom.runs.config import EvalConfig, RunConfig, TrainConfig, blank_config
+from meshloom.storage.paths import PathLike
 from meshloom.training.optimizers import OptimizerConfig
 
 _FINE_TUNING = OptimizerConfig(lr=3e-4, warmup=0.06)
@@ -61,10 +61,8 @@ def t5_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> 
         eval=EvalConfig(every=5000),
     )
     if model := starts_from(options):
-        optimizer, train = (
-            OptimizerConfig(name="adafactor", lr=1e-3, warmup=0.06),
-            TrainConfig(epochs=3, batch=8),
-        )
+        optimizer = OptimizerConfig(name="adafactor", lr=1e-3, warmup=0.06)
+        train = TrainConfig(epochs=3, batch=8)
         config = replace(config, model=model, optimizer=optimizer, train=train, eval=EvalConfig(every="auto"))
     elif is_tiny(size):
         config = replace(

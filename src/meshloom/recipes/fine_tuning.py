@@ -4,12 +4,12 @@ import logging
 from dataclasses import replace
 from typing import Unpack
 
+from meshloom.config.run_config import CheckpointConfig, EvalConfig, RunConfig, TrainConfig, blank_config
 from meshloom.data.corpus import DataConfig
-from meshloom.data.locations import PathLike
 from meshloom.models.bert import SIZES
 from meshloom.recipes.options import Options
 from meshloom.recipes.start import finish, is_tiny, starts_from
-from meshloom.runs.config import CheckpointConfig, EvalConfig, RunConfig, TrainConfig, blank_config
+from meshloom.storage.paths import PathLike
 from meshloom.training.optimizers import OptimizerConfig
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,8 @@ def tag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfi
 def _fine_tuning(
     recipe: str, size: PathLike | None, options: Options, *, length: int, lr: float, batch: int, epochs: int
 ) -> RunConfig:
-    tiny, pretrained = is_tiny(size), starts_from(options)
+    tiny = is_tiny(size)
+    pretrained = starts_from(options)
     if not (size or pretrained or options.get("config")):
         log.warning("Without --init, this trains BERT-base from random weights, which needs very much data.")
     config = replace(

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Unpack
 
+from meshloom.config.run_config import EvalConfig, RunConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
-from meshloom.data.locations import PathLike
 from meshloom.decode.sampling import DecodeConfig
 from meshloom.models.gpt2 import SIZES
 from meshloom.recipes.options import Options
 from meshloom.recipes.start import finish, is_tiny, starts_from
-from meshloom.runs.config import EvalConfig, RunConfig, TrainConfig
+from meshloom.storage.paths import PathLike
 from meshloom.tasks.lm.task import LmConfig
 from meshloom.tasks.rag.config import RagConfig
 from meshloom.training.optimizers import OptimizerConfig
@@ -31,7 +31,8 @@ def lm(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig
         eval=EvalConfig(every=1000),
     )
     if model := starts_from(options):
-        optimizer, train = OptimizerConfig(lr=5e-5, warmup=0.06), TrainConfig(epochs=3, batch=8)
+        optimizer = OptimizerConfig(lr=5e-5, warmup=0.06)
+        train = TrainConfig(epochs=3, batch=8)
         config = replace(config, model=model, optimizer=optimizer, train=train, eval=EvalConfig(every="auto"))
     elif is_tiny(size):
         config = replace(

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from meshloom.data.locations import PathLike, locate
+from meshloom.config.files import read_settings
+from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require, unknown
-from meshloom.runs.config import RunConfig
-from meshloom.runs.config_files import read_settings
 from meshloom.settings import flatten
+from meshloom.storage.paths import PathLike, locate
 
 
 class Options(TypedDict, total=False):
@@ -97,7 +97,8 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
 
 def init_of(options: Options) -> str | None:
     """The model to start from, which the recipe's other defaults depend on."""
-    file, given = options.get("config"), {"init": options["init"]} if options.get("init") is not None else {}
+    file = options.get("config")
+    given = {"init": options["init"]} if options.get("init") is not None else {}
     changes = flatten(options.get("set") or {})
     from_file = read_settings(locate(os.fspath(file)), confirmed=changes) if file else {}
     init = (from_file | given | changes).get("init")

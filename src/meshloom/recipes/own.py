@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any, Unpack
 
+from meshloom.config.run_config import RunConfig, blank_config, own_config
 from meshloom.errors import require
+from meshloom.jobs.own_job import Problem
 from meshloom.recipes.options import Options, apply_options
 from meshloom.recipes.start import is_tiny
-from meshloom.runs.config import RunConfig, blank_config, own_config
-from meshloom.runs.own import Problem
 
 
 def recipe(problem: Problem, **options: Unpack[Options]) -> RunConfig:

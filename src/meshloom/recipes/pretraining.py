@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Unpack
 
+from meshloom.config.run_config import EvalConfig, RunConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
-from meshloom.data.locations import PathLike
 from meshloom.models.bert import SIZES
 from meshloom.recipes.options import Options
 from meshloom.recipes.start import finish, is_tiny, starts_from
-from meshloom.runs.config import EvalConfig, RunConfig, TrainConfig
+from meshloom.storage.paths import PathLike
 from meshloom.tasks.pretraining.masking import PretrainingConfig
 from meshloom.training.optimizers import OptimizerConfig
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from meshloom.data.jsonio import read_json_object
-from meshloom.data.locations import PathLike
+from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require, unknown
+from meshloom.jobs.pretrained import open_model
 from meshloom.models.heads import ModelConfig
 from meshloom.pretrained.configs import stated_settings
 from meshloom.recipes.options import Options, apply_options, init_of
-from meshloom.runs.config import RunConfig
-from meshloom.runs.origin import open_model
+from meshloom.storage.json_files import read_json_object
+from meshloom.storage.paths import PathLike
 
 _EXAMPLE_STEPS = 200
 
@@ -35,7 +35,7 @@ def finish(
     require(size is None or not init_of(options), "--init brings its own size. Leave out --size.")
     sized = {} if size is None else _sized(os.fspath(size), sizes, config)
     chosen = apply_options(config, options, sized=sized)
-    if chosen.wants_example and config.train.steps:
+    if chosen.wants_sample_data and config.train.steps:
         config = config.override({"train.steps": _EXAMPLE_STEPS})
     data = replace(config.data, length=max(min(config.data.length, chosen.model.max_length), 8))
     return apply_options(replace(config, data=data), options, sized=sized)

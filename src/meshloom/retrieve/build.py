@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.data.files import digest, replacing
-from meshloom.data.hashing import fingerprint
-from meshloom.data.reading import Reading
 from meshloom.errors import InputError, RunError, require
 from meshloom.mesh import processes
+from meshloom.readers.config import ReaderConfig
 from meshloom.retrieve.encoder import Encoder
 from meshloom.retrieve.index import APPROXIMATE, OFFSETS, PASSAGES, RECORD, VECTORS, Index, Record
 from meshloom.retrieve.passages import Passage, read_passages
+from meshloom.storage.checksums import digest, fingerprint
+from meshloom.storage.files import open_atomically
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ BLOCK = 2048  # Passages between saves. Each block is packed by itself, so a kil
 
 
 def store_passages(
-    paths: Sequence[Path], folder: Path, *, reading: Reading, words: int, encoders: Mapping[str, Encoder]
+    paths: Sequence[Path], folder: Path, *, reading: ReaderConfig, words: int, encoders: Mapping[str, Encoder]
 ) -> None:
     """Or if they are there already, check that they are these, and meant for these encoders."""
     described = {
@@ -58,7 +58,8 @@ def embed_passages(folder: Path, encoder: Encoder, *, on_progress: Callable[[int
         log.info("Going on after passage %s.", f"{record.embedded:,}")
     for start in range(record.embedded, len(index), BLOCK):
         on_progress(start, len(index))
-        passages, before = index.at(range(start, min(start + BLOCK, len(index)))), encoder.truncated
+        passages = index.at(range(start, min(start + BLOCK, len(index))))
+        before = encoder.truncated
         vectors = encoder.packed([f"{each.title} {each.text}".strip() for each in passages])
         if not np.isfinite(vectors).all():
             raise RunError(f"{encoder.name} gives vectors that are not finite. Check its weights.")
@@ -70,7 +71,8 @@ def embed_passages(folder: Path, encoder: Encoder, *, on_progress: Callable[[int
 
 
 def _require_same(folder: Path, sources: str, encoders: Mapping[str, Any]) -> None:
-    record, fix = Record.read(folder), "Choose another --out, or remove it."
+    record = Record.read(folder)
+    fix = "Choose another --out, or remove it."
     require(record.sources == sources, f"{folder} is an index of other passages, or read otherwise. {fix}")
     for role, theirs in record.encoders.items():
         require(
@@ -80,8 +82,11 @@ def _require_same(folder: Path, sources: str, encoders: Mapping[str, Any]) -> No
 
 
 def _write(read: Callable[[], Iterator[tuple[str, Passage]]], folder: Path) -> dict[str, Any]:
-    offsets, id_hashes, content, skipped = array("q", [0]), array("q"), hashlib.sha256(), 0
-    with replacing(folder / PASSAGES) as file:
+    offsets = array("q", [0])
+    id_hashes = array("q")
+    content = hashlib.sha256()
+    skipped = 0
+    with open_atomically(folder / PASSAGES) as file:
         for _, passage in read():
             if not passage.text.strip():
                 skipped += 1
@@ -92,14 +97,15 @@ def _write(read: Callable[[], Iterator[tuple[str, Passage]]], folder: Path) -> d
             content.update(line)
         require(id_hashes, "The collection is empty: no passage has any text. Check the files.")
         _refuse_duplicates(np.sort(id_hashes), read)
-    with replacing(folder / OFFSETS) as file:
+    with open_atomically(folder / OFFSETS) as file:
         file.write(np.asarray(offsets, "<i8").tobytes())
     return {"passages": len(id_hashes), "skipped": skipped, "content": content.hexdigest()[:24]}
 
 
 def _refuse_duplicates(hashes: np.ndarray, read: Callable[[], Iterator[tuple[str, Passage]]]) -> None:
     """The ids of millions of passages are not kept. Those whose hashes repeat are looked up again."""
-    suspects, seen = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()), dict[str, str]()
+    suspects = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
+    seen = dict[str, str]()
     for place, passage in read() if suspects else ():
         if hash(passage.id) in suspects and passage.text.strip():
             if passage.id in seen:

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from meshloom.data.hashing import Ints, fingerprint
+from meshloom.data.hashing import Ints
 from meshloom.data.packing import Packing, one_per_row, pack, runs
-from meshloom.data.template import Template
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import named_params, with_params
@@ -24,8 +23,10 @@ from meshloom.nn.context import Context
 from meshloom.nn.segments import Segments
 from meshloom.pretrained.configs import FAMILIES
 from meshloom.pretrained.family import require_tensors
-from meshloom.pretrained.folder import Pretrained
-from meshloom.retrieve.habits import Habits, Role, read_habits
+from meshloom.pretrained.folder import ModelFolder
+from meshloom.retrieve.encoder_config import EncoderConfig, Role, read_encoder_config
+from meshloom.storage.checksums import fingerprint
+from meshloom.tokenization.template import Template
 
 _TOKENS_AT_ONCE = 4096  # On one shard of the batch.
 _TOKENS_ALONE = 512
@@ -39,16 +40,21 @@ class Encoder:
         self, name: str, role: Role, chosen: Mapping[str, Any], *, layout: Layout, cache: Path
     ) -> None:
         """`chosen` replaces some of its habits."""
-        self.name, self._layout, self._source = name, layout, Pretrained(name, cache=cache)
-        config, tokenizer = self._source.model, self._source.tokenizer
+        self.name = name
+        self._layout = layout
+        self._source = ModelFolder(name, cache=cache)
+        config = self._source.model
+        tokenizer = self._source.tokenizer
         if not isinstance(config, BertConfig) or tokenizer is None:
             raise InputError(
                 f"{name} is not a BERT, RoBERTa, XLM-R or DistilBERT with a tokenizer. "
                 "Try sentence-transformers/all-MiniLM-L6-v2."
             )
         require(tokenizer.size <= (config.vocab or 0), f"{name}: its tokenizer has ids that its model lacks.")
-        self.width, self._tokenizer, self._template = config.embed, tokenizer, Template(tokenizer, pair=False)
-        self.habits = read_habits(name, role, chosen, longest=config.max_length)
+        self.width = config.embed
+        self._tokenizer = tokenizer
+        self._template = Template(tokenizer, pair=False)
+        self.habits = read_encoder_config(name, role, chosen, longest=config.max_length)
         require(
             8 <= self.habits.length <= config.max_length,
             f"--length is {self.habits.length}. For {name} it must be from 8 to {config.max_length}.",
@@ -69,7 +75,8 @@ class Encoder:
 
     def packed(self, texts: Sequence[str]) -> np.ndarray:
         """The vectors of many texts, as fast as the mesh can. Every process gets them all."""
-        tokens, width = self._tokens(texts), self.habits.length
+        tokens = self._tokens(texts)
+        width = self.habits.length
         packing = pack(_sizes(tokens), np.array([width, _TEXTS_IN_A_ROW]))
         shards = self._layout.batch_shards
         rows = shards * min(
@@ -79,16 +86,19 @@ class Encoder:
 
     def alone(self, texts: Sequence[str]) -> np.ndarray:
         """A text has a row to itself, in a shape that only its length decides. No other can alter a bit."""
-        tokens, vectors = self._tokens(texts), np.zeros((len(texts), self.width), np.float32)
+        tokens = self._tokens(texts)
+        vectors = np.zeros((len(texts), self.width), np.float32)
         widths = np.array([max(1 << (len(ids) - 1).bit_length(), 32) for ids in tokens])
         for width in set(widths.tolist()):
             which = np.flatnonzero(widths == width)
-            some, shape = [tokens[number] for number in which], (max(_TOKENS_ALONE // width, 1), width)
+            some = [tokens[number] for number in which]
+            shape = (max(_TOKENS_ALONE // width, 1), width)
             vectors[which] = self._vectors(some, one_per_row(_sizes(some)), shape, slots=1)
         return vectors
 
     def _tokens(self, texts: Sequence[str]) -> list[list[int]]:
-        habits, template = self.habits, self._template
+        habits = self.habits
+        template = self._template
         worded = [(habits.prefix + text).strip() for text in texts]
         encoded = self._tokenizer.encode([text.lower() for text in worded] if habits.lowercase else worded)
         self.truncated += sum(len(ids) + template.overhead > habits.length for ids in encoded)
@@ -97,7 +107,8 @@ class Encoder:
     def _vectors(
         self, tokens: Sequence[list[int]], packing: Packing, shape: tuple[int, int], *, slots: int
     ) -> np.ndarray:
-        (text, position), slot = runs(_sizes(tokens)[:, 0]), packing.offsets[:, 1]
+        text, position = runs(_sizes(tokens)[:, 0])
+        slot = packing.offsets[:, 1]
         whole = (packing.rows + -packing.rows % shape[0], shape[1])
         arrays = packing.spread(
             0, whole, text, position, tokens=np.concatenate(tokens), ids=slot[text] + 1, positions=position
@@ -118,7 +129,8 @@ class Encoder:
         self._layout.check_rules(abstract)
         self._layout.check(abstract)
         like = jax.eval_shape(self._layout.pad, abstract)
-        params, stored = named_params(like), FAMILIES[config.architecture].stored(like, "none")
+        params = named_params(like)
+        stored = FAMILIES[config.architecture].stored(like, "none")
         wanted = {path: (params[path], each) for path, each in stored.items() if each.in_body}
         require_tensors(self.name, self._source.shapes, [each for _, each in wanted.values()])
         model = with_params(like, self._source.read(wanted, self._layout))
@@ -132,9 +144,10 @@ def _sizes(tokens: Sequence[list[int]]) -> Ints:
 
 
 def _embed(
-    model: Bert, rows: Mapping[str, jax.Array], *, slots: int, habits: Habits, ctx: Context
+    model: Bert, rows: Mapping[str, jax.Array], *, slots: int, habits: EncoderConfig, ctx: Context
 ) -> Float[Array, "batch slots embed"]:
-    ids, positions = rows["ids"], rows["positions"]
+    ids = rows["ids"]
+    positions = rows["positions"]
     with ctx.precision():
         x = model(rows["tokens"], 0 * ids, Segments(ids, positions), ctx)
 

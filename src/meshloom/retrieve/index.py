@@ -9,15 +9,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from meshloom.data.files import write_whole
-from meshloom.data.hashing import fingerprint
-from meshloom.data.jsonio import read_json_object
-from meshloom.data.locations import is_remote, locate
 from meshloom.errors import InputError, require
 from meshloom.retrieve.passages import Passage
+from meshloom.storage.checksums import fingerprint
+from meshloom.storage.files import write_atomically
+from meshloom.storage.json_files import read_json_object
+from meshloom.storage.paths import is_remote, locate
 
 FORMAT = 1
-RECORD, PASSAGES, OFFSETS, VECTORS = "index.json", "passages.jsonl", "offsets.i64", "vectors.f32"
+RECORD = "index.json"
+PASSAGES = "passages.jsonl"
+OFFSETS = "offsets.i64"
+VECTORS = "vectors.f32"
 APPROXIMATE = "approximate.faiss"
 
 
@@ -48,7 +51,7 @@ class Record:
             raise InputError(f"{folder / RECORD}: damaged ({error}). Build the index again.") from None
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / RECORD, json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+        write_atomically(folder / RECORD, json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
 
 
 def local_folder(name: str) -> Path:
@@ -62,7 +65,8 @@ class Index:
     """Its files are mapped, so it takes no memory until it is searched."""
 
     def __init__(self, folder: Path, record: Record) -> None:
-        self.folder, self.record = folder, record
+        self.folder = folder
+        self.record = record
         self._offsets = self._mapped(OFFSETS, "<i8", record.passages + 1)
         self._text = self._mapped(PASSAGES, "u1", int(self._offsets[-1]))
 
@@ -101,7 +105,8 @@ class Index:
         return self._mapped(VECTORS, "<f4", len(self) * self.record.width).reshape(len(self), -1)
 
     def _mapped(self, name: str, dtype: str, count: int) -> np.ndarray:
-        path, size = self.folder / name, count * np.dtype(dtype).itemsize
+        path = self.folder / name
+        size = count * np.dtype(dtype).itemsize
         require(
             path.is_file() and path.stat().st_size == size,
             f"{path}: missing, or not of {size:,} bytes. Copy or build the index again.",

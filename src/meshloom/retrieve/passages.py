@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshloom.data.reading import Reading
-from meshloom.data.rows import Column, Row
-from meshloom.data.tables import TableFile
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.rows import Column, Row
+from meshloom.readers.tables import TableFile
 
 _IDS = ("id", "doc_id", "passage_id", "pid")
 _TEXTS = ("text", "contents", "passage", "content", "body", "paragraph")
@@ -30,9 +30,12 @@ class Passage:
         return f"{self.title}: {self.text}" if self.title else self.text
 
 
-def read_passages(paths: Sequence[Path], reading: Reading, *, words: int) -> Iterator[tuple[str, Passage]]:
+def read_passages(
+    paths: Sequence[Path], reading: ReaderConfig, *, words: int
+) -> Iterator[tuple[str, Passage]]:
     """Each with its place in the files. Pages and plain text are cut into chunks of up to `words` words."""
-    root, numbers = os.path.commonpath([str(path.absolute().parent) for path in paths]), itertools.count(1)
+    root = os.path.commonpath([str(path.absolute().parent) for path in paths])
+    numbers = itertools.count(1)
     for path in paths:
         file = TableFile(path, reading)
         if file.format in ("text, one record a line", "CoNLL"):
@@ -58,15 +61,17 @@ def chunks(paragraphs: Iterable[tuple[int, str]], words: int) -> Iterator[tuple[
             if len(held) + len(part) > words:
                 yield " ".join(held), (first, last)
                 held = []
-            first, last = first if held else number, number
+            first = first if held else number
+            last = number
             held += part
     if held:
         yield " ".join(held), (first, last)
 
 
-def _of_row(row: Row, reading: Reading, number: int) -> Passage:
+def _of_row(row: Row, reading: ReaderConfig, number: int) -> Passage:
     """Without a column of ids, a passage's id is its number. Two columns with no header are id and text."""
-    bare, row = row.columns == ("1", "2"), row.by_itself
+    bare = row.columns == ("1", "2")
+    row = row.by_itself
     text = reading.text_column("passage", ("2",) if bare else _TEXTS)
     id_ = reading.label_column("passage's id", ("1",) if bare else _IDS)
     title = reading.pair_column("title", ("title", "wikipedia_title"))

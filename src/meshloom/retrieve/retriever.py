@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.data.files import replacing
-from meshloom.data.hashing import fingerprint
 from meshloom.errors import InputError, from_extra, require
 from meshloom.mesh.layout import Layout
 from meshloom.retrieve.encoder import Encoder
 from meshloom.retrieve.index import APPROXIMATE, Index
 from meshloom.retrieve.search import Approximate, Exact, Hits, Search, nearest
+from meshloom.storage.checksums import fingerprint
+from meshloom.storage.files import open_atomically
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,11 @@ class Retriever:
         self, index: Index, *, encoder: str | None, probes: int | None, layout: Layout, cache: Path
     ) -> None:
         """`encoder` says where the index's own is now. Without `probes`, the search is exact."""
-        self.index, self._named, self._probes, self._layout, self._cache = (
-            index,
-            encoder,
-            probes,
-            layout,
-            cache,
-        )
+        self.index = index
+        self._named = encoder
+        self._probes = probes
+        self._layout = layout
+        self._cache = cache
         require(
             probes is None or (index.folder / APPROXIMATE).is_file(),
             f"{index.folder} is only for exact search. Run `meshloom index` on it again, with --approximate.",
@@ -56,7 +54,7 @@ class Retriever:
         try:
             if not path.exists():
                 log.info("Retrieving for %s questions, into %s.", f"{len(questions):,}", path)
-                with replacing(path) as draft, h5py.File(draft, "w") as file:
+                with open_atomically(path) as draft, h5py.File(draft, "w") as file:
                     file.attrs.update(made_for)
                     self._fill(file, questions, count, text=h5py.string_dtype())
             with h5py.File(path, "r", locking=False) as file:
@@ -84,8 +82,10 @@ class Retriever:
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
-        own, folder = self.index.record.encoders["question"], self.index.folder
-        name, layout = self._named or own["name"], self._layout.one_device()
+        own = self.index.record.encoders["question"]
+        folder = self.index.folder
+        name = self._named or own["name"]
+        layout = self._layout.one_device()
         try:
             encoder = Encoder(name, "question", own["habits"], layout=layout, cache=self._cache)
         except InputError as error:

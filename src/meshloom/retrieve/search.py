@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshloom.data.files import replacing
 from meshloom.data.hashing import Ints
 from meshloom.errors import InputError, from_extra
+from meshloom.storage.files import open_atomically
 
 PIECE = 1 << 16  # Vectors that a device scores at once.
 _QUERIES_AT_ONCE = 256
@@ -40,14 +40,18 @@ class Search(Protocol):
 def nearest(search: Search, vectors: np.ndarray, queries: np.ndarray, count: int) -> Hits:
     hits = Hits(np.zeros((len(queries), count), np.int64), np.zeros((len(queries), count), np.float32))
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
-        unsure, spare = list(range(len(queries))[start : start + _QUERIES_AT_ONCE]), _SPARE
+        unsure = list(range(len(queries))[start : start + _QUERIES_AT_ONCE])
+        spare = _SPARE
         while unsure:
-            rows, unsure, wanted = unsure, [], min(count + spare, len(vectors))
+            rows = unsure
+            unsure = []
+            wanted = min(count + spare, len(vectors))
             for row, numbers in zip(rows, search.candidates(queries[rows], wanted), strict=True):
                 products = vectors[numbers].astype(np.float64) * queries[row]
                 scores = products.sum(axis=1)
                 best = np.lexsort((numbers, -scores))[:count]
-                hits.numbers[row], hits.scores[row] = numbers[best], scores[best]
+                hits.numbers[row] = numbers[best]
+                hits.scores[row] = scores[best]
                 # Among near copies, rounding decides which become candidates.
                 is_close = scores[best[-1]] - scores.min() <= _ROUNDING * np.abs(products[best[-1]]).sum()
                 unsure += [row] * bool(is_close and wanted < len(vectors) and spare < _MOST_SPARE)
@@ -91,12 +95,14 @@ class Approximate:
 
     def __init__(self, path: Path, *, probes: int) -> None:
         try:
-            self._cells, self._probes = faiss().read_index(str(path)), probes
+            self._cells = faiss().read_index(str(path))
+            self._probes = probes
         except RuntimeError:
             raise InputError(f"{path}: damaged. Remove it, and run `meshloom index` again.") from None
 
     def candidates(self, queries: np.ndarray, count: int) -> Ints:
-        numbers, probes = np.full((len(queries), count), -1), self._probes
+        numbers = np.full((len(queries), count), -1)
+        probes = self._probes
         while (short := (numbers < 0).any(axis=1)).any() and probes < 4 * max(
             self._cells.nlist, self._probes
         ):
@@ -107,7 +113,8 @@ class Approximate:
 
 
 def write_approximate(vectors: np.ndarray, path: Path, *, on_progress: Callable[[int, int], None]) -> None:
-    library, (size, width) = faiss(), vectors.shape
+    library = faiss()
+    size, width = vectors.shape
     count = max(min(round(2 * math.sqrt(size)), size // 40), 1)
     cells = library.index_factory(width, f"IVF{count},SQ8", library.METRIC_INNER_PRODUCT)
     cells.cp.min_points_per_centroid = 1  # Or it prints advice.
@@ -116,7 +123,7 @@ def write_approximate(vectors: np.ndarray, path: Path, *, on_progress: Callable[
     for start in range(0, size, PIECE):
         cells.add(vectors[start : start + PIECE])
         on_progress(cells.ntotal, size)
-    with replacing(path) as file:
+    with open_atomically(path) as file:
         library.write_index(cells, library.PyCallbackIOWriter(file.write))
 
 

@@ -1,1 +1,1 @@
-"""A run directory's life: its config, its logs and its export."""
+"""A run from its start to its export: when it evaluates, saves and stops."""

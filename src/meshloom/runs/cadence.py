@@ -4,9 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 
-from meshloom.runs.periods import Period
+from meshloom.config.periods import Period
+from meshloom.jobs.job import Work
 from meshloom.runs.watch import Signals
-from meshloom.runs.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,10 @@ class Cadence:
     """Steps are known to all processes alike. Clocks and signals are not, so those are put to a poll."""
 
     def __init__(self, job: Work, signals: Signals, *, stop_after: Period, began: float) -> None:
-        self._job, self._signals, self._stop_after, self._began = job, signals, stop_after, began
+        self._job = job
+        self._signals = signals
+        self._stop_after = stop_after
+        self._began = began
         self._save_every = job.config.checkpoint.period
         every = job.config.eval.every
         self._eval_every = every if job.held_out and isinstance(every, int) else None

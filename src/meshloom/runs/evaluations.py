@@ -4,25 +4,26 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from meshloom.runs.logs import Row
-from meshloom.runs.scoring import Scored
-from meshloom.runs.work import Work
+from meshloom.jobs.job import Work
+from meshloom.jobs.scorer import Scored
+from meshloom.rundir.logs import Row
 
 
 class Evaluations:
     def __init__(self, job: Work) -> None:
-        self._job, self._pending = job, list[tuple[Row, Future[Scored]]]()
+        self._job = job
+        self._pending = list[tuple[Row, Future[Scored]]]()
 
     def compile(self, model: Any) -> None:
-        for portion in self._job.held_out.values():
-            self._job.scorer.compile(model, portion)
+        for split in self._job.held_out.values():
+            self._job.scorer.compile(model, split)
 
     def start(self, model: Any, step: int) -> None:
         """Returns when the model is no longer needed."""
         scoring = ThreadPoolExecutor(1, thread_name_prefix="scoring")
         try:
-            for name, portion in self._job.held_out.items():
-                loss, finish = self._job.scorer.measure(model, portion)
+            for name, split in self._job.held_out.items():
+                loss, finish = self._job.scorer.measure(model, split)
                 self._pending.append(({"step": step, "dataset": name, "loss": loss}, scoring.submit(finish)))
         finally:
             scoring.shutdown(wait=False)

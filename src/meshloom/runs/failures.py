@@ -4,10 +4,10 @@ import re
 
 import jax
 
-from meshloom.data.locations import is_store_failure
 from meshloom.errors import InputError, RunError
+from meshloom.jobs.job import Work
 from meshloom.mesh import processes
-from meshloom.runs.work import Work
+from meshloom.storage.paths import is_store_failure
 from meshloom.training.loop import Step
 
 _LOST_PEER = "gloo|nccl|unavailable|coordination|connected state"

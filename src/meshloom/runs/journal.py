@@ -5,13 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from meshloom.data.files import write_whole
-from meshloom.data.jsonio import read_json_object, strict_json
+from meshloom.config.changes import Change
+from meshloom.jobs.job import Work
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
-from meshloom.runs.changes import Change
-from meshloom.runs.logs import Logs, Row
-from meshloom.runs.work import Work
+from meshloom.rundir.logs import Logs, Row
+from meshloom.storage.files import write_atomically
+from meshloom.storage.json_files import read_json_object, strict_json
 
 
 class Journal:
@@ -30,10 +30,11 @@ class WritingJournal(Journal):
         """`changes` is None for a new run."""
         self._path = out / "status.json"
         previous = read_json_object(self._path) if self._path.exists() else {}
-        self._exported, self._mesh = previous.get("exported_step"), format_mesh(job.layout.sizes)
+        self._exported = previous.get("exported_step")
+        self._mesh = format_mesh(job.layout.sizes)
         if changes is None and job.tokenizer:
             job.tokenizer.save(out / "tokenizer")
-        write_whole(out / "config.json", strict_json(job.description(), indent=2) + "\n")
+        write_atomically(out / "config.json", strict_json(job.description(), indent=2) + "\n")
         self._logs = Logs(out, step=step)
         held = sum(map(job.layout.bytes_held, job.layout.params(job.abstract_state()).values()))
         where = {"mesh": self._mesh, "processes": processes.count(), "state_bytes_per_device": held}
@@ -62,7 +63,9 @@ class WritingJournal(Journal):
         if status != "running":
             self.event(status, step, **details)
         described = {"status": status, "step": step, "exported_step": self._exported, "mesh": self._mesh}
-        write_whole(self._path, strict_json({**described, "time": time.time(), **details}, indent=2) + "\n")
+        write_atomically(
+            self._path, strict_json({**described, "time": time.time(), **details}, indent=2) + "\n"
+        )
 
     def flush(self) -> None:
         self._logs.flush()

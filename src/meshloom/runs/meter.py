@@ -8,16 +8,17 @@ from pathlib import Path
 
 import jax
 
-from meshloom.data.files import write_whole
-from meshloom.runs.hardware import peak_flops, peak_memory
-from meshloom.runs.logs import Row
-from meshloom.runs.work import Work
+from meshloom.jobs.job import Work
+from meshloom.planning.hardware import peak_flops, peak_memory
+from meshloom.rundir.logs import Row
+from meshloom.storage.files import write_atomically
 from meshloom.training.loop import Step
 
 
 class Meter:
     def __init__(self, job: Work) -> None:
-        self._job, devices = job, job.layout.size
+        self._job = job
+        devices = job.layout.size
         self._peak = peak_flops(tflops_per_device=job.config.execution.peak_tflops, devices=devices)
         self.start()
 
@@ -30,7 +31,8 @@ class Meter:
             return []
         tokens = sum(step.metrics.get("tokens", 0) for step in dispatch)
         flops = sum(self._job.flops(step.metrics) or 0 for step in dispatch)
-        before, self._clock = self._clock, time.perf_counter()
+        before = self._clock
+        self._clock = time.perf_counter()
         seconds = self._clock - before
         speed = {
             "tokens_per_second": tokens / seconds if "tokens" in dispatch[0].metrics else None,
@@ -49,4 +51,4 @@ def traced(wanted: bool, folder: Path) -> Iterator[None]:
         with jax.profiler.trace(local):
             yield
         for file in Path(local).rglob("*.*"):
-            write_whole(folder / file.relative_to(local).as_posix(), file.read_bytes())
+            write_atomically(folder / file.relative_to(local).as_posix(), file.read_bytes())

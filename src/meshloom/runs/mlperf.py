@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.errors import from_extra
-from meshloom.runs.job import Job
-from meshloom.runs.logs import Row
+from meshloom.jobs.task_job import Job
+from meshloom.rundir.logs import Row
 
 
 class MlperfLog(logging.Handler):
@@ -15,7 +15,9 @@ class MlperfLog(logging.Handler):
 
     def __init__(self, job: Job, write: Callable[[str], None]) -> None:
         super().__init__()
-        self._job, self._write, lines = job, write, logging.Logger("mlperf")
+        self._job = job
+        self._write = write
+        lines = logging.Logger("mlperf")
         lines.addHandler(self)
         self._events = library().MLLogger(lines, root_dir=str(Path(__file__).parents[2]))
         self._log("start", "init_start")
@@ -24,7 +26,8 @@ class MlperfLog(logging.Handler):
         self._write(record.getMessage())
 
     def start(self) -> None:
-        job, config = self._job, self._job.config
+        job = self._job
+        config = self._job.config
         stated = {
             "submission_benchmark": config.model.architecture,
             "seed": config.train.seed,
@@ -34,7 +37,7 @@ class MlperfLog(logging.Handler):
             "opt_base_learning_rate": config.optimizer.lr,
             "opt_learning_rate_warmup_steps": config.optimizer.warmup,
             "train_samples": job.data.first,
-            "eval_samples": sum(portion.sampled for portion in job.held_out.values()),
+            "eval_samples": sum(split.sampled for split in job.held_out.values()),
         }
         for key, value in stated.items():
             self._log("event", key, value)

@@ -13,29 +13,31 @@ from typing import Any, Literal
 
 import jax
 
-from meshloom.data.tokenizer import Tokenizer
+from meshloom.config.periods import parse_period
+from meshloom.config.run_config import OWN, RunConfig
 from meshloom.errors import Stopped, require
+from meshloom.jobs import setup as fitting
+from meshloom.jobs.own_job import Problem
+from meshloom.jobs.scorer import Metric
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.param import LAYER
 from meshloom.models.heads import Model
-from meshloom.runs import arrays, failures, fitting, start, target
+from meshloom.rundir import arrays
+from meshloom.rundir.checkpoints import Record, is_best_low
+from meshloom.rundir.directory import RunDirectory
+from meshloom.rundir.lock import lock_for_all, try_briefly
+from meshloom.rundir.logs import Row
+from meshloom.runs import failures, start, target
 from meshloom.runs.cadence import Cadence
-from meshloom.runs.checkpoints import Record, is_best_low
-from meshloom.runs.config import OWN, RunConfig
-from meshloom.runs.directory import RunDirectory
 from meshloom.runs.evaluations import Evaluations
 from meshloom.runs.journal import Journal, WritingJournal
-from meshloom.runs.lock import lock_for_all
-from meshloom.runs.logs import Row
 from meshloom.runs.meter import Meter, traced
-from meshloom.runs.own import Problem
-from meshloom.runs.periods import parse_period
 from meshloom.runs.saver import Saver
-from meshloom.runs.scoring import Metric
-from meshloom.runs.watch import Signals, Watchdog, try_briefly
+from meshloom.runs.watch import Signals, Watchdog
 from meshloom.settings import flatten, keys
 from meshloom.tasks.user_code import require_confirmed
+from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.loop import Step
 from meshloom.training.state import State
 
@@ -106,16 +108,21 @@ class Run:
         resuming: RunDirectory | None = None,
         metrics: Mapping[str, Metric] | None = None,
     ) -> None:
-        began, limit = time.monotonic(), parse_period("--stop-after", stop_after)
+        began = time.monotonic()
+        limit = parse_period("--stop-after", stop_after)
         processes.join(deadline=config.execution.deadline_seconds)
         directory = resuming or start.given_directory(config)
         self.job, self._changes = start.plan(
             config, directory, on_purpose=resuming is not None, metrics=metrics
         )
         self.directory = directory or start.new_directory(config.recipe)
-        self.step, self.metrics, self._stale = 0, Row(), 0
+        self.step = 0
+        self.metrics = Row()
+        self._stale = 0
         self.scores: dict[str, Row] = {}
-        self._journal, self._signals, self._evaluations = Journal(), Signals(), Evaluations(self.job)
+        self._journal = Journal()
+        self._signals = Signals()
+        self._evaluations = Evaluations(self.job)
         self._cadence = Cadence(self.job, self._signals, stop_after=limit, began=began)
         self._check_lock: Callable[[], None] = lambda: None
         self._watchdog = Watchdog(config.execution.deadline_seconds, last_words=self._note_failure)
@@ -176,11 +183,14 @@ class Run:
         return patience is not None and self._stale >= patience
 
     def _open(self) -> None:
-        job, checkpoints = self.job, self.directory.checkpoints
+        job = self.job
+        checkpoints = self.directory.checkpoints
         fitting.keep_compiled_programs(job.config.cache)
         self.state, record = start.first_state(job, self.directory)
         if record:
-            self.step, self.metrics, self.scores = record.step, record.metrics, record.scores
+            self.step = record.step
+            self.metrics = record.metrics
+            self.scores = record.scores
             self._stale = record.stale
         processes.gather(None)  # Nothing is cleared while another process still reads.
         if processes.rank() == 0:
@@ -194,7 +204,8 @@ class Run:
             deadline=self._watchdog.deadline,
         )
         jax.block_until_ready(self.state)  # The meter measures the devices, which must be idle.
-        self._trainer, self._meter = job.trainer(), Meter(job)
+        self._trainer = job.trainer()
+        self._meter = Meter(job)
         if job.held_out:
             job.scorer.on_batch = lambda done, total: self._watchdog.note("evaluating")
         weights = sum(math.prod(param.shape) for param in job.layout.params(self.state.model).values())
@@ -204,7 +215,8 @@ class Run:
             log.warning("The stages will mostly wait for each other. Try --microbatches %s.", 4 * stages)
 
     def _compile_ahead(self) -> None:
-        job, execution = self.job, self.job.config.execution
+        job = self.job
+        execution = self.job.config.execution
         everything = execution.precompile or execution.mlperf
         is_timed = everything or execution.profile or job.config.eval.stop_at
         compiles = execution.compile and self.step + execution.steps_per_dispatch <= self._cadence.last_step
@@ -221,7 +233,8 @@ class Run:
 
     def _work(self) -> Iterator[Row]:
         """Train in stretches, and between them evaluate, save or stop."""
-        config, cadence = self.job.config, self._cadence
+        config = self.job.config
+        cadence = self._cadence
         if self.step == 0 and config.eval.at_start:
             self._evaluate()
             yield from self._collect()
@@ -250,17 +263,20 @@ class Run:
         """A dispatch's metrics and poll are read once the next is on its way, so the devices never wait."""
         self._meter.start()
         self._watchdog.note(f"training step {self.step + 1}")
-        running, sent = list[Step](), list[Step]()
+        running = list[Step]()
+        sent = list[Step]()
         answers: Callable[[], list[bool]] = list
         for step in self._trainer.steps(self.state, self.job.batches, until=until):
             self.state = step.state
             sent.append(step)
             if step.ends_dispatch:
-                earlier, answers = answers, self._cadence.poll()
+                earlier = answers
+                answers = self._cadence.poll()
                 if self._evaluations.are_scored:  # The logs stay in the order of the steps.
                     yield from self._log(running)
                     running = []
-                running, sent = running + sent, []
+                running = running + sent
+                sent = []
                 if any(earlier()):
                     break
         yield from self._log(running)
@@ -269,7 +285,8 @@ class Run:
         yield from self._collect()
         for step, row in zip(dispatch, self._meter.rows(dispatch), strict=True):
             row |= self.job.running(row, self.metrics)
-            self.step, self.metrics = step.number, row
+            self.step = step.number
+            self.metrics = row
             self._watchdog.note(f"training step {self.step + 1}")
             self._journal.row(row)
             yield row
@@ -317,14 +334,16 @@ class Run:
         self._write_status("finished", exported_step=step)
 
     def _to_export(self) -> tuple[int, Model]:
-        job, config = self.job, self.job.config
+        job = self.job
+        config = self.job.config
         if not (config.exports_best and self._saver.has_best):  # A score may never have been a number.
             return self.step, self.state.model
         with RunDirectory(self.directory.path, "best").checkpoint(scratch=job.cache / "scratch") as found:
             assert found is not None
             record, folder = found
             read = arrays.read(folder, {"model": job.abstract_state().model}, job.layout)
-        metric, best = config.checkpoint.best or "", f"{self.directory.path}@best"
+        metric = config.checkpoint.best or ""
+        best = f"{self.directory.path}@best"
         extreme = f"{'lowest' if is_best_low(metric) else 'highest'} {metric.removeprefix('-')}"
         log.info("Exporting step %s, which has the %s. It is also %s.", f"{record.step:,}", extreme, best)
         self.scores = record.scores

@@ -11,13 +11,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from meshloom.data.locations import is_remote
+from meshloom.config.run_config import CheckpointConfig
 from meshloom.errors import RunError
 from meshloom.mesh import processes
 from meshloom.mesh.devices import on_accelerator
-from meshloom.runs import arrays
-from meshloom.runs.checkpoints import Checkpoints, Record, best, score, to_keep
-from meshloom.runs.config import CheckpointConfig
+from meshloom.rundir import arrays
+from meshloom.rundir.checkpoints import Checkpoints, Record, best, score, to_keep
+from meshloom.storage.paths import is_remote
 from meshloom.training.state import State
 
 
@@ -25,7 +25,9 @@ class Saver:
     def __init__(
         self, checkpoints: Checkpoints, config: CheckpointConfig, *, scratch: Path, deadline: float
     ) -> None:
-        self.checkpoints, self.config, self.deadline = checkpoints, config, deadline
+        self.checkpoints = checkpoints
+        self.config = config
+        self.deadline = deadline
         self._staging = scratch if is_remote(checkpoints.folder) else checkpoints.folder
         self._copy: State | None = None
         self._thread: threading.Thread | None = None
@@ -68,7 +70,8 @@ class Saver:
         self.check()
 
     def _finish(self, written: Callable[[], None], staged: Path, record: Record) -> None:
-        checkpoints, step = self.checkpoints, record.step
+        checkpoints = self.checkpoints
+        step = record.step
         try:
             written()
             checkpoints.add_files(step, staged / "arrays", process=processes.rank())
@@ -89,7 +92,8 @@ class Saver:
         return score(record.scores, self.config.best, step=record.step) if record else None
 
     def _prune(self) -> None:
-        config, records = self.config, self.checkpoints.records()
+        config = self.config
+        records = self.checkpoints.records()
         kept = to_keep(records, last=config.keep, every=config.keep_period.seconds, metric=config.best)
         for record in records:
             if record.step not in kept:

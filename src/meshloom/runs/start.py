@@ -7,18 +7,19 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from meshloom.data.locations import locate
+from meshloom.config.changes import Change, compare
+from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
+from meshloom.jobs.job import Work
+from meshloom.jobs.scorer import Metric
 from meshloom.mesh import processes
-from meshloom.runs import arrays, mlperf
-from meshloom.runs.changes import Change, compare
-from meshloom.runs.checkpoints import Record
-from meshloom.runs.config import RunConfig
-from meshloom.runs.directory import RunDirectory
-from meshloom.runs.opening import open_work
-from meshloom.runs.scoring import Metric
-from meshloom.runs.work import Work
+from meshloom.planning.opening import open_work
+from meshloom.rundir import arrays
+from meshloom.rundir.checkpoints import Record
+from meshloom.rundir.directory import RunDirectory
+from meshloom.runs import mlperf
 from meshloom.settings import keys
+from meshloom.storage.paths import locate
 from meshloom.training.state import State
 
 log = logging.getLogger(__name__)
@@ -58,16 +59,19 @@ def plan(
     if config.execution.mlperf:
         mlperf.library()
     if directory is None or not directory.holds_run():
-        job, changes = open_work(config, metrics=metrics), None
+        job = open_work(config, metrics=metrics)
+        changes = None
         job.introduce()
     else:
-        stored, where = directory.config, directory.path
+        stored = directory.config
+        where = directory.path
         require(
             stored.recipe == config.recipe,
             f"The run in {where} is one of {stored.recipe}, and not {config.recipe}. Choose another --out.",
         )
         # What other hardware chose stays, and so does the search of an index that has since got another.
-        given, then = keys(config), keys(stored)
+        given = keys(config)
+        then = keys(stored)
         config = config.override(
             {k: then[k] for k in ("train.dtype", "task.search") if given.get(k) == "auto"}
         )

@@ -3,12 +3,12 @@
 import logging
 import time
 
-from meshloom.runs.checkpoints import is_best_low, score
-from meshloom.runs.job import Job
+from meshloom.jobs.job import Work
+from meshloom.jobs.task_job import Job
+from meshloom.rundir.checkpoints import is_best_low, score
+from meshloom.rundir.logs import Row
 from meshloom.runs.journal import Journal
-from meshloom.runs.logs import Row
 from meshloom.runs.mlperf import MlperfLog
-from meshloom.runs.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,9 @@ def is_reached(job: Work, scores: dict[str, Row], *, step: int) -> bool:
 
 class Stopwatch:
     def __init__(self, job: Work, journal: Journal) -> None:
-        self._job, self._journal, self._started = job, journal, time.monotonic()
+        self._job = job
+        self._journal = journal
+        self._started = time.monotonic()
         logs_events = job.config.execution.mlperf
         self._mlperf = MlperfLog(job, journal.mlperf) if logs_events and isinstance(job, Job) else None
         self._metric = (job.config.eval.target or [job.config.checkpoint.best or "loss"])[0]

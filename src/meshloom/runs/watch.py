@@ -1,6 +1,5 @@
 """What a run watches for while it works: signals, and its own deadline."""
 
-import contextlib
 import logging
 import os
 import signal
@@ -41,7 +40,8 @@ class Watchdog:
     """
 
     def __init__(self, deadline: float, *, last_words: Callable[[str], None]) -> None:
-        self.deadline, self._last_words = deadline, last_words
+        self.deadline = deadline
+        self._last_words = last_words
         self._done = threading.Event()
         self.note("starting")
 
@@ -55,7 +55,8 @@ class Watchdog:
 
     def note(self, doing: str) -> None:
         """Progress was made, and this comes next."""
-        self._doing, self._idle = doing, 0.0
+        self._doing = doing
+        self._idle = 0.0
 
     def _watch(self) -> None:
         # Ticks are counted, and not the clock, so that a laptop's sleep or Ctrl-Z is no stall.
@@ -71,15 +72,3 @@ class Watchdog:
                 log.error("%s", message)
                 self._last_words(message)
                 os._exit(1)
-
-
-def try_briefly(action: Callable[[], None]) -> None:
-    """For a last write, to storage that may be the very thing that has failed or hangs."""
-
-    def quietly() -> None:
-        with contextlib.suppress(Exception):
-            action()
-
-    thread = threading.Thread(target=quietly, daemon=True)
-    thread.start()
-    thread.join(5)

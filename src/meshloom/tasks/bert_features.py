@@ -1,7 +1,7 @@
 """The TFRecords of Google's run_classifier.py and run_squad.py, which hold tokens in place of text."""
 
-from meshloom.data.rows import Row
-from meshloom.data.tokenizer import Tokenizer
+from meshloom.readers.rows import Row
+from meshloom.tokenization.tokenizer import Tokenizer
 
 
 def is_tokenised(row: Row) -> bool:

@@ -13,12 +13,11 @@ import numpy as np
 from meshloom.data.batches import Arrays
 from meshloom.data.corpus import DataConfig
 from meshloom.data.encode import grouped
-from meshloom.data.rows import Column, Row
-from meshloom.data.tables import Table
-from meshloom.data.template import Template
 from meshloom.errors import require
 from meshloom.models.heads import Head, Headed
 from meshloom.nn.context import Context
+from meshloom.readers.rows import Column, Row
+from meshloom.readers.tables import Table
 from meshloom.tasks import bert_features
 from meshloom.tasks.labels import LabelConfig, Labels, choose_labels, is_whole, spelling
 from meshloom.tasks.scores import class_scores, correlations
@@ -35,6 +34,7 @@ from meshloom.tasks.task import (
     softmax,
     sums,
 )
+from meshloom.tokenization.template import Template
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Loss, Metrics
 
@@ -78,7 +78,8 @@ class Classify(Task[ClassifyConfig]):
 
     def settled(self, raw: Raw, head: Head | None) -> Self:
         assert isinstance(raw, Table)
-        config, seen = self.config, [(self._label(row), row) for row in raw.rows if _is_real(row)]
+        config = self.config
+        seen = [(self._label(row), row) for row in raw.rows if _is_real(row)]
         head = head if head and head.kind == "classify" and not config.fresh_head else None
         regression = config.regression
         if regression is None and config.labels:
@@ -132,7 +133,9 @@ class Classify(Task[ClassifyConfig]):
         return Dataset(examples, examples.fingerprint, summary, references=references, notes=notes)
 
     def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, Outputs]:
-        logits, counted, metrics = read(model, rows, ctx), rows["numbers"] > 0, counts(rows)
+        logits = read(model, rows, ctx)
+        counted = rows["numbers"] > 0
+        metrics = counts(rows)
         if self._regresses:
             metrics["loss"] = Loss(*sums(jnp.square(logits[..., 0] - rows["targets"]), counted))
         else:
@@ -148,7 +151,8 @@ class Classify(Task[ClassifyConfig]):
 
     def scores(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
         assert isinstance(dataset.examples, Sequences)
-        logits, targets = evaluation.outputs, dataset.examples.targets
+        logits = evaluation.outputs
+        targets = dataset.examples.targets
         if self._regresses:
             return correlations(logits[:, 0], targets)
         return class_scores(logits.argmax(axis=-1), targets, classes=len(self.head.labels))
@@ -209,7 +213,8 @@ class Classify(Task[ClassifyConfig]):
         for group in grouped(every, 1 << 20, size=lambda texts: sum(map(len, texts))):
             encoded = iter(self.tokenizer.encode([text for texts in group for text in texts]))
             for texts in group:
-                whole, template = [next(encoded) for _ in texts], templates[len(texts)]
+                whole = [next(encoded) for _ in texts]
+                template = templates[len(texts)]
                 kept = template.cut(whole, length)
                 notes[truncated] += kept != whole
                 notes[_EMPTY] += not all(whole)

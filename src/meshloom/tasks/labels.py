@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from meshloom.data.rows import Row
 from meshloom.errors import require
 from meshloom.models.heads import Head
+from meshloom.readers.rows import Row
 from meshloom.settings import words
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,8 @@ def choose_labels(
     if config.labels:
         return config.labels
     if head and len(head.labels) > 1 and not config.fresh_head:
-        known, used = Labels(head.labels), {label for label, _ in seen}
+        known = Labels(head.labels)
+        used = {label for label, _ in seen}
         if any(known.find(label) is not None for label in used - set(shared) or used):
             return head.labels
     counted = Counter(label for label, _ in seen)

@@ -16,7 +16,8 @@ def class_scores(predicted: np.ndarray, right: np.ndarray, *, classes: int) -> d
         np.bincount(values, minlength=classes).astype(float)
         for values in (predicted, right, right[predicted == right])
     )
-    f1, total = 2 * hits / np.maximum(said + true, 1), len(right)
+    f1 = 2 * hits / np.maximum(said + true, 1)
+    total = len(right)
     spread = np.sqrt((total**2 - said @ said) * (total**2 - true @ true))
     return {
         "f1": float(f1[1] if classes == 2 else f1[said + true > 0].mean()),
@@ -37,14 +38,16 @@ def correlations(predicted: np.ndarray, right: np.ndarray) -> dict[str, float | 
 
 def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
     """Each entity's type, first word and the word after its last, as conlleval reads IOB1, IOB2 and BIOES."""
-    kind, start = None, 0
+    kind = None
+    start = 0
     for number, tag in enumerate([*tags, "O"]):
         mark, name = (tag[0], tag[2:]) if is_entity_tag(tag) else ("O", None)
         if kind is not None and (name != kind or mark in "BSU" or tags[number - 1][0] in "ESLU"):
             yield kind, start, number
             kind = None
         if kind is None:
-            kind, start = name, number
+            kind = name
+            start = number
 
 
 def is_entity_tag(tag: str) -> bool:
@@ -74,7 +77,8 @@ def answer_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]
         shared = (Counter(said) & Counter(true)).total()
         return 2 * shared / (len(said) + len(true)) if said and true else float(said == true)
 
-    said, rights = words(predicted), list(filter(None, map(words, answers))) or [[]]
+    said = words(predicted)
+    rights = list(filter(None, map(words, answers))) or [[]]
     return float(said in rights), max(f1(said, true) for true in rights)
 
 

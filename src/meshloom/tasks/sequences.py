@@ -34,7 +34,11 @@ class Sequences:
     """Held in memory as flat arrays. The places that are read are numbered through all the examples."""
 
     def __init__(self, examples: Iterable[Example], *, length: int, targets: type = np.int32) -> None:
-        tokens, types, at, wanted, sizes = array("i"), array("b"), array("i"), array("d"), array("q")
+        tokens = array("i")
+        types = array("b")
+        at = array("i")
+        wanted = array("d")
+        sizes = array("q")
         for example in examples:
             tokens.extend(example.tokens)
             types.extend(example.types or bytes(len(example.tokens)))
@@ -86,7 +90,8 @@ class Sequences:
 
     def rows_of(self, index: Ints, picks: Picks, packing: Packing, rows: int, room: Ints) -> Arrays:
         """`index` says which of these examples each pick is."""
-        sizes, starts = self._sizes[index], self._starts[index]
+        sizes = self._sizes[index]
+        starts = self._starts[index]
         example, position = runs(sizes[:, 0])
         flat = starts[example, 0] + position
         tokens = token_rows(self._tokens[flat], self._types[flat], sizes[:, 0], picks, packing, rows, room)

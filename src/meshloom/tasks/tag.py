@@ -13,18 +13,18 @@ import numpy as np
 
 from meshloom.data.batches import Arrays
 from meshloom.data.corpus import DataConfig
-from meshloom.data.files import expand
-from meshloom.data.rows import Row
-from meshloom.data.tables import Table, TableFile
-from meshloom.data.template import Template
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
 from meshloom.models.heads import Head, Headed
 from meshloom.nn.context import Context
+from meshloom.readers.rows import Row
+from meshloom.readers.tables import Table, TableFile
+from meshloom.storage.files import expand
 from meshloom.tasks.labels import LabelConfig, Labels, choose_labels, spelling
 from meshloom.tasks.scores import entities, entity_scores, is_entity_tag
 from meshloom.tasks.sequences import Example, Sequences, read
 from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, class_metrics, counts, softmax
+from meshloom.tokenization.template import Template
+from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Metrics
 
@@ -94,7 +94,8 @@ class Tag(Task[TagConfig]):
 
     def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
         assert isinstance(raw, Table)
-        sentences, notes = [_words(row, self.data, labelled=labelled) for row in raw.rows], Counter[str]()
+        sentences = [_words(row, self.data, labelled=labelled) for row in raw.rows]
+        notes = Counter[str]()
         targets = [[0] * len(words) for words in sentences]
         if labelled:
             labels = Labels(self.head.labels)
@@ -123,7 +124,8 @@ class Tag(Task[TagConfig]):
 
     def predictions(self, dataset: Dataset, outputs: np.ndarray) -> list[Prediction]:
         def predict(words: list[str], chances: np.ndarray) -> Prediction:
-            tags, sure = [self.head.labels[n] for n in chances.argmax(axis=-1)], chances.max(axis=-1)
+            tags = [self.head.labels[n] for n in chances.argmax(axis=-1)]
+            sure = chances.max(axis=-1)
             found = [
                 {"type": kind, "text": " ".join(words[a:b]), "start": a, "end": b, "score": sure[a:b].mean()}
                 for kind, a, b in entities(tags)

@@ -16,14 +16,14 @@ from meshloom.data.batches import Arrays, Examples
 from meshloom.data.corpus import Corpus, DataConfig, trained_tokenizer
 from meshloom.data.order import Order, Share
 from meshloom.data.packing import one_per_row
-from meshloom.data.tables import Table
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import InputError
 from meshloom.mesh.layout import Layout
 from meshloom.models import bert
 from meshloom.models.heads import Head, Kind, ModelConfig
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import cross_entropy
+from meshloom.readers.tables import Table
+from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Count, Loss, Mean, Metrics
 
@@ -228,7 +228,8 @@ def sums(values: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def class_metrics(logits: jax.Array, rows: Rows) -> dict[str, Loss | Mean | Count]:
     """For a class at each place that is read."""
-    counted, targets = rows["numbers"] > 0, rows["targets"]
+    counted = rows["numbers"] > 0
+    targets = rows["targets"]
     return {
         "loss": Loss(*sums(cross_entropy(logits, targets)[0], counted)),
         "accuracy": Mean(*sums(logits.argmax(axis=-1) == targets, counted)),

@@ -48,7 +48,9 @@ class Evaluator:
         on_batch: Callable[[int, int], None] | None = None,
     ) -> Evaluation:
         """`on_batch` is told how many batches are done, and how many there are."""
-        total, numbers, values = None, [], []
+        total = None
+        numbers = []
+        values = []
         fed = prefetched(lambda step: self._feed(batches[step]), range(len(batches)))
         for done, microbatches in enumerate(fed, start=1):
             for microbatch in microbatches:

@@ -28,10 +28,12 @@ class Frozen:
         """The model with other values for what is trained."""
         if not self.layers:
             return trained
-        params, changed = named_params(model), dict(trained)
+        params = named_params(model)
+        changed = dict(trained)
         for path, kept in self._kept(model).items():
             if kept.size:
-                whole, part = params[path].value, trained[path].value
+                whole = params[path].value
+                part = trained[path].value
                 changed[path] = replace(params[path], value=whole.astype(part.dtype).at[kept].set(part))
         return with_params(model, changed)
 

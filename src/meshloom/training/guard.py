@@ -44,7 +44,8 @@ class Guard:
 
     def advance(self, health: Health, *, finite: jax.Array, wanted: jax.Array) -> Health:
         """The health after a step. One that the user did not want only counts as skipped."""
-        good, bad = wanted & finite, wanted & ~finite
+        good = wanted & finite
+        bad = wanted & ~finite
         streak = jnp.where(bad, 0, health.good_in_a_row + good)
         dynamic = self.loss_scale == "dynamic"
         backs_off = dynamic & bad & (health.loss_scale > 1)

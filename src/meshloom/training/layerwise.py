@@ -21,7 +21,8 @@ def scale_by_trust_ratio() -> optax.GradientTransformation:
     """LAMB (You et al., 2020): an update as large as its weight, unless either is zero."""
 
     def scale(update: Param, weight: Param) -> Param:
-        of_update, of_weight = _rms(update), _rms(weight)
+        of_update = _rms(update)
+        of_weight = _rms(weight)
         ratio = jnp.where((of_update == 0) | (of_weight == 0), 1, of_weight / of_update)
         return replace(update, value=update.value * ratio)
 
@@ -68,7 +69,8 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
             value /= jnp.maximum(_rms(replace(grad, value=value)), 1)
             return replace(grad, value=value * jnp.maximum(_rms(weight), _MIN_WEIGHT_SCALE))
 
-        by_name, weights = named_params(grads), named_params(weights)
+        by_name = named_params(grads)
+        weights = named_params(weights)
         moments = {name: advance(grad, state.moments[name]) for name, grad in by_name.items()}
         updates = [scale(grad, moments[name], weights[name]) for name, grad in by_name.items()]
         structure = jax.tree.structure(grads, is_leaf=is_param)

@@ -85,7 +85,9 @@ class Trainer:
         overlap: bool = True,
     ) -> None:
         require(min(microbatches, steps_per_dispatch) > 0, "Microbatches and steps per dispatch start at 1.")
-        self.layout, self.microbatches, self.steps_per_dispatch = ctx.layout, microbatches, steps_per_dispatch
+        self.layout = ctx.layout
+        self.microbatches = microbatches
+        self.steps_per_dispatch = steps_per_dispatch
         self._step = functools.partial(take_step, loss=loss, ctx=ctx, guard=guard)
         self._scaled = guard.loss_scale == "dynamic"
         self._options = compiler_options(

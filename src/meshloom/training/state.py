@@ -118,6 +118,7 @@ class Blueprint:
         model = with_params(self.layout.pad(self.make_model(jax.random.key(seed))), given)
         # In float32 also when the weights are narrower.
         optimizer_state = self.optimizer.init(cast(self.frozen.trained(model), jnp.float32))
-        step, seed = jnp.zeros((), jnp.int32), jnp.asarray(seed)
+        step = jnp.zeros((), jnp.int32)
+        seed = jnp.asarray(seed)
         health = Health.init()
         return State(step, seed, model, optimizer_state, health, self.optimizer, self.layout, self.frozen)

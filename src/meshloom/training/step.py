@@ -10,12 +10,12 @@ import optax
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import cast
 from meshloom.mesh.pipeline import joined
-from meshloom.mesh.replicas import per_replica
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module
 from meshloom.training.guard import Guard, Health, among
 from meshloom.training.metrics import Loss, LossFunction, Metrics, loss_terms, measure
+from meshloom.training.replicas import per_replica
 from meshloom.training.state import State
 
 
@@ -34,7 +34,8 @@ def take_step(
     state: State, batch: Any, *, loss: LossFunction, ctx: Context, guard: Guard
 ) -> tuple[State, Outcome]:
     """`batch` is a pytree of arrays that start with [passes, rows]."""
-    ctx, scale = replace(ctx, step_bits=mix(state.seed, state.step)), guard.scale(state.health)
+    ctx = replace(ctx, step_bits=mix(state.seed, state.step))
+    scale = guard.scale(state.health)
     weights = cast(state.frozen.trained(state.model), jnp.float32)
 
     def loss_of(weights: Any, microbatch: Any, ctx: Context) -> Loss | Metrics:
@@ -49,7 +50,8 @@ def take_step(
 def _update(
     state: State, grads: Any, metrics: Metrics, *, scale: jax.Array, guard: Guard
 ) -> tuple[State, Outcome]:
-    number, trained = state.step + 1, state.frozen.trained(state.model)
+    number = state.step + 1
+    trained = state.frozen.trained(state.model)
     weights = cast(trained, jnp.float32)
     squares = jnp.stack([jnp.square(grad / scale).sum() for grad in jax.tree.leaves(grads)])
     norm = jnp.sqrt(squares.sum())
@@ -64,7 +66,8 @@ def _update(
     results = [jnp.isfinite(x).all() if guard.may_overflow else True for x in jax.tree.leaves(updated)]
     finite = jnp.stack([jnp.isfinite(squares), jnp.array(results)])
     total = jnp.stack([norm, *(term.total for term in loss_terms(metrics).values())])
-    all_finite, wanted = finite.all() & jnp.isfinite(total).all(), ~among(number, guard.skip)
+    all_finite = finite.all() & jnp.isfinite(total).all()
+    wanted = ~among(number, guard.skip)
     applied = all_finite & wanted
     kept = optax.tree.where(applied, (updated, optimizer_state), (trained, state.optimizer_state))
     model = state.frozen.merged(state.model, kept[0])

@@ -9,12 +9,12 @@ from typing import Self
 
 from meshloom.data.batches import Arrays
 from meshloom.data.corpus import Corpus, DataConfig
-from meshloom.data.files import expand
-from meshloom.data.locations import locate
-from meshloom.data.rows import Column
 from meshloom.data.store import is_store
-from meshloom.data.tables import Table, TableFile
 from meshloom.errors import InputError, require
+from meshloom.readers.rows import Column
+from meshloom.readers.tables import Table, TableFile
+from meshloom.storage.files import expand
+from meshloom.storage.paths import locate
 from meshloom.tasks.lm.causal import Causal, require_text
 from meshloom.tasks.lm.windows import Windows
 from meshloom.tasks.sequences import Example, Sequences
@@ -81,7 +81,9 @@ class Lm(Causal[LmConfig]):
         return prompts
 
     def _running_text(self, corpus: Corpus) -> Dataset:
-        store, length, end = corpus.store(self.tokenizer), self.data.length, self.tokenizer.special("eos")
+        store = corpus.store(self.tokenizer)
+        length = self.data.length
+        end = self.tokenizer.special("eos")
         require(
             store.kind == "verbatim",
             f"{store.folders[0]} holds TFRecords, or text without its line breaks. A language model needs "
@@ -98,13 +100,15 @@ class Lm(Causal[LmConfig]):
 
     def _pairs(self, table: Table, *, labelled: bool) -> Dataset:
         prompt, completion = _columns(self.data)
-        texts, end = [row.text(prompt) for row in table.rows], self.tokenizer.special("eos")
+        texts = [row.text(prompt) for row in table.rows]
+        end = self.tokenizer.special("eos")
         references = [row.text(completion) if labelled else "" for row in table.rows]
         if labelled:
             prompts = [ids or [end] for ids in self.tokenizer.encode(texts)]
         else:
             prompts = self.prompts(texts, [row.place for row in table.rows])
-        length, notes = self.data.length, Counter[str]()
+        length = self.data.length
+        notes = Counter[str]()
 
         def example(asked: list[int], written: list[int]) -> Example:
             """A prompt loses its start, but keeps half the length. Then the completion loses its end."""

@@ -19,7 +19,10 @@ from meshloom.tasks.sequences import token_rows
 
 class Windows:
     def __init__(self, store: Store, *, length: int, stride: int, end: int, cache: Path) -> None:
-        self._store, self._length, self._stride, self._end = store, length, stride, end
+        self._store = store
+        self._length = length
+        self._stride = stride
+        self._end = end
         path = cache / "indexes" / f"{store.fingerprint}-ends.bin"
         # Where each document's end token lies among the joined tokens. The last is just past them.
         self._ends = stored_table(path, width=1, build=self._index)[:, 0]
@@ -35,7 +38,8 @@ class Windows:
         return np.stack([lengths, lengths, np.ones_like(lengths)], axis=1)
 
     def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
-        lengths, starts = self.sizes(picks)[:, 0], picks.index * self._stride
+        lengths = self.sizes(picks)[:, 0]
+        starts = picks.index * self._stride
         tokens = np.concatenate([np.zeros(0, int), *map(self._read, starts, starts + lengths)])
         example, position = runs(lengths)
         seen = np.where(picks.index > 0, self._length - self._stride, 0)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.mesh.layout import Layout
 from meshloom.models.bert import PretrainingBert
 from meshloom.nn.context import Context
 from meshloom.nn.segments import Segments
+from meshloom.tokenization.tokenizer import Tokenizer
 
 
 def fill_masks(
@@ -22,13 +22,16 @@ def fill_masks(
         first, *others = tokenizer.encode(text.split("[MASK]"))
         encoded.append([cls, *first, *(id_ for part in others for id_ in (mask, *part)), sep])
     shape = (len(texts) + -len(texts) % layout.batch_shards, max(map(len, encoded)))
-    tokens, segments = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
+    tokens = np.zeros(shape, np.int32)
+    segments = np.zeros(shape, np.int32)
     for row, ids in enumerate(encoded):
-        tokens[row, : len(ids)], segments[row, : len(ids)] = ids, 1
+        tokens[row, : len(ids)] = ids
+        segments[row, : len(ids)] = 1
 
     @jax.jit
     def best(model: PretrainingBert, tokens: jax.Array, segments: jax.Array) -> jax.Array:
-        ctx, positions = Context(layout), jax.lax.broadcasted_iota(int, shape, 1)
+        ctx = Context(layout)
+        positions = jax.lax.broadcasted_iota(int, shape, 1)
         hidden = model.encoder(tokens, 0 * tokens, Segments(segments, positions), ctx)
         return jax.lax.top_k(model.word_logits(hidden, ctx), top)[1]
 

@@ -10,13 +10,15 @@ from meshloom.data.hashing import Ints
 from meshloom.data.order import Picks
 from meshloom.data.packing import Packing
 from meshloom.data.store import Store, stored_table
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.tasks.pretraining.rows import Masked, row_room, to_rows
+from meshloom.tokenization.tokenizer import Tokenizer
 
 
 class RecordExamples:
     def __init__(self, store: Store, tokenizer: Tokenizer, *, length: int, cache: Path) -> None:
-        self.store, self.length, self.mask = store, length, tokenizer.special("mask")
+        self.store = store
+        self.length = length
+        self.mask = tokenizer.special("mask")
         path = cache / "indexes" / f"{store.fingerprint}-records-{length}.bin"
         table = stored_table(path, width=5, build=self._index)
         self._starts, self._lengths, self._predictions, self._truncated, self._dropped = table.T
@@ -41,7 +43,8 @@ class RecordExamples:
         return to_rows(self.read(picks), picks, packing, rows=rows, room=self.room, mask_id=self.mask)
 
     def read(self, picks: Picks) -> Masked:
-        starts, lengths = self._starts[picks.index], self._lengths[picks.index]
+        starts = self._starts[picks.index]
+        lengths = self._lengths[picks.index]
 
         def column(name: str, dtype: type) -> np.ndarray:
             values: np.ndarray = np.zeros((len(picks), self.length), dtype)

@@ -16,9 +16,9 @@ from meshloom.data.hashing import Ints, below, hashed
 from meshloom.data.order import Picks
 from meshloom.data.packing import Packing
 from meshloom.data.store import Store, stored_table
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.tasks.pretraining.masking import Flags, PretrainingConfig, choose, choose_words, hide
 from meshloom.tasks.pretraining.rows import Masked, row_room, to_rows
+from meshloom.tokenization.tokenizer import Tokenizer
 
 _STRANGERS = 8
 
@@ -27,7 +27,9 @@ class TextExamples:
     def __init__(
         self, store: Store, tokenizer: Tokenizer, config: PretrainingConfig, *, length: int, cache: Path
     ) -> None:
-        self.store, self.tokenizer, self.config = store, tokenizer, config
+        self.store = store
+        self.tokenizer = tokenizer
+        self.config = config
         self.cls, self.sep, self.mask = map(tokenizer.special, ("cls", "sep", "mask"))
         self.continues_word = tokenizer.continues_word if config.whole_word else None
         self.specials = 3 if config.next_sentence else 2
@@ -61,18 +63,22 @@ class TextExamples:
     def read(self, picks: Picks) -> Masked:
         lengths, counts, _ = self.sizes(picks).T
         tokens = np.zeros((len(picks), self.room[0]), np.int64)
-        first_sep, random_next = lengths - 1, np.zeros(len(picks), bool)
+        first_sep = lengths - 1
+        random_next = np.zeros(len(picks), bool)
         if self.config.next_sentence:
             for row, (a, b, swapped) in enumerate(self._pairs(picks)):
-                first_sep[row], random_next[row] = len(a) + 1, swapped
-                tokens[row, 1 : len(a) + 1], tokens[row, len(a) + 2 : lengths[row] - 1] = a, b
+                first_sep[row] = len(a) + 1
+                random_next[row] = swapped
+                tokens[row, 1 : len(a) + 1] = a
+                tokens[row, len(a) + 2 : lengths[row] - 1] = b
         else:
             for row, (start, stop, _) in enumerate(zip(*self._spans(picks.index), strict=True)):
                 tokens[row, 1 : lengths[row] - 1] = self.store.read("tokens", start, stop)
 
         position = np.arange(self.room[0])
         is_sep: Flags = (position == first_sep[:, None]) | (position == lengths[:, None] - 1)
-        tokens[:, 0], tokens[is_sep] = self.cls, self.sep
+        tokens[:, 0] = self.cls
+        tokens[is_sep] = self.sep
         candidates = (position > 0) & (position < lengths[:, None]) & ~is_sep
         bits = picks.bits("masks")
         if self.continues_word is None:
@@ -86,7 +92,8 @@ class TextExamples:
         bits = picks.bits("pairs")
         spans = np.stack(self._spans(picks.index), axis=-1).tolist()
         strangers = np.stack(self._spans(picks.strangers(_STRANGERS)), axis=-1).tolist()
-        swaps, draws = below(hashed(bits, "swap"), 2).tolist(), below(hashed(bits, "split"), 1 << 62).tolist()
+        swaps = below(hashed(bits, "swap"), 2).tolist()
+        draws = below(hashed(bits, "split"), 1 << 62).tolist()
         for (start, stop, end), others, swap, draw in zip(spans, strangers, swaps, draws, strict=True):
             # Lines are taken for sentences. A span inside one long line is split anywhere.
             lines = self._line_starts(start + 1, stop)

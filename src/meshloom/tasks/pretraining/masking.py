@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshloom.data.hashing import Bits, Ints, below, hashed, uniform
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
+from meshloom.tokenization.tokenizer import Tokenizer
 
 Flags = NDArray[np.bool_]
 
@@ -53,7 +53,8 @@ def choose_words(bits: Bits, candidates: Flags, counts: Ints, continues: Flags) 
     pieces = np.zeros(candidates.shape, np.int64)
     np.add.at(pieces, (example[:, None], word), candidates)
 
-    chosen, left = np.zeros_like(candidates), counts.copy()
+    chosen = np.zeros_like(candidates)
+    left = counts.copy()
     for first in _per_token(bits, "choose", length).argsort(axis=1, kind="stable").T:
         chosen[example, first] = fits = pieces[example, first] <= left
         left -= pieces[example, first] * fits

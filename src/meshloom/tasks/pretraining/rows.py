@@ -33,7 +33,8 @@ def to_rows(masked: Masked, picks: Picks, packing: Packing, *, rows: int, room: 
     def spread(kind: int, example: Ints, index: Ints | int, **values: np.ndarray) -> Arrays:
         return packing.spread(kind, (rows, room[kind]), example, index, **values)
 
-    first_token, real = packing.offsets[:, 0], np.arange(room[0]) < masked.lengths[:, None]
+    first_token = packing.offsets[:, 0]
+    real = np.arange(room[0]) < masked.lengths[:, None]
     types = masked.second[real].astype(np.int32)
     tokens = token_rows(masked.inputs[real], types, masked.lengths, picks, packing, rows, room)
     example, position = np.nonzero(masked.predicted)

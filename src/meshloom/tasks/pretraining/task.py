@@ -44,7 +44,9 @@ class Pretraining(Task[PretrainingConfig]):
     def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
         assert isinstance(raw, Corpus)
         assert isinstance(self.model, BertConfig)
-        config, store, length = self.config, raw.store(self.tokenizer), self.data.length
+        config = self.config
+        store = raw.store(self.tokenizer)
+        length = self.data.length
         require(
             not config.next_sentence or (self.model.architecture == "bert" and self.model.types > 1),
             "Predicting the next sentence needs BERT with 2 token types. Use --set task.next_sentence=false.",

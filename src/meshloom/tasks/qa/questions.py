@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshloom.data.corpus import DataConfig
-from meshloom.data.rows import Column, Row
-from meshloom.data.tokenizer import Tokenizer
+from meshloom.readers.rows import Column, Row
 from meshloom.tasks import bert_features
+from meshloom.tokenization.tokenizer import Tokenizer
 
 _ID = Column("id", "", ("id",))
 _START = Column("answer's start", "", ("answer_start",))
@@ -91,7 +91,10 @@ def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool
     """A record is one window, without text. It counts as a question, whose context its tokens spell."""
     tokens, types = bert_features.tokens_and_types(row, tokenizer)
     first = types.index(1) if 1 in types else len(tokens)
-    asked, context, text, offsets = tokens[1 : first - 1], tokens[first:-1], "", []
+    asked = tokens[1 : first - 1]
+    context = tokens[first:-1]
+    text = ""
+    offsets = []
     for piece in map(tokenizer.spell, context):
         text += " " * (bool(text) and not piece.startswith("##"))
         offsets.append((len(text), len(text := text + piece.removeprefix("##"))))
@@ -103,7 +106,8 @@ def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool
                 raise row.error(
                     f"the answer, tokens {start} to {end}, is not in the context. Write it again."
                 )
-            left, right = offsets[start - first][0], offsets[end - first][1]
+            left = offsets[start - first][0]
+            right = offsets[end - first][1]
             answers = [Answer(text[left:right], left)]
     name = str(int(bert_features.single(row, "unique_ids", default=number)))
     return Tokenised(

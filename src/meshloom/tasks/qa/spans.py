@@ -47,7 +47,8 @@ def squad_scores(
         return {f"{prefix}exact_match": float(values[0]), f"{prefix}f1": float(values[1])}
 
     actual = scored([each["prediction"] for each in predictions])
-    scores, answerable = named(actual.mean(axis=0)), np.array(list(map(bool, references)))
+    scores = named(actual.mean(axis=0))
+    answerable = np.array(list(map(bool, references)))
     if not no_answer:
         return scores
     for prefix, among in (("has_answer_", answerable), ("no_answer_", ~answerable)):
@@ -55,7 +56,8 @@ def squad_scores(
     # Raising the threshold turns the questions from silence to their best span, one after another.
     odds = np.array([each["no_answer_odds"] for each in predictions])
     spans = scored([next((a["text"] for a in each["answers"] if a["text"]), "") for each in predictions])
-    silent, order = scored([""] * len(predictions)), odds.argsort(kind="stable")
+    silent = scored([""] * len(predictions))
+    order = odds.argsort(kind="stable")
     totals = silent.sum(axis=0) + np.vstack([[0, 0], (spans - silent)[order].cumsum(axis=0)])
     thresholds = np.concatenate([[odds.min() - 1], odds[order]])
     totals[:-1][thresholds[:-1] == thresholds[1:]] = -1  # No threshold falls between equal odds.

@@ -12,12 +12,11 @@ import numpy as np
 
 from meshloom.data.batches import Arrays
 from meshloom.data.corpus import DataConfig
-from meshloom.data.rows import Row
-from meshloom.data.tables import Table
-from meshloom.data.template import Template
 from meshloom.errors import require
 from meshloom.models.heads import Head, Headed
 from meshloom.nn.context import Context, pick
+from meshloom.readers.rows import Row
+from meshloom.readers.tables import Table
 from meshloom.tasks.bert_features import is_tokenised
 from meshloom.tasks.qa.questions import (
     Question,
@@ -29,10 +28,12 @@ from meshloom.tasks.qa.questions import (
 from meshloom.tasks.qa.spans import Window, best_spans, squad_scores
 from meshloom.tasks.sequences import Example, Sequences, read
 from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, Task, counts, softmax, sums
+from meshloom.tokenization.template import Template
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Loss, Metrics
 
-_STARTS, _ENDS = 1, 2  # The bits of a token's target.
+_STARTS = 1
+_ENDS = 2  # The bits of a token's target.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,8 @@ class Qa(Task[QaConfig]):
     def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
         assert isinstance(raw, Table)
         records: list[tuple[Question, list[Window]]] = []
-        template, notes = Template(self.tokenizer, pair=True), Counter[str]()
+        template = Template(self.tokenizer, pair=True)
+        notes = Counter[str]()
 
         def windows() -> Iterator[Example]:
             for tokenised in self._tokenised(raw.rows, labelled=labelled):
@@ -122,7 +124,9 @@ class Qa(Task[QaConfig]):
         answers: list[Prediction] = [
             {"text": question.context[start:end], "start": start, "end": end} for _, start, end in spans
         ]
-        sums, chosen, extra = [span.logit for span in spans], 0, {}
+        sums = [span.logit for span in spans]
+        chosen = 0
+        extra = {}
         if config.no_answer or not spans:
             # The window that holds the answer is the one that least favours its first token.
             silence = min(float(each[0].sum()) for each in logits)
@@ -132,7 +136,8 @@ class Qa(Task[QaConfig]):
             sums.append(silence)
         for answer, chance in zip(answers, softmax(np.array(sums)).tolist(), strict=True):
             answer["score"] = chance
-        best, ranked = dict(answers[chosen]), sorted(answers, key=lambda answer: -answer["score"])
+        best = dict(answers[chosen])
+        ranked = sorted(answers, key=lambda answer: -answer["score"])
         return {"id": question.id, "prediction": best.pop("text"), **best, **extra, "answers": ranked}
 
     def _question(self, row: Row, number: int, *, labelled: bool) -> Question:

@@ -39,7 +39,8 @@ def when_needed(
     def candidates(numbers: Ints) -> Hits:
         if (new := np.unique(numbers[hits.numbers[numbers, -1] < 0])).size:
             found = retrieve([questions[number] for number in new], count)
-            hits.scores[new], hits.numbers[new] = found.scores, found.numbers
+            hits.scores[new] = found.scores
+            hits.numbers[new] = found.numbers
         return from_hits(hits)(numbers)
 
     return candidates

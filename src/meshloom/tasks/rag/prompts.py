@@ -10,13 +10,13 @@ from meshloom.data.batches import Arrays
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Picks
 from meshloom.data.packing import Packing
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
 from meshloom.retrieve.index import Index
 from meshloom.tasks.rag.config import RagConfig
 from meshloom.tasks.rag.drawing import Candidates, draw
 from meshloom.tasks.rag.questions import Question
 from meshloom.tasks.sequences import Example, Sequences
+from meshloom.tokenization.tokenizer import Tokenizer
 
 
 class Prompt(NamedTuple):
@@ -30,14 +30,18 @@ class Budget:
     """The question comes first, then the answer, and the passages get what is left, the best one first."""
 
     def __init__(self, config: RagConfig, tokenizer: Tokenizer, index: Index | None, *, length: int) -> None:
-        self.length, self._config, self._tokenizer, self._index = length, config, tokenizer, index
+        self.length = length
+        self._config = config
+        self._tokenizer = tokenizer
+        self._index = index
         self._room = config.answer_room or length // 4
         require(self._room < length, f"task.answer_room is {self._room}, of {length} tokens. Lower it.")
         self._marker, self._break = tokenizer.encode([config.context_marker or "", "\n"])
         self._passage = functools.lru_cache(1 << 14)(self._encode_passage)
 
     def questions(self, questions: Sequence[Question]) -> list[list[int]]:
-        before, after = self._config.question_marker, self._config.answer_marker or ""
+        before = self._config.question_marker
+        after = self._config.answer_marker or ""
         encoded = self._tokenizer.encode([f"{before or ''} {q.text}\n{after}".lstrip(" ") for q in questions])
         for question, ids in zip(questions, encoded, strict=True):
             require(
@@ -49,17 +53,21 @@ class Budget:
 
     def answers(self, texts: Sequence[str]) -> list[list[int]]:
         """With their end token."""
-        space, end = " " * bool(self._config.answer_marker), self._tokenizer.special("eos")
+        space = " " * bool(self._config.answer_marker)
+        end = self._tokenizer.special("eos")
         return [[*ids, end] for ids in self._tokenizer.encode([space + text for text in texts])]
 
     def prompt(self, asked: list[int], passages: Sequence[int], *, answer: int = 0) -> Prompt:
         """`answer` is that one's length, if it is known."""
         left = self.length - len(asked) - max(answer, self._room) - len(self._marker)
-        context, used, whole = list[int](), 0, 0
+        context = list[int]()
+        used = 0
+        whole = 0
         for number in passages:
             tokens = self._passage(number)
             if kept := tokens[: max(left - len(context) - len(self._break), 0)]:
-                context, used = [*context, *kept, *self._break], used + 1
+                context = [*context, *kept, *self._break]
+                used = used + 1
             whole += kept == tokens
         return Prompt([*self._marker * bool(used), *context, *asked], used, trimmed=whole < len(passages))
 
@@ -83,7 +91,9 @@ class Answers:
         temperature: float,
     ) -> None:
         """Each answer comes with its question's number."""
-        self._asked, self._candidates, self._budget = asked, candidates, budget
+        self._asked = asked
+        self._candidates = candidates
+        self._budget = budget
         self._questions = np.array([number for number, _ in answers], np.int64)
         self._answers = [np.array(tokens, np.int32) for _, tokens in answers]
         self._draw = functools.partial(draw, k=k, temperature=temperature)
@@ -100,7 +110,8 @@ class Answers:
         return np.array(sizes, np.int64).reshape(-1, 3)
 
     def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
-        made, each = self._examples(picks), np.arange(len(picks))
+        made = self._examples(picks)
+        each = np.arange(len(picks))
         held = Sequences((example for example, _ in made), length=self._budget.length)
         trimmed = np.array([is_trimmed for _, is_trimmed in made], bool)
         flags = packing.spread(2, (rows, self.room[2]), each, 0, trimmed=trimmed)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshloom.data.reading import Reading
-from meshloom.data.rows import Column, Row, plain
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.rows import Column, Row, plain
 from meshloom.retrieve.passages import Passage
 
 _QUESTIONS = ("question", "input", "query", "prompt")
@@ -34,7 +34,7 @@ class Question:
         return by_page or (passage.id in self.right and not self.right_titles)
 
 
-def read_question(row: Row, reading: Reading, *, labelled: bool) -> Question:
+def read_question(row: Row, reading: ReaderConfig, *, labelled: bool) -> Question:
     text = row.text(reading.text_column("question", _QUESTIONS)).strip()
     if not text:
         raise row.error("this question is empty. Write it, or remove the record.")

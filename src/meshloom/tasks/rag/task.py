@@ -11,15 +11,15 @@ import numpy as np
 
 from meshloom.data.batches import Arrays
 from meshloom.data.corpus import DataConfig
-from meshloom.data.hashing import fingerprint
-from meshloom.data.locations import absolute, locate
-from meshloom.data.tables import Table
 from meshloom.errors import InputError, require
 from meshloom.models.heads import Head, Headed
 from meshloom.nn.context import Context
+from meshloom.readers.tables import Table
 from meshloom.retrieve.index import APPROXIMATE, Index, local_folder
 from meshloom.retrieve.passages import Passage
 from meshloom.retrieve.retriever import Retriever
+from meshloom.storage.checksums import fingerprint
+from meshloom.storage.paths import absolute, locate
 from meshloom.tasks.lm.causal import Causal, require_text
 from meshloom.tasks.rag import drawing
 from meshloom.tasks.rag.config import RagConfig
@@ -75,7 +75,8 @@ class Rag(Causal[RagConfig]):
 
     def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
         assert isinstance(raw, Table)
-        config, notes = self.config, Counter[str]()
+        config = self.config
+        notes = Counter[str]()
         questions = [read_question(row, self.data, labelled=labelled) for row in raw.rows]
         if labelled:
             notes["skipped for having no answer"] = sum(not each.answers for each in questions)
@@ -119,7 +120,8 @@ class Rag(Causal[RagConfig]):
 
     def running(self, row: Mapping[str, Any], previous: Mapping[str, Any]) -> dict[str, Any]:
         """The plain mean at first, and then an exponential one, which a resume can take up from the log."""
-        loss, average = row["loss"], previous.get("average_loss")
+        loss = row["loss"]
+        average = previous.get("average_loss")
         if average is None or not math.isfinite(average):
             average = loss
         elif math.isfinite(loss):
@@ -160,7 +162,8 @@ class Rag(Causal[RagConfig]):
         self, questions: Sequence[Question], asked: Sequence[list[int]], notes: Counter[str]
     ) -> list[tuple[int, list[int]]]:
         """They are cut alike with passages and without, so that perplexities compare."""
-        most, answers = None if self.config.answers == "all" else 1, []
+        most = None if self.config.answers == "all" else 1
+        answers = []
         owners = [number for number, each in enumerate(questions) for _ in each.answers[:most]]
         encoded = self._budget.answers([text for each in questions for text in each.answers[:most]])
         for number, tokens in zip(owners, encoded, strict=True):
@@ -172,7 +175,9 @@ class Rag(Causal[RagConfig]):
     def _candidates(self, questions: Sequence[Question], *, keep: bool = True) -> drawing.Candidates | None:
         if (retriever := self._retriever) is None:
             return None
-        config, texts, passages = self.config, [each.text for each in questions], len(retriever.index)
+        config = self.config
+        texts = [each.text for each in questions]
+        passages = len(retriever.index)
         count = min(config.candidates if self.training else config.k, passages)
         if config.retrieval == "random":
             return drawing.from_hits(drawing.at_random(texts, count, passages=passages))
@@ -221,7 +226,8 @@ class Rag(Causal[RagConfig]):
 
     @property
     def _probes(self) -> int | None:
-        search, has_cells = self.config.search, (local_folder(self.config.index or "") / APPROXIMATE).exists()
+        search = self.config.search
+        has_cells = (local_folder(self.config.index or "") / APPROXIMATE).exists()
         return self.config.probes if search == "approximate" or (search == "auto" and has_cells) else None
 
 

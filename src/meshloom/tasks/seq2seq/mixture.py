@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from meshloom.data.corpus import Corpus, DataConfig
-from meshloom.data.hashing import fingerprint
-from meshloom.data.locations import absolute
 from meshloom.data.order import Share
-from meshloom.data.tables import Table
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import InputError, require, unknown
 from meshloom.models.encoder_decoder import EncoderDecoder
 from meshloom.models.heads import Head
 from meshloom.nn.context import Context
+from meshloom.readers.tables import Table
+from meshloom.storage.checksums import fingerprint
+from meshloom.storage.paths import absolute
 from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, Wording
 from meshloom.tasks.seq2seq.pairs import PairsTask
 from meshloom.tasks.seq2seq.rows import PairRows, Source
 from meshloom.tasks.seq2seq.texts import is_guessed, read_table
 from meshloom.tasks.task import Dataset, Raw, Rows
+from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.metrics import Count, Metrics
 
 log = logging.getLogger(__name__)
@@ -157,7 +157,8 @@ class Seq2Seq(PairsTask[Seq2SeqConfig]):
         return self._pairs(raw, name, labelled=True)
 
     def _mixed(self, datasets: Mapping[str, Dataset]) -> Dataset:
-        sources, notes = list[Source](), Counter[str]()
+        sources = list[Source]()
+        notes = Counter[str]()
         for name, dataset in datasets.items():
             assert isinstance(dataset.examples, PairRows)
             require(

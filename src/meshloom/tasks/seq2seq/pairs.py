@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from meshloom.data.corpus import DataConfig
-from meshloom.data.rows import Row
-from meshloom.data.tables import Table
 from meshloom.errors import require
 from meshloom.models import transformer
 from meshloom.models.heads import Head
+from meshloom.readers.rows import Row
+from meshloom.readers.tables import Table
 from meshloom.tasks.seq2seq.config import PairsConfig, TranslateConfig, Wording
 from meshloom.tasks.seq2seq.metrics import text_scores
 from meshloom.tasks.seq2seq.rows import PairRows, Pairs
@@ -50,7 +50,8 @@ class PairsTask(TextToText[P]):
         return self._pairs(raw, None, labelled=labelled)
 
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
-        wording, length = self.wording(None), self.data.length
+        wording = self.wording(None)
+        length = self.data.length
         whole = [
             worded(Row(place, {}, ()).as_text(text, "text"), wording)
             for text, place in zip(texts, places, strict=True)
@@ -84,7 +85,9 @@ class PairsTask(TextToText[P]):
         return call(function, text, place=f"On {text!r:.60}") if function else text
 
     def _pairs(self, table: Table, part: str | None, *, labelled: bool) -> Dataset:
-        wording, notes, kept = self.wording(part), Counter[str](), list[Pair]()
+        wording = self.wording(part)
+        notes = Counter[str]()
+        kept = list[Pair]()
         for name in filter(is_function, wording.metrics):
             load_function(name)  # A wrong name shows now, and not at the first evaluation.
         for row, pair in zip(table.rows, pairs(table, self.data, wording, labelled=labelled), strict=True):
@@ -112,7 +115,8 @@ class PairsTask(TextToText[P]):
                 self.tokenizer.encode([str(p[side]) for p in some]) for some in groups
             )
 
-        (length, target_length), end = self.room, self.end
+        length, target_length = self.room
+        end = self.end
         for source, target in zip(encoded(0), encoded(1), strict=True):
             too_long = len(source) >= length, len(target) >= target_length
             if any(too_long) and self.training and self.config.overlong == "drop":

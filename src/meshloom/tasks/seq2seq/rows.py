@@ -36,15 +36,15 @@ class Pairs:
     """Held in memory as flat arrays."""
 
     def __init__(self, pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> None:
-        sources, targets, lengths = array("i"), array("i"), array("q")
+        sources = array("i")
+        targets = array("i")
+        lengths = array("q")
         for source, target in pairs:
             sources.extend(source)
             targets.extend(target)
             lengths.extend((len(source), len(target)))
-        self._tokens, self._lengths = (
-            (np.asarray(sources), np.asarray(targets)),
-            np.asarray(lengths).reshape(-1, 2),
-        )
+        self._tokens = (np.asarray(sources), np.asarray(targets))
+        self._lengths = np.asarray(lengths).reshape(-1, 2)
         self._starts = self._lengths.cumsum(axis=0) - self._lengths
         self.longest: Ints = self._lengths.max(axis=0, initial=1)
 
@@ -89,7 +89,8 @@ class PairRows:
 
     def sizes(self, picks: Picks) -> Ints:
         index = picks.index
-        sizes, which = np.ones((len(index), 3), np.int64), self.source_of(index)
+        sizes = np.ones((len(index), 3), np.int64)
+        which = self.source_of(index)
         for number, (source, start) in enumerate(zip(self.sources, self.starts, strict=False)):
             sizes[which == number, :2] = source.lengths(index[which == number] - start)
         return sizes
@@ -115,14 +116,16 @@ class PairRows:
     def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
         which = self.source_of(picks.index)
         by_source = np.argsort(which, kind="stable")
-        picks, which = picks[by_source], which[by_source]
+        picks = picks[by_source]
+        which = which[by_source]
         packing = Packing(packing.row[by_source], packing.offsets[by_source])
         mine = [picks[np.flatnonzero(which == number)] for number in range(len(self.sources))]
         read = [
             source.read(some, some.index - start)
             for source, some, start in zip(self.sources, mine, self.starts, strict=False)
         ]
-        lengths, bits = self.sizes(picks), picks.bits("dropout").astype(np.uint32)
+        lengths = self.sizes(picks)
+        bits = picks.bits("dropout").astype(np.uint32)
 
         def side(number: int) -> Arrays:
             example, position = runs(lengths[:, number])

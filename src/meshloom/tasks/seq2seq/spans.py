@@ -8,20 +8,23 @@ import bisect
 
 import numpy as np
 
-from meshloom.data.hashing import Ints, fingerprint, hashed
+from meshloom.data.hashing import Ints, hashed
 from meshloom.data.order import Picks
 from meshloom.data.store import Store
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
+from meshloom.storage.checksums import fingerprint
 from meshloom.tasks.seq2seq.config import SpansConfig
+from meshloom.tokenization.tokenizer import Tokenizer
 
 
 class Spans:
     def __init__(
         self, store: Store, tokenizer: Tokenizer, config: SpansConfig, *, room: tuple[int, int]
     ) -> None:
-        self._store, self._config = store, config
-        self._sentinels, self._end = np.array(tokenizer.sentinels), tokenizer.end
+        self._store = store
+        self._config = config
+        self._sentinels = np.array(tokenizer.sentinels)
+        self._end = tokenizer.end
 
         def overflows(window: int) -> bool:
             return bool((self._lengths(np.array([window]))[0] > room).any())
@@ -38,7 +41,8 @@ class Spans:
         return self._lengths(self._windows(index))
 
     def read(self, picks: Picks, index: Ints) -> tuple[Ints, Ints]:
-        sources, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        sources = [np.zeros(0, np.int64)]
+        targets = [np.zeros(0, np.int64)]
         for start, size, bits in zip(
             index * self.window, self._windows(index), picks.bits("spans"), strict=True
         ):

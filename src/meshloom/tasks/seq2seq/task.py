@@ -8,11 +8,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import jax.numpy as jnp
 
-from meshloom.data import bpe
 from meshloom.data.batches import Arrays
 from meshloom.data.corpus import Corpus, DataConfig
-from meshloom.data.tables import Table
-from meshloom.data.tokenizer import Tokenizer
 from meshloom.errors import require
 from meshloom.models import t5
 from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
@@ -20,11 +17,14 @@ from meshloom.models.heads import ModelConfig
 from meshloom.nn.context import Context
 from meshloom.nn.segments import Segments
 from meshloom.nn.vocab_loss import Penalties, vocab_loss
+from meshloom.readers.tables import Table
 from meshloom.tasks.seq2seq import texts
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig
 from meshloom.tasks.seq2seq.rows import PairRows
 from meshloom.tasks.seq2seq.spans import Spans
 from meshloom.tasks.task import Dataset, Raw, Rows, Task, blank_row, counts, perplexity, token_metrics
+from meshloom.tokenization import bpe
+from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation
 from meshloom.training.metrics import Count, Mean, Metrics
 
@@ -81,7 +81,8 @@ class TextToText(Task[L]):
             ids, positions, bits = (rows[prefix + name] for name in ("segments", "positions", "example_bits"))
             return Segments(ids, positions), ctx.for_tokens(bits, positions)
 
-        (segments, decoding), counted = side("target_"), rows["target_segments"] > 0
+        segments, decoding = side("target_")
+        counted = rows["target_segments"] > 0
         x = model.decode(rows["target_inputs"], segments, model.encode(rows["tokens"], *side("")), decoding)
         # An evaluation's loss is the plain one, so that those of different runs compare.
         penalties = (
@@ -115,7 +116,8 @@ class TextToText(Task[L]):
 
     def flops(self, counts: Mapping[str, int]) -> float:
         assert isinstance(self.model, EncoderDecoderConfig)
-        examples, targets = max(counts["examples"], 1), counts["predictions"]
+        examples = max(counts["examples"], 1)
+        targets = counts["predictions"]
         blocks = self.model.flops_per_pair(
             source=(counts["tokens"] - targets) / examples, target=targets / examples
         )

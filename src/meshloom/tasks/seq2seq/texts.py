@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshloom.data.corpus import DataConfig
-from meshloom.data.files import expand, require_data
-from meshloom.data.parallel import is_sgml, read_parallel, read_sources
-from meshloom.data.rows import Column, Row
-from meshloom.data.tables import Table, TableFile
 from meshloom.errors import require
+from meshloom.readers.parallel import is_sgml, read_parallel, read_sources
+from meshloom.readers.rows import Column, Row
+from meshloom.readers.tables import Table, TableFile
+from meshloom.storage.files import expand, require_data
 from meshloom.tasks.seq2seq.config import Wording
 from meshloom.tasks.user_code import call
 
@@ -137,7 +137,8 @@ def _find_columns(row: Row, data: DataConfig, wording: Wording) -> tuple[Column,
     if len(row.columns) != 2 or wording.template or wording.target_template:
         return asked, wanted
     # Of two columns, one that is known leaves the other.
-    source, target = row.find(asked), row.find(wanted)
+    source = row.find(asked)
+    target = row.find(wanted)
     if source is None and asked.named is None:
         source = next(name for name in row.columns if name != target)
         asked = replace(asked, named=source)

@@ -1,0 +1,164 @@
+"""`meshloom eval`, `predict` and `generate`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from tyro.conf import Positional, arg
+
+from meshloom.cli.terminal import Paths, Where
+from meshloom.errors import printable, require
+from meshloom.settings import parse_assignments
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Using(Where):
+    model: Annotated[Positional[str], arg(metavar="MODEL")]
+    """A hub name, a Hugging Face folder, or a run: DIR, DIR@STEP or DIR@best."""
+    recipe: Annotated[str | None, arg(metavar="NAME")] = None
+    """What the model's head is for, if its config does not say."""
+    batch: int | None = None
+    """Examples at a time, over all devices. It does not change the results."""
+    length: int | None = None
+    """The most tokens in an example. The default is what the model was trained with, or can take."""
+    target_length: int | None = None
+    """The most tokens in an encoder-decoder's target."""
+    index: Annotated[str | None, arg(metavar="DIR")] = None
+    """For rag: the passages, if not those that the model was trained with."""
+    dtype: Annotated[str | None, arg(metavar="NAME")] = None
+    """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
+    out: Annotated[str | None, arg(metavar="FILE")] = None
+    """Write the result to this file, as JSON."""
+
+    @contextlib.contextmanager
+    def use(self, *inputs: str, writes: bool = True, **more: Any) -> Iterator["LoadedModel"]:
+        from meshloom.cli.progress import counting
+        from meshloom.inference.loaded_model import KEYS, LoadedModel
+        from meshloom.storage.files import check_writable
+
+        if self.out is not None:
+            check_writable(self.out, inputs=inputs)
+        options = {f.name: getattr(self, f.name) for f in fields(self) if f.name in (*KEYS, "recipe")}
+        use = LoadedModel(self.model, options | more | {"set": parse_assignments(self.set)}, writes=writes)
+        with counting() as use.on_progress:
+            yield use
+
+    def deliver(self, stored: str, *, shown: str | None) -> None:
+        from meshloom.mesh import processes
+        from meshloom.storage.files import write_atomically
+        from meshloom.storage.paths import locate
+
+        if processes.rank() == 0:
+            if self.out is not None:
+                write_atomically(locate(self.out), stored + "\n")
+            if shown is not None:
+                print(shown)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Decoding(_Using):
+    max_new_tokens: int | None = None
+    """The most tokens to write after a prompt. The default is 64, or as many as a target may have."""
+    beams: int | None = None
+    """Search with this many beams."""
+    length_penalty: float | None = None
+    """A beam's log-probability is divided by its length to this power. The default is 1."""
+    temperature: float | None = None
+    """Sample at this temperature. Without it, --top-k or --top-p, the likeliest token is taken."""
+    top_k: int | None = None
+    """Sample from this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Sample from the fewest likeliest tokens that have this much of the probability."""
+    seed: int | None = None
+    """Decides what is sampled, which is the same on any mesh and in any batch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(_Decoding):
+    """Score a model on labelled data, or a language model on text."""
+
+    data: Annotated[Paths, arg(metavar="PATH...")] = ()
+    """Files, globs or folders. For a run, the default is its first held-out dataset."""
+    target_data: Annotated[Paths, arg(metavar="PATH...")] = ()
+    """For an encoder-decoder: the targets, if --data is a text on each line or WMT's SGML."""
+
+    def __call__(self) -> None:
+        from meshloom.storage.json_files import strict_json
+
+        paths = [path for paths in self.data for path in paths]
+        targets = [path for paths in self.target_data for path in paths]
+        with self.use(*paths, *targets, writes=False, target_data=targets or None) as use:
+            scores = use.evaluate(paths)
+        table = "\n".join(f"{printable(name):<23} {_figure(value)}" for name, value in scores.items())
+        self.deliver(strict_json(scores), shown=strict_json(scores) if self.json else table)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(_Decoding):
+    """Write a line of JSON for each record, in order, with the model's prediction."""
+
+    data: Annotated[Paths, arg(metavar="PATH...")] = ()
+    """Files, globs or folders. They need no labels."""
+    format: Literal["jsonl", "squad", "kilt"] = "jsonl"
+    """squad and kilt are what those benchmarks' own scripts score."""
+
+    def __call__(self) -> None:
+        from meshloom.storage.json_files import strict_json
+        from meshloom.tasks.rag.task import for_kilt
+
+        paths = [path for paths in self.data for path in paths]
+        with self.use(*paths) as use:
+            needed = {"squad": "qa", "kilt": "rag"}.get(self.format, use.config.recipe)
+            require(use.config.recipe == needed, f"--format {self.format} is for a {needed} model.")
+            predictions = use.predict(paths)
+        if self.format == "kilt":
+            predictions = list(map(for_kilt, predictions))
+        if self.format == "squad":
+            answers = {each["id"]: each["prediction"] for each in predictions}
+            require(len(answers) == len(predictions), "Some questions share an id. Leave out --format squad.")
+            stored = whole = strict_json(answers)
+        else:
+            stored = "\n".join(map(strict_json, predictions))
+            whole = strict_json(predictions)
+        self.deliver(stored, shown=whole if self.json else None if self.out else stored)
+        if self.out:
+            print(printable(f"{len(predictions):,} predictions are in {self.out}."), file=sys.stderr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(_Decoding):
+    """Continue each prompt with a language model, or answer it with an encoder-decoder or with retrieval."""
+
+    prompts: Annotated[Positional[tuple[str, ...]], arg(metavar="PROMPT...")]
+    """Each in quotes."""
+
+    def __call__(self) -> None:
+        from meshloom.storage.json_files import strict_json
+
+        with self.use() as use:
+            written = use.generate(self.prompts)
+        continues = use.config.recipe == "lm"
+        texts = [
+            prompt * continues + _with_passages(each)
+            for prompt, each in zip(self.prompts, written, strict=True)
+        ]
+        plain = "\n\n".join("\n".join(map(printable, text.expandtabs().split("\n"))) for text in texts)
+        self.deliver(strict_json(written), shown=strict_json(written) if self.json else plain)
+
+
+def _with_passages(written: dict[str, Any]) -> str:
+    if "passages" not in written:
+        return written["text"]
+    lines = [" ".join(f"[{x['id']}] {x['title']} | {x['text']}".split()) for x in written["passages"]]
+    return "\n  ".join([written["text"].strip(), *(line.replace("] |", "]", 1) for line in lines)])
+
+
+def _figure(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return "none" if value is None else f"{value:.4f}" if isinstance(value, float) else f"{value:,}"

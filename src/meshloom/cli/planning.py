@@ -1,0 +1,168 @@
+"""`meshloom verify`, `explain` and `plan`."""
+
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from tyro.conf import UseAppendAction, arg
+
+from meshloom.cli.job import JobFlags
+from meshloom.errors import printable
+
+Report = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verify(JobFlags):
+    """Run a job for five steps, or --steps, on each mesh, and compare its gradients and losses."""
+
+    mesh: Annotated[UseAppendAction[tuple[str, ...]], arg(metavar="AXIS=N,...")] = ()  # type: ignore[assignment]
+    """Repeat it for each. The others are compared with the first, and a lone one with one device."""
+
+    def __call__(self) -> int:
+        from meshloom.planning.verify import verify
+
+        report = verify(
+            self.resolved(mesh=None, rules=None), self.mesh, steps=self.steps or 5, rules=self.rules
+        )
+        _deliver(report, _verdict, as_json=self.json)
+        return 0 if report["same"] else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explain(JobFlags):
+    """Show where each tensor lives, the memory of a device, and what devices send. It needs no data."""
+
+    def __call__(self) -> None:
+        from meshloom.planning.explain import explain
+
+        _deliver(explain(self.resolved()), _explanation, as_json=self.json)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(JobFlags):
+    """List the layouts in which a job fits, fastest first. It needs no data."""
+
+    hardware: Annotated[str | None, arg(metavar="CHIP:N")] = None
+    """a100, h100, h200, tpu-v4, tpu-v5e, tpu-v5p or tpu-v6e, and how many. The default is this machine."""
+    top: int = 10
+    """How many to list."""
+
+    def __call__(self) -> None:
+        from meshloom.planning.plan import plan
+
+        _deliver(plan(self.resolved(), self.hardware, top=self.top), _ranking, as_json=self.json)
+
+
+def _deliver(report: Report, worded: Callable[[Report], Iterable[str]], *, as_json: bool) -> None:
+    from meshloom.mesh import processes
+    from meshloom.storage.json_files import strict_json
+
+    if processes.rank() == 0:
+        print(strict_json(report) if as_json else "\n".join(map(printable, worded(report))))
+
+
+def _verdict(report: Report) -> Iterable[str]:
+    rows = [
+        (
+            x["mesh"],
+            f"{x['max_gradient_difference']:.1e}",
+            f"{x['max_loss_difference']:.1e}",
+            x["first_difference"] or "none",
+        )
+        for x in report["layouts"]
+    ]
+    yield from _table((f"against {report['reference']}", "gradients", "losses", "first difference"), rows)
+    yield ""
+    if report["same"]:
+        yield f"These are the same run, over {report['steps']} steps."
+    else:
+        yield f"These are not the same run. They first differ in {report['first_difference']}."
+
+
+def _explanation(report: Report) -> Iterable[str]:
+    tensors = [
+        (
+            x["name"],
+            " ".join(map(str, x["shape"])),
+            " ".join(x["dims"]),
+            " ".join(a or "_" for a in x["axes"]),
+            _size(x["bytes_per_device"]),
+        )
+        for x in report["tensors"]
+    ]
+    yield from _table(("tensor", "shape", "dimensions", "axes", "per device"), tensors)
+    yield ""
+    sent = [
+        (
+            x["kind"],
+            x["axis"],
+            f"{x['count']:,}",
+            _size(x["bytes"]),
+            x["shapes"][:60] + "..." * (len(x["shapes"]) > 60),
+        )
+        for x in _with_small_ones_merged(report["collectives"], report["communication_bytes"] / 1000)
+    ]
+    yield from (
+        _table(("collective", "axis", "times", "per step", "arrays"), sent) if sent else ["No collectives."]
+    )
+    yield ""
+    yield f"{report['parameters']:,} weights on the mesh {report['mesh']}, in {report['dtype']}."
+    parts = {"weights": "parameter", "optimizer": "optimizer", "temporary": "temporary"}
+    held = ", ".join(f"{name} {_size(report[f'{key}_bytes_per_device'])}" for name, key in parts.items())
+    yield f"Peak memory per device: {_size(report['peak_bytes_per_device'])} ({held})."
+    yield f"Communication per device and step: {_size(report['communication_bytes'])}."
+    caveat = " An accelerator's compiler will give other figures." * (report["backend"] == "cpu")
+    yield f"Compiled by the {report['backend']} back end.{caveat}"
+
+
+def _with_small_ones_merged(collectives: Sequence[Report], small: float) -> list[Report]:
+    merged: dict[object, Report] = {}
+    for number, each in enumerate(collectives):
+        key = number if each["bytes"] >= small else (each["kind"], each["axis"])
+        if earlier := merged.get(key):
+            each = (
+                each
+                | {name: earlier[name] + each[name] for name in ("count", "bytes")}
+                | {"shapes": "various"}
+            )
+        merged[key] = each
+    return list(merged.values())
+
+
+def _ranking(report: Report) -> Iterable[str]:
+    room = _size(report["usable_bytes_per_device"])
+    needed = report["devices_needed"]
+    yield f"{report['hardware']}: {report['devices']:,} devices, {room} usable on each, {report['dtype']}."
+    if not report["layouts"] and needed == report["devices"]:
+        yield "That mesh does not fit, as it stands. Others do: leave out --mesh to see them."
+        return
+    if not report["layouts"]:
+        yield "Nothing fits. " + (
+            f"{needed:,} such devices would do." if needed else "Shorten --length, or the model."
+        )
+        return
+    parts = ("step", "compute", "communication", "idle")
+    rows = [
+        (
+            x["mesh"],
+            str(x["microbatches"]),
+            x["remat"],
+            _size(x["peak_bytes_per_device"]),
+            *(f"{x[f'{p}_seconds']:.3g} s" for p in parts),
+        )
+        for x in report["layouts"]
+    ]
+    yield from ("", *_table(("mesh", "microbatches", "remat", "memory", *parts), rows), "")
+    yield f"Times are {report['times']}. For the first, use: {shlex.join(report['layouts'][0]['flags'])}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+
+
+def _size(count: float) -> str:
+    power = min((len(str(round(count))) - 1) // 3, 4)
+    return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count:.0f} B"

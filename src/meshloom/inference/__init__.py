@@ -1,0 +1,1 @@
+"""A loaded model: evaluating, predicting and generating."""

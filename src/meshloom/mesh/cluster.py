@@ -1,0 +1,87 @@
+"""Which of a job's processes this is, from the environment alone: nothing here contacts anything."""
+
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from meshloom.errors import InputError, require
+
+COORDINATOR = "JAX_COORDINATOR_ADDRESS"
+COUNT = "JAX_NUM_PROCESSES"
+RANK = "JAX_PROCESS_ID"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What is None is left for JAX to ask the scheduler."""
+
+    scheduler: str | None
+    coordinator: str | None = None
+    count: int | None = None
+    rank: int | None = None
+
+
+def detect_cluster() -> Cluster | None:
+    """None for a process that runs alone."""
+    env = os.environ
+    count = _number(COUNT)
+    rank = _number(RANK)
+    scheduler = None
+    if rank is not None:
+        pass  # What is given outright wins.
+    elif "OMPI_COMM_WORLD_SIZE" in env:  # Before Slurm, in whose jobs mpirun is often used.
+        scheduler = "ompi"
+        count = count or _number("OMPI_COMM_WORLD_SIZE")
+        rank = _number("OMPI_COMM_WORLD_RANK")
+    elif "SLURM_STEP_NODELIST" in env:  # Only srun sets it. A batch script itself is one process.
+        scheduler = "slurm"
+        count = count or _number("SLURM_NTASKS")
+        rank = _number("SLURM_PROCID")
+    elif "," in env.get("TPU_WORKER_HOSTNAMES", ""):
+        scheduler = "gketpu"
+    elif "KUBERNETES_SERVICE_HOST" in env and "JOB_COMPLETION_INDEX" in env:
+        scheduler = "k8s"
+        rank = _number("JOB_COMPLETION_INDEX")
+    elif find_spec("libtpu") and "TPU_SKIP_MDS_QUERY" not in env and _has_tpu():
+        scheduler = "gcetpu"
+
+    coordinator = env.get(COORDINATOR)
+    if count == 1 or (scheduler, coordinator, count, rank) == (None, None, None, None):
+        return None
+    require(
+        scheduler or None not in (coordinator, count, rank),
+        f"Set all of {COORDINATOR} (as HOST:PORT), {COUNT} and {RANK}, or none of them.",
+    )
+    require(not coordinator or coordinator.rpartition(":")[2].isdigit(), f"{COORDINATOR} must be HOST:PORT.")
+    require(count is None or (rank or 0) < count, f"This is process {rank} of {count}, but ranks start at 0.")
+    if scheduler != "slurm" and None not in (coordinator, count, rank):  # Slurm still picks each task's GPU.
+        scheduler = None
+    return Cluster(scheduler, coordinator, count, rank)
+
+
+def share_of_work() -> tuple[int, int]:
+    """This worker's number and the count of workers, over the processes of every task of a job array."""
+    cluster = detect_cluster()
+    rank, count = (cluster.rank or 0, cluster.count) if cluster and cluster.count else (0, 1)
+    if tasks := _number("SLURM_ARRAY_TASK_COUNT"):
+        first = _number("SLURM_ARRAY_TASK_MIN") or 0
+        stride = _number("SLURM_ARRAY_TASK_STEP") or 1
+        task = ((_number("SLURM_ARRAY_TASK_ID") or 0) - first) // stride
+        require(
+            0 <= task < tasks, "This job array's ids have gaps. Give each task its share with --task K/N."
+        )
+        return task * count + rank, tasks * count
+    return rank, count
+
+
+def _has_tpu() -> bool:
+    return Path("/dev/accel0").exists() or Path("/dev/vfio/0").exists()
+
+
+def _number(name: str) -> int | None:
+    if not (value := os.environ.get(name, "").strip()):
+        return None
+    if not value.isdecimal():
+        raise InputError(f"The environment variable {name} is {value!r}. It must be a whole number.")
+    return int(value)

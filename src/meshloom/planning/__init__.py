@@ -1,0 +1,1 @@
+"""Looking at a job before it runs: `verify`, `explain` and `plan`."""

@@ -1,0 +1,77 @@
+"""`meshloom explain`: where each tensor lives, and what the compiled step holds and sends."""
+
+import math
+from typing import Any
+
+import jax
+
+from meshloom.config.run_config import RunConfig
+from meshloom.jobs import setup as fitting
+from meshloom.jobs.job import Compilable
+from meshloom.mesh import processes
+from meshloom.mesh.axes import format_mesh
+from meshloom.mesh.collectives import collectives
+from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import Param
+from meshloom.planning.opening import open_work
+from meshloom.planning.search import with_planned_mesh
+from meshloom.planning.sketch import Sketch
+
+
+def explain(config: RunConfig) -> dict[str, Any]:
+    """What `explain --json` prints. The step is compiled for the largest batch, without any weights."""
+    processes.join()
+    fitting.keep_compiled_programs(config.cache)
+    config = config.override({"execution.steps_per_dispatch": 1})
+    work: Compilable = (
+        open_work(config) if config.is_own or config.has_data else Sketch(with_planned_mesh(config))
+    )
+    layout = work.layout
+    state = work.abstract_state()
+    program = compile_step(work)
+    memory = program.memory_analysis()
+    found = collectives(program.as_text() or "", work.layout.sizes)
+    tensors = [_tensor(path, param, layout) for path, param in layout.params(state.model).items()]
+    return {
+        "mesh": format_mesh(layout.sizes),
+        "backend": jax.default_backend(),
+        "dtype": work.config.train.dtype,
+        "parameters": sum(math.prod(each["shape"]) for each in tensors),
+        "parameter_bytes_per_device": sum(each["bytes_per_device"] for each in tensors),
+        "optimizer_bytes_per_device": sum(
+            map(layout.bytes_held, layout.params(state.optimizer_state).values())
+        ),
+        "temporary_bytes_per_device": memory.temp_size_in_bytes,
+        "peak_bytes_per_device": memory.argument_size_in_bytes
+        + memory.temp_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes,
+        "communication_bytes": sum(each.bytes * count for each, count in found.items()),
+        "tensors": tensors,
+        "collectives": [
+            {"kind": each.kind, "axis": "+".join(each.axes), "shapes": each.shapes, "count": count}
+            | {"bytes": each.bytes * count}
+            for each, count in sorted(found.items(), key=lambda item: -item[0].bytes * item[1])
+        ],
+    }
+
+
+def compile_step(work: Compilable) -> Any:
+    state = work.abstract_state()
+    trainer = work.trainer()
+    placed = jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        state,
+        work.layout.storage(state),
+    )
+    return trainer.compile(placed, trainer.feed(work.usual_batches()[-1:]))
+
+
+def _tensor(path: str, param: Param, layout: Layout) -> dict[str, Any]:
+    return {
+        "name": path,
+        "shape": list(param.shape),
+        "dims": list(param.dims),
+        "axes": ["+".join(axes) or None for axes in layout.stored_axes(param)],
+        "bytes_per_device": layout.bytes_held(param),
+    }

@@ -1,0 +1,90 @@
+"""`meshloom plan`: layouts for some hardware, with their memory and their time."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from meshloom.config.run_config import RunConfig
+from meshloom.errors import InputError, require
+from meshloom.jobs.task_job import Job
+from meshloom.mesh import processes
+from meshloom.mesh.axes import MAX_DEVICES, STORAGE, format_mesh, misfit, parse_mesh
+from meshloom.mesh.devices import on_accelerator
+from meshloom.planning.costs import Cost
+from meshloom.planning.hardware import CHIPS, Chip, known_chip, present_chip
+from meshloom.planning.search import Choice, best_layouts, devices_needed, plainly
+from meshloom.planning.sketch import Sketch
+from meshloom.planning.workload import Workload
+
+
+def plan(config: RunConfig, hardware: str | None = None, *, top: int = 10) -> dict[str, Any]:
+    """What `plan --json` prints, for `hardware` such as "h100:8", or else for this machine.
+
+    If the config names a mesh, only that is estimated, as it stands.
+    """
+    execution = config.execution
+    require(
+        not config.is_own and not execution.rules,
+        "Planning knows our Transformers on the standard axes. For others, compare layouts with `explain`.",
+    )
+    require(top > 0, f"--top is {top}. It must be 1 or more.")
+    processes.join()
+    named = None if execution.mesh in (None, "auto") else parse_mesh(execution.mesh)
+    wanted = math.prod(named.values()) if named else execution.devices
+    if hardware is None:
+        devices = math.prod(execution.layout.sizes.values())
+        execution.layout.check()
+        chip = present_chip(devices)
+    else:
+        chip, devices = _parse(hardware, wanted)
+        dtype = config.train.dtype.replace("auto", "bfloat16")
+        config = config.override({"execution.mesh": None, "train.dtype": dtype})
+    config = replace(plainly(config), eval=type(config.eval)())
+    sketch = Job(config) if config.has_data else Sketch(config)
+    work = Workload.of(sketch)
+    if named:
+        problem = misfit(work.params, STORAGE, named, padded=work.params)
+        require(not problem, f"The mesh {execution.mesh} {problem}. Leave --mesh out, to see those that fit.")
+        cost = Cost(work, named, execution.microbatches, execution.remat)
+        found = [Choice(cost, cost.seconds(chip))] if cost.memory() <= chip.memory else []
+    else:
+        found = best_layouts(work, chip, devices, execution)
+    return {
+        "hardware": hardware or "this machine",
+        "devices": devices,
+        "dtype": sketch.config.train.dtype,
+        "times": "estimates from "
+        + ("published figures" if hardware or (on_accelerator() and known_chip()) else "rates measured here"),
+        "usable_bytes_per_device": round(chip.memory),
+        "layouts": [_described(each) for each in found[:top]],
+        "devices_needed": None if found else devices_needed(work, chip, devices, execution),
+    }
+
+
+def _parse(hardware: str, wanted: int | None) -> tuple[Chip, int]:
+    if not (match := re.fullmatch(r"([\w-]+)(?::([1-9]\d{0,8}))?", hardware.strip().lower())):
+        raise InputError(f"--hardware {hardware!r} is not understood. Write it like h100:8 or tpu-v5p:256.")
+    name = match[1] if match[1] in CHIPS else f"tpu-{match[1]}"
+    if name not in CHIPS:
+        raise InputError(f"Unknown hardware {match[1]!r}. Choose from {', '.join(CHIPS)}.")
+    devices = int(match[2] or wanted or 1)
+    require(devices <= MAX_DEVICES, f"--hardware has over {MAX_DEVICES:,} devices. Name fewer.")
+    require(wanted in (None, devices), f"--hardware has {devices} devices, and the mesh {wanted}. Drop one.")
+    return CHIPS[name], devices
+
+
+def _described(choice: Choice) -> dict[str, Any]:
+    cost = choice.cost
+    mesh = format_mesh(choice.cost.sizes)
+    flags = ["--mesh", mesh, "--microbatches", str(cost.microbatches)]
+    return {
+        "mesh": mesh,
+        "microbatches": cost.microbatches,
+        "remat": cost.remat,
+        "flags": flags + ["--set", f"execution.remat={cost.remat}"] * (cost.remat != "none"),
+        "peak_bytes_per_device": round(cost.memory()),
+        "communication_bytes": round(sum(each.bytes * each.times for each in cost.transfers())),
+        "step_seconds": sum(choice.seconds),
+        **{f"{part}_seconds": value for part, value in choice.seconds._asdict().items()},
+    }

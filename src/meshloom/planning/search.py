@@ -1,0 +1,91 @@
+"""The layouts on which a job fits, fastest first."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple, get_args
+
+from meshloom.config.run_config import ExecutionConfig, RunConfig
+from meshloom.errors import InputError, require
+from meshloom.mesh import processes
+from meshloom.mesh.axes import MAX_DEVICES, STORAGE, Sizes, format_mesh, meshes, misfit
+from meshloom.mesh.layout import Layout
+from meshloom.nn.context import Remat
+from meshloom.planning.costs import Cost, Seconds
+from meshloom.planning.hardware import Chip, present_chip
+from meshloom.planning.sketch import Sketch
+from meshloom.planning.workload import Workload
+
+log = logging.getLogger(__name__)
+
+
+class Choice(NamedTuple):
+    cost: Cost
+    seconds: Seconds
+
+
+def plainly(config: RunConfig) -> RunConfig:
+    """On the devices that are here, with none of the choices that are to be made."""
+    devices = math.prod(config.execution.layout.sizes.values())
+    return replace(config, execution=ExecutionConfig(devices=devices, packing=config.execution.packing))
+
+
+def best_layouts(work: Workload, chip: Chip, devices: int, given: ExecutionConfig) -> list[Choice]:
+    """The best choice on each mesh. Microbatches and rematerialisation stay as `given`, if they were set."""
+    best = []
+    for sizes in _dividing(work, devices):
+        fitting = [Choice(cost, cost.seconds(chip)) for cost in _fitting(work, sizes, chip, given)]
+        best += sorted(fitting, key=_total)[:1]
+    return sorted(best, key=_total)
+
+
+def devices_needed(work: Workload, chip: Chip, devices: int, given: ExecutionConfig) -> int | None:
+    """These, or else the first doubling with which something fits."""
+    while devices <= MAX_DEVICES:
+        if any(any(_fitting(work, sizes, chip, given)) for sizes in _dividing(work, devices)):
+            return devices
+        devices *= 2
+    return None
+
+
+def with_planned_mesh(config: RunConfig) -> RunConfig:
+    """What `--mesh auto` stands for. It assumes examples of full length, so that it errs towards fitting."""
+    execution = config.execution
+    if execution.mesh != "auto":
+        return config
+    require(
+        not execution.rules, "--mesh auto plans for the standard rules. Name a mesh, or leave out --rules."
+    )
+    devices = math.prod(Layout(None, execution.devices).sizes.values())
+    work = Workload.of(Sketch(plainly(config)))
+
+    def choose() -> dict[str, object]:
+        chip = present_chip(devices)
+        if not (found := best_layouts(work, chip, devices, execution)):
+            raise InputError(
+                f"By its estimate, --mesh auto finds no layout of {devices} devices in which this job fits. "
+                "See `meshloom plan`, or name a mesh."
+            )
+        cost = found[0].cost
+        return {"mesh": format_mesh(cost.sizes), "microbatches": cost.microbatches, "remat": cost.remat}
+
+    chosen = processes.on_leader(choose)
+    log.info("Chose the mesh %s, with %s microbatches and remat=%s.", *chosen.values())
+    return config.override({f"execution.{key}": value for key, value in chosen.items()})
+
+
+def _total(choice: Choice) -> float:
+    return sum(choice.seconds)
+
+
+def _dividing(work: Workload, devices: int) -> Iterator[Sizes]:
+    return (sizes for sizes in meshes(devices) if not misfit(work.params, STORAGE, sizes, padded=work.params))
+
+
+def _fitting(work: Workload, sizes: Sizes, chip: Chip, given: ExecutionConfig) -> Iterator[Cost]:
+    rows = math.ceil(work.rows / (sizes["data"] * sizes["fsdp"]))
+    counts = [given.microbatches] if given.microbatches > 1 else [1 << n for n in range(rows.bit_length())]
+    remats: tuple[Remat, ...] = get_args(Remat) if given.remat == "none" else (given.remat,)
+    costs = (Cost(work, sizes, count, remat) for count in counts for remat in remats)
+    return (cost for cost in costs if cost.memory() <= chip.memory)

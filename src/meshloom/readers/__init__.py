@@ -1,0 +1,1 @@
+"""Files to records: running text, tables and TFRecords."""

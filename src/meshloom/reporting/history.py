@@ -1,0 +1,90 @@
+"""What a run directory says of its run, so far."""
+
+import math
+from array import array
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from meshloom import settings
+from meshloom.rundir.directory import RunDirectory
+from meshloom.rundir.logs import Row, read_log, read_samples
+from meshloom.storage.json_files import read_json_object
+
+STEP_CURVES = {
+    "loss": "Loss",
+    "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens per second",
+}
+_NOT_SCORES = ("step", "time", "examples", "tokens", "predictions", "windows")
+_NOT_SETTINGS = ("format", "cache")
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+    """NaN where the log has no number."""
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    name: str
+    settings: dict[str, Any]
+    status: Row
+    events: list[Row]
+    curves: dict[str, Curve]
+    """By title: those with a point for each step, and then each dataset's scores."""
+    scores: dict[str, float]
+    """The last of each."""
+    samples: dict[str, tuple[int, str]]
+
+    @classmethod
+    def read(cls, name: str) -> Self:
+        directory = RunDirectory.named(name)
+        folder = directory.path
+        points: dict[str, array[float]] = {}
+
+        def add(title: str, step: int, value: Any) -> None:
+            points.setdefault(title, array("d")).extend((step, value if _is_number(value) else math.nan))
+
+        for row in read_log(folder, "metrics"):
+            for key, title in STEP_CURVES.items():
+                add(title, row["step"], row.get(key))
+        scores = {}
+        for row in read_log(folder, "eval"):
+            for key in (key for key, value in row.items() if _is_number(value) and key not in _NOT_SCORES):
+                add(title := f"{row.get('dataset')}: {key}", row["step"], row[key])
+                scores[title] = row[key]
+        curves = {title: Curve(*np.reshape(pairs, (-1, 2)).T) for title, pairs in points.items()}
+        chosen = settings.flatten(directory.description)
+        status = folder / "status.json"
+        return cls(
+            name=name,
+            settings={key: value for key, value in chosen.items() if key not in _NOT_SETTINGS},
+            status=read_json_object(status) if status.exists() else {},
+            events=list(read_log(folder, "events")),
+            curves={title: curve for title, curve in curves.items() if np.isfinite(curve.values).any()},
+            scores=scores,
+            samples=read_samples(folder),
+        )
+
+    @property
+    def last_step(self) -> int:
+        """status.json is as old as the last save."""
+        return max((int(curve.steps[-1]) for curve in self.curves.values()), default=0)
+
+    @property
+    def last_start(self) -> Row:
+        return next((row for row in reversed(self.events) if row.get("event") in ("start", "resume")), {})
+
+    @property
+    def resumes(self) -> dict[int, str | None]:
+        """The steps that it went on from, each with the mesh if that was a new one."""
+        meshes = {row["step"]: row.get("new") for row in self.events if row.get("event") == "mesh"}
+        return {row["step"]: meshes.get(row["step"]) for row in self.events if row.get("event") == "resume"}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)

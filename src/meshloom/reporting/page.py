@@ -1,0 +1,93 @@
+"""The page: it needs no other file, runs no script, and escapes all that comes from a run."""
+
+import datetime
+import json
+import os
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from meshloom.config.run_config import OWN
+from meshloom.errors import printable, require
+from meshloom.reporting.charts import chart, colour
+from meshloom.reporting.devices import Device, devices_of
+from meshloom.reporting.history import History
+from meshloom.rundir.directory import RunDirectory
+from meshloom.rundir.logs import Row
+from meshloom.storage.files import check_writable, write_atomically
+from meshloom.storage.paths import PathLike, listed, locate
+
+MAX_RUNS = 50
+
+
+def report(directories: PathLike | Sequence[PathLike], *, out: PathLike | None = None) -> Path:
+    """Write one HTML page for these runs. By default it is report.html, in a lone run's directory or here."""
+    names = list(dict.fromkeys(listed(directories)))
+    require(0 < len(names) <= MAX_RUNS, f"A report takes from 1 to {MAX_RUNS} runs, and not {len(names)}.")
+    folders = [RunDirectory.named(name).path for name in names]
+    if out is None:
+        out = str(folders[0] / "report.html") if len(names) == 1 else "report.html"
+    check_writable(os.fspath(out), inputs=[])
+    path = locate(os.fspath(out))
+    require(
+        path.suffix.lower() in (".html", ".htm") or not path.exists(),
+        f"--out is {path}, which is already there and is not a page. Name a file that ends in .html.",
+    )
+    write_atomically(path, _page([History.read(name) for name in names]))
+    return path
+
+
+def _page(runs: Sequence[History]) -> str:
+    templates = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
+    templates.filters |= {"setting": _setting, "clock": _clock, "details": _details}
+    keys = list(dict.fromkeys(key for run in runs for key in run.settings))
+    return templates.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
+        runs=runs,
+        colours=[colour(number) for number in range(len(runs))],
+        charts={title: chart(title, runs) for title in dict.fromkeys(t for run in runs for t in run.curves)},
+        scores=list(dict.fromkeys(title for run in runs for title in run.scores)),
+        meshes=[_mesh(run) for run in runs],
+        keys=keys,
+        differing=[
+            key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)
+        ],
+    )
+
+
+def _mesh(run: History) -> tuple[list[Device], int]:
+    if "mesh" not in run.last_start:
+        return [], 0
+    is_own = run.settings["recipe"] in (OWN, "toy")
+    return devices_of(run.last_start["mesh"], run.settings.get("execution.rules"), is_own=is_own)
+
+
+def _visible(value: Any) -> Any:
+    """Markup, which only the charts are, has a type of its own."""
+    return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value
+
+
+def _setting(value: Any) -> str:
+    return (
+        "none"
+        if value is None
+        else value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def _clock(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _details(event: Row) -> str:
+    if "changes" in event:
+        changes = event["changes"].items()
+        return "; ".join(f"{key}: {_setting(x['old'])} → {_setting(x['new'])}" for key, x in changes)
+    if "new" in event:
+        return f"{event.get('old')} → {event['new']}"
+    left_out = ("event", "step", "time", "state_bytes_per_device")
+    return "; ".join(f"{key}: {_setting(value)}" for key, value in event.items() if key not in left_out)

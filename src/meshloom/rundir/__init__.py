@@ -1,0 +1,1 @@
+"""The run directory as it is stored: checkpoints, logs, the lock, formats and migrations."""

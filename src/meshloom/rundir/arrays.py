@@ -1,0 +1,95 @@
+"""A state as an Orbax checkpoint in a local folder, by name and with nothing of its layout."""
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from meshloom.errors import require
+from meshloom.mesh import processes
+from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import is_param, map_params, named_arrays
+
+# Orbax warns at every save that it found nothing in a format that is turned off here.
+logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in record.getMessage())
+
+
+def start_writing(folder: Path, tree: Any, layout: Layout, *, dtype: str | None) -> Callable[[], None]:
+    """Start writing this process's shards, and return what waits for them. `tree` may then be donated.
+
+    Each shard is a file of its own, so the folders of all processes together are one Orbax checkpoint. That
+    needs no shared disk, and lets the files go to stores that Orbax cannot write to.
+    """
+
+    def stored(node: Any) -> Any:
+        changes = is_param(node) and (node.padding or dtype not in (None, node.value.dtype))
+        return _convert(node, layout, padding=0, dtype=dtype or node.value.dtype) if changes else node
+
+    checkpointer = _checkpointer()
+    checkpointer.save(folder, args=ocp.args.PyTreeSave(named_arrays(map_params(stored, tree))))
+
+    def wait() -> None:
+        checkpointer.close()
+        # Orbax notes the folder's path here, and the files are about to leave it.
+        (folder / "commit_success.txt").write_text("")
+
+    return wait
+
+
+def read(folder: Path, like: Any, layout: Layout) -> Any:
+    """The arrays that the abstract tree `like` names, each device reading only its own part."""
+    unpadded = jax.eval_shape(
+        lambda tree: map_params(lambda x: x.with_padding(0) if is_param(x) else x, tree), like
+    )
+    wanted = named_arrays(unpadded)
+    shardings = named_arrays(layout.storage(unpadded))
+    with _checkpointer() as checkpointer:
+        found = checkpointer.metadata(folder).item_metadata.tree
+        for name, array in wanted.items():
+            shape = found[name].shape if name in found else "missing"
+            require(shape == array.shape, f"In the checkpoint, {name} is {shape}, and not {array.shape}.")
+        how = {
+            name: ocp.ArrayRestoreArgs(sharding=shardings[name], dtype=x.dtype) for name, x in wanted.items()
+        }
+        arrays = checkpointer.restore(folder, args=ocp.args.PyTreeRestore(wanted, how, partial_restore=True))
+
+    def padded(node: Any, goal: Any) -> Any:
+        changes = is_param(node) and goal.padding
+        return _convert(node, layout, padding=goal.padding, dtype=goal.value.dtype) if changes else node
+
+    return map_params(padded, jax.tree.unflatten(jax.tree.structure(unpadded), map(arrays.get, wanted)), like)
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "padding", "dtype"))
+def _convert(param: Any, layout: Layout, *, padding: int, dtype: Any) -> Any:
+    param = replace(param, value=param.value.astype(jnp.dtype(dtype))).with_padding(padding)
+    return layout.constrain_stored(param)
+
+
+def _checkpointer() -> Any:
+    """One that acts as if this process were the only one."""
+    me = processes.rank()
+    alone = ocp.options.MultiprocessingOptions(
+        me, active_processes={me}, barrier_sync_key_prefix=f"process{me}"
+    )
+    arrays = ocp.type_handlers.ArrayHandler(
+        primary_host=None,
+        enable_write_sharding_file=False,
+        use_replica_parallel=False,
+        array_metadata_store=None,
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False,
+        use_compression=False,  # Weights barely compress, and trying takes cores from the training.
+        multiprocessing_options=alone,
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
+    )
+    # Making folders in the background is signalled under keys that all processes share, and delete: a race.
+    options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+    return ocp.AsyncCheckpointer(handler, async_options=options, multiprocessing_options=alone)

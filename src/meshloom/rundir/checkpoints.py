@@ -1,0 +1,193 @@
+"""A run's checkpoints as folders: which are complete, which are intact, and which to keep.
+
+Each process adds its files to checkpoints/STEP, and then a list of them with their checksums. When all the
+lists are there, process 0 writes the record. A folder without a record does not count.
+"""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import google_crc32c
+
+from meshloom.errors import InputError, require
+from meshloom.rundir.logs import Row
+from meshloom.storage.files import sync, write_atomically
+from meshloom.storage.json_files import strict_json
+from meshloom.storage.paths import children, is_remote, remove, upload
+
+RECORD = "checkpoint.json"
+
+
+class DamagedError(InputError):
+    """A checkpoint's files are not as they were written."""
+
+
+@dataclass(frozen=True)
+class Record:
+    step: int
+    time: float
+    processes: int
+    metrics: Row
+    scores: dict[str, Row]
+    """Each dataset's latest evaluation, which may be of an earlier step."""
+    stale: int = 0
+    """How many evaluations there have been since the best."""
+
+
+def score(scores: dict[str, Row], metric: str | None, *, step: int) -> float | None:
+    """How good the model at `step` is by `metric` or `dataset/metric`, if known. Higher is better."""
+    dataset, _, key = (metric or "").removeprefix("-").rpartition("/")
+    row = scores.get(dataset, {}) if dataset else next((row for row in scores.values() if key in row), {})
+    if row.get("step") != step or row.get(key) is None or row[key] != row[key]:
+        return None
+    return -row[key] if is_best_low(metric or "") else row[key]
+
+
+def is_best_low(metric: str) -> bool:
+    return metric.startswith("-") or metric.endswith(("loss", "perplexity", "error"))
+
+
+def best(records: Sequence[Record], metric: str | None) -> Record | None:
+    scored = [(s, -r.step, r) for r in records if (s := score(r.scores, metric, step=r.step)) is not None]
+    return max(scored)[-1] if scored else None
+
+
+def to_keep(records: Sequence[Record], *, last: int, every: float | None, metric: str | None) -> set[int]:
+    kept = {record.step for record in (*records[-last:], best(records, metric)) if record}
+    since = -float("inf")
+    for record in records if every else ():
+        if record.time - since >= (every or 0):
+            kept.add(record.step)
+            since = record.time
+    return kept
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        """The steps that were saved completely, oldest first."""
+        return sorted(
+            int(c.name)
+            for c in children(self.folder)
+            if c.name.isdecimal() and self.is_committed(int(c.name))
+        )
+
+    def record(self, step: int) -> Record:
+        with self._noticing_damage(step, RECORD) as path:
+            return Record(**json.loads(path.read_bytes()))
+
+    def records(self) -> list[Record]:
+        found = []
+        for step in self.steps():
+            with contextlib.suppress(DamagedError):
+                found.append(self.record(step))
+        return found
+
+    def choose(self, which: str, *, metric: str | None) -> int:
+        """The step that `DIR@which` names."""
+        if which == "best":
+            if found := best(self.records(), metric):
+                return found.step
+            raise InputError(
+                f"{self.folder}: no checkpoint has a score. That needs --eval-data and checkpoint.best."
+            )
+        steps = self.steps()
+        require(
+            int(which) in steps, f"{self.folder}: no checkpoint of step {which}. It has {steps or 'none'}."
+        )
+        return int(which)
+
+    @contextlib.contextmanager
+    def verified(self, step: int, *, scratch: Path) -> Iterator[Path]:
+        """A local folder with the checkpoint, each file checked. Orbax reads a missing shard as zeros."""
+        scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+            local = Path(temporary) if is_remote(self.folder) else self.folder / str(step)
+            for process in range(self.record(step).processes):
+                with self._noticing_damage(step, _list_name(process)) as path:
+                    checksums = dict(json.loads(path.read_bytes()))
+                for name, expected in checksums.items():
+                    with self._noticing_damage(step, name) as path:
+                        if ".." in Path(name).parts or Path(name).is_absolute():
+                            raise ValueError("it lies outside the checkpoint")
+                        if _checksum(path, copy=local / name if is_remote(path) else None) != expected:
+                            raise ValueError("its checksum does not match")
+            yield local.absolute()
+
+    def add_files(self, step: int, staged: Path, *, process: int) -> None:
+        """Move in what one process has written to a local folder."""
+        folder = self.folder / str(step)
+        checksums = {}
+        for file in sorted(path for path in staged.rglob("*") if path.is_file()):
+            name = file.relative_to(staged).as_posix()
+            if process > 0 and (file.parent == staged or file.name == ".zarray"):
+                continue  # Every process writes the metadata, and that of process 0 is used.
+            checksums[name] = _checksum(file)
+            if is_remote(folder):
+                upload(file, folder / name)
+            else:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                sync(file)
+                file.replace(folder / name)
+                sync((folder / name).parent)
+        write_atomically(folder / _list_name(process), json.dumps(checksums))
+
+    def has_files_of(self, step: int, process: int) -> bool:
+        return (self.folder / str(step) / _list_name(process)).exists()
+
+    def commit(self, record: Record) -> None:
+        write_atomically(self.folder / str(record.step) / RECORD, strict_json(asdict(record)))
+        if not is_remote(self.folder):
+            sync(self.folder)
+
+    def is_committed(self, step: int) -> bool:
+        return (self.folder / str(step) / RECORD).exists()
+
+    def delete(self, step: int) -> None:
+        remove(self.folder / str(step) / RECORD)  # First, so that a kill leaves no half that counts.
+        remove(self.folder / str(step))
+
+    def clear_after(self, step: int) -> None:
+        """Delete later checkpoints, and whatever a killed save left behind."""
+        complete = self.steps()
+        for later in reversed([each for each in complete if each > step]):
+            self.delete(later)
+        for child in children(self.folder):
+            if child.name.startswith(".staged") or (
+                child.name.isdecimal() and int(child.name) not in complete
+            ):
+                remove(child)
+
+    @contextlib.contextmanager
+    def _noticing_damage(self, step: int, name: str) -> Iterator[Path]:
+        try:
+            yield self.folder / str(step) / name
+        except (FileNotFoundError, ValueError, TypeError) as error:
+            cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+            raise DamagedError(
+                f"The checkpoint {self.folder / str(step)} is damaged at {name}: {cause}."
+            ) from None
+
+
+def _list_name(process: int) -> str:
+    return f"files-{process}.json"
+
+
+def _checksum(path: Path, *, copy: Path | None = None) -> int:
+    checksum = 0
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
+        if copy:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+        target = stack.enter_context(copy.open("wb")) if copy else None
+        while chunk := file.read(8 << 20):
+            checksum = google_crc32c.extend(checksum, chunk)
+            if target:
+                target.write(chunk)
+    return checksum

@@ -1,0 +1,88 @@
+"""A run directory, for reading: `DIR`, `DIR@STEP` or `DIR@best`."""
+
+import contextlib
+import functools
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from meshloom.config.files import load_config
+from meshloom.config.run_config import RunConfig
+from meshloom.errors import InputError, require
+from meshloom.mesh import processes
+from meshloom.rundir.checkpoints import Checkpoints, DamagedError, Record
+from meshloom.storage.json_files import read_json_object
+from meshloom.storage.paths import children, locate
+from meshloom.tokenization.loading import load_tokenizer
+from meshloom.tokenization.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class RunDirectory:
+    def __init__(self, path: Path, which: str | None = None) -> None:
+        self.path = path
+        self.which = which
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    @classmethod
+    def named(cls, name: str) -> "RunDirectory":
+        """A run that must exist."""
+        match = re.fullmatch(r"(.+)@(best|\d{1,10})", name)
+        directory = (
+            cls(locate(match[1]), match[2]) if match and not locate(name).is_dir() else cls(locate(name))
+        )
+        require(
+            directory.holds_run(),
+            f"{directory.path} is not a run: it has no config.json of meshloom's. Check the path.",
+        )
+        return directory
+
+    def holds_run(self) -> bool:
+        return (self.path / "config.json").is_file() and "recipe" in self.description
+
+    def is_free(self) -> bool:
+        """Whether it holds nothing, or only what a run writes before its config."""
+        if self.path.is_file():
+            return False
+        names = {child.name for child in children(self.path) if not child.name.startswith(".config.json.")}
+        return not names or (".lock" in names and names <= {".lock", "tokenizer"})
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        return read_json_object(self.path / "config.json")
+
+    @functools.cached_property
+    def config(self) -> RunConfig:
+        return load_config(self.description, source=self.path / "config.json")
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(str(self.path / "tokenizer"))
+
+    @contextlib.contextmanager
+    def checkpoint(self, *, scratch: Path) -> Iterator[tuple[Record, Path] | None]:
+        """The checkpoint that was named, or else the newest that is intact; None if there are none at all."""
+        steps = processes.on_leader(self._candidates)
+        for step in steps:
+            with contextlib.ExitStack() as stack:
+                try:
+                    folder = stack.enter_context(self.checkpoints.verified(step, scratch=scratch))
+                    damage = None
+                except DamagedError as error:
+                    damage = str(error)
+                if not (damage := next(filter(None, processes.gather(damage)), None)):
+                    yield self.checkpoints.record(step), folder
+                    return
+            if step == steps[-1]:
+                advice = "Name another step." if self.which else "No earlier one is intact. Restore a copy."
+                raise InputError(f"{damage} {advice}")
+            log.warning("%s Trying the one before it.", damage)
+        yield None
+
+    def _candidates(self) -> list[int]:
+        if self.which:
+            return [self.checkpoints.choose(self.which, metric=self.config.checkpoint.best)]
+        return self.checkpoints.steps()[::-1]

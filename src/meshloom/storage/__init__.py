@@ -1,0 +1,1 @@
+"""Local and remote paths, atomic writes, checksums, and files from the Hugging Face hub."""

@@ -1,0 +1,89 @@
+"""Finding a tokenizer in a file, in a folder or on the hub."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+
+from meshloom.errors import InputError, require
+from meshloom.readers.encoding import detect_encoding, read_lines
+from meshloom.storage.hub import model_file
+from meshloom.storage.json_files import read_json_object
+from meshloom.storage.paths import locate
+from meshloom.tokenization import bpe, spm, wordpiece
+from meshloom.tokenization.tokenizer import Tokenizer
+
+_OWN_CASE = "this tokenizer has its own rule for letter case. Leave data.lowercase unset."
+
+
+def load_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer:
+    """From a tokenizer.json, a vocab.txt or a SentencePiece model: a file, or in a folder or on the hub."""
+    if found := find_tokenizer(name, lowercase=lowercase):
+        return found
+    raise InputError(
+        f"{name}: has neither tokenizer.json nor vocab.txt nor spiece.model. Name a model that has one."
+    )
+
+
+def find_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer | None:
+    file: Path | None = locate(name)
+    if not locate(name).is_file():
+        file = model_file(name, "tokenizer.json") or model_file(name, "vocab.txt")
+    if file is not None and file.suffix.lower() == ".json":
+        return _from_description(file, lowercase, name=name)
+    if file is not None and file.suffix.lower() in (".model", ".spm"):
+        require(lowercase is None, f"{name}: {_OWN_CASE}")
+        return Tokenizer(spm.from_model(file), name=name)
+    if file is not None:
+        if lowercase is None and (config := model_file(_owner(name), "tokenizer_config.json")):
+            lowercase = read_json_object(config).get("do_lower_case")
+        backend = _from_vocab_file(file, lowercase)
+    elif (ids := model_file(name, "vocab.json")) and (merges := model_file(name, "merges.txt")):
+        backend = _from_merges(ids, merges)
+    elif pieces := model_file(name, "spiece.model"):
+        return Tokenizer(spm.from_model(pieces), name=name).with_sentinels()
+    else:
+        return None
+    if added := model_file(_owner(name), "added_tokens.json"):
+        numbered = read_json_object(added)
+        backend.add_tokens(sorted(numbered, key=numbered.__getitem__))
+    return Tokenizer(backend, name=name)
+
+
+def _from_merges(ids: Path, merges: Path) -> tokenizers.Tokenizer:
+    lines = [line for _, line in read_lines(merges, "utf-8") if line and not line.startswith("#version")]
+    try:
+        return bpe.from_vocabulary(read_json_object(ids), [line.partition(" ")[::2] for line in lines])
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(f"{merges}: does not fit {ids.name} ({error}). Copy both again.") from None
+
+
+def _from_description(file: Path, lowercase: bool | None, *, name: str) -> Tokenizer:
+    description = read_json_object(file)
+    if lowercase is not None and (description.get("normalizer") or {}).get("lowercase") != lowercase:
+        raise InputError(f"{name}: {_OWN_CASE}")
+    try:
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), name=name)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(
+            f"{file}: not a tokenizer.json ({error}). Check that it is the right file."
+        ) from None
+
+
+def _owner(name: str) -> str:
+    path = locate(name)
+    return str(path.parent) if path.is_file() else name
+
+
+def _from_vocab_file(file: Path, lowercase: bool | None) -> tokenizers.Tokenizer:
+    tokens = [line.strip(" \t") for _, line in read_lines(file, detect_encoding(file))]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    fix = "A vocab.txt has one token on each line, and a token's id is the number of lines above it."
+    missing = [token for token in wordpiece.SPECIALS if token not in tokens]
+    require(not missing, f"{file}: this vocabulary lacks {', '.join(missing)}. {fix}")
+    if "" in tokens:
+        raise InputError(f"{file}:{tokens.index('') + 1}: an empty line makes later ids ambiguous. {fix}")
+    if lowercase is None:
+        lowercase = not any(token.istitle() for token in tokens if token.isascii() and token.isalpha())
+    return wordpiece.from_vocabulary(tokens, lowercase=lowercase)

@@ -1,0 +1,181 @@
+"""A tokenizer, with the ids of its special tokens: loading it, using it and saving it."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from meshloom.errors import InputError, require
+from meshloom.storage.checksums import fingerprint
+from meshloom.storage.files import write_atomically
+
+_SPELLINGS = {
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]", "<unk>"),
+    "bos": ("<|endoftext|>", "<s>"),
+    "eos": ("<|endoftext|>", "</s>"),
+    "cls": ("[CLS]", "<s>"),
+    "sep": ("[SEP]", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+}
+_SENTINELS = tuple(f"<extra_id_{number}>" for number in range(100))
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, *, name: str) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # A "[SEP]" in someone's text is text.
+        self.backend = backend
+        self.name = name
+        self.ids: dict[str, int] = backend.get_vocab()
+        self.size = max(self.ids.values(), default=0) + 1
+        self.dtype = np.dtype("<u2" if self.size <= 1 << 16 else "<u4")
+        self.specials = {role: t for role, ts in _SPELLINGS.items() for t in reversed(ts) if t in self.ids}
+
+    def special(self, role: str) -> int:
+        if role not in self.specials:
+            spelling = _SPELLINGS[role][0]
+            family = "GPT-2" if role == "eos" else "BERT"
+            raise InputError(
+                f"{self.name}: this tokenizer has no {spelling} token. Use one made for {family}."
+            )
+        return self.ids[self.specials[role]]
+
+    def find(self, role: str) -> int | None:
+        return self.special(role) if role in self.specials else None
+
+    @property
+    def end(self) -> int:
+        """What closes an encoder-decoder's texts. A BERT's vocabulary has only its separator for that."""
+        return self.special("sep" if "sep" in self.specials and "eos" not in self.specials else "eos")
+
+    @property
+    def sentinels(self) -> list[int]:
+        """The ids that stand for dropped spans, first to last."""
+        return [self.ids[token] for token in _SENTINELS if token in self.ids]
+
+    def with_sentinels(self) -> "Tokenizer":
+        """As in T5, they are added at the end of the vocabulary, the first of them last."""
+        if self.sentinels:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens(list(reversed(_SENTINELS)))
+        return Tokenizer(backend, name=self.name)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        spelt = self._spelt_out
+        return (
+            [
+                [part for id_ in ids for part in spelt.get(id_, [id_])] if spelt.keys() & ids else ids
+                for ids in encoded
+            ]
+            if spelt
+            else encoded
+        )
+
+    @functools.cached_property
+    def _spelt_out(self) -> dict[int, list[int]]:
+        """A unigram model has `</s>` among its pieces, and so would find that token in someone's text."""
+        if not isinstance(model := self.backend.model, tokenizers.models.Unigram):
+            return {}
+        tokens = [token for role, token in self.specials.items() if role != "unk"]
+        pieces = {token: [*model.tokenize(token[0]), *model.tokenize(token[1:])] for token in tokens}
+        return {
+            self.ids[token]: [id_ for id_, _ in itertools.groupby(p.id for p in each)]
+            for token, each in pieces.items()
+        }
+
+    def encode_with_sentinels(self, text: str) -> list[int]:
+        """For a prompt that asks T5 to fill in spans."""
+        parts = re.split(r"\s*(<extra_id_[1-9]?\d>)\s*", text) if self.sentinels else [text]
+        return [
+            id_
+            for n, part in enumerate(parts)
+            for id_ in ([self.ids[part]] if n % 2 and part in self.ids else self.encode([part])[0])
+        ]
+
+    def decode(self, ids: Sequence[int], *, sentinels: bool = False) -> str:
+        """Without the special tokens, except the `sentinels` if they are wanted."""
+        if not sentinels:
+            return self.backend.decode(list(ids))
+        groups = itertools.groupby(ids, self.sentinels.__contains__)
+        parts = (
+            " ".join(map(self.spell, run)) if is_sentinel else self.decode(list(run))
+            for is_sentinel, run in groups
+        )
+        return " ".join(filter(None, parts))
+
+    def spell(self, id_: int) -> str:
+        """A token as the vocabulary has it."""
+        return self.backend.id_to_token(int(id_)) or f"<{id_}>"
+
+    def for_words(self) -> "Tokenizer":
+        """One that reads a lone word as it would inside a sentence, which for bytes is after a space."""
+        if not isinstance(self.backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.pre_tokenizer.add_prefix_space = True
+        return Tokenizer(backend, name=self.name)
+
+    @functools.cached_property
+    def ordinary(self) -> NDArray[np.int64]:
+        """The ids of all tokens but the special ones."""
+        special = [id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special]
+        return np.setdiff1d(list(self.ids.values()), [*special, *map(self.special, self.specials)])
+
+    @functools.cached_property
+    def continues_word(self) -> NDArray[np.bool_]:
+        """For each id, whether its token carries on the word before it."""
+        prefix = self._description["model"].get("continuing_subword_prefix")
+        require(
+            prefix, f"{self.name}: whole-word masking needs a WordPiece tokenizer. Use one, or turn it off."
+        )
+        table = np.zeros(self.size, bool)
+        table[[id_ for token, id_ in self.ids.items() if token.startswith(prefix)]] = True
+        return table
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Names what decides the ids of a text, and leaves out how a library version writes that down."""
+        model = self._description["model"]
+        steps = [self._description[step] for step in ("normalizer", "pre_tokenizer")]
+        return fingerprint(self.ids, model.get("merges"), steps)
+
+    @functools.cached_property
+    def _description(self) -> dict[str, Any]:
+        return json.loads(self.backend.to_str())
+
+    def save(
+        self, folder: Path, *, max_length: int | None = None, pad: int | None = None, types: bool = True
+    ) -> None:
+        """Write the files from which `transformers.AutoTokenizer` makes the same tokenizer.
+
+        `types` says whether its model is to be given token types.
+        """
+        config: dict[str, Any] = {f"{role}_token": token for role, token in self.specials.items()}
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        normalizer = self._description["normalizer"] or {}
+        if self._description["model"]["type"] == "WordPiece" and normalizer.get("type") == "BertNormalizer":
+            config |= {
+                "tokenizer_class": "BertTokenizer",
+                "do_lower_case": normalizer["lowercase"],
+                "strip_accents": normalizer["strip_accents"],
+                "tokenize_chinese_chars": normalizer["handle_chinese_chars"],
+            }
+        config["model_input_names"] = ["input_ids", *["token_type_ids"] * types, "attention_mask"]
+        config["add_prefix_space"] = bool((self._description["pre_tokenizer"] or {}).get("add_prefix_space"))
+        if pad is not None:
+            config["pad_token"] = self.spell(pad)
+        if max_length:
+            config["model_max_length"] = max_length
+        write_atomically(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
+        write_atomically(folder / "tokenizer.json", self.backend.to_str())

@@ -1,0 +1,59 @@
+"""BERT's WordPiece tokenizer: from a vocabulary, or trained so that the same text gives the same one."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from meshloom.errors import require
+from meshloom.tokenization.chunks import even_sample
+
+SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+def from_vocabulary(vocabulary: Sequence[str], *, lowercase: bool) -> tokenizers.Tokenizer:
+    ids = {token: index for index, token in enumerate(vocabulary)}
+    tokenizer = tokenizers.Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[CLS]:0 $A:0 [SEP]:0",
+        pair="[CLS]:0 $A:0 [SEP]:0 $B:1 [SEP]:1",
+        special_tokens=[("[CLS]", ids["[CLS]"]), ("[SEP]", ids["[SEP]"])],
+    )
+    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.add_special_tokens(list(SPECIALS))
+    return tokenizer
+
+
+def train(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tokenizer:
+    """A tokenizer of at most `size` tokens, learnt from an even sample of the texts."""
+    sample = even_sample(texts)
+    learner = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    learner.normalizer = normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    learner.pre_tokenizer = splitter = pre_tokenizers.BertPreTokenizer()
+
+    counts: Counter[str] = Counter()
+    for raw, count in Counter("".join(sample)).items():
+        for letter in "".join(normalizer.normalize_str(raw).split()):
+            counts[letter] += count
+    require(counts, "The data holds no text to train a tokenizer on. Check it with `meshloom data preview`.")
+    # A letter takes up to two entries, so this leaves a third of the vocabulary or more for longer pieces.
+    alphabet = sorted(sorted(counts, key=lambda letter: (-counts[letter], letter))[: size // 3])
+    inside_words = [
+        c for c in alphabet if len(splitter.pre_tokenize_str(normalizer.normalize_str("a" + c))) == 1
+    ]
+
+    # The trainer breaks ties by id, and numbers the "##" letters in the order of a randomly seeded hash map.
+    # Giving them their ids beforehand, and choosing the alphabet for it, leaves nothing to chance.
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=size,
+        special_tokens=[*SPECIALS, *(f"##{letter}" for letter in inside_words)],
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        show_progress=False,
+    )
+    learner.train_from_iterator(sample, trainer)
+    ids = learner.get_vocab()
+    return from_vocabulary(sorted(ids, key=ids.__getitem__), lowercase=lowercase)
