@@ -1,5 +1,6 @@
 """A ragged corpus and a very small BERT, on which a fault in weighting, packing or padding shows."""
 
+import functools
 import json
 import os
 import socket
@@ -15,6 +16,7 @@ import numpy as np
 
 import meshloom as ml
 from meshloom.jobs.task_job import Job
+from meshloom.mesh.placement import to_host
 from meshloom.pretrained.bert import BERT
 from meshloom.readers.tfrecord import frame
 
@@ -136,7 +138,7 @@ def train(job):
 
 
 def tensors(state):
-    return to_tensors(state.model, state.layout.fetch)
+    return to_tensors(state.model, functools.partial(to_host, state.layout))
 
 
 def to_tensors(model, fetch):

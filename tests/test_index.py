@@ -9,6 +9,8 @@ import pytest
 from labelled import encoder_in, index_in, text, write_lines
 
 import meshloom as ml
+from meshloom.mesh.layout import OneDevice
+from meshloom.mesh.local import local_devices
 from meshloom.readers import tables
 from meshloom.readers.config import ReaderConfig
 from meshloom.retrieve import build, search
@@ -110,7 +112,7 @@ def test_vectors_are_those_of_transformers_pooled_as_the_encoder_says(
 
 def test_e5_is_known_by_its_name_and_a_question_is_the_same_to_the_bit_in_any_company(labelled, tmp_path):
     folder = shutil.copytree(encoder_in(labelled), tmp_path / "e5-small-v2")
-    encoder = Encoder(str(folder), "question", {}, layout=ml.Layout().one_device(), cache=tmp_path)
+    encoder = Encoder(str(folder), "question", {}, layout=OneDevice(), cache=tmp_path)
     assert encoder.habits.prefix == "query: "
     texts = [text(n, 9) for n in range(21)]
     np.testing.assert_array_equal(encoder.alone(texts), [encoder.alone([each])[0] for each in texts])
@@ -181,7 +183,7 @@ def numpys(vectors, queries, count):
 def test_exact_search_is_split_over_the_devices_and_finds_what_numpy_does(mesh, monkeypatch):
     monkeypatch.setattr(search, "PIECE", 64)
     random = np.random.default_rng(0)
-    devices = ml.Layout(mesh).own_devices
+    devices = local_devices(ml.Layout(mesh))
     vectors, queries = random.normal(size=(2, 383, 8)).astype(np.float32)
     vectors[100:140] = vectors[5]  # More ties than there are spare candidates, and as many that nearly tie.
     vectors[200:240] = vectors[6] + random.normal(size=(40, 8)) * 1e-7

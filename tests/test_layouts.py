@@ -11,6 +11,7 @@ from helpers import share_on_fullest_device, small_job
 
 import meshloom as ml
 from meshloom.mesh import devices, layout
+from meshloom.mesh.placement import check_mesh
 
 COLLECTIVE = r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
 
@@ -107,9 +108,13 @@ def test_a_mesh_that_does_not_fit_is_refused_with_one_that_does(corpus, settings
 def test_on_accelerators_the_mesh_must_use_the_hardware(monkeypatch):
     monkeypatch.setattr(devices, "on_accelerator", lambda: True)
     with pytest.raises(ml.InputError, match=r"needs 2 devices, and there are 8. Try --mesh data=4,fsdp=2"):
-        ml.Layout("fsdp=2").check()
+        check_mesh(
+            ml.Layout("fsdp=2"),
+        )
     with pytest.raises(ml.InputError, match="--devices is 4, but this hardware has 8"):
-        ml.Layout(devices=4).check()
+        check_mesh(
+            ml.Layout(devices=4),
+        )
 
 
 def test_without_a_mesh_all_devices_do_data_parallelism():

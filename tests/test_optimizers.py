@@ -10,6 +10,7 @@ from helpers import share_on_fullest_device, to_tensors
 
 import meshloom as ml
 from meshloom.mesh.param import map_params
+from meshloom.mesh.placement import pad_vocab, to_host
 from meshloom.models.bert import BertConfig, PretrainingBert
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer, make_schedule
 
@@ -63,12 +64,12 @@ def test_ten_updates_agree_with_plain_optax(name):
         return moments, optax.apply_updates(weights, updates)
 
     ours = (state.optimizer_state, state.model)
-    theirs = (plain.init(start := to_tensors(state.model, layout.fetch)), start)
+    theirs = (plain.init(start := to_tensors(state.model, functools.partial(to_host, layout))), start)
     for _ in range(10):
         grads = map_params(noise, state.model)
-        ours = update(state.optimizer, jax.jit(layout.pad)(grads), *ours)
-        theirs = update(plain, to_tensors(grads, layout.fetch), *theirs)
-    for key, value in to_tensors(ours[1], layout.fetch).items():
+        ours = update(state.optimizer, jax.jit(functools.partial(pad_vocab, layout))(grads), *ours)
+        theirs = update(plain, to_tensors(grads, functools.partial(to_host, layout)), *theirs)
+    for key, value in to_tensors(ours[1], functools.partial(to_host, layout)).items():
         moved = value - start[key]
         expected = theirs[1][key] - start[key]
         np.testing.assert_allclose(moved, expected, atol=1e-4 * np.abs(expected).max(), err_msg=key)

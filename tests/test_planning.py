@@ -12,6 +12,7 @@ import meshloom as ml
 from meshloom.jobs.task_job import Job
 from meshloom.mesh.axes import parse_mesh
 from meshloom.mesh.collectives import collectives
+from meshloom.mesh.placement import as_params
 from meshloom.planning.opening import open_work
 from meshloom.planning.sketch import Sketch
 
@@ -79,7 +80,7 @@ def test_a_job_without_its_data_has_the_arrays_of_one_with_it(corpus, labelled, 
 def test_without_data_a_size_has_its_published_number_of_weights(recipe, size, weights):
     sketch = Sketch(getattr(ml.recipes, recipe)(size=size))
     assert (
-        sum(math.prod(p.shape) for p in sketch.layout.params(sketch.abstract_state().model).values())
+        sum(math.prod(p.shape) for p in as_params(sketch.layout, sketch.abstract_state().model).values())
         == weights
     )
 

@@ -9,6 +9,7 @@ import pytest
 from helpers import small_job
 
 from meshloom.data.packing import one_per_row
+from meshloom.mesh.placement import to_host
 from meshloom.pretrained.bert import BERT
 from meshloom.tasks.pretraining.task import encode
 from meshloom.training.metrics import report
@@ -69,7 +70,7 @@ def test_logits_loss_and_gradients_agree(corpus, tmp_path, settings):
         (their_words.argmax(-1) == masked.originals)[masked.predicted].mean()
     )
     assert figures["nsp_accuracy"] == pytest.approx((pairs[:13].argmax(-1) == masked.random_next).mean())
-    ours = BERT.tensors(grads, "pretraining", job.layout.fetch)
+    ours = BERT.tensors(grads, "pretraining", functools.partial(to_host, job.layout))
     assert set(ours) == {name for name, _ in theirs.named_parameters()}
     for name, parameter in theirs.named_parameters():
         np.testing.assert_allclose(ours[name], parameter.grad.numpy(), atol=1e-5, rtol=1e-4, err_msg=name)

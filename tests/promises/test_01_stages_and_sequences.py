@@ -13,6 +13,7 @@ from labelled import tiny_config
 import meshloom as ml
 from meshloom.jobs.task_job import Job
 from meshloom.mesh.pipeline import pipeline
+from meshloom.mesh.placement import as_params
 
 # Adam would hide a wrongly scaled gradient, and so would clipping.
 SETTINGS = {"optimizer.name": "sgd", "optimizer.lr": 0.02, "optimizer.clip": None, "model.layers": 4}
@@ -55,7 +56,7 @@ def test_the_mesh_does_not_change_the_run(labelled, capfd, family, mesh, microba
     assert actual[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=1e-4)
     assert len(actual) == 20
     np.testing.assert_allclose(column(actual, "loss"), column(expected, "loss"), rtol=1e-4)
-    layers = [param for param in state.layout.params(state.model).values() if "layer" in param.dims]
+    layers = [param for param in as_params(state.layout, state.model).values() if "layer" in param.dims]
     assert share_on_fullest_device(layers) <= 1 / state.layout.sizes["stage"]
 
 

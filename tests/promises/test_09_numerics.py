@@ -1,5 +1,7 @@
 """Promise 9: float32 state, no decay on norms or biases, and no update that is not finite."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,7 @@ from helpers import (
 )
 
 import meshloom as ml
+from meshloom.mesh.placement import to_host
 from meshloom.training.guard import STEPS_TO_GROW, Guard, Health
 from meshloom.training.loop import Trainer
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer
@@ -35,7 +38,7 @@ def test_weight_decay_spares_norms_and_biases(corpus):
     ones = optax.tree.ones_like(state.model)
     optimizer = make_optimizer(OptimizerConfig(lr=0.5, warmup=0, weight_decay=0.25), steps=10)
     updates, _ = jax.jit(optimizer.update)(optax.tree.zeros_like(ones), optimizer.init(ones), ones, step=0)
-    for name, update in to_tensors(updates, state.layout.fetch).items():
+    for name, update in to_tensors(updates, functools.partial(to_host, state.layout)).items():
         spared = "LayerNorm" in name or name.endswith("bias")
         np.testing.assert_array_equal(update, 0 if spared else -0.125, err_msg=name)
 

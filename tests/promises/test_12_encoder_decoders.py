@@ -1,5 +1,6 @@
 """Promises 6 and 12 for encoder-decoders and beam search, against `transformers` and PyTorch."""
 
+import functools
 import os
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from text_pairs import our_logits
 
 import meshloom as ml
 from meshloom.jobs.task_job import Job
+from meshloom.mesh.placement import to_host
 from meshloom.nn.positions import buckets
 from meshloom.pretrained.t5 import T5
 from meshloom.training.step import gradient
@@ -90,7 +92,7 @@ def test_the_gradient_of_a_packed_batch_with_smoothing_and_z_loss(t5, labelled):
         total += 1e-2 * logits.logsumexp(-1).square().sum()
     (total / (rows["target_segments"] > 0).sum()).backward()
     assert metrics["loss"].total == pytest.approx(total.item(), rel=1e-5)
-    ours = T5.tensors(grads, "seq2seq", job.layout.fetch)
+    ours = T5.tensors(grads, "seq2seq", functools.partial(to_host, job.layout))
     assert set(ours) == set(dict(model.named_parameters()))
     for name, weight in model.named_parameters():
         np.testing.assert_allclose(

@@ -13,6 +13,7 @@ from peers import SHAPES, load, make, torch, transformers
 import meshloom as ml
 from meshloom.decode.sampling import DecodeConfig, choose
 from meshloom.jobs.task_job import Job
+from meshloom.mesh.placement import to_host
 from meshloom.nn import vocab_loss
 from meshloom.nn.dropout import mix
 from meshloom.pretrained.gpt2 import GPT2
@@ -139,7 +140,7 @@ def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, 
             count += len(written)
         (total / count).backward()
     assert report(jax.device_get(metrics))["loss"] == pytest.approx(total.item() / count, abs=1e-5)
-    ours = GPT2.tensors(grads, "lm", job.layout.fetch)
+    ours = GPT2.tensors(grads, "lm", functools.partial(to_host, job.layout))
     for name, parameter in theirs.named_parameters():
         np.testing.assert_allclose(ours[name], parameter.grad, atol=1e-5, rtol=1e-4, err_msg=name)
 

@@ -13,7 +13,7 @@ from meshloom.errors import printable, require
 from meshloom.settings import parse_assignments
 
 if TYPE_CHECKING:
-    pass
+    from meshloom.inference.loaded_model import LoadedModel
 
 
 @dataclass(frozen=True, kw_only=True)

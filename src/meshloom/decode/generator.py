@@ -16,6 +16,7 @@ from meshloom.decode.kv_cache import KVCache, Writer, blocks_of, read_next, read
 from meshloom.decode.sampling import DecodeConfig
 from meshloom.decode.search import NOTHING, Search
 from meshloom.mesh.compiler import compiler_options
+from meshloom.mesh.local import local_rows, place_batch
 from meshloom.models.gpt2 import Gpt2
 from meshloom.nn.context import Context
 
@@ -82,7 +83,7 @@ class Generator:
     def _stages(self, model: Writer, rows: _Prompts) -> Iterator[tuple[np.ndarray, bool]]:
         """Every step reads the whole cache, so that starts small, and doubles while any text goes on."""
         most = min(self._most, _limit(model) or self._most)
-        now = self._begin(model, self._layout.place_batch(rows, axis=0), most=most)
+        now = self._begin(model, place_batch(self._layout, rows, axis=0), most=most)
         is_small = most * self._config.beams <= 2 * _FIRST_ROOM  # And so not worth a second program.
         room = most if is_small else _FIRST_ROOM
         until = 0
@@ -112,7 +113,7 @@ class Generator:
             lengths[row] = len(prompt)
             allowed[row] = self._allowed(model, len(prompt))
             laid.bits[row] = hashed(self._config.seed, "sampling", number).astype(np.uint32)[0]
-        return self._layout.own_rows(laid)
+        return local_rows(self._layout, laid)
 
     def _allowed(self, model: Writer, prompt: int) -> int:
         limit = _limit(model)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
-import jax
-
 from meshloom import settings
 from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.errors import InputError, require, unknown
@@ -19,6 +17,7 @@ from meshloom.jobs.splits import Split
 from meshloom.jobs.weights import match
 from meshloom.mesh import processes
 from meshloom.mesh.param import with_params
+from meshloom.mesh.placement import check_rules, padded_shapes
 from meshloom.models.heads import Head, Model, abstract_model
 from meshloom.storage.files import cache_folder
 from meshloom.storage.paths import PathLike, listed
@@ -216,8 +215,8 @@ class LoadedModel:
         head = self._task.head
         if head.kind == "pretraining" and not self._task.config.next_sentence:
             head = Head("pretraining" if self._origin.head.kind == "pretraining" else "masked-lm")
-        like = jax.eval_shape(self._layout.pad, abstract_model(self.config.model, head))
-        self._layout.check_rules(like)
+        like = padded_shapes(self._layout, abstract_model(self.config.model, head))
+        check_rules(self._layout, like)
         return with_params(like, match(self._origin, like, head, complete=True).read(self._layout))
 
 

@@ -1,5 +1,6 @@
 """Writing a model as a Hugging Face folder."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from meshloom.jobs.weights import match
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import with_params
+from meshloom.mesh.placement import to_host
 from meshloom.models.heads import Head, Model, ModelConfig, abstract_model, make_model
 from meshloom.pretrained.configs import FAMILIES
 from meshloom.pretrained.folder import write_folder
@@ -53,7 +55,7 @@ def write_export(
     out: Path,
 ) -> None:
     # Every process takes part in gathering the weights.
-    tensors = FAMILIES[config.architecture].tensors(model, head.kind, layout.fetch)
+    tensors = FAMILIES[config.architecture].tensors(model, head.kind, functools.partial(to_host, layout))
     processes.on_leader(
         lambda: write_folder(
             out, tensors, model=config, head=head, tokenizer=tokenizer, settings=remembered(settings)

@@ -12,6 +12,7 @@ from meshloom.jobs import setup as fitting
 from meshloom.jobs.pretrained import SavedRun, lasting_name, open_model
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.placement import check_mesh
 from meshloom.readers.config import ReaderConfig
 from meshloom.retrieve import search
 from meshloom.retrieve.build import embed_passages, store_passages
@@ -59,7 +60,7 @@ def index(
     require(paths, f"{folder} is the index itself. Name the files that it is to be made from.")
     layout = Layout(mesh, devices, rules)
     cached = os.fspath(cache or "")
-    layout.check()
+    check_mesh(layout)
     fitting.keep_compiled_programs(cached)
 
     def open_encoder(name: PathLike, role: Role, prefix: str | None) -> Encoder:

@@ -10,7 +10,7 @@ import numpy as np
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
 from meshloom.mesh import processes
-from meshloom.mesh.layout import Layout
+from meshloom.mesh.layout import OneDevice
 from meshloom.nn import blockwise, fused
 from meshloom.nn.context import Kernel
 from meshloom.nn.segments import Segments
@@ -68,7 +68,7 @@ def trial(kernel: Kernel, *, head: int, dtype: str, causal: bool) -> str | None:
 
     expected = results(functools.partial(blockwise.attend, causal=causal))
     try:
-        found = results(functools.partial(fused.attend, kernel, causal=causal, layout=Layout().one_device()))
+        found = results(functools.partial(fused.attend, kernel, causal=causal, layout=OneDevice()))
     except Exception as error:  # Each release and device refuses in its own way.
         return f"the {kernel} kernel does not run here ({str(error).strip().partition(chr(10))[0]})"
     difference = np.abs(found - expected).max() / np.abs(expected).max()

@@ -16,6 +16,7 @@ from meshloom.jobs import setup as fitting
 from meshloom.jobs.job import Work
 from meshloom.mesh import processes
 from meshloom.mesh.param import cast, named_params
+from meshloom.mesh.placement import as_params, to_host
 from meshloom.nn.context import Context
 from meshloom.storage.files import write_atomically
 from meshloom.training.metrics import Loss, Metrics
@@ -97,8 +98,8 @@ class OwnJob(Work):
 
     def export(self, model: Any, out: Path) -> None:
         """The weights under their dotted paths."""
-        params = self.layout.params(model)
-        tensors = {path: np.array(self.layout.fetch(param), np.float32) for path, param in params.items()}
+        params = as_params(self.layout, model)
+        tensors = {path: np.array(to_host(self.layout, param), np.float32) for path, param in params.items()}
         processes.on_leader(
             lambda: write_atomically(out / "model.safetensors", safetensors.numpy.save(tensors))
         )

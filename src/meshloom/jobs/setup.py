@@ -13,6 +13,7 @@ from meshloom.jobs.kernels import choose_kernel
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import cast
+from meshloom.mesh.placement import check_mesh, check_rules, idle_axes, padded_shapes
 from meshloom.models.heads import Head, Model, abstract_model, make_model
 from meshloom.nn.context import Context
 from meshloom.pretrained.configs import FAMILIES
@@ -39,7 +40,7 @@ def open_layout(config: RunConfig) -> Layout:
     layout = config.execution.layout
     layout.open()
     # Any vocabulary is padded to fit, so this need not wait for the tokenizer.
-    layout.check(abstract_model(replace(model, vocab=1), Head("none")))
+    check_mesh(layout, abstract_model(replace(model, vocab=1), Head("none")))
     return layout
 
 
@@ -78,8 +79,8 @@ def blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int) -> B
         return cast(make_model(key, config.model, head), config.train.weight_dtype)
 
     model = abstract_model(config.model, head)
-    layout.check_rules(model)
-    if layout.rules and (idle := layout.idle_axes(jax.eval_shape(layout.pad, model), "batch", "seq")):
+    check_rules(layout, model)
+    if layout.rules and (idle := idle_axes(layout, padded_shapes(layout, model), "batch", "seq")):
         log.warning("With these rules, the mesh's %s splits nothing.", " and ".join(idle))
     frozen = choose_frozen(config.train.freeze, FAMILIES[config.model.architecture].stored(model, head.kind))
     return Blueprint(make, make_optimizer(config.optimizer, steps=steps), layout, frozen)

@@ -15,6 +15,7 @@ from meshloom.data.steps import ByTokens
 from meshloom.errors import require
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.local import local_shards
 from meshloom.readers.tables import Table
 from meshloom.tasks.seq2seq.rows import PairRows
 from meshloom.tasks.sequences import Sequences
@@ -112,7 +113,7 @@ class Split:
             packed=execution.packing,
             passes=passes,
             shards=layout.batch_shards,
-            own=layout.own_shards,
+            own=local_shards(layout),
             compile_cost=COMPILE_COST if on_accelerator() else min(_CPU_COMPILE / step_flops, COMPILE_COST),
         )
 

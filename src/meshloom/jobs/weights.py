@@ -9,6 +9,7 @@ from meshloom.errors import require
 from meshloom.jobs.pretrained import PretrainedModel, Wanted
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param, named_params
+from meshloom.mesh.placement import to_devices, to_host
 from meshloom.models.heads import Head, Model
 from meshloom.pretrained.configs import FAMILIES
 from meshloom.pretrained.family import require_tensors, some
@@ -28,7 +29,9 @@ class Match:
         params = self.origin.read(self.wanted, layout)
         for path, param in params.items():
             if path.startswith("classes.") and self.classes:
-                params[path] = layout.place(np.take(layout.fetch(param), self.classes, axis=-1), param)
+                params[path] = to_devices(
+                    layout, np.take(to_host(layout, param), self.classes, axis=-1), param
+                )
         return params
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from meshloom.errors import InputError, require, unknown
-from meshloom.mesh.param import LAYER, VOCAB, Param
+from meshloom.mesh.param import KV_HEADS, LAYER, VOCAB, Param
 
 # Outermost first. Devices that differ only in `tensor` are neighbours, because they talk the most.
 AXES = ("data", "stage", "fsdp", "sequence", "tensor")
@@ -18,7 +18,7 @@ COMPUTE: Rules = {
     "batch": ("data", "fsdp"),
     "seq": ("sequence",),
     LAYER: ("stage",),
-    **dict.fromkeys(("heads", "mlp", VOCAB), ("tensor",)),
+    **dict.fromkeys(("heads", KV_HEADS, "mlp", VOCAB), ("tensor",)),
 }
 # FSDP is the difference: a weight rests split along `embed`, and is gathered only while it is used.
 STORAGE: Rules = {**COMPUTE, "embed": ("fsdp",)}
@@ -31,7 +31,8 @@ def parse_mesh(text: str, rules: Rules | None = None) -> Sizes:
     for part in text.split(","):
         if not (match := re.fullmatch(r"\s*(\w+)\s*=\s*0*([1-9][0-9]{0,8})\s*", part)):
             raise InputError(f"The mesh {text!r} is not understood. Write it like data=2,tensor=4.")
-        if (axis := match[1].lower()) not in known:
+        axis = match[1].lower()
+        if axis not in known:
             advice = f"An axis of your own needs a rule, as in --rules mlp={axis}."
             raise InputError(f"{unknown('mesh axis', axis, dict.fromkeys(known))} {advice}")
         require(axis not in sizes, f"The mesh {text!r} names {axis} twice. Give each axis once.")
@@ -72,13 +73,17 @@ def ways(dim: str, rules: Rules, sizes: Sizes) -> int:
 
 
 def misfit(params: Mapping[str, Param], rules: Rules, sizes: Sizes, *, padded: Collection[str]) -> str | None:
-    """Why some weights cannot be split, if they cannot. The vocabulary of those in `padded` always can."""
+    """Why some weights cannot be split, if they cannot.
+
+    The vocabulary of those in `padded` always can, and key-value heads that do not divide stay whole.
+    """
     for path, param in params.items():
         used = [axis for dim in param.dims for axis in rules.get(dim, ()) if sizes[axis] > 1]
         if len(set(used)) < len(used):
             return f"would split two dimensions of {path} ({' '.join(param.dims)}) over the same axis"
         for dim, size in zip(param.dims, param.value.shape, strict=True):
-            if size % (count := ways(dim, rules, sizes)) and not (dim == VOCAB and path in padded):
+            count = ways(dim, rules, sizes)
+            if size % count and dim != KV_HEADS and not (dim == VOCAB and path in padded):
                 return f"splits {dim!r} {count} ways, which does not divide its size of {size} in {path}"
     return None
 

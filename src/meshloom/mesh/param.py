@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+KV_HEADS = "kv_heads"
 LAYER = "layer"
 VOCAB = "vocab"
 

@@ -1,7 +1,7 @@
-"""`jax.jit`, with dimension names for its shardings."""
+"""`jax.jit` and `jax.shard_map`, with dimension names for their shardings."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ from meshloom.errors import InputError, require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import dotted
+from meshloom.mesh.paths import parse_dims
+from meshloom.mesh.placement import check_mesh
 
 
 def partition(
@@ -23,7 +25,7 @@ def partition(
     None leaves it as it comes. Inside, `layout.constrain(x, names)` does the same for any other array.
     """
     processes.join()
-    layout.check()
+    check_mesh(layout)
 
     @jax.jit
     def compiled(*arguments: Any, **keywords: Any) -> Any:
@@ -37,9 +39,22 @@ def partition(
     return partitioned
 
 
+def on_each_device(
+    layout: Layout, function: Callable[..., Any], *, inputs: Sequence[Sequence[str]], output: Sequence[str]
+) -> Callable[..., jax.Array]:
+    """`function` as it is applied to each device's own parts of arrays with these dimensions."""
+    if layout.size == 1:
+        return function
+    in_specs = tuple(layout.sharding(dims).spec for dims in inputs)
+    out_specs = layout.sharding(output).spec
+    return jax.shard_map(
+        function, mesh=layout.device_mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+
+
 def _split(names: Any, tree: Any, layout: Layout, side: str) -> Any:
     def one(place: str, x: Any, text: str) -> Any:
-        dims = layout.parse(text)
+        dims = parse_dims(text, layout.storage_rules)
         shape = np.shape(x)
         require(len(dims) <= len(shape), f"{place} has the shape {shape}, too few dimensions for {text!r}.")
         axes = [axis for dim in dims for axis in layout.axes_of(dim)]

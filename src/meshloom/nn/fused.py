@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
-from meshloom.mesh.layout import SPREAD_HEADS, Layout
+from meshloom.mesh.layout import ATTENTION_HEADS, Layout
+from meshloom.mesh.partition import on_each_device
 from meshloom.nn.context import Kernel
 from meshloom.nn.linear import PRODUCT
 from meshloom.nn.segments import Segments
@@ -31,7 +32,7 @@ def attend(
 ) -> Float[Array, "batch n heads head"]:
     """`q` comes scaled. Places stand in for positions, since an example's tokens lie side by side."""
     multiple = 2 if kernel == "cudnn" else _LANES
-    vectors = ["batch", "_", SPREAD_HEADS]
+    vectors = ["batch", "_", ATTENTION_HEADS]
 
     def padded(x: jax.Array) -> jax.Array:
         widths = [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(x.shape)]
@@ -39,8 +40,11 @@ def attend(
 
     function = _cudnn if kernel == "cudnn" else functools.partial(_splash, interpret=kernel == "interpreted")
     # The partitioner cannot see into a kernel, and would gather its inputs.
-    on_each = layout.on_each_device(
-        functools.partial(function, causal=causal), inputs=[vectors] * 3 + [["batch"]] * 2, output=vectors
+    on_each = on_each_device(
+        layout,
+        functools.partial(function, causal=causal),
+        inputs=[vectors] * 3 + [["batch"]] * 2,
+        output=vectors,
     )
     return on_each(*map(padded, (q, k.swapaxes(1, 2), v.swapaxes(1, 2), asking.ids, held.ids)))[
         :, : q.shape[1]

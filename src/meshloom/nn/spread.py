@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from meshloom.mesh.layout import SPREAD_HEADS, Layout
+from meshloom.mesh.layout import ATTENTION_HEADS, Layout
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Spread:
 
     def padded(self, x: jax.Array, *, axis: int) -> jax.Array:
         groups = self.layout.ways("heads")
-        if not (more := -(self.heads // groups) % (self.layout.ways(SPREAD_HEADS) // groups)):
+        if not (more := -(self.heads // groups) % (self.layout.ways(ATTENTION_HEADS) // groups)):
             return x
         before = x.shape[:axis]
         after = x.shape[axis + 1 :]
@@ -37,4 +37,4 @@ class Spread:
         return jnp.pad(x.reshape(*before, groups, -1, *after), widths).reshape(*before, -1, *after)
 
     def _constrain(self, x: jax.Array, axis: int) -> jax.Array:
-        return self.layout.constrain(x, ["batch", *["_"] * (axis - 1), SPREAD_HEADS])
+        return self.layout.constrain(x, ["batch", *["_"] * (axis - 1), ATTENTION_HEADS])

@@ -13,6 +13,7 @@ from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.collectives import collectives
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
+from meshloom.mesh.placement import as_params, bytes_per_device, stored_axes, stored_shardings
 from meshloom.planning.opening import open_work
 from meshloom.planning.search import with_planned_mesh
 from meshloom.planning.sketch import Sketch
@@ -31,16 +32,14 @@ def explain(config: RunConfig) -> dict[str, Any]:
     program = compile_step(work)
     memory = program.memory_analysis()
     found = collectives(program.as_text() or "", work.layout.sizes)
-    tensors = [_tensor(path, param, layout) for path, param in layout.params(state.model).items()]
+    tensors = [_tensor(path, param, layout) for path, param in as_params(layout, state.model).items()]
     return {
         "mesh": format_mesh(layout.sizes),
         "backend": jax.default_backend(),
         "dtype": work.config.train.dtype,
         "parameters": sum(math.prod(each["shape"]) for each in tensors),
         "parameter_bytes_per_device": sum(each["bytes_per_device"] for each in tensors),
-        "optimizer_bytes_per_device": sum(
-            map(layout.bytes_held, layout.params(state.optimizer_state).values())
-        ),
+        "optimizer_bytes_per_device": bytes_per_device(layout, state.optimizer_state),
         "temporary_bytes_per_device": memory.temp_size_in_bytes,
         "peak_bytes_per_device": memory.argument_size_in_bytes
         + memory.temp_size_in_bytes
@@ -62,7 +61,7 @@ def compile_step(work: Compilable) -> Any:
     placed = jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         state,
-        work.layout.storage(state),
+        stored_shardings(work.layout, state),
     )
     return trainer.compile(placed, trainer.feed(work.usual_batches()[-1:]))
 
@@ -72,6 +71,6 @@ def _tensor(path: str, param: Param, layout: Layout) -> dict[str, Any]:
         "name": path,
         "shape": list(param.shape),
         "dims": list(param.dims),
-        "axes": ["+".join(axes) or None for axes in layout.stored_axes(param)],
-        "bytes_per_device": layout.bytes_held(param),
+        "axes": ["+".join(axes) or None for axes in stored_axes(layout, param)],
+        "bytes_per_device": bytes_per_device(layout, param),
     }

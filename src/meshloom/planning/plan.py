@@ -11,6 +11,7 @@ from meshloom.jobs.task_job import Job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import MAX_DEVICES, STORAGE, format_mesh, misfit, parse_mesh
 from meshloom.mesh.devices import on_accelerator
+from meshloom.mesh.placement import check_mesh
 from meshloom.planning.costs import Cost
 from meshloom.planning.hardware import CHIPS, Chip, known_chip, present_chip
 from meshloom.planning.search import Choice, best_layouts, devices_needed, plainly
@@ -34,7 +35,7 @@ def plan(config: RunConfig, hardware: str | None = None, *, top: int = 10) -> di
     wanted = math.prod(named.values()) if named else execution.devices
     if hardware is None:
         devices = math.prod(execution.layout.sizes.values())
-        execution.layout.check()
+        check_mesh(execution.layout)
         chip = present_chip(devices)
     else:
         chip, devices = _parse(hardware, wanted)

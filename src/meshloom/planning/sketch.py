@@ -10,6 +10,7 @@ from meshloom.config.run_config import RunConfig
 from meshloom.data.batches import Microbatches
 from meshloom.jobs import setup as fitting
 from meshloom.jobs.job import Compilable
+from meshloom.mesh.local import local_shards
 from meshloom.tokenization import wordpiece
 from meshloom.tokenization.loading import load_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
@@ -47,5 +48,5 @@ class Sketch(Compilable):
     def usual_batches(self) -> list[Any]:
         row = self.task.blank_row()
         passes = min(self.config.execution.microbatches, self.rows)
-        rows = math.ceil(self.rows / (passes * self.layout.batch_shards)) * len(self.layout.own_shards)
+        rows = math.ceil(self.rows / (passes * self.layout.batch_shards)) * len(local_shards(self.layout))
         return [Microbatches({name: np.broadcast_to(x, (passes, rows, len(x))) for name, x in row.items()})]

@@ -17,6 +17,7 @@ from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh, parse_rules, rules_suit
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.placement import as_params, to_host
 from meshloom.planning.opening import open_work
 
 log = logging.getLogger(__name__)
@@ -115,8 +116,8 @@ def _try(work: Work, steps: int) -> _Trial:
             # Clipping would hide a gradient that is scaled wrongly. One that was not finite was not kept.
             norm = step.metrics["grad_norm"]
             scale = max(norm / (clip or math.inf), 1) if math.isfinite(norm) else math.nan
-            caught = work.layout.params(step.state.optimizer_state[0])
-            gradients = {path: work.layout.fetch(param) * scale for path, param in caught.items()}
+            caught = as_params(work.layout, step.state.optimizer_state[0])
+            gradients = {path: to_host(work.layout, param) * scale for path, param in caught.items()}
     return _Trial(gradients, np.array(losses))
 
 

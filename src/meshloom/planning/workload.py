@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from meshloom.jobs.task_job import Job
-from meshloom.mesh.layout import Layout
+from meshloom.mesh.layout import Layout, OneDevice
 from meshloom.mesh.param import LAYER, VOCAB, Param, named_params
+from meshloom.mesh.placement import as_params
 from meshloom.models.encoder_decoder import EncoderDecoder
 from meshloom.nn.block import Encoded, Stack
 from meshloom.nn.context import Context, Remat
@@ -75,7 +76,7 @@ class Workload:
         arrays = work.usual_batches()[-1].arrays
         model = state.model
         widths = {name: x.shape[2] for name, x in arrays.items()}
-        tower = functools.partial(_tower, ctx=replace(work.ctx, layout=work.layout.one_device()))
+        tower = functools.partial(_tower, ctx=replace(work.ctx, layout=OneDevice()))
         if isinstance(model, EncoderDecoder):
             source = widths["tokens"]
             places = widths["target_tokens"]
@@ -89,7 +90,7 @@ class Workload:
         held = Counter[tuple[str, ...]]()
         for param in named_params(model).values():
             weights[param.dims] += param.value.size
-        for param in Layout().params(state).values():
+        for param in as_params(Layout(), state).values():
             held[param.dims] += param.value.size * param.value.dtype.itemsize
         return cls(
             rows=work.rows,

@@ -13,6 +13,7 @@ import safetensors.numpy
 from meshloom.errors import require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
+from meshloom.mesh.placement import to_devices
 from meshloom.models.bert import BertConfig
 from meshloom.models.heads import Head, ModelConfig, unnamed
 from meshloom.models.t5 import T5Config
@@ -90,7 +91,7 @@ class ModelFolder:
     def read(self, wanted: Mapping[str, tuple[Param, Stored]], layout: Layout) -> dict[str, Param]:
         """The host holds one weight at a time."""
         return {
-            path: layout.place(stored.ours(lambda name: self._tensors[name].read(), like), like)
+            path: to_devices(layout, stored.ours(lambda name: self._tensors[name].read(), like), like)
             for path, (like, stored) in wanted.items()
         }
 

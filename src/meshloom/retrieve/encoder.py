@@ -16,7 +16,9 @@ from meshloom.data.hashing import Ints
 from meshloom.data.packing import Packing, one_per_row, pack, runs
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.local import local_rows, place_batch
 from meshloom.mesh.param import named_params, with_params
+from meshloom.mesh.placement import check_mesh, check_rules, padded_shapes, to_host
 from meshloom.models.bert import Bert, BertConfig
 from meshloom.models.heads import Head, Headed, abstract_model
 from meshloom.nn.context import Context
@@ -68,7 +70,7 @@ class Encoder:
         """Names all that decides a text's vector."""
         digest = hashlib.sha256()
         for param in named_params(self._model).values():
-            digest.update(self._layout.fetch(param).tobytes())
+            digest.update(to_host(self._layout, param).tobytes())
         config = self._source.model
         shape = [config.architecture, config.heads, config.activation, config.norm_epsilon]
         return fingerprint(digest.hexdigest(), shape, self._tokenizer.fingerprint, asdict(self.habits))
@@ -120,15 +122,15 @@ class Encoder:
         layout = self._layout
         for start in range(0, len(arrays["tokens"]), rows):
             batch = {name: x[start : start + rows] for name, x in arrays.items()}
-            yield layout.place_batch(layout.own_rows(batch), axis=0)
+            yield place_batch(layout, local_rows(layout, batch), axis=0)
 
     @functools.cached_property
     def _model(self) -> Bert:
         config = self._source.model
         abstract = abstract_model(config, Head("none"))
-        self._layout.check_rules(abstract)
-        self._layout.check(abstract)
-        like = jax.eval_shape(self._layout.pad, abstract)
+        check_rules(self._layout, abstract)
+        check_mesh(self._layout, abstract)
+        like = padded_shapes(self._layout, abstract)
         params = named_params(like)
         stored = FAMILIES[config.architecture].stored(like, "none")
         wanted = {path: (params[path], each) for path, each in stored.items() if each.in_body}

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from meshloom.errors import InputError, from_extra, require
-from meshloom.mesh.layout import Layout
+from meshloom.mesh.layout import Layout, OneDevice
+from meshloom.mesh.local import local_devices
 from meshloom.retrieve.encoder import Encoder
 from meshloom.retrieve.index import APPROXIMATE, Index
 from meshloom.retrieve.search import Approximate, Exact, Hits, Search, nearest
@@ -85,7 +86,7 @@ class Retriever:
         own = self.index.record.encoders["question"]
         folder = self.index.folder
         name = self._named or own["name"]
-        layout = self._layout.one_device()
+        layout = OneDevice()
         try:
             encoder = Encoder(name, "question", own["habits"], layout=layout, cache=self._cache)
         except InputError as error:
@@ -103,7 +104,7 @@ class Retriever:
     @functools.cached_property
     def _search(self) -> Search:
         if self._probes is None:
-            return Exact(self.index.vectors, self._layout.own_devices)
+            return Exact(self.index.vectors, local_devices(self._layout))
         return Approximate(self.index.folder / APPROXIMATE, probes=self._probes)
 
 

@@ -15,6 +15,7 @@ from meshloom.errors import require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import is_param, map_params, named_arrays
+from meshloom.mesh.placement import constrain_stored, stored_shardings
 
 # Orbax warns at every save that it found nothing in a format that is turned off here.
 logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in record.getMessage())
@@ -48,7 +49,7 @@ def read(folder: Path, like: Any, layout: Layout) -> Any:
         lambda tree: map_params(lambda x: x.with_padding(0) if is_param(x) else x, tree), like
     )
     wanted = named_arrays(unpadded)
-    shardings = named_arrays(layout.storage(unpadded))
+    shardings = named_arrays(stored_shardings(layout, unpadded))
     with _checkpointer() as checkpointer:
         found = checkpointer.metadata(folder).item_metadata.tree
         for name, array in wanted.items():
@@ -69,7 +70,7 @@ def read(folder: Path, like: Any, layout: Layout) -> Any:
 @functools.partial(jax.jit, static_argnames=("layout", "padding", "dtype"))
 def _convert(param: Any, layout: Layout, *, padding: int, dtype: Any) -> Any:
     param = replace(param, value=param.value.astype(jnp.dtype(dtype))).with_padding(padding)
-    return layout.constrain_stored(param)
+    return constrain_stored(layout, param)
 
 
 def _checkpointer() -> Any:

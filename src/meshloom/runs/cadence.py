@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from meshloom.config.periods import Period
 from meshloom.jobs.job import Work
+from meshloom.mesh.local import any_process
 from meshloom.runs.watch import Signals
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Cadence:
         """Ask every process: was there a signal, is the time up, is a save due?"""
         out_of_time = self._stop_after.has_passed(since=self._began)
         save_is_due = self._save_every.has_passed(since=self._saved_at)
-        return self._job.layout.any_process([self._signals.received, out_of_time, save_is_due])
+        return any_process(self._job.layout, [self._signals.received, out_of_time, save_is_due])
 
     def pause(self, step: int) -> None:
         """Agree on what happens after this step."""

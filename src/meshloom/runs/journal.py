@@ -9,6 +9,7 @@ from meshloom.config.changes import Change
 from meshloom.jobs.job import Work
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
+from meshloom.mesh.placement import bytes_per_device
 from meshloom.rundir.logs import Logs, Row
 from meshloom.storage.files import write_atomically
 from meshloom.storage.json_files import read_json_object, strict_json
@@ -36,7 +37,7 @@ class WritingJournal(Journal):
             job.tokenizer.save(out / "tokenizer")
         write_atomically(out / "config.json", strict_json(job.description(), indent=2) + "\n")
         self._logs = Logs(out, step=step)
-        held = sum(map(job.layout.bytes_held, job.layout.params(job.abstract_state()).values()))
+        held = bytes_per_device(job.layout, job.abstract_state())
         where = {"mesh": self._mesh, "processes": processes.count(), "state_bytes_per_device": held}
         self.event("start" if changes is None else "resume", step, **where)
         if previous.get("mesh", self._mesh) != self._mesh:

@@ -22,6 +22,7 @@ from meshloom.jobs.scorer import Metric
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.param import LAYER
+from meshloom.mesh.placement import as_params, has_pipeline
 from meshloom.models.heads import Model
 from meshloom.rundir import arrays
 from meshloom.rundir.checkpoints import Record, is_best_low
@@ -208,10 +209,13 @@ class Run:
         self._meter = Meter(job)
         if job.held_out:
             job.scorer.on_batch = lambda done, total: self._watchdog.note("evaluating")
-        weights = sum(math.prod(param.shape) for param in job.layout.params(self.state.model).values())
+        weights = sum(math.prod(param.shape) for param in as_params(job.layout, self.state.model).values())
         mesh = format_mesh(job.layout.sizes)
         log.info("%s weights on the mesh %s, for %s steps.", f"{weights:,}", mesh, f"{job.steps:,}")
-        if job.layout.has_pipeline and (stages := job.layout.ways(LAYER)) > job.config.execution.microbatches:
+        if (
+            has_pipeline(job.layout)
+            and (stages := job.layout.ways(LAYER)) > job.config.execution.microbatches
+        ):
             log.warning("The stages will mostly wait for each other. Try --microbatches %s.", 4 * stages)
 
     def _compile_ahead(self) -> None:

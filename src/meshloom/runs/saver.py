@@ -15,6 +15,7 @@ from meshloom.config.run_config import CheckpointConfig
 from meshloom.errors import RunError
 from meshloom.mesh import processes
 from meshloom.mesh.devices import on_accelerator
+from meshloom.mesh.placement import constrain_stored
 from meshloom.rundir import arrays
 from meshloom.rundir.checkpoints import Checkpoints, Record, best, score, to_keep
 from meshloom.storage.paths import is_remote
@@ -116,4 +117,4 @@ class Saver:
 
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
 def _copy_over(old: State | None, state: State) -> State:
-    return state.layout.constrain_stored(jax.tree.map(jnp.copy, state))
+    return constrain_stored(state.layout, jax.tree.map(jnp.copy, state))

@@ -8,6 +8,7 @@ import numpy as np
 
 from meshloom.data.batches import Batches, Microbatches
 from meshloom.mesh.compiler import compiler_options
+from meshloom.mesh.local import place_batch
 from meshloom.nn.context import Context
 from meshloom.training.feed import prefetched
 from meshloom.training.metrics import Metrics, report
@@ -70,7 +71,7 @@ class Evaluator:
     def _feed(self, batch: Microbatches) -> list[Any]:
         arrays = batch.arrays
         passes = zip(*arrays.values(), strict=True)
-        return [self._layout.place_batch(dict(zip(arrays, rows, strict=True)), axis=0) for rows in passes]
+        return [place_batch(self._layout, dict(zip(arrays, rows, strict=True)), axis=0) for rows in passes]
 
 
 def _widen(x: np.ndarray) -> np.ndarray:

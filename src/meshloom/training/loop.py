@@ -11,7 +11,9 @@ from jax.typing import DTypeLike
 
 from meshloom.errors import require
 from meshloom.mesh.compiler import compiler_options
+from meshloom.mesh.local import local_shards, place_batch
 from meshloom.mesh.param import named_arrays
+from meshloom.mesh.placement import stored_shardings
 from meshloom.nn.context import Context, Remat
 from meshloom.training.feed import prefetched, stack_steps
 from meshloom.training.guard import Guard
@@ -109,14 +111,14 @@ class Trainer:
 
     def feed(self, batches: Sequence[Any]) -> Any:
         stacked = stack_steps(
-            batches, passes=self.microbatches, shards=self.layout.batch_shards, own=self.layout.own_shards
+            batches, passes=self.microbatches, shards=self.layout.batch_shards, own=local_shards(self.layout)
         )
-        return self.layout.place_batch(stacked, axis=2)
+        return place_batch(self.layout, stacked, axis=2)
 
     def compile(self, state: State, feed: Any) -> jax.stages.Compiled:
         shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(feed))
         if shapes not in self.programs:
-            shardings = (self.layout.storage(state), self.layout.replicated)
+            shardings = (stored_shardings(self.layout, state), self.layout.replicated)
             program = jax.jit(self.dispatch, donate_argnums=0, out_shardings=shardings)
             self.programs[shapes] = program.lower(state, feed).compile(self._options)
         return self.programs[shapes]

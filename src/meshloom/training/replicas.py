@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.placement import weight_axes
 
 
 def per_replica(function: Callable[[Layout, Any], Any], batch: Any, layout: Layout, model: Any) -> Any:
@@ -17,7 +18,7 @@ def per_replica(function: Callable[[Layout, Any], Any], batch: Any, layout: Layo
     Left to itself, the partitioner would reduce gradients over the replicas in every pass, where once a step
     is enough. The replicas lie along those outer axes of the batch that split no weight.
     """
-    of_weights = layout.splitting(model)
+    of_weights = weight_axes(layout, model)
     axes = tuple(itertools.takewhile(lambda axis: axis not in of_weights, layout.axes_of("batch")))
     if not axes:
         return function(layout, batch)

@@ -15,6 +15,17 @@ from meshloom.errors import require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param, cast, named_arrays, named_params, with_params
+from meshloom.mesh.placement import (
+    as_params,
+    check_mesh,
+    check_rules,
+    for_own_model,
+    idle_axes,
+    pad_vocab,
+    padded_shapes,
+    stored_axes,
+    stored_shardings,
+)
 from meshloom.nn.module import module, static
 from meshloom.training.freezing import Frozen
 from meshloom.training.guard import Health
@@ -77,16 +88,16 @@ def layout_for(make_model: Callable[[jax.Array], Any], layout: Layout, paths: Ma
 
     layout.open()
     model = jax.eval_shape(checked)
-    layout = layout.naming(paths, model)
-    layout.check_rules(model)
-    layout.check(model)
-    if idle := layout.idle_axes(jax.eval_shape(layout.pad, model), "batch"):
+    layout = for_own_model(layout, paths, model)
+    check_rules(layout, model)
+    check_mesh(layout, model)
+    if idle := idle_axes(layout, padded_shapes(layout, model), "batch"):
         log.warning(
             "The mesh's %s splits neither the batch nor any weight. Check the rules.", " and ".join(idle)
         )
     if layout.rules or any(size > 1 for axis, size in layout.sizes.items() if axis != "data"):
-        for path, param in layout.params(jax.eval_shape(layout.pad, model)).items():
-            if param.value.size >= LARGE and not any(layout.stored_axes(param)):
+        for path, param in as_params(layout, padded_shapes(layout, model)).items():
+            if param.value.size >= LARGE and not any(stored_axes(layout, param)):
                 log.warning(
                     "%s, of %s, is whole on every device. Add a rule that splits it.", path, param.shape
                 )
@@ -105,17 +116,17 @@ class Blueprint:
         """The state's shapes and dtypes, with no memory behind them."""
         self.layout.open()
         state = jax.eval_shape(self._create, np.uint32(0), {})
-        self.layout.check_rules(state.model)
-        self.layout.check(state.model)
+        check_rules(self.layout, state.model)
+        check_mesh(self.layout, state.model)
         return state
 
     def create(self, *, seed: int, given: Mapping[str, Param]) -> State:
         """The weights in `given` are used up, and the compiler drops the draws that they replace."""
-        shardings = self.layout.storage(self.abstract)
+        shardings = stored_shardings(self.layout, self.abstract)
         return jax.jit(self._create, out_shardings=shardings, donate_argnums=1)(np.uint32(seed), given)
 
     def _create(self, seed: jax.Array, given: Mapping[str, Param]) -> State:
-        model = with_params(self.layout.pad(self.make_model(jax.random.key(seed))), given)
+        model = with_params(pad_vocab(self.layout, self.make_model(jax.random.key(seed))), given)
         # In float32 also when the weights are narrower.
         optimizer_state = self.optimizer.init(cast(self.frozen.trained(model), jnp.float32))
         step = jnp.zeros((), jnp.int32)

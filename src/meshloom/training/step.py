@@ -10,6 +10,7 @@ import optax
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import cast
 from meshloom.mesh.pipeline import joined
+from meshloom.mesh.placement import constrain_stored, for_loss, has_pipeline
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module
@@ -96,14 +97,14 @@ def gradient(
         # Nothing else is used, so the compiler drops the model and keeps a few sums over the batch.
         return {
             name: term.weight
-            for name, term in loss_terms(measure(loss, ctx.layout.in_use(model), microbatch, ctx)).items()
+            for name, term in loss_terms(measure(loss, for_loss(ctx.layout, model), microbatch, ctx)).items()
         }
 
     weights = _sum_passes(jax.vmap(weights_in)(batch))
 
     def one_pass(layout: Layout, microbatch: Any) -> tuple[Any, Metrics]:
         def share_of_loss(model: Any) -> tuple[jax.Array, Metrics]:
-            metrics = measure(loss, layout.in_use(model), microbatch, replace(ctx, layout=layout))
+            metrics = measure(loss, for_loss(layout, model), microbatch, replace(ctx, layout=layout))
             terms = loss_terms(metrics)
             shares = [
                 terms[name].total / jnp.where(weight > 0, weight, 1) for name, weight in weights.items()
@@ -112,14 +113,14 @@ def gradient(
 
         with ctx.precision():
             grads, metrics = jax.grad(share_of_loss, has_aux=True)(model)
-        return layout.constrain_stored(grads), metrics
+        return constrain_stored(layout, grads), metrics
 
     def accumulate(layout: Layout, batch: Any) -> tuple[Any, Metrics]:
         def add(total: Any, microbatch: Any) -> tuple[Any, Metrics]:
             grads, metrics = one_pass(layout, microbatch)
             return optax.tree.add(total, grads), metrics
 
-        grads, metrics = jax.lax.scan(add, layout.constrain_stored(optax.tree.zeros_like(model)), batch)
+        grads, metrics = jax.lax.scan(add, constrain_stored(layout, optax.tree.zeros_like(model)), batch)
         return grads, _sum_passes(metrics)
 
     def pipelined(layout: Layout, batch: Any) -> tuple[Any, Metrics]:
@@ -127,7 +128,7 @@ def gradient(
         return one_pass(layout, jax.tree.map(lambda x: joined(x, layout.batch_shards), batch))
 
     passes = len(jax.tree.leaves(batch)[0])
-    if ctx.layout.has_pipeline:
+    if has_pipeline(ctx.layout):
         ctx = replace(ctx, microbatches=passes)
         return per_replica(pipelined, batch, ctx.layout, model)
     if passes == 1:
