@@ -14,14 +14,15 @@ import torch
 import transformers
 
 import meshloom as ml
-from meshloom.jobs.pretrained import open_model
+from meshloom.jobs.pretrained import open_pretrained
 from meshloom.jobs.weights import match
 from meshloom.mesh.param import with_params
 from meshloom.models.bert import PretrainingBert
-from meshloom.models.heads import Model, abstract_model
+from meshloom.models.config import Model
+from meshloom.models.heads import abstract_model
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import vocab_logits
-from meshloom.nn.segments import Segments
+from meshloom.nn.inputs import Segments
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.tables import Table
 
@@ -49,7 +50,7 @@ PROMPTS = (
 
 
 def our_logits(name: str, inputs: transformers.BatchEncoding) -> np.ndarray:
-    origin = open_model(name)
+    origin = open_pretrained(name)
     ctx = Context()
     like = abstract_model(origin.model, origin.head)
     tokens = inputs["input_ids"].numpy()

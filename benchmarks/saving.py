@@ -16,7 +16,7 @@ import orbax.checkpoint as ocp
 import tyro
 
 import meshloom as ml
-from meshloom.config.run_config import CheckpointConfig
+from meshloom.config.sections import CheckpointConfig
 from meshloom.mesh.param import named_arrays
 from meshloom.models.bert import SIZES, PretrainingBert
 from meshloom.rundir.checkpoints import Checkpoints, Record

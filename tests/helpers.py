@@ -1,6 +1,5 @@
 """A ragged corpus and a very small BERT, on which a fault in weighting, packing or padding shows."""
 
-import functools
 import json
 import os
 import socket
@@ -8,6 +7,7 @@ import struct
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ import jax
 import numpy as np
 
 import meshloom as ml
-from meshloom.jobs.task_job import Job
-from meshloom.mesh.placement import to_host
-from meshloom.pretrained.bert import BERT
+from meshloom.jobs.task_job import task_job
+from meshloom.models.bert import BERT
+from meshloom.pretrained.tensor_map import to_tensors
 from meshloom.readers.tfrecord import frame
 
 WORDS = [f"w{n}" for n in range(120)]
@@ -70,7 +70,7 @@ def small_config(corpus, settings=None):
 
 
 def small_job(corpus, settings=None):
-    return Job(small_config(corpus, settings))
+    return task_job(small_config(corpus, settings))
 
 
 def small_flags(corpus, settings=None):
@@ -138,11 +138,22 @@ def train(job):
 
 
 def tensors(state):
-    return to_tensors(state.model, functools.partial(to_host, state.layout))
+    return bert_tensors(state.model, state.layout)
 
 
-def to_tensors(model, fetch):
-    return BERT.tensors(model, "pretraining", fetch)
+def bert_tensors(model, layout):
+    return to_tensors(BERT.defaults, model, "pretraining", layout)
+
+
+def assert_same_trees(actual, expected):
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+def to_predict(job, file):
+    """The dataset that a job's task makes of a file without labels."""
+    features = job.setup.features
+    records = features.read(replace(features.data, paths=(str(file),)), "predict")
+    return features.dataset(records, job.tokenizer, "predict")
 
 
 def column(rows, key):

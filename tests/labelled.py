@@ -7,9 +7,9 @@ import jax
 from helpers import SMALL, VOCAB, WORDS, write_corpus
 
 import meshloom as ml
-from meshloom.jobs.export import write_export
 from meshloom.models.bert import BertConfig
-from meshloom.models.heads import Head, make_model
+from meshloom.models.config import Head
+from meshloom.pretrained.export import write_folder
 from meshloom.tokenization import wordpiece
 from meshloom.tokenization.tokenizer import Tokenizer
 
@@ -87,11 +87,13 @@ def write_lines(path, records):
 @functools.cache
 def encoder_in(folder, seed=0):
     config = BertConfig(layers=1, embed=16, heads=2, mlp=24, vocab=len(VOCAB), positions=32, init_std=0.5)
-    model = jax.jit(lambda: make_model(jax.random.key(seed), config, Head("none")))()
+    model = jax.jit(lambda: config.build(jax.random.key(seed), Head("none")))()
     layout = ml.Layout()
     tokenizer = Tokenizer(wordpiece.from_vocabulary(VOCAB, lowercase=True), name="")
     out = folder / f"encoder{seed}"
-    write_export(model, config, Head("none"), tokenizer, {}, layout=layout, out=out)
+    write_folder(
+        out, model, config=config, head=Head("none"), tokenizer=tokenizer, settings={}, layout=layout
+    )
     return out
 
 

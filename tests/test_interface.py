@@ -14,7 +14,7 @@ import meshloom as ml
 from meshloom import settings
 from meshloom.cli.job import all_recipes
 from meshloom.cli.main import COMMANDS
-from meshloom.inference import loaded_model as use
+from meshloom.inference import options as inference
 from meshloom.recipes.options import Options
 from meshloom.runs.run import Result
 from meshloom.training.loop import Step
@@ -44,7 +44,9 @@ def interface():
             yield from arguments(f"ml.{name}", thing)
     yield from (f"ml.recipes.{name}" for name in ml.recipes.__all__)
     yield from (f"option of recipes: {name}" for name in Options.__annotations__)
-    yield from (f"option of evaluate, predict and generate: {name}" for name in use.Options.__annotations__)
+    yield from (
+        f"option of evaluate, predict and generate: {name}" for name in inference.Options.__annotations__
+    )
     for kind in (Result, Step):
         names = {*vars(kind), *kind.__annotations__}
         yield from (f"{kind.__name__}.{name}" for name in sorted(names) if not name.startswith("_"))
@@ -81,8 +83,8 @@ def test_version(cli):
 def test_bash_completes_commands_and_flags(cli, words, offered):
     script = cli("completion", "bash")[1]
     function = re.search(r"complete .*-F (\S+)", script)[1]
-    asking = f"COMP_WORDS=(meshloom {words}); COMP_CWORD={len(words.split())}; COMP_LINE='meshloom {words}'"
-    program = f'{script}\n{asking}; COMP_POINT=${{#COMP_LINE}}; {function}; echo "${{COMPREPLY[@]}}"'
+    typed = f"COMP_WORDS=(meshloom {words}); COMP_CWORD={len(words.split())}; COMP_LINE='meshloom {words}'"
+    program = f'{script}\n{typed}; COMP_POINT=${{#COMP_LINE}}; {function}; echo "${{COMPREPLY[@]}}"'
     assert offered in subprocess.run(["bash"], input=program, capture_output=True, text=True).stdout.split()
 
 

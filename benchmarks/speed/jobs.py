@@ -54,10 +54,10 @@ class Training:
         examples = job.batches.examples
         tokens = []
         for step in range(steps):
-            picks, packed = job.batches.plan(step)
-            sizes = examples.sizes(picks)
-            np.savez(folder / f"packed-{step}.npz", **examples.lay_out(picks, packed, packed.rows))
-            padded = examples.lay_out(picks, one_per_row(sizes), len(picks))
+            selection, packed = job.batches.plan(step)
+            sizes = examples.sizes(selection)
+            np.savez(folder / f"packed-{step}.npz", **examples.collate(selection, packed, packed.rows))
+            padded = examples.collate(selection, one_per_row(sizes), len(selection))
             rows = (dict(zip(padded, values, strict=True)) for values in zip(*padded.values(), strict=True))
             each = [
                 {"input_ids": row["tokens"][:n], **self.labels(row, n)}

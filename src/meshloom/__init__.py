@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from meshloom import recipes
     from meshloom.errors import InputError, RunError, Stopped
+    from meshloom.inference.export import export
     from meshloom.inference.loaded_model import evaluate, generate, predict
-    from meshloom.jobs.export import export
     from meshloom.jobs.indexing import index
     from meshloom.mesh.layout import Layout
     from meshloom.mesh.param import Param
@@ -60,7 +60,7 @@ _HOMES = {
     "report": "reporting.page",
     "run": "runs.run",
     "resume": "runs.run",
-    "export": "jobs.export",
+    "export": "inference.export",
     "evaluate": "inference.loaded_model",
     "predict": "inference.loaded_model",
     "generate": "inference.loaded_model",

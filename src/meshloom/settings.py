@@ -1,7 +1,9 @@
-"""Changing frozen, nested configs by dotted keys, with values from a command line, TOML or JSON."""
+"""Settings: the fields of frozen, nested configs, what they say of themselves, and changing them by key."""
 
 import contextlib
 import dataclasses
+import enum
+import functools
 import json
 import math
 import os
@@ -13,6 +15,39 @@ from typing import Any, Literal, TypeVar
 from meshloom.errors import InputError, require, unknown
 
 C = TypeVar("C")
+
+
+class Trait(enum.Enum):
+    """What a setting says of itself, as in `lr: Annotated[float, ADJUSTABLE]`.
+
+    One that is neither FREE nor ADJUSTABLE changes the run, and may not differ when that goes on.
+    """
+
+    FREE = enum.auto()
+    """It does not change the run. Paths and ways of reading are judged by the tokens that they give."""
+    ADJUSTABLE = enum.auto()
+    """It changes the run, but neither the state's shape nor the place in the data, so `resume` may."""
+    DECIDED_ONCE = enum.auto()
+    """Left at "auto", it stays as the run's first start decided."""
+    INFERENCE = enum.auto()
+    """`eval`, `predict` and `generate` take it."""
+    EXPORTED = enum.auto()
+    """An export records it, so that the model is used as it was trained."""
+    NOT_EXPORTED = enum.auto()
+    """Though its section is."""
+    BUILT_IN_ONLY = enum.auto()
+    """It would do nothing for a model of the user's own."""
+
+
+FREE = Trait.FREE
+ADJUSTABLE = Trait.ADJUSTABLE
+DECIDED_ONCE = Trait.DECIDED_ONCE
+INFERENCE = Trait.INFERENCE
+EXPORTED = Trait.EXPORTED
+NOT_EXPORTED = Trait.NOT_EXPORTED
+BUILT_IN_ONLY = Trait.BUILT_IN_ONLY
+# Only these pass from a section to its settings. Whether a setting changes the run is always its own word.
+_INHERITED = {INFERENCE, EXPORTED, BUILT_IN_ONLY}
 
 _BOOLEANS = {
     "true": True,
@@ -47,6 +82,33 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def keys(config: Any) -> dict[str, Any]:
     """Every setting of a config, with its value."""
     return flatten(dataclasses.asdict(config))
+
+
+def traits(config: Any, key: str) -> set[Trait]:
+    """Of the setting at a dotted key. A key that the config lacks has only those of its sections."""
+    name, _, rest = key.partition(".")
+    field = next((field for field in dataclasses.fields(config) if field.name == name), None)
+    if field is None:
+        return set()
+    own = set(_annotations(type(config))[name])  # type: ignore[arg-type]
+    if not rest:
+        return own
+    section = getattr(config, name)
+    if "section" in field.metadata:
+        section = field.metadata["section"]()
+        rest = rest.partition(".")[2]
+    return (own & _INHERITED) | (traits(section, rest) if dataclasses.is_dataclass(section) else set())
+
+
+@functools.cache
+def _annotations(kind: type) -> dict[str, tuple[Any, ...]]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return {name: getattr(hint, "__metadata__", ()) for name, hint in hints.items()}
+
+
+def is_none(value: Any) -> bool:
+    """As a setting, `none` and `null` mean None, in any letter case."""
+    return str(value).strip().lower() in ("none", "null")
 
 
 def override(config: C, settings: Mapping[str, Any], *, prefix: str = "") -> C:
@@ -109,7 +171,7 @@ def words(default: tuple[str, ...] | None) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    if isinstance(value, str) and value.strip().lower() not in ("none", "null"):
+    if isinstance(value, str) and not is_none(value):
         try:
             value = json.loads(value) if value.startswith("[") else value.split(",")
         except ValueError:
@@ -123,9 +185,9 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
     for option in sorted(options, key=lambda option: option is not type(None)):  # "none" before any text.
         with contextlib.suppress(ValueError, OverflowError):
             return _as(option, value)
-    if choices := [
-        c for option in options if typing.get_origin(option) is Literal for c in typing.get_args(option)
-    ]:
+    literals = [option for option in options if typing.get_origin(option) is Literal]
+    choices = [choice for literal in literals for choice in typing.get_args(literal)]
+    if choices:
         raise unknown(key, str(value), choices)
     raise InputError(
         f"{key} is {value!r}. It must be {' or '.join(_WORDS.get(o, 'a list') for o in options)}."
@@ -137,13 +199,14 @@ def _as(kind: Any, value: Any) -> Any:
     word = str(value).strip().lower()
     if typing.get_origin(kind) is tuple:
         items = json.loads(value) if isinstance(value, str) and word.startswith(('["', "[]")) else value
-        items = items if isinstance(items, list | tuple) else [] if word in ("none", "null") else [items]
+        if not isinstance(items, list | tuple):
+            items = [] if is_none(value) else [items]
         return tuple(_as(typing.get_args(kind)[0], item) for item in items)
-    if typing.get_origin(kind) is Literal and (word := word.replace("_", "-")):
+    if typing.get_origin(kind) is Literal:
         for choice in typing.get_args(kind):
-            if choice.replace("_", "-") == word:
+            if choice.replace("_", "-") == word.replace("_", "-"):
                 return choice
-    elif kind is type(None) and word in ("none", "null"):
+    elif kind is type(None) and is_none(value):
         return None
     elif kind is bool and word in _BOOLEANS:
         return _BOOLEANS[word]

@@ -11,7 +11,7 @@ from helpers import Corpus, column, losses, share_on_fullest_device, small_confi
 from labelled import tiny_config
 
 import meshloom as ml
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.task_job import task_job
 from meshloom.mesh.pipeline import pipeline
 from meshloom.mesh.placement import as_params
 
@@ -42,7 +42,7 @@ def config_of(folder, family, mesh="data=1", microbatches=1):
 
 @functools.cache
 def run(*case):
-    job = Job(config_of(*case))
+    job = task_job(config_of(*case))
     job.batches.shapes = job.batches.shapes[-1:]  # One program is enough.
     return train(job)
 

@@ -77,7 +77,7 @@ def test_a_failed_save_fails_the_run_and_spares_the_last_checkpoint(
         write(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "write_whole", write_atomically)
+        patch.setattr(checkpoints, "write_atomically", write_atomically)
         status, _, err = cli(
             "resume", f"{copy}@2", "--set", "checkpoint.keep=1", "--set", "checkpoint.best=none"
         )

@@ -2,9 +2,10 @@
 
 import functools
 
-import numpy as np
 import pytest
-from helpers import small_job
+from helpers import assert_same_trees, small_job
+
+from meshloom.inference.scorer import Scorer
 
 
 def eval_job(corpus, settings):
@@ -12,12 +13,12 @@ def eval_job(corpus, settings):
 
 
 def evaluate(job):
-    return job.scorer.scores(job.initial_state().model, job.held_out["eval"])
+    return Scorer(job.setup).scores(job.initial_state().model, job.held_out["eval"])
 
 
 def eval_batches(corpus, settings):
     job = eval_job(corpus, settings)
-    return job.scorer.batches(job.held_out["eval"])
+    return Scorer(job.setup).batches(job.held_out["eval"])
 
 
 @functools.cache
@@ -47,9 +48,9 @@ def test_scores_do_not_depend_on_batch_size_or_mesh(corpus, settings):
 
 def test_the_cap_on_examples_is_exact(corpus):
     batches = eval_batches(corpus, {"eval.batch": 4, "eval.max_examples": 10})
-    assert sum(batch.arrays["is_example"].sum() for batch in batches) == 10
+    assert sum(batch.arrays.is_example.sum() for batch in batches) == 10
 
 
 def test_the_masks_do_not_follow_the_seed(corpus):
     a, b = (eval_batches(corpus, {"train.seed": seed})[0] for seed in (1, 2))
-    np.testing.assert_equal(a.arrays, b.arrays)
+    assert_same_trees(a.arrays, b.arrays)

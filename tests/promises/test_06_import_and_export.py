@@ -11,7 +11,7 @@ from labelled import tiny_config
 from peers import SHAPES, load, make, torch, transformers
 
 import meshloom as ml
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.task_job import task_job
 
 HEADS = ["Model", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]
 CLASSES = [(f, h) for f in SHAPES for h in (*HEADS, "LMHeadModel" if f == "GPT2" else "ForMaskedLM")]
@@ -85,7 +85,9 @@ def test_an_encoder_only_export_is_the_body_and_loads_whole(family, tmp_path, cl
 
 def test_weights_arrive_split_and_only_the_head_is_fresh(labelled, tmp_path, caplog):
     theirs = make("Bert", "ForPreTraining", tmp_path / "in")
-    job = Job(tiny_config(labelled, "classify", {"execution.mesh": "fsdp=2,tensor=2"}, init=tmp_path / "in"))
+    job = task_job(
+        tiny_config(labelled, "classify", {"execution.mesh": "fsdp=2,tensor=2"}, init=tmp_path / "in")
+    )
     model = job.initial_state().model
     assert model.body.words.padding == 1
     assert share_on_fullest_device(model) < 0.4
@@ -112,7 +114,7 @@ FAULTS = {
         "not a whole safetensors",
     ),
     "pickled": (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never opened"),
-    "architecture": (lambda f: reconfigure(f, model_type="llama"), "architecture 'llama' is not supported"),
+    "architecture": (lambda f: reconfigure(f, model_type="mamba"), "architecture 'mamba' is not supported"),
     "option": (lambda f: reconfigure(f, scale_attn_weights=False), "scale_attn_weights is False"),
     "activation": (lambda f: reconfigure(f, activation_function="mish"), "'mish'"),
     "TF-Hub": (lambda f: (f / "model.safetensors").rename(f / "tfhub_module.pb"), "google-bert/bert-base"),

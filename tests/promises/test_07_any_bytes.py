@@ -1,7 +1,9 @@
 """Promise 7 on any bytes: each reader gives records or a clear error, in bounded time and memory."""
 
+import bz2
 import gzip
 import io
+import lzma
 import resource
 import struct
 import subprocess
@@ -24,7 +26,8 @@ from meshloom.retrieve.passages import read_passages
 
 
 def parquet():
-    pyarrow.parquet.write_table(pyarrow.table({"text": ["a b", "ü"]}), file := io.BytesIO())
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a b", "ü"]}), file)
     return file.getvalue()
 
 
@@ -95,8 +98,11 @@ def problems(path):
 @given(data=st.data())
 def test_any_bytes_give_records_or_an_error_that_names_the_file(tmp_path_factory, name, data):
     content = data.draw(damaged(FILES[name]) | st.binary(max_size=200))
-    wrap = data.draw(st.sampled_from([bytes, bytes, bytes, gzip.compress, tfrecord.frame]))
-    (path := tmp_path_factory.getbasetemp() / name).write_bytes(wrap(content))
+    wrap = data.draw(
+        st.sampled_from([bytes, bytes, bytes, gzip.compress, bz2.compress, lzma.compress, tfrecord.frame])
+    )
+    path = tmp_path_factory.getbasetemp() / name
+    path.write_bytes(wrap(content))
     assert [problem for problem in problems(path) if name not in problem] == []
 
 

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 import sentencepiece
@@ -12,11 +13,11 @@ from hypothesis import strategies as st
 from labelled import text, tiny_config
 
 import meshloom as ml
+from meshloom.data.batches import StepsByTokens
 from meshloom.data.corpus import DataConfig
-from meshloom.data.order import MixedOrder, Share
-from meshloom.data.steps import ByTokens
-from meshloom.jobs.task_job import Job
-from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, Wording
+from meshloom.data.order import MixedOrder, MixtureSource
+from meshloom.jobs.task_job import task_job
+from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, TextConfig
 from meshloom.tasks.seq2seq.metrics import text_scores
 from meshloom.tasks.seq2seq.mixture import mixing_rates
 from meshloom.tasks.seq2seq.texts import pairs, read_table
@@ -31,7 +32,7 @@ def read(folder, *contents, name="data", wording=None, labelled=True, **reading)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     data = DataConfig(target_paths=tuple(map(str, paths[1:])), **reading)
     table = read_table([str(paths[0])], data, labelled=labelled)
-    return [pair[:2] for pair in pairs(table, data, wording or Wording(), labelled=labelled)]
+    return [pair[:2] for pair in pairs(table, data, wording or TextConfig(), labelled=labelled)]
 
 
 def sgml(side, order=(0, 1, 2)):
@@ -104,7 +105,7 @@ def test_wmt_s_own_files(shared):
 
 def test_templates_classes_and_functions(tmp_path):
     table = "Quality\t#1 String\t#2 String\n1\ta {b}\tc\n0\td\te\n"
-    wording = Wording(
+    wording = TextConfig(
         prefix="p: ", template="{{{#1 string}}} {3}", target_template="{Quality}", classes=("no", "yes")
     )
     assert read(tmp_path, table, name=".tsv", wording=wording) == [
@@ -112,26 +113,26 @@ def test_templates_classes_and_functions(tmp_path):
         ("p: {d} e", "no"),
     ]
     (tmp_path / "mine.py").write_text("def flip(row): return row['#2 String'], row['Quality']")
-    wording = Wording(preprocess=f"{tmp_path}/mine.py:flip")
+    wording = TextConfig(preprocess=f"{tmp_path}/mine.py:flip")
     assert read(tmp_path, table, name=".tsv", wording=wording) == [("c", "1"), ("e", "0")]
     with pytest.raises(
         ml.InputError, match=r":2: the template has \{a.__class__\}, but the columns are Quality"
     ):
-        read(tmp_path, table, name=".tsv", wording=Wording(template="{a.__class__}"))
+        read(tmp_path, table, name=".tsv", wording=TextConfig(template="{a.__class__}"))
 
 
 def test_text_scores_by_hand():
     scores = text_scores(
         ["the cat sat down", "A dog!"],
         ["the cat sat down", "dog"],
-        Wording(metrics=("bleu", "rouge", "accuracy", "exact_match", "f1")),
+        TextConfig(metrics=("bleu", "rouge", "accuracy", "exact_match", "f1")),
     )
     assert scores["bleu"] == pytest.approx(100 * (5 / 7 * 3 / 5 * 2 / 3) ** 0.25)
     assert scores["bleu_signature"].startswith("nrefs:1|case:mixed|eff:no|tok:13a|smooth:exp|version:")
     assert [scores[name] for name in ("rouge_l", "accuracy", "exact_match", "f1")] == pytest.approx(
         [5 / 6, 0.5, 1, 1]
     )
-    classes = Wording(metrics=("f1",), classes=("no", "yes"))
+    classes = TextConfig(metrics=("f1",), classes=("no", "yes"))
     assert text_scores(["yes", "what", "yes"], ["yes", "no", "yes"], classes) == {"f1": pytest.approx(0.8)}
 
 
@@ -158,13 +159,12 @@ def test_a_sentencepiece_model_gives_its_own_ids(tmp_path, kind, fallback):
 
 
 def examples(job, step):
-    rows = {name: x[0] for name, x in job.batches[step].arrays.items()}
-    for row, ids in enumerate(rows["segments"]):
+    rows = jax.tree.map(lambda x: x[0], job.batches[step].arrays)
+    for row, ids in enumerate(rows.source.segment_ids):
         for n in set(ids) - {0}:
-            yield tuple(
-                rows[f"{side}tokens"][row][rows[f"{side}segments"][row] == n].tolist()
-                for side in ("", "target_")
-            )
+            source = rows.source.ids[row][ids == n]
+            target = rows.labels[row][rows.target.segment_ids[row] == n]
+            yield source.tolist(), target.tolist()
 
 
 @pytest.mark.parametrize(("overlong", "count"), [("truncate", 3), ("drop", 1)])
@@ -173,15 +173,15 @@ def test_long_pairs_are_truncated_or_dropped_but_all_are_scored(labelled, tmp_pa
         f"source\ttarget\nw1\tw2\n{'w3 ' * 9}\tw4\nw5\t{'w6 ' * 4}\nw7\t\n"
     )
     settings = {"data.length": 8, "data.target_length": 4, "task.overlong": overlong, "train.batch": count}
-    job = Job(tiny_config(labelled, "translate", settings, data=file, eval_data=file))
+    job = task_job(tiny_config(labelled, "translate", settings, data=file, eval_data=file))
     expected = [([6, 3], [7, 3]), ([8] * 7 + [3], [9, 3]), ([10, 3], [11, 11, 11, 3])]
     assert sorted(examples(job, 0)) == expected[:count]
     assert job.held_out["eval"].sampled == 4
 
 
 def test_span_corruption_loses_nothing_and_drops_its_share(labelled):
-    count = len(Job(tiny_config(labelled, "spans", {"data.length": 60})).data.dataset.examples)
-    job = Job(tiny_config(labelled, "spans", {"data.length": 60, "train.batch": count}))
+    count = len(task_job(tiny_config(labelled, "spans", {"data.length": 60})).train.dataset.examples)
+    job = task_job(tiny_config(labelled, "spans", {"data.length": 60, "train.batch": count}))
     marks = job.tokenizer.sentinels
     end = job.tokenizer.end
 
@@ -213,8 +213,10 @@ def test_span_corruption_loses_nothing_and_drops_its_share(labelled):
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=60), st.integers(40, 200))
 def test_a_step_takes_as_many_tokens_as_fit(lengths, tokens):
     lengths = np.array(lengths)
-    steps = ByTokens(tokens, lambda start, stop: lengths[start:stop], steps=None, total=len(lengths))
-    endless = ByTokens(tokens, lambda start, stop: np.resize(lengths, stop)[start:], steps=10**6, total=None)
+    steps = StepsByTokens(tokens, lambda start, stop: lengths[start:stop], steps=None, total=len(lengths))
+    endless = StepsByTokens(
+        tokens, lambda start, stop: np.resize(lengths, stop)[start:], steps=10**6, total=None
+    )
     spans = [steps.span(step) for step in range(len(steps))]
     assert [n for span in spans for n in range(*span)] == list(range(len(lengths)))
     for start, stop in [*spans[:-1], *map(endless.span, range(0, 2000, 97))]:
@@ -226,7 +228,7 @@ def test_a_step_takes_as_many_tokens_as_fit(lengths, tokens):
     st.lists(st.tuples(st.integers(1, 9), st.floats(0.01, 5)), min_size=1, max_size=4), st.integers(0, 299)
 )
 def test_a_mixture_keeps_its_rates_at_every_index_and_can_start_anywhere(sources, start):
-    shares = tuple(Share(10 * n, size, rate) for n, (size, rate) in enumerate(sources))
+    shares = tuple(MixtureSource(10 * n, size, rate) for n, (size, rate) in enumerate(sources))
     order = MixedOrder(1, 3, shares)
     index = order.take(0, 300).index
     assert order.take(start, 300).index.tolist() == index[start:].tolist()
@@ -256,13 +258,15 @@ def test_rates(rates, temperature, expected):
 def test_a_guessed_direction_holds_for_later_files(labelled, tmp_path):
     (tmp_path / "train.csv").write_text("de,en\nw1,w2\n")
     (tmp_path / "dev.csv").write_text("en,de\nw4,w3\n")
-    job = Job(tiny_config(labelled, "translate", data=tmp_path / "train.csv", eval_data=tmp_path / "dev.csv"))
+    job = task_job(
+        tiny_config(labelled, "translate", data=tmp_path / "train.csv", eval_data=tmp_path / "dev.csv")
+    )
     assert (job.config.data.text_field, job.held_out["eval"].dataset.references) == ("de", ["w4"])
 
 
 def test_a_prompt_gets_the_wording_and_may_hold_sentinels(labelled):
-    task = Job(tiny_config(labelled, "seq2seq", {"task.prefix": "w1 ", "task.template": "{prompt} w2"})).task
-    task = replace(task, tokenizer=task.tokenizer.with_sentinels())
-    (prompt,) = task.prompts(["w3 <extra_id_0>"], ["here"])
-    assert prompt == [6, 8, task.tokenizer.size - 1, 7, 3]
-    assert task.tokenizer.decode(prompt, sentinels=True) == "w1 w3 <extra_id_0> w2"
+    job = task_job(tiny_config(labelled, "seq2seq", {"task.prefix": "w1 ", "task.template": "{prompt} w2"}))
+    tokenizer = job.tokenizer.with_sentinels()
+    (prompt,) = replace(job.setup.generation, tokenizer=tokenizer).prompts(["w3 <extra_id_0>"], ["here"])
+    assert prompt.ids == [6, 8, tokenizer.size - 1, 7, 3]
+    assert tokenizer.decode(prompt.ids, sentinels=True) == "w1 w3 <extra_id_0> w2"

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from meshloom import InputError
 from meshloom.data.preview import count, preview
-from meshloom.readers import encoding, tfrecord
+from meshloom.readers import text as text_files
+from meshloom.readers import tfrecord
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.documents import find_sources
 from meshloom.readers.tfrecord import TfRecords, frame
@@ -36,11 +37,12 @@ SAVED_AS = {
 }
 
 
-def documents(*paths, **reading):
+def documents(*paths, **config):
     found = []
-    for source in find_sources(map(str, paths), ReaderConfig(**reading)):
+    for source in find_sources(map(str, paths), ReaderConfig(**config)):
         for passage in source.passages():
-            found += [[]] * passage.opens_document
+            if passage.opens_document:
+                found.append([])
             found[-1].append(passage.text)
     return found
 
@@ -59,7 +61,7 @@ def write(tmp_path):
 @pytest.mark.parametrize("saved_as", SAVED_AS)
 @pytest.mark.parametrize("text", [TEXT, JSONL], ids=["text", "jsonl"])
 def test_a_file_reads_the_same_however_it_was_saved(write, monkeypatch, text, saved_as, chunk):
-    monkeypatch.setattr(encoding, "_CHUNK", chunk)
+    monkeypatch.setattr(text_files, "_CHUNK", chunk)
     assert documents(write(SAVED_AS[saved_as](text))) == DOCUMENTS
 
 
@@ -72,8 +74,9 @@ def test_without_blank_lines_each_line_is_a_document_unless_told_otherwise(write
 def test_windows_1252_comes_with_a_notice_and_other_encodings_must_be_named(write, cli):
     assert "read as Windows-1252" in cli("data", "count", write(TEXT.encode("cp1252")))[2]
     russian = write("Съешь этих мягких булок".encode("koi8-r"))
-    with pytest.raises(InputError, match=r"neither UTF-8 nor Windows-1252.*data\.encoding"):
-        documents(russian)
+    notice = cli("data", "count", russian)[2]
+    assert "which gives 'óßÅÛØ" in notice
+    assert "data.encoding" in notice
     assert documents(russian, encoding="koi8-r") == [["Съешь этих мягких булок"]]
 
 
@@ -119,7 +122,7 @@ def test_an_error_names_the_file_the_place_and_the_cause(write, fault):
 
 
 def test_a_line_past_the_limit_is_refused(write, monkeypatch):
-    monkeypatch.setattr(encoding, "MAX_LINE", 3 << 20)
+    monkeypatch.setattr(text_files, "MAX_LINE", 3 << 20)
     with pytest.raises(InputError, match="data:2: this line is longer than 3,145,728"):
         documents(write(b"a\n" + b"b" * (4 << 20)))
 

@@ -27,10 +27,10 @@ def written(rows, **dialect):
 
 def read(folder, name, content, **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    reading = ReaderConfig(**options)
-    text = reading.text_column()
-    label = reading.label_column("label", ("label", "class", "target"))
-    return [(row.text(text), row.text(label)) for row in Table.read([str(folder / name)], reading).rows]
+    config = ReaderConfig(**options)
+    text = config.text_column()
+    label = config.label_column("label", ("label", "class", "target"))
+    return [(row.text(text), row.text(label)) for row in Table.read([str(folder / name)], config).rows]
 
 
 ROWS = [("text", "label"), *RECORDS]

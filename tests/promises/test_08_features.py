@@ -1,5 +1,6 @@
 """Promise 8: the features are the data."""
 
+import jax
 import numpy as np
 import pytest
 from helpers import CLS, MASK, SEP, VOCAB, bert_record, small_job
@@ -12,8 +13,8 @@ from meshloom.readers.tfrecord import TfRecords
 def read_epoch(job, epoch=0):
     """An epoch's examples, in the order of the data."""
     examples = job.batches.examples
-    picks = Order(len(examples), seed=0).take(epoch * len(examples), (epoch + 1) * len(examples))
-    return examples.read(picks[picks.index.argsort()])
+    selection = Order(len(examples), seed=0).take(epoch * len(examples), (epoch + 1) * len(examples))
+    return examples.read(selection[selection.index.argsort()])
 
 
 def parts(masked, row):
@@ -86,12 +87,12 @@ def test_whole_word_masking_never_takes_part_of_a_word(corpus):
 def test_a_shorter_length_truncates_records_and_drops_the_masks_outside(corpus, tmp_path):
     (tmp_path / "a").write_bytes(bert_record())
     job = small_job(corpus, {"data.paths": tmp_path / "a", "data.length": 8, "train.batch": 1})
-    rows = {name: x[0, 0] for name, x in job.batches[0].arrays.items()}
-    assert rows["tokens"].tolist() == [CLS, 10, MASK, SEP, 12, 13, 14, 15]
-    assert rows["types"].tolist() == [0, 0, 0, 0, 1, 1, 1, 1]
-    assert rows["predict_at"][rows["is_prediction"]].tolist() == [2]
-    assert rows["targets"][rows["is_prediction"]].tolist() == [11]
-    assert rows["random_next"][rows["is_example"]].tolist() == [1]
+    rows = jax.tree.map(lambda x: x[0, 0], job.batches[0].arrays)
+    assert rows.tokens.ids.tolist() == [CLS, 10, MASK, SEP, 12, 13, 14, 15]
+    assert rows.tokens.type_ids.tolist() == [0, 0, 0, 0, 1, 1, 1, 1]
+    assert rows.indices[rows.mask].tolist() == [2]
+    assert rows.labels[rows.mask].tolist() == [11]
+    assert rows.is_random_next[rows.is_example].tolist() == [1]
 
 
 def test_googles_records_arrive_as_written(shared, corpus, tmp_path):

@@ -2,43 +2,36 @@
 
 import json
 
-import numpy as np
 import pytest
-from helpers import CLS, SEP, example_bytes
+from helpers import CLS, SEP, example_bytes, to_predict
 from labelled import tiny_config
 
 import meshloom as ml
-from meshloom.data.order import Order, Picks
-from meshloom.data.packing import one_per_row
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.task_job import task_job
 from meshloom.readers import documents as running_text
 from meshloom.readers.tfrecord import frame
+from meshloom.tasks.shared.batches import only_row
 
 
 def job_on(labelled, case, file, content, settings=None):
     file.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Job(tiny_config(labelled, case, settings, data=file))
+    return task_job(tiny_config(labelled, case, settings, data=file))
 
 
 def examples_of(job):
     """Each example's tokens, and its targets by position."""
-    examples = job.data.dataset.examples
-    index = np.arange(len(examples))
-    picks = Picks(Order(len(index), 0), 0 * index, index, index)
-    rows = examples.lay_out(picks, one_per_row(examples.sizes(picks)), len(index))
-    for n in index:
-        at = rows["at"][n] if "at" in rows else np.arange(examples.room[0])
-        counted = rows["numbers"][n] > 0
-        targets = dict(zip(at[counted].tolist(), rows["targets"][n][counted].tolist(), strict=True))
-        yield rows["tokens"][n][rows["segments"][n] > 0].tolist(), targets
+    examples = job.train.dataset.examples
+    for number in range(len(examples)):
+        row = only_row(examples, number)
+        yield row.token_ids(), row.labels_by_index()
 
 
 def test_every_token_of_a_context_is_in_a_window_and_each_span_maps_back(labelled):
-    job = Job(tiny_config(labelled, "qa", {"task.overlap": 6}))
+    job = task_job(tiny_config(labelled, "qa", {"task.overlap": 6}))
     examples = examples_of(job)
     encode = job.tokenizer.encode
-    assert max(len(windows) for _, windows in job.data.dataset.records) > 2
-    for question, windows in job.data.dataset.records:
+    assert max(len(windows) for _, windows in job.train.dataset.records) > 2
+    for question, windows in job.train.dataset.records:
         seen = {}
         found = 0
         for (start, offsets), (tokens, targets) in zip(windows, examples, strict=False):
@@ -85,7 +78,7 @@ def features(**changes):
 def test_the_records_of_run_squad(labelled, tmp_path):
     content = b"".join(features(start_positions=[a], end_positions=[b]) for a, b in [(3, 4), (0, 0)])
     job = job_on(labelled, "qa", tmp_path / "train.tf_record", content)
-    assert (job.data.dataset.references, job.config.task.no_answer) == ([["w5a"], []], True)
+    assert (job.train.dataset.references, job.config.task.no_answer) == ([["w5a"], []], True)
     tokens, targets = next(examples_of(job))
     assert (tokens, targets[3], targets[4]) == ([CLS, 9, SEP, 10, 125, 11, SEP], 1, 2)
 
@@ -93,7 +86,10 @@ def test_the_records_of_run_squad(labelled, tmp_path):
 def test_the_records_of_run_classifier_leave_out_padding_and_have_their_ids_checked(labelled, tmp_path):
     content = b"".join(features(label_ids=[n % 2], is_real_example=[int(n < 3)]) for n in range(5))
     job = job_on(labelled, "classify", tmp_path / "a", content)
-    assert (job.data.dataset.references, job.data.dataset.notes["skipped as padding"]) == (["0", "1", "0"], 2)
+    assert (job.train.dataset.references, job.train.dataset.notes["skipped as padding"]) == (
+        ["0", "1", "0"],
+        2,
+    )
     with pytest.raises(ml.InputError, match=r"record 6 at byte .*the id 131, outside"):
         job_on(
             labelled, "classify", tmp_path / "a", content + features(label_ids=[0], input_ids=[CLS, 131] * 4)
@@ -106,22 +102,24 @@ def test_googles_own_records_hold_the_labels_of_their_source(labelled, shared, t
     vocabulary[100:104] = ["[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     (tmp_path / "vocab.txt").write_text("\n".join(vocabulary))
     records, text = (
-        Job(tiny_config(labelled, "classify", {"data.tokenizer": tmp_path / "vocab.txt"}, data=shared / name))
+        task_job(
+            tiny_config(labelled, "classify", {"data.tokenizer": tmp_path / "vocab.txt"}, data=shared / name)
+        )
         for name in ("tfrecord/mrpc_eval.tf_record", "tfrecord/mrpc_dev.tsv")
     )
-    assert records.data.dataset.references == text.data.dataset.references
-    assert text.data.dataset.references.count("1") == 279
+    assert records.train.dataset.references == text.train.dataset.references
+    assert text.train.dataset.references.count("1") == 279
 
 
 def test_each_word_is_tagged_once_at_its_first_piece(labelled):
-    job = Job(tiny_config(labelled, "tag", {"data.length": 12}))
+    job = task_job(tiny_config(labelled, "tag", {"data.length": 12}))
     pairs = [line.split() for line in (labelled / "tags.conll").read_text().splitlines() if line]
     expected = [(job.tokenizer.encode([word])[0][0], tag) for word, tag in pairs]
     labels = job.config.task.labels
     assert [
         (tokens[at], labels[n]) for tokens, targets in examples_of(job) for at, n in targets.items()
     ] == expected
-    assert job.data.dataset.notes["cut into several windows"] > 10
+    assert job.train.dataset.notes["cut into several windows"] > 10
 
 
 @pytest.mark.parametrize(
@@ -140,16 +138,16 @@ def test_each_word_is_tagged_once_at_its_first_piece(labelled):
     ],
 )
 def test_the_layouts_of_tagged_words(labelled, tmp_path, name, content):
-    dataset = job_on(labelled, "tag", tmp_path / name, content).data.dataset
+    dataset = job_on(labelled, "tag", tmp_path / name, content).train.dataset
     assert dataset.records == [["#1", "\ufe0f", '"'], ["w1"]]
     assert dataset.references == [["B-PER", "I-PER", "B-PER"], ["O"]]
-    assert len(dataset.examples.targets) == 4
+    assert len(dataset.examples.labels) == 4
 
 
 def test_universal_dependencies(labelled, tmp_path):
     words = [("1-2", "du", "_"), ("1", "de", "ADP"), ("2", "le", "DET"), ("2.1", "x", "X")]
     content = "# text = du\n" + "".join(f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, word, tag in words)
-    dataset = job_on(labelled, "tag", tmp_path / "a", content).data.dataset
+    dataset = job_on(labelled, "tag", tmp_path / "a", content).train.dataset
     assert (dataset.records, dataset.references) == ([["de", "le"]], [["ADP", "DET"]])
 
 
@@ -158,9 +156,8 @@ def test_universal_dependencies(labelled, tmp_path):
 )
 def test_sentences_of_one_length_are_not_taken_for_columns(labelled, tmp_path, lines):
     (tmp_path / "a.txt").write_text("\n".join(lines))
-    task = Job(tiny_config(labelled, "tag")).task
-    raw = task.open([str(tmp_path / "a.txt")], task.data, cache=task.cache, labelled=False)
-    assert task.dataset(raw, labelled=False).records == [line.split() for line in lines if line]
+    dataset = to_predict(task_job(tiny_config(labelled, "tag")), tmp_path / "a.txt")
+    assert dataset.records == [line.split() for line in lines if line]
 
 
 def test_a_blank_answer_is_missing_unless_questions_may_have_none(labelled, tmp_path):
@@ -168,7 +165,7 @@ def test_a_blank_answer_is_missing_unless_questions_may_have_none(labelled, tmp_
     with pytest.raises(ml.InputError, match=r"a\.csv:3: the answer is blank"):
         job_on(labelled, "qa", tmp_path / "a.csv", content)
     job = job_on(labelled, "qa", tmp_path / "a.csv", content, {"task.no_answer": True})
-    assert job.data.dataset.references == [["w3"], []]
+    assert job.train.dataset.references == [["w3"], []]
 
 
 def test_an_unknown_tag_is_named_with_its_own_line(labelled, tmp_path):
@@ -206,4 +203,4 @@ def test_a_long_pair_loses_the_start_of_its_prompt_and_the_end_of_its_completion
         ([short, *long[:7]], dict(enumerate(long[:7]))),
         ([0, mark, 0], {0: mark, 1: 0}),
     ]
-    assert job.data.dataset.notes == {"with the prompt truncated": 1, "with the completion truncated": 1}
+    assert job.train.dataset.notes == {"with the prompt truncated": 1, "with the completion truncated": 1}

@@ -1,7 +1,5 @@
 """Promise 9: float32 state, no decay on norms or biases, and no update that is not finite."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ import optax
 import pytest
 from helpers import (
     THREE_EPOCHS,
+    bert_tensors,
     column,
     losses,
     read_rows,
@@ -16,12 +15,10 @@ from helpers import (
     small_flags,
     small_job,
     status_of,
-    to_tensors,
     train,
 )
 
 import meshloom as ml
-from meshloom.mesh.placement import to_host
 from meshloom.training.guard import STEPS_TO_GROW, Guard, Health
 from meshloom.training.loop import Trainer
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer
@@ -38,7 +35,7 @@ def test_weight_decay_spares_norms_and_biases(corpus):
     ones = optax.tree.ones_like(state.model)
     optimizer = make_optimizer(OptimizerConfig(lr=0.5, warmup=0, weight_decay=0.25), steps=10)
     updates, _ = jax.jit(optimizer.update)(optax.tree.zeros_like(ones), optimizer.init(ones), ones, step=0)
-    for name, update in to_tensors(updates, functools.partial(to_host, state.layout)).items():
+    for name, update in bert_tensors(updates, state.layout).items():
         spared = "LayerNorm" in name or name.endswith("bias")
         np.testing.assert_array_equal(update, 0 if spared else -0.125, err_msg=name)
 

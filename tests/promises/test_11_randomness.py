@@ -8,21 +8,22 @@ import numpy as np
 import pytest
 from helpers import column, small_job, tensors, train
 
-from meshloom.data.batches import Batches
+from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.data.hashing import hashed
 from meshloom.data.order import Order
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout, mix
+from meshloom.nn.inputs import Tokens
 
 
 def examples_in(*batches):
     """Each example's tokens and dropout bits, wherever it lies."""
     found = []
-    for arrays in (batch.arrays for batch in batches):
-        for place in np.ndindex(arrays["tokens"].shape[:2]):
-            for segment in range(1, arrays["segments"][place].max() + 1):
-                mine = arrays["segments"][place] == segment
-                found.append([arrays[name][place][mine].tolist() for name in ("tokens", "example_bits")])
+    for tokens in (batch.arrays.tokens for batch in batches):
+        for row in np.ndindex(tokens.ids.shape[:2]):
+            for segment in range(1, tokens.segment_ids[row].max() + 1):
+                mine = tokens.segment_ids[row] == segment
+                found.append([x[row][mine].tolist() for x in (tokens.ids, tokens.example_bits)])
     return sorted(found)
 
 
@@ -30,20 +31,23 @@ def test_examples_and_masks_do_not_depend_on_rows_passes_shards_or_batch_size(co
     examples = small_job(corpus).batches.examples
 
     def batches(size=12, **how):
-        return Batches(examples, size=size, total=600, seed=3, **how)
+        return Batches(examples, Order(len(examples), seed=3), StepsByExamples(size, 600), **how)
 
     expected = examples_in(batches()[20])
     assert len(expected) == 12
-    assert examples_in(batches(packed=False, passes=5, shards=3)[20]) == expected
+    assert examples_in(batches(packed=False, microbatches=5, shards=3)[20]) == expected
     assert examples_in(batches(size=6)[40], batches(size=6)[41]) == expected
-    assert examples_in(*(batches(shards=4, passes=2, own=own)[20] for own in ([0, 2], [1], [3]))) == expected
+    assert (
+        examples_in(*(batches(shards=4, microbatches=2, local_shards=own)[20] for own in ([0, 2], [1], [3])))
+        == expected
+    )
 
 
 def kept(*, seed=0, step=0, site="mlp", layer=0, first_example=0):
     examples, positions = jnp.indices((32, 32))
     ctx = Context(step_bits=mix(jnp.uint32(seed), jnp.int32(step)))
     bits = jnp.asarray(hashed(np.asarray(examples) + first_example).astype(np.uint32))
-    ctx = ctx.for_tokens(bits, positions) / jnp.int32(layer) / site
+    ctx = ctx.with_dropout(Tokens(None, None, positions, example_bits=bits)) / jnp.int32(layer) / site
     return np.asarray(dropout(jnp.ones((32, 32, 256)), 0.25, ctx.noise))
 
 

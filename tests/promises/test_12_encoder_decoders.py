@@ -1,6 +1,5 @@
 """Promises 6 and 12 for encoder-decoders and beam search, against `transformers` and PyTorch."""
 
-import functools
 import os
 from dataclasses import replace
 
@@ -11,14 +10,13 @@ import peers
 import pytest
 import safetensors.numpy
 from labelled import text, tiny_config
+from logits import pair_logits
 from peers import torch, transformers
-from text_pairs import our_logits
 
 import meshloom as ml
-from meshloom.jobs.task_job import Job
-from meshloom.mesh.placement import to_host
-from meshloom.nn.positions import buckets
-from meshloom.pretrained.t5 import T5
+from meshloom.jobs.task_job import task_job
+from meshloom.nn.positions import bucket_table
+from meshloom.pretrained.tensor_map import to_tensors
 from meshloom.training.step import gradient
 
 SOURCE = [(7 * n) % 120 + 3 for n in range(140)]
@@ -39,17 +37,17 @@ def their_logits(model):
 
 def test_logits_agree_on_import_on_export_and_from_t5x(t5, tmp_path, caplog):
     folder, model = t5
-    ours = our_logits(folder, SOURCE, TARGET)
+    ours = pair_logits(folder, SOURCE, TARGET)
     np.testing.assert_allclose(ours, their_logits(model), atol=1e-4)
     ml.export(folder, tmp_path / "export")
     exported = peers.load("AutoModelForSeq2SeqLM", tmp_path / "export")
     np.testing.assert_allclose(their_logits(exported), their_logits(model), atol=1e-5)
-    np.testing.assert_array_equal(our_logits(old_layouts.write_t5x(model, tmp_path), SOURCE, TARGET), ours)
+    np.testing.assert_array_equal(pair_logits(old_layouts.write_t5x(model, tmp_path), SOURCE, TARGET), ours)
     assert "Not used" not in caplog.text
 
     next(tmp_path.glob("checkpoint_7/*query*/1.0")).unlink()
     with pytest.raises(ml.InputError, match="chunks are missing"):
-        our_logits(tmp_path / "checkpoint_7", SOURCE, TARGET)
+        pair_logits(tmp_path / "checkpoint_7", SOURCE, TARGET)
 
 
 @pytest.mark.system
@@ -58,7 +56,7 @@ def test_a_checkpoint_of_mesh_tensorflow_gives_the_same_logits(t5, tmp_path):
     if not (python := os.environ.get("MESHLOOM_TEST_TF_PYTHON")):
         pytest.skip("needs MESHLOOM_TEST_TF_PYTHON, a Python with the tf extra")
     export = old_layouts.through_mesh_tensorflow(t5[1], tmp_path / "mesh", python)
-    np.testing.assert_allclose(our_logits(export, SOURCE, TARGET), their_logits(t5[1]), atol=1e-4)
+    np.testing.assert_allclose(pair_logits(export, SOURCE, TARGET), their_logits(t5[1]), atol=1e-4)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -66,33 +64,32 @@ def test_a_checkpoint_of_mesh_tensorflow_gives_the_same_logits(t5, tmp_path):
 def test_every_distance_has_the_same_bucket(count, farthest, causal):
     bucket = transformers.models.t5.modeling_t5.T5Attention._relative_position_bucket
     theirs = bucket(torch.arange(-farthest, farthest + 1), not causal, count, farthest)
-    assert buckets(count, farthest, causal=causal).tolist() == theirs.tolist()
+    assert bucket_table(count, farthest, causal=causal).tolist() == theirs.tolist()
 
 
 @pytest.mark.parametrize("t5", ["1.1"], indirect=True)
 def test_the_gradient_of_a_packed_batch_with_smoothing_and_z_loss(t5, labelled):
     folder, model = t5
     settings = {"model.dropout": 0, "model.attention_dropout": 0, "execution.mesh": "tensor=2"}
-    job = Job(tiny_config(labelled, "translate", settings, init=folder))
+    job = task_job(tiny_config(labelled, "translate", settings, init=folder))
     ctx = replace(job.ctx, step_bits=jax.numpy.uint32(0))
     batch = job.batches[0].arrays
-    assert batch["target_segments"].max() > 1
+    assert batch.target.segment_ids.max() > 1
     grads, metrics = jax.jit(
         lambda m: gradient(m, jax.tree.map(jax.numpy.asarray, batch), loss=job.loss, ctx=ctx)
     )(job.initial_state().model)
 
-    rows = {name: torch.tensor(x[0].astype(int)) for name, x in batch.items()}
+    rows = jax.tree.map(lambda x: torch.tensor(x[0].astype(int)), batch)
     total = 0
-    for row, segment in {(row, int(n)) for row, ids in enumerate(rows["segments"]) for n in ids if n}:
-        source, target = (
-            rows[f"{side}tokens"][row][rows[f"{side}segments"][row] == segment] for side in ("", "target_")
-        )
+    for row, segment in {(row, int(n)) for row, ids in enumerate(rows.source.segment_ids) for n in ids if n}:
+        source = rows.source.ids[row][rows.source.segment_ids[row] == segment]
+        target = rows.labels[row][rows.target.segment_ids[row] == segment]
         logits = model(source[None], labels=target[None]).logits[0]
         total += torch.nn.functional.cross_entropy(logits, target, label_smoothing=0.1, reduction="sum")
         total += 1e-2 * logits.logsumexp(-1).square().sum()
-    (total / (rows["target_segments"] > 0).sum()).backward()
+    (total / (rows.target.segment_ids > 0).sum()).backward()
     assert metrics["loss"].total == pytest.approx(total.item(), rel=1e-5)
-    ours = T5.tensors(grads, "seq2seq", functools.partial(to_host, job.layout))
+    ours = to_tensors(job.config.model, grads, "seq2seq", job.layout)
     assert set(ours) == set(dict(model.named_parameters()))
     for name, weight in model.named_parameters():
         np.testing.assert_allclose(
@@ -100,30 +97,30 @@ def test_the_gradient_of_a_packed_batch_with_smoothing_and_z_loss(t5, labelled):
         )
 
 
-def assert_written_alike(model, folder, *, beams, penalty, mesh, most):
+def assert_generated_alike(model, folder, *, beams, penalty, mesh, most):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ours = ml.generate(folder, PROMPTS, beams=beams, length_penalty=penalty, max_new_tokens=most, mesh=mesh)
     options = {"num_beams": beams, "length_penalty": penalty} if beams > 1 else {}
-    for prompt, written in zip(PROMPTS, ours, strict=True):
+    for prompt, generated in zip(PROMPTS, ours, strict=True):
         ids = tokenizer(prompt, return_tensors="pt").input_ids
         theirs = model.generate(ids, max_new_tokens=most, pad_token_id=0, **options)[0].tolist()
-        assert written["ids"] == theirs[1 if model.config.is_encoder_decoder else ids.shape[1] :]
+        assert generated["ids"] == theirs[1 if model.config.is_encoder_decoder else ids.shape[1] :]
     return {len(each["ids"]) for each in ours}
 
 
 @pytest.mark.parametrize(
     ("t5", "beams", "mesh"), [("1.0", 1, "data=1"), ("1.1", 4, "data=2,tensor=2")], indirect=["t5"]
 )
-def test_t5_writes_what_generate_does(t5, beams, mesh, monkeypatch):
-    monkeypatch.setattr("meshloom.decode.generator._FIRST_ROOM", 6)
-    lengths = assert_written_alike(t5[1], t5[0], beams=beams, penalty=0.8, mesh=mesh, most=12)
+def test_t5_generates_what_generate_does(t5, beams, mesh, monkeypatch):
+    monkeypatch.setattr("meshloom.decode.generator._FIRST_CAPACITY", 6)
+    lengths = assert_generated_alike(t5[1], t5[0], beams=beams, penalty=0.8, mesh=mesh, most=12)
     assert max(lengths) > 6, "the cache never grew"
     assert len(lengths) > 2 or beams == 1, "no beam ended early"
 
 
 def test_gpt2_s_beams_are_those_of_generate(tmp_path):
     model = peers.make("GPT2", "LMHeadModel", tmp_path)
-    assert_written_alike(model, tmp_path, beams=3, penalty=1.0, mesh="data=1", most=7)
+    assert_generated_alike(model, tmp_path, beams=3, penalty=1.0, mesh="data=1", most=7)
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -134,7 +131,7 @@ def test_the_original_transformer_is_pytorch_s(labelled, tmp_path, first):
         "model.norm_first": first,
         "model.share_embeddings": first,
     }
-    job = Job(tiny_config(labelled, "translate", shape))
+    job = task_job(tiny_config(labelled, "translate", shape))
     job.export(job.initial_state().model, tmp_path)
     stored = safetensors.numpy.load_file(file := tmp_path / "model.safetensors")
     torch.manual_seed(0)
@@ -171,5 +168,5 @@ def test_the_original_transformer_is_pytorch_s(labelled, tmp_path, first):
     future = torch.ones(6, 6).triu(1).bool()
     x = run("decoder", torch.nn.TransformerDecoderLayer, table, [0, *TARGET[:-1]], memory, tgt_mask=future)
     np.testing.assert_allclose(
-        our_logits(tmp_path, SOURCE, TARGET), (x @ stored["lm_head.weight"].T).detach(), atol=1e-4
+        pair_logits(tmp_path, SOURCE, TARGET), (x @ stored["lm_head.weight"].T).detach(), atol=1e-4
     )

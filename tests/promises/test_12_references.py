@@ -11,13 +11,12 @@ from labelled import text, tiny_config
 from peers import SHAPES, load, make, torch, transformers
 
 import meshloom as ml
-from meshloom.decode.sampling import DecodeConfig, choose
-from meshloom.jobs.task_job import Job
-from meshloom.mesh.placement import to_host
-from meshloom.nn import vocab_loss
+from meshloom.decode.config import DecodeConfig
+from meshloom.decode.sampling import choose
+from meshloom.jobs.task_job import task_job
+from meshloom.nn import log_probs
 from meshloom.nn.dropout import mix
-from meshloom.pretrained.gpt2 import GPT2
-from meshloom.tasks.pretraining.task import encode
+from meshloom.pretrained.tensor_map import to_tensors
 from meshloom.training.metrics import report
 from meshloom.training.step import gradient
 
@@ -99,11 +98,11 @@ def test_the_best_answer_is_the_best_of_all_spans_in_their_windows(family, label
 @pytest.mark.parametrize("family", ["Roberta", "DistilBert"])
 def test_pretraining_goes_on_from_the_same_masked_word_logits(family, corpus, tmp_path):
     theirs = make(family, "ForMaskedLM", tmp_path)
-    job = Job(ml.recipes.bert_pretrain(init=tmp_path, data=corpus.text, length=24, batch=3, devices=1))
-    rows = {name: x[0] for name, x in job.batches[0].arrays.items()}
-    logits = jax.jit(lambda model, rows: model.word_logits(encode(model, rows, job.ctx), job.ctx))
-    first = rows["segments"][0] == 1
-    expected = theirs(torch.tensor(rows["tokens"][:1, first])).logits[0]
+    job = task_job(ml.recipes.bert_pretrain(init=tmp_path, data=corpus.text, length=24, batch=3, devices=1))
+    rows = jax.tree.map(lambda x: x[0], job.batches[0].arrays)
+    logits = jax.jit(lambda model, rows: model.word_logits(model.encoder(rows.tokens, job.ctx), job.ctx))
+    first = rows.tokens.segment_ids[0] == 1
+    expected = theirs(torch.tensor(rows.tokens.ids[:1, first])).logits[0]
     np.testing.assert_allclose(
         np.asarray(logits(job.initial_state().model, rows))[0, first], expected, atol=1e-4
     )
@@ -117,15 +116,15 @@ def gpt2(tmp_path_factory):
 
 def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, monkeypatch):
     folder, theirs = gpt2
-    monkeypatch.setattr(vocab_loss, "LOGITS_AT_ONCE", 10_000)
+    monkeypatch.setattr(log_probs, "LOGITS_AT_ONCE", 10_000)
     settings = {"train.batch": 41, "data.length": 64, "execution.mesh": "fsdp=2,tensor=2"}
-    job = Job(tiny_config(labelled, "completions", settings, init=folder))
+    job = task_job(tiny_config(labelled, "completions", settings, init=folder))
     model = job.initial_state().model
     batch = job.batches[0].arrays
     program = jax.jit(functools.partial(gradient, loss=job.loss, ctx=job.ctx)).lower(model, batch)
-    _, rows, places = batch["at"].shape
-    assert f"{rows}x{places}x260x" not in program.as_text()
-    assert f"{rows}x{places}x16x" in program.as_text()
+    _, rows, positions = batch.indices.shape
+    assert f"{rows}x{positions}x260x" not in program.as_text()
+    assert f"{rows}x{positions}x16x" in program.as_text()
     grads, metrics = program.compile()(model, batch)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -134,13 +133,13 @@ def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, 
     with torch.enable_grad():
         for record in map(json.loads, (labelled / "prompts.jsonl").read_text().splitlines()):
             asked = tokenizer.encode(record["prompt"])
-            written = [*tokenizer.encode(record["completion"]), 0]
-            labels = torch.tensor([[-100] * len(asked) + written])
-            total += theirs(torch.tensor([asked + written]), labels=labels).loss * len(written)
-            count += len(written)
+            generated = [*tokenizer.encode(record["completion"]), 0]
+            labels = torch.tensor([[-100] * len(asked) + generated])
+            total += theirs(torch.tensor([asked + generated]), labels=labels).loss * len(generated)
+            count += len(generated)
         (total / count).backward()
     assert report(jax.device_get(metrics))["loss"] == pytest.approx(total.item() / count, abs=1e-5)
-    ours = GPT2.tensors(grads, "lm", functools.partial(to_host, job.layout))
+    ours = to_tensors(job.config.model, grads, "lm", job.layout)
     for name, parameter in theirs.named_parameters():
         np.testing.assert_allclose(ours[name], parameter.grad, atol=1e-5, rtol=1e-4, err_msg=name)
 
@@ -178,13 +177,13 @@ def test_greedy_text_is_the_same_for_prompts_of_unequal_length(gpt2, mesh, tmp_p
     common = theirs.generate(**tokenizer(prompts[1]), max_new_tokens=5, pad_token_id=0)[0, -1]
     theirs.transformer.wte.weight[0] = 1.01 * theirs.transformer.wte.weight[common]
     theirs.save_pretrained(tmp_path)
-    written = ml.generate(tmp_path, prompts, max_new_tokens=12, mesh=mesh, batch=5)
-    for prompt, ours in zip(prompts, written, strict=True):
+    generated = ml.generate(tmp_path, prompts, max_new_tokens=12, mesh=mesh, batch=5)
+    for prompt, ours in zip(prompts, generated, strict=True):
         inputs = tokenizer(prompt)
         length = inputs["input_ids"].shape[1]
         expected = theirs.generate(**inputs, max_new_tokens=min(12, 64 - length), pad_token_id=0)[0, length:]
         assert ours["ids"] == expected.tolist()
-    assert {each["ids"][-1] == 0 for each in written} == {True, False}
+    assert {each["ids"][-1] == 0 for each in generated} == {True, False}
 
 
 def test_sampled_text_follows_the_seed_and_not_the_mesh_or_batch(gpt2):

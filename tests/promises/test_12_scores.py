@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshloom.tasks.qa.spans import squad_scores
-from meshloom.tasks.scores import answer_scores, class_scores, correlations, entity_scores
+from meshloom.tasks.shared.metrics import answer_scores, class_scores, correlations, entity_scores
 
 
 @pytest.mark.parametrize(("classes", "said"), [(2, 2), (2, 1), (5, 3)])

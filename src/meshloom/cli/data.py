@@ -36,7 +36,7 @@ class _Command:
         return override(DataConfig(), settings | parse_assignments(self.set), prefix="data.")
 
     def sources(self) -> list["Source | TableFile | Path"]:
-        from meshloom.data.preview import as_people_see_it
+        from meshloom.data.preview import table_or_text
         from meshloom.data.store import is_store
         from meshloom.readers.documents import find_sources
         from meshloom.storage.paths import locate
@@ -47,7 +47,7 @@ class _Command:
             if is_store(locate(path)):
                 found.append(locate(path))
             else:
-                found += [as_people_see_it(source, config) for source in find_sources([path], config)]
+                found += [table_or_text(source, config) for source in find_sources([path], config)]
         return found
 
 

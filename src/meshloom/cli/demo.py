@@ -1,59 +1,87 @@
 """`meshloom demo`."""
 
+import tempfile
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import arg
 
 from meshloom.cli.train import whereabouts, with_progress
+from meshloom.errors import require
 
-_SENTENCES = (
-    "If the key is not found, an [MASK] is raised.",
-    "This method should [MASK] the value of the attribute.",
-    "The arguments are passed [MASK] the function.",
-    "For [MASK], the following code is equivalent.",
-)
+if TYPE_CHECKING:
+    from meshloom.config.run_config import RunConfig
+
+_FIRST_MESH = "data=2,tensor=2"
+_SECOND_MESH = "stage=2,fsdp=2"
+_LINES = 12
+_BAR = 18
 
 
 @dataclass(frozen=True)
 class Demo:
-    """Train a tokenizer and a tiny BERT on Python's own manual, over four virtual devices, offline."""
+    """Train one job on one device, and again on a mesh that changes halfway, and compare them. Offline."""
 
     out: Annotated[str | None, arg(metavar="DIR")] = None
-    """The run directory. The default is runs/bert-pretrain-TIMESTAMP."""
-    steps: int = 700
-    """The length of the run."""
+    """The directory of the run on the meshes. The default is runs/lm-TIMESTAMP."""
+    steps: int = 100
+    """The length of each run."""
 
     def __call__(self) -> None:
         import jax
 
-        jax.config.update("jax_platforms", "cpu")  # The mesh is virtual, whatever else the machine has.
-        from meshloom.jobs.sample_records import manual
-        from meshloom.recipes import bert_pretrain
-        from meshloom.runs.run import Run
-        from meshloom.storage.files import cache_folder, write_atomically
-        from meshloom.tasks.pretraining.fill import fill_masks
+        jax.config.update("jax_platforms", "cpu")  # The meshes are virtual, whatever else the machine has.
 
-        text = cache_folder(None) / "demo" / "python-manual.txt"
-        write_atomically(text, "\n\n".join(manual()))
-        settings = {
-            "data.vocab_size": 1500,
-            "task.next_sentence": False,
-            "model.dropout": 0,
-            "task.mask_rate": 0.25,
-        }
-        config = bert_pretrain(
-            size="tiny",
-            data=text,
-            mesh="data=2,tensor=2",
-            length=32,
-            batch=48,
-            steps=self.steps,
-            set=settings,
-        )
-        result = with_progress(Run(config.override({"out": self.out})))
-        assert result.tokenizer
-        guesses = fill_masks(result.state.model, result.tokenizer, _SENTENCES, result.state.layout)
-        for sentence, [(best, *others)] in zip(_SENTENCES, guesses, strict=True):
-            print(f"{sentence.replace('[MASK]', f'[{best}]'):<62}or: {'  '.join(others)}")
-        print(whereabouts(result))
+        from meshloom.mesh.layout import Layout
+        from meshloom.rundir.logs import read_log
+        from meshloom.runs.run import Run
+
+        require(self.steps > 0, f"--steps is {self.steps}. It must be 1 or more.")
+        Layout(_FIRST_MESH).open()
+        config = _config(self.steps)
+        halfway = max(self.steps // 2, 1)
+
+        print(f"1. A tiny language model on {_FIRST_MESH}, stopped after step {halfway}.", flush=True)
+        on_mesh = config.override({"execution.mesh": _FIRST_MESH, "out": self.out})
+        stopped = with_progress(Run(on_mesh, stop_after=halfway))
+
+        print(f"2. The same run, resumed on {_SECOND_MESH}.", flush=True)
+        changes = {"execution.mesh": _SECOND_MESH, "execution.microbatches": 2}
+        resumed = with_progress(Run.resumed(str(stopped.out), changes))
+
+        print("3. The same job on one device, without a stop.", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            alone = with_progress(Run(config.override({"execution.mesh": "data=1", "out": folder})))
+            expected = [row["loss"] for row in read_log(alone.out, "metrics")]
+
+        found = [row["loss"] for row in read_log(resumed.out, "metrics")]
+        print(f"\n{side_by_side(expected, found, halfway=halfway)}\n\n{whereabouts(resumed)}")
+
+
+def _config(steps: int) -> "RunConfig":
+    from meshloom import recipes
+    from meshloom.jobs.sample_records import manual
+    from meshloom.storage.files import cache_folder, write_atomically
+
+    text = cache_folder(None) / "demo" / "python-manual.txt"
+    write_atomically(text, "\n\n".join(manual()))
+    settings = {"data.vocab_size": 1000, "model.dropout": 0.1}
+    return recipes.lm(size="tiny", data=text, length=64, batch=16, steps=steps, set=settings)
+
+
+def side_by_side(alone: list[float], on_mesh: list[float], *, halfway: int) -> str:
+    """The two loss curves as bars, with the figures."""
+    steps = len(alone)
+    highest = max(alone)
+
+    def curve(loss: float) -> str:
+        bar = "#" * round(_BAR * loss / highest)
+        return f"{loss:9.6f} {bar:<{_BAR}}"
+
+    lines = [f"step  {' one device':<{10 + _BAR}}   four devices"]
+    for step in sorted({*range(1, steps, max(steps // _LINES, 1)), halfway, min(halfway + 1, steps), steps}):
+        mesh = _FIRST_MESH if step <= halfway else _SECOND_MESH
+        lines.append(f"{step:4}  {curve(alone[step - 1])}  {curve(on_mesh[step - 1])}  {mesh}")
+    difference = max(abs(b - a) / a for a, b in zip(alone, on_mesh, strict=True))
+    lines.append(f"\nOver all {steps} steps, the losses differ by at most {difference:.1e} of their size.")
+    return "\n".join(lines)

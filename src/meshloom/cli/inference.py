@@ -36,17 +36,20 @@ class _Using(Where):
     """Write the result to this file, as JSON."""
 
     @contextlib.contextmanager
-    def use(self, *inputs: str, writes: bool = True, **more: Any) -> Iterator["LoadedModel"]:
+    def load(self, *inputs: str, generates: bool = True, **more: Any) -> Iterator["LoadedModel"]:
         from meshloom.cli.progress import counting
-        from meshloom.inference.loaded_model import KEYS, LoadedModel
+        from meshloom.inference.loaded_model import LoadedModel
+        from meshloom.inference.options import KEYS
         from meshloom.storage.files import check_writable
 
         if self.out is not None:
             check_writable(self.out, inputs=inputs)
         options = {f.name: getattr(self, f.name) for f in fields(self) if f.name in (*KEYS, "recipe")}
-        use = LoadedModel(self.model, options | more | {"set": parse_assignments(self.set)}, writes=writes)
-        with counting() as use.on_progress:
-            yield use
+        loaded = LoadedModel(
+            self.model, options | more | {"set": parse_assignments(self.set)}, generates=generates
+        )
+        with counting() as loaded.on_progress:
+            yield loaded
 
     def deliver(self, stored: str, *, shown: str | None) -> None:
         from meshloom.mesh import processes
@@ -63,7 +66,7 @@ class _Using(Where):
 @dataclass(frozen=True, kw_only=True)
 class _Decoding(_Using):
     max_new_tokens: int | None = None
-    """The most tokens to write after a prompt. The default is 64, or as many as a target may have."""
+    """The most tokens to generate after a prompt. The default is 64, or as many as a target may have."""
     beams: int | None = None
     """Search with this many beams."""
     length_penalty: float | None = None
@@ -92,8 +95,8 @@ class Eval(_Decoding):
 
         paths = [path for paths in self.data for path in paths]
         targets = [path for paths in self.target_data for path in paths]
-        with self.use(*paths, *targets, writes=False, target_data=targets or None) as use:
-            scores = use.evaluate(paths)
+        with self.load(*paths, *targets, generates=False, target_data=targets or None) as loaded:
+            scores = loaded.evaluate(paths)
         table = "\n".join(f"{printable(name):<23} {_figure(value)}" for name, value in scores.items())
         self.deliver(strict_json(scores), shown=strict_json(scores) if self.json else table)
 
@@ -112,10 +115,10 @@ class Predict(_Decoding):
         from meshloom.tasks.rag.task import for_kilt
 
         paths = [path for paths in self.data for path in paths]
-        with self.use(*paths) as use:
-            needed = {"squad": "qa", "kilt": "rag"}.get(self.format, use.config.recipe)
-            require(use.config.recipe == needed, f"--format {self.format} is for a {needed} model.")
-            predictions = use.predict(paths)
+        with self.load(*paths) as loaded:
+            needed = {"squad": "qa", "kilt": "rag"}.get(self.format, loaded.config.recipe)
+            require(loaded.config.recipe == needed, f"--format {self.format} is for a {needed} model.")
+            predictions = loaded.predict(paths)
         if self.format == "kilt":
             predictions = list(map(for_kilt, predictions))
         if self.format == "squad":
@@ -140,22 +143,22 @@ class Generate(_Decoding):
     def __call__(self) -> None:
         from meshloom.storage.json_files import strict_json
 
-        with self.use() as use:
-            written = use.generate(self.prompts)
-        continues = use.config.recipe == "lm"
+        with self.load() as loaded:
+            generated = loaded.generate(self.prompts)
+        continues = loaded.config.recipe == "lm"
         texts = [
             prompt * continues + _with_passages(each)
-            for prompt, each in zip(self.prompts, written, strict=True)
+            for prompt, each in zip(self.prompts, generated, strict=True)
         ]
         plain = "\n\n".join("\n".join(map(printable, text.expandtabs().split("\n"))) for text in texts)
-        self.deliver(strict_json(written), shown=strict_json(written) if self.json else plain)
+        self.deliver(strict_json(generated), shown=strict_json(generated) if self.json else plain)
 
 
-def _with_passages(written: dict[str, Any]) -> str:
-    if "passages" not in written:
-        return written["text"]
-    lines = [" ".join(f"[{x['id']}] {x['title']} | {x['text']}".split()) for x in written["passages"]]
-    return "\n  ".join([written["text"].strip(), *(line.replace("] |", "]", 1) for line in lines)])
+def _with_passages(generated: dict[str, Any]) -> str:
+    if "passages" not in generated:
+        return generated["text"]
+    lines = [" ".join(f"[{x['id']}] {x['title']} | {x['text']}".split()) for x in generated["passages"]]
+    return "\n  ".join([generated["text"].strip(), *(line.replace("] |", "]", 1) for line in lines)])
 
 
 def _figure(value: Any) -> str:

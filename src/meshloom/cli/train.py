@@ -46,7 +46,7 @@ class Train(_Running, JobFlags):
     """Print the settings as JSON, and stop."""
 
     def __call__(self) -> None:
-        from meshloom.jobs.job import describe
+        from meshloom.rundir.formats import describe
         from meshloom.runs.run import Run
         from meshloom.storage.json_files import strict_json
 
@@ -87,7 +87,7 @@ class Export:
     json: Json = False
 
     def __call__(self) -> None:
-        from meshloom.jobs.export import export
+        from meshloom.inference.export import export
 
         export(self.model, self.out, encoder_only=self.encoder_only)
         print(json.dumps({"out": self.out}) if self.json else printable(f"The model is in {self.out}."))

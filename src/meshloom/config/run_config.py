@@ -1,225 +1,56 @@
 """Everything that describes a run. The path of a field, such as `optimizer.lr`, is its `--set` key."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from meshloom import settings
-from meshloom.config.periods import MAX_STEPS, Period, parse_period, parse_steps
+from meshloom.config.sections import CheckpointConfig, EvalConfig, ExecutionConfig, TrainConfig, by_name
 from meshloom.data.corpus import DataConfig
-from meshloom.decode.sampling import DecodeConfig
-from meshloom.errors import InputError, require, unknown
+from meshloom.decode.config import DecodeConfig
+from meshloom.errors import require, unknown
 from meshloom.mesh.axes import rules_suit
-from meshloom.mesh.layout import Layout
-from meshloom.models.heads import ModelConfig
-from meshloom.nn.context import Remat
-from meshloom.pretrained.configs import FAMILIES
-from meshloom.storage.files import cache_folder
+from meshloom.models.config import ModelConfig
+from meshloom.models.registry import families_with, family_of, with_architecture
+from meshloom.settings import BUILT_IN_ONLY, EXPORTED, FREE, INFERENCE, NOT_EXPORTED
 from meshloom.tasks.registry import TASKS
-from meshloom.tasks.task import Task
 from meshloom.tasks.toy import Toy
-from meshloom.tokenization.tokenizer import Tokenizer
-from meshloom.training.guard import Guard
 from meshloom.training.optimizers import OptimizerConfig
 
-FORMAT = 1
-MAX_BATCH = 1 << 20
 OWN = "own"
 """The recipe of a user's model."""
 
 
-def _check_counts(section: str, config: Any, **limits: int) -> None:
-    for name, limit in limits.items():
-        value = getattr(config, name)
-        require(
-            value in (None, "auto") or 1 <= value <= limit,
-            f"{section}.{name} is {value}. It must be from 1 to {limit:,}.",
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainConfig:
-    steps: int | None = None
-    epochs: float | None = None
-    batch: int = 32
-    """Over all devices, so that the mesh cannot change the run."""
-    batch_tokens: int | None = None
-    """In place of `batch`: a step takes as many examples as have this many tokens."""
-    seed: int = 0
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    weight_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    loss_scale: Literal["auto", "dynamic"] | float = "auto"
-    max_bad_steps: int = 10
-    skip: int | str | None = None
-    inject_nan: int | str | None = None
-    freeze: tuple[str, ...] = settings.words(())
-
-    def __post_init__(self) -> None:
-        require(
-            (self.steps is None) != (self.epochs is None), "Give one of --steps and --epochs, and not both."
-        )
-        require(self.epochs is None or self.epochs > 0, f"train.epochs is {self.epochs}. It must be above 0.")
-        require(0 <= self.seed < 2**32, f"train.seed is {self.seed}. It must be from 0 to {2**32 - 1}.")
-        _check_counts(
-            "train", self, steps=MAX_STEPS, batch=MAX_BATCH, batch_tokens=1 << 26, max_bad_steps=MAX_STEPS
-        )
-        scale = self.loss_scale
-        require(
-            isinstance(scale, str) or scale > 0,
-            f"train.loss_scale is {scale}. It must be above 0, or dynamic.",
-        )
-        self.guard(clip=None)
-
-    def guard(self, *, clip: float | None) -> Guard:
-        scale = self.loss_scale
-        if scale == "auto":
-            scale = "dynamic" if self.dtype == "float16" else 1.0
-        skip = parse_steps("train.skip", self.skip)
-        inject_nan = parse_steps("train.inject_nan", self.inject_nan)
-        return Guard(clip=clip, loss_scale=scale, skip=skip, inject_nan=inject_nan)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExecutionConfig:
-    """How the steps are computed. None of it changes the run."""
-
-    mesh: str | None = None
-    devices: int | None = None
-    rules: str | None = None
-    microbatches: int = 1
-    steps_per_dispatch: int = 1
-    remat: Remat = "none"
-    attention: Literal["auto", "plain", "fused"] = "auto"
-    overlap: bool = True
-    packing: bool = True
-    deterministic: bool = False
-    compile: bool = True
-    precompile: bool = False
-    mlperf: bool = False
-    profile: int | str | None = None
-    deadline: int | str = "15m"
-    peak_tflops: float | None = None
-
-    def __post_init__(self) -> None:
-        _check_counts("execution", self, microbatches=MAX_BATCH, steps_per_dispatch=1000, peak_tflops=10**6)
-        _ = self.layout, self.profiled, self.deadline_seconds
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.mesh, self.devices, self.rules)
-
-    @property
-    def profiled(self) -> range:
-        ranges = parse_steps("execution.profile", self.profile)
-        require(len(ranges) <= 1, "execution.profile takes one range of steps, as in 10-12.")
-        return ranges[0] if ranges else range(0)
-
-    @property
-    def deadline_seconds(self) -> float:
-        return parse_period("execution.deadline", self.deadline, allow_steps=False).seconds or 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointConfig:
-    every: int | str | None = "10m"
-    keep: int = 3
-    keep_every: str | None = None
-    best: str | None = "loss"
-    dtype: Literal["float32", "bfloat16"] | None = None
-    export: Literal["auto", "last", "best"] = "auto"
-    """With "auto", the best if the run may stop early."""
-
-    def __post_init__(self) -> None:
-        _check_counts("checkpoint", self, keep=MAX_STEPS)
-        _ = self.period, self.keep_period
-
-    @property
-    def period(self) -> Period:
-        return parse_period("checkpoint.every", self.every)
-
-    @property
-    def keep_period(self) -> Period:
-        return parse_period("checkpoint.keep_every", self.keep_every, allow_steps=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalConfig:
-    data: tuple[str, ...] = ()
-    """Each is PATH or NAME=PATH."""
-    target_data: tuple[str, ...] = ()
-    every: int | Literal["auto"] | None = None
-    batch: int | None = None
-    max_examples: int | None = None
-    at_start: bool = False
-    patience: int | None = None
-    stop_at: str | None = None
-    """A score and its target, as in bleu=25."""
-
-    def __post_init__(self) -> None:
-        _check_counts("eval", self, every=MAX_STEPS, batch=MAX_BATCH, max_examples=2**53, patience=MAX_STEPS)
-        for name in by_name(self.target_data):
-            require(
-                name in self.datasets,
-                f"There are held-out targets called {name!r}, but no --eval-data of that name.",
-            )
-        _ = self.target
-
-    @property
-    def datasets(self) -> dict[str, list[str]]:
-        return by_name(self.data)
-
-    @property
-    def target(self) -> tuple[str, float] | None:
-        if self.stop_at is None:
-            return None
-        stated = re.fullmatch(r"\s*(\S+?)\s*[=:]\s*(-?(\d+\.?\d*|\.\d+)([eE]-?\d{1,2})?)\s*", self.stop_at)
-        if stated is None:
-            raise InputError(f"eval.stop_at is {self.stop_at!r}. Give a score and its target, as in bleu=25.")
-        return stated[1], float(stated[2])
-
-
-def by_name(entries: Sequence[str]) -> dict[str, list[str]]:
-    """The paths under each name. Those without one make up the dataset "eval"."""
-    datasets: dict[str, list[str]] = {}
-    for entry in entries:
-        named = re.fullmatch(r"(\w[\w.-]*)=(.*)", entry)
-        name, path = named.groups() if named and not Path(entry).exists() else ("eval", entry)
-        datasets.setdefault(name, []).append(path)
-    return datasets
-
-
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    recipe: str
+    recipe: Annotated[str, EXPORTED]
     model: ModelConfig
     """Or if the model `is_own`, the dataclass that describes it."""
-    data: DataConfig
-    task: Any
+    data: Annotated[DataConfig, INFERENCE, BUILT_IN_ONLY]
+    task: Annotated[Any, INFERENCE, EXPORTED]
     """The settings of the recipe's own task."""
     optimizer: OptimizerConfig
     train: TrainConfig
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
+    eval: Annotated[EvalConfig, BUILT_IN_ONLY] = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    decode: DecodeConfig = field(default_factory=DecodeConfig)
-    init: str | None = None
-    cache: str | None = None
-    out: str | None = None
+    decode: Annotated[DecodeConfig, INFERENCE, BUILT_IN_ONLY] = field(default_factory=DecodeConfig)
+    init: Annotated[str | None, BUILT_IN_ONLY] = None
+    cache: Annotated[str | None, FREE, INFERENCE] = None
+    out: Annotated[str | None, FREE] = None
 
     def __post_init__(self) -> None:
         if self.is_own:
             return
-        heads = FAMILIES[self.model.architecture].heads
+        head = TASKS[self.recipe].head
         require(
-            TASKS[self.recipe].kind in heads,
-            f"The recipe {self.recipe} is not for a {self.model.architecture}. GPT-2 goes with lm or rag, "
-            "T5 with seq2seq, and the encoders with bert-pretrain.",
+            head in family_of(self.model).classes,
+            f"The recipe {self.recipe} is not for a {self.model.architecture}. "
+            f"It takes {', '.join(families_with(head))}.",
         )
         limits_target = self.data.target_length and self.recipe != "rag"
         require(
-            "seq2seq" in heads or not (self.data.target_paths or limits_target or self.eval.target_data),
+            head == "seq2seq" or not (self.data.target_paths or limits_target or self.eval.target_data),
             f"The recipe {self.recipe} has no separate targets. Leave out --target-data and the like.",
         )
 
@@ -253,10 +84,19 @@ class RunConfig:
             self.checkpoint.export == "auto" and bool(self.eval.patience)
         )
 
-    def make_task(self, tokenizer: Tokenizer) -> Task[Any]:
-        cache = cache_folder(self.cache)
-        layout = self.execution.layout
-        return TASKS[self.recipe](self.task, self.model, self.data, tokenizer, cache, layout)
+    def exported(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """Of some settings, those that a model needs in order to be used as it was trained."""
+        generates = TASKS[self.recipe].head in ("lm", "seq2seq")
+
+        def is_exported(key: str, value: Any) -> bool:
+            traits = settings.traits(self, key)
+            if EXPORTED not in traits or NOT_EXPORTED in traits:
+                return False
+            if key.startswith("decode.") and not generates:
+                return False
+            return value is not None or key.startswith("task.")  # A task's None may differ from its default.
+
+        return {key: value for key, value in chosen.items() if is_exported(key, value)}
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set. Steps and epochs replace each other, as do mesh and devices."""
@@ -272,14 +112,10 @@ class RunConfig:
             changes = {"execution.rules": None} | changes
         if "train.batch" in changes:
             changes = {"train.batch_tokens": None} | changes
-        family = None if self.is_own else FAMILIES.get(str(changes.get("model.architecture")))
-        if family and type(family.defaults) is not type(self.model):  # Its settings are other ones.
-            model = replace(family.defaults, vocab=None)
-            if "seq2seq" in family.heads:  # The recipe's dropout holds, and not that of the released models.
-                model = replace(
-                    model, dropout=self.model.dropout, attention_dropout=self.model.attention_dropout
-                )
-            return replace(self, model=model).override(changes)
+        if not self.is_own:
+            model = with_architecture(self.model, str(changes.get("model.architecture")))
+            if model is not self.model:
+                return replace(self, model=model).override(changes)
         return settings.override(self, changes)
 
 
@@ -307,10 +143,10 @@ def blank_config(recipe: str) -> RunConfig:
         raise unknown("recipe", recipe, TASKS)
     return RunConfig(
         recipe=recipe,
-        model=TASKS[recipe].usual_model,
+        model=TASKS[recipe].default_model,
         data=DataConfig(),
-        task=TASKS[recipe].Config(),
+        task=TASKS[recipe].config(),
         optimizer=OptimizerConfig(),
         train=TrainConfig(steps=1),
-        decode=DecodeConfig(max_new_tokens=None) if TASKS[recipe].kind == "seq2seq" else DecodeConfig(),
+        decode=DecodeConfig(max_new_tokens=None) if TASKS[recipe].head == "seq2seq" else DecodeConfig(),
     )

@@ -1,80 +1,154 @@
 """A batch as a pure function of the step: which examples, in which rows, and on which shard."""
 
-from collections.abc import Sequence
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from meshloom.data.hashing import Ints
-from meshloom.data.order import Order, Picks
-from meshloom.data.packing import COMPILE_COST, Packing, Shape, choose_shapes, fit_shape, one_per_row, pack
-from meshloom.data.steps import ByExamples, Steps
+from meshloom.data.order import Order, Selection
+from meshloom.data.packing import (
+    COMPILE_COST,
+    BatchShape,
+    Packing,
+    choose_shapes,
+    fit_shape,
+    one_per_row,
+    pack,
+)
 
-Arrays = dict[str, NDArray[np.generic]]
+_LOOKAHEAD = 1 << 14
 
 
-class Examples(Protocol):
-    """What a task knows about its data."""
+class Examples(ABC):
+    """A task's tokenised examples."""
 
-    @property
-    def room(self) -> Ints:
-        """How much a row holds, of tokens first and then of whatever else the task counts."""
+    capacity: Ints
+    """How much a row holds: of tokens first, and then of whatever else the task counts."""
+    sequences: ClassVar[int] = 1
+    """How many of those count tokens: one, or a source's and a target's."""
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
-    def sizes(self, picks: Picks) -> Ints:
-        """What these examples take of that room. This reads an index, and not the examples."""
+    @abstractmethod
+    def sizes(self, selection: Selection) -> Ints:
+        """What these examples take of that capacity. This reads an index, and not the examples."""
 
-    def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
-        """Read the examples into `rows` rows. A row of zeros is empty, and weighs nothing."""
+    @abstractmethod
+    def collate(self, selection: Selection, packing: Packing, rows: int) -> Any:
+        """Read the examples into a batch: a dataclass of arrays of `rows` rows. A row of zeros is empty."""
+
+    def with_best_capacity(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
+        """With the width of row that makes a step cheapest, if there is a choice."""
+        return self
 
 
 @dataclass(frozen=True)
 class Microbatches:
-    """Arrays that start with [passes, rows], to which rows of zeros may be added."""
+    """A batch whose arrays start with [microbatches, rows], to which rows of zeros may be added."""
 
-    arrays: Arrays
+    arrays: Any
+
+
+def map_arrays(function: Callable[[np.ndarray], np.ndarray], batch: Any) -> Any:
+    """`jax.tree.map` for a batch, as this package does without JAX."""
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return replace(batch, **{name: map_arrays(function, part) for name, part in vars(batch).items()})
+    return None if batch is None else function(batch)
+
+
+@dataclass(frozen=True)
+class StepsByExamples:
+    """Each step takes `size` examples, until there have been `total`."""
+
+    size: int
+    total: int
+
+    def __len__(self) -> int:
+        return -(-self.total // self.size)
+
+    def span(self, step: int) -> tuple[int, int]:
+        """Where in the order of examples a step starts and stops."""
+        return step * self.size, min((step + 1) * self.size, self.total)
+
+
+class StepsByTokens:
+    """A step takes the next examples for as long as their tokens fit, and always at least one.
+
+    `lengths(start, stop)` reads the index. The run ends after `steps` steps, or else after `total` examples.
+    """
+
+    def __init__(
+        self, tokens: int, lengths: Callable[[int, int], Ints], *, steps: int | None, total: int | None
+    ) -> None:
+        self._tokens = tokens
+        self._lengths = lengths
+        self._total = total
+        self._starts = [0]
+        while steps is None and self._starts[-1] != total:
+            self._extend()
+        self._steps = steps or len(self._starts) - 1
+        first = min(self._steps, 16)
+        self.size = max(round(self.span(first - 1)[1] / first), 1)
+        """How many examples a step has, about."""
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def span(self, step: int) -> tuple[int, int]:
+        while len(self._starts) < step + 2:
+            self._extend()
+        return self._starts[step], self._starts[step + 1]
+
+    def _extend(self) -> None:
+        start = self._starts[-1]
+        stop = start + self._tokens + _LOOKAHEAD  # No example is empty, so these hold more than a step.
+        stop = min(stop, self._total or stop)
+        before = np.concatenate([[0], self._lengths(start, stop).cumsum()])
+        done = 0
+        while done < stop - start:
+            done = max(int(np.searchsorted(before, before[done] + self._tokens, side="right")) - 1, done + 1)
+            if start + done < stop or stop == self._total:  # Otherwise the next example might fit too.
+                self._starts.append(start + done)
+
+
+Steps = StepsByExamples | StepsByTokens
 
 
 class Batches:
-    """The batches of a run: `total` examples in a seeded order, `size` to a step.
+    """The batches of a run or an evaluation.
 
-    `order` and `steps` replace the usual ones.
-
-    Rows are dealt in turn to `shards` shards, and only those of the shards in `own` are read.
+    Rows are dealt in turn to `shards` shards, and only those of the `local_shards` are read.
     """
 
     def __init__(
         self,
         examples: Examples,
+        order: Order,
+        steps: Steps,
         *,
-        size: int,
-        total: int,
-        seed: int,
-        order: Order | None = None,
-        steps: Steps | None = None,
         packed: bool = True,
-        passes: int = 1,
+        microbatches: int = 1,
         shards: int = 1,
-        own: Sequence[int] | None = None,
+        local_shards: Sequence[int] | None = None,
         compile_cost: float = COMPILE_COST,
     ) -> None:
         self.examples = examples
-        self.size = size
-        self.packed = packed
-        self.shards = shards
-        self.own = np.arange(shards) if own is None else np.asarray(own)
-        self.order = order or Order(len(examples), seed)
-        self.steps = steps or ByExamples(size, total)
-        sample = range(min(len(self), int(np.clip(2**17 // size, 16, 256))))
-        rows = [self.plan(step)[1].rows for step in sample]
+        self.order = order
+        self.steps = steps
+        self._packed = packed
+        self._shards = shards
+        self._local_shards = np.arange(shards) if local_shards is None else np.asarray(local_shards)
+        sampled_steps = min(len(self), int(np.clip(2**17 // steps.size, 16, 256)))
         self.shapes = choose_shapes(
-            rows,
-            batch=size if steps is None else 2 * size,
+            [self.plan(step)[1].rows for step in range(sampled_steps)],
+            batch=steps.size if isinstance(steps, StepsByExamples) else 2 * steps.size,
             shards=shards,
-            passes=passes,
+            microbatches=microbatches,
             steps=len(self),
             compile_cost=compile_cost,
         )
@@ -86,25 +160,29 @@ class Batches:
         """The batch of a step, counted from 0."""
         if not 0 <= step < len(self):
             raise IndexError(f"step {step} is not among the {len(self)} steps of these batches")
-        picks, packing = self.plan(step)
-        shape = fit_shape(packing.rows, self.shapes, shards=self.shards)
-        depth, shard = np.divmod(packing.row, self.shards)
-        mine = np.flatnonzero(np.isin(shard, self.own))
-        in_pass, pass_ = np.divmod(depth[mine], shape.passes)
-        row = (pass_ * len(self.own) + np.searchsorted(self.own, shard[mine])) * shape.rows + in_pass
-        return self._lay_out(picks[mine], replace(packing, row=row, offsets=packing.offsets[mine]), shape)
+        selection, packing = self.plan(step)
+        shape = fit_shape(packing.rows, self.shapes, shards=self._shards)
+        row_in_shard, shard = np.divmod(packing.row, self._shards)
+        local = np.flatnonzero(np.isin(shard, self._local_shards))
+        row_in_microbatch, microbatch = np.divmod(row_in_shard[local], shape.microbatches)
+        local_shard = np.searchsorted(self._local_shards, shard[local])
+        row = (microbatch * len(self._local_shards) + local_shard) * shape.rows + row_in_microbatch
+        return self._collate(selection[local], Packing(row, packing.offsets[local]), shape)
 
-    def plan(self, step: int) -> tuple[Picks, Packing]:
+    def plan(self, step: int) -> tuple[Selection, Packing]:
         """Every process works out the same plan, from the index of lengths alone."""
-        picks = self.order.take(*self.steps.span(step))
-        sizes = self.examples.sizes(picks)
-        return picks, pack(sizes, self.examples.room) if self.packed else one_per_row(sizes)
+        selection = self.order.take(*self.steps.span(step))
+        sizes = self.examples.sizes(selection)
+        return selection, pack(sizes, self.examples.capacity) if self._packed else one_per_row(sizes)
 
-    def empty(self, shape: Shape) -> Microbatches:
-        """A batch with no examples, to compile for."""
-        picks = self.order.take(0, 0)
-        return self._lay_out(picks, one_per_row(self.examples.sizes(picks)), shape)
+    def blanks(self) -> list[Microbatches]:
+        """A batch of each shape, the largest last, with no examples: to compile for."""
+        nothing = self.order.take(0, 0)
+        return [
+            self._collate(nothing, one_per_row(self.examples.sizes(nothing)), each) for each in self.shapes
+        ]
 
-    def _lay_out(self, picks: Picks, packing: Packing, shape: Shape) -> Microbatches:
-        arrays = self.examples.lay_out(picks, packing, rows=shape.passes * len(self.own) * shape.rows)
-        return Microbatches({name: x.reshape(shape.passes, -1, *x.shape[1:]) for name, x in arrays.items()})
+    def _collate(self, selection: Selection, packing: Packing, shape: BatchShape) -> Microbatches:
+        rows = shape.microbatches * len(self._local_shards) * shape.rows
+        batch = self.examples.collate(selection, packing, rows)
+        return Microbatches(map_arrays(lambda x: x.reshape(shape.microbatches, -1, *x.shape[1:]), batch))

@@ -36,7 +36,8 @@ def _parse(record: Record, tokenizer: Tokenizer) -> Columns:
             f"{length} tokens. Write the file again."
         )
     for name, values in (("input_ids", ids[:length]), ("masked_lm_ids", targets)):
-        if (outside := values[(values < 0) | (values >= tokenizer.size)]).size:
+        outside = values[(values < 0) | (values >= tokenizer.size)]
+        if outside.size:
             raise record.error(
                 f"{name} holds the id {outside[0]}, outside the vocabulary of {tokenizer.size:,} tokens of "
                 f"{tokenizer.name}. Give --tokenizer the vocabulary that the file was made with."
@@ -63,13 +64,15 @@ def _checked_features(record: Record, features: Features) -> list[NDArray[Any]]:
         )
     arrays = {name: np.array(features[name] or np.zeros(0, int)) for name in _FEATURES}
     for name, values in arrays.items():
-        if values.dtype.kind not in ("if" if name == "masked_lm_weights" else "i"):
+        allowed_kinds = ("i", "f") if name == "masked_lm_weights" else ("i",)
+        if values.dtype.kind not in allowed_kinds:
             raise record.error(f"feature {name!r} must be an int64 list. Write the file again.")
     for name in ("input_mask", "segment_ids", "masked_lm_weights", "next_sentence_labels"):
         if ((arrays[name] != 0) & (arrays[name] != 1)).any():
             raise record.error(f"feature {name!r} may hold only 0 and 1. Write the file again.")
     for group in (_PER_TOKEN, _PER_MASK):
-        if len(set((sizes := {name: len(arrays[name]) for name in group}).values())) > 1:
+        sizes = {name: len(arrays[name]) for name in group}
+        if len(set(sizes.values())) > 1:
             raise record.error(f"these features differ in length: {sizes}. Write the file again.")
     if len(arrays["next_sentence_labels"]) != 1:
         raise record.error("feature 'next_sentence_labels' must hold one value. Write the file again.")

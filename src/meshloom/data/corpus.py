@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Annotated
 
 import filelock
 
@@ -14,7 +15,8 @@ from meshloom.data.prepare import prepare
 from meshloom.data.store import FORMAT, Store, is_store
 from meshloom.errors import InputError, require
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.documents import Source, recognise
+from meshloom.readers.documents import JsonLines, PlainText, Source, WholeText, recognise
+from meshloom.settings import EXPORTED, FREE
 from meshloom.storage.checksums import digest, fingerprint
 from meshloom.storage.files import expand, require_data, write_atomically
 from meshloom.storage.paths import locate, remove
@@ -27,12 +29,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(ReaderConfig):
-    paths: tuple[str, ...] = ()
-    target_paths: tuple[str, ...] = ()
-    length: int = 128
-    target_length: int | None = None
+    paths: Annotated[tuple[str, ...], FREE] = ()
+    target_paths: Annotated[tuple[str, ...], FREE] = ()
+    length: Annotated[int, EXPORTED] = 128
+    target_length: Annotated[int | None, EXPORTED] = None
     """The same as `length`, unless set."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, FREE] = None
     vocab_size: int = 30_522
     lowercase: bool | None = None
     max_examples: int | None = None
@@ -70,10 +72,9 @@ class Files:
         self.paths = expand(patterns)
         self.config = config
         self.cache = cache
-        self.reading = ReaderConfig(
-            **{field.name: getattr(config, field.name) for field in fields(ReaderConfig)}
-        )
-        self._recognise = functools.cache(functools.partial(recognise, reading=self.reading))
+        reader_settings = {field.name: getattr(config, field.name) for field in fields(ReaderConfig)}
+        self._reader_config = ReaderConfig(**reader_settings)
+        self._recognise = functools.cache(functools.partial(recognise, config=self._reader_config))
 
     @property
     def sources(self) -> list[Source]:
@@ -82,8 +83,8 @@ class Files:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Covers the content and how it is read, and not where it lies."""
-        sources = [(digest(s.path), repr(replace(s, path=Path()))) for s in self.sources]
-        return fingerprint(sources, self.reading.verbatim)
+        sources = [(digest(source.path), _describe(source)) for source in self.sources]
+        return fingerprint(sources, self.config.verbatim)
 
     def tokenizer(self) -> Tokenizer:
         """The one that is named, or else one trained on the text."""
@@ -102,7 +103,7 @@ class Files:
             self.paths,
             folder,
             tokenizer=tokenizer,
-            reading=self.reading,
+            config=self._reader_config,
             recognise=self._recognise,
             worker=worker,
             workers=workers,
@@ -143,11 +144,14 @@ class Corpus:
         require_data(paths)
         self.config = config
         self.parts: list[Path | Files] = []
-        for prepared, group in itertools.groupby(paths, key=_names_store):
-            names = list(group)
-            self.parts += map(locate, names) if prepared else [Files(names, config, cache=cache)]
-        if sources := [source for part in self.parts if isinstance(part, Files) for source in part.sources]:
-            kind_of(sources)
+        for are_stores, names in itertools.groupby(paths, key=_names_store):
+            if are_stores:
+                self.parts.extend(map(locate, names))
+            else:
+                self.parts.append(Files(list(names), config, cache=cache))
+        sources = [source for part in self.parts if isinstance(part, Files) for source in part.sources]
+        if sources:
+            kind_of(sources)  # Refuses a mix of TFRecords and text.
 
     @property
     def is_prepared(self) -> bool:
@@ -166,15 +170,24 @@ class Corpus:
 
     def store(self, tokenizer: Tokenizer) -> Store:
         store = Store(*(part.cached(tokenizer) if isinstance(part, Files) else part for part in self.parts))
+        if store.tokenizer == tokenizer.fingerprint:
+            return store
+        # A newer library may write the same tokenizer down differently.
+        stored = load_tokenizer(str(store.folders[0]))
         require(
-            store.tokenizer == tokenizer.fingerprint
-            # A newer library may write the same tokenizer down differently.
-            or (own := load_tokenizer(str(store.folders[0]))).fingerprint == tokenizer.fingerprint
-            or own.with_sentinels().fingerprint == tokenizer.fingerprint,
+            stored.fingerprint == tokenizer.fingerprint
+            or stored.with_sentinels().fingerprint == tokenizer.fingerprint,
             f"{store.folders[0]} was prepared with another tokenizer than {tokenizer.name}. "
             "Use the store's own, or prepare it again with this one.",
         )
         return store
+
+
+def _describe(source: Source) -> str:
+    """How a file is read, for the cache's key. To rename a source or its fields is to lose cached stores."""
+    if isinstance(source, PlainText | WholeText | JsonLines) and source.encoding is None:
+        source = replace(source, encoding="utf-8")  # Whichever is detected, it follows from the content.
+    return repr(replace(source, path=Path()))
 
 
 def _names_store(name: str) -> bool:

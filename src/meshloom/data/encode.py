@@ -12,7 +12,7 @@ from meshloom.data.bert_records import encode_records
 from meshloom.data.store import Columns
 from meshloom.errors import InputError
 from meshloom.readers.documents import Passage, Source
-from meshloom.readers.tfrecord import TfRecords
+from meshloom.readers.tfrecord import Record, TfRecords
 from meshloom.tokenization.chunks import pieces
 from meshloom.tokenization.tokenizer import Tokenizer
 
@@ -43,6 +43,10 @@ def passages(sources: Iterable[Source]) -> Iterator[Passage]:
     return (each for source in sources if not isinstance(source, TfRecords) for each in source.passages())
 
 
+def _records(sources: Iterable[Source]) -> Iterator[Record]:
+    return (record for source in sources if isinstance(source, TfRecords) for record in source.records())
+
+
 def chunks(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[Chunk]:
     def name(contents: Iterable[bytes]) -> str:
         digest = hashlib.sha256(tokenizer.fingerprint.encode())
@@ -51,14 +55,17 @@ def chunks(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[Chunk]:
         return digest.hexdigest()[:24]
 
     if kind_of(sources) == "text":
-        for lines in grouped(passages(sources), SHARD_SIZE, size=lambda x: len(x.text) + 4 * len(x.ids) + 16):
+        for lines in grouped(passages(sources), SHARD_SIZE, size=_passage_size):
             contents = (f"{line.opens_document}{line.ids}{line.text}".encode() for line in lines)
             yield Chunk(name(contents), functools.partial(_encode_text, lines, tokenizer))
     else:
-        every = (record for source in sources if isinstance(source, TfRecords) for record in source.records())
-        for records in grouped(every, SHARD_SIZE, size=lambda record: len(record.payload) + 16):
+        for records in grouped(_records(sources), SHARD_SIZE, size=lambda record: len(record.payload) + 16):
             contents = (record.payload for record in records)
             yield Chunk(name(contents), functools.partial(encode_records, records, tokenizer))
+
+
+def _passage_size(passage: Passage) -> int:
+    return len(passage.text) + 4 * len(passage.ids) + 16
 
 
 def _encode_text(lines: Sequence[Passage], tokenizer: Tokenizer) -> Columns:
@@ -95,7 +102,8 @@ def grouped(items: Iterable[T], limit: int, *, size: Callable[[T], int]) -> Iter
     total = 0
     for item in items:
         group.append(item)
-        if (total := total + size(item)) >= limit:
+        total += size(item)
+        if total >= limit:
             yield group
             group = []
             total = 0

@@ -42,31 +42,31 @@ class Order:
     size: int
     seed: int
 
-    def take(self, start: int, stop: int) -> "Picks":
-        epoch, place = np.divmod(np.arange(start, stop), self.size)
-        return self.at(epoch, place)
+    def take(self, start: int, stop: int) -> "Selection":
+        epoch, position = np.divmod(np.arange(start, stop), self.size)
+        return self.at(epoch, position)
 
-    def at(self, epoch: Ints, place: Ints) -> "Picks":
-        first, size = self.window(place)
-        slot = first + permute(place - first, size, hashed(self.seed, "window", epoch, first))
+    def at(self, epoch: Ints, position: Ints) -> "Selection":
+        first, size = self.window(position)
+        slot = first + permute(position - first, size, hashed(self.seed, "window", epoch, first))
         block, offset = np.divmod(slot, BLOCK)
         whole = block < self.size // BLOCK  # A last, partial block stays where it is.
         block[whole] = permute(block[whole], self.size // BLOCK, hashed(self.seed, "blocks", epoch[whole]))
-        return Picks(self, epoch=epoch, place=place, index=block * BLOCK + offset)
+        return Selection(self, epoch=epoch, position=position, index=block * BLOCK + offset)
 
-    def unshuffled(self, index: Ints) -> "Picks":
+    def unshuffled(self, index: Ints) -> "Selection":
         """Some examples by their numbers in the data, as of the first epoch."""
-        return Picks(self, epoch=0 * index, place=index, index=index)
+        return Selection(self, epoch=0 * index, position=index, index=index)
 
-    def window(self, place: Ints) -> tuple[Ints, Ints]:
-        """The first place and the size of the window around each place. The last one takes the remainder."""
+    def window(self, position: Ints) -> tuple[Ints, Ints]:
+        """The start and the size of the window around each position. The last one takes the remainder."""
         last = max(self.size // WINDOW - 1, 0) * WINDOW
-        first = np.minimum(place // WINDOW * WINDOW, last)
+        first = np.minimum(position // WINDOW * WINDOW, last)
         return first, np.where(first == last, self.size - last, WINDOW)
 
 
 @dataclass(frozen=True)
-class Share:
+class MixtureSource:
     """One source of a mixture: where its examples lie among all of them, and how often it is drawn."""
 
     start: int
@@ -82,50 +82,50 @@ class MixedOrder(Order):
     way. So after any number of turns, each has had its share to within half the number of sources.
     """
 
-    shares: tuple[Share, ...]
+    sources: tuple[MixtureSource, ...]
 
-    def take(self, start: int, stop: int) -> "Picks":
-        epoch, place, index = np.zeros((3, stop - start), np.int64)
-        left = np.arange(stop - start)
+    def take(self, start: int, stop: int) -> "Selection":
+        epoch, position, index = np.zeros((3, stop - start), np.int64)
+        unassigned = np.arange(stop - start)
         turn = np.arange(start, stop)
-        for number, share in enumerate(self.shares):
-            part = round(_WHOLE * share.rate / sum(each.rate for each in self.shares[number:]))
-            had, has = ((turns * part + _WHOLE // 2) // _WHOLE for turns in (turn, turn + 1))
-            mine = has > had
-            order = Order(share.size, int(hashed(self.seed, "source", number)[0] >> 32))
-            picks = order.at(*np.divmod(had[mine], share.size))
-            at = left[mine]
-            epoch[at] = picks.epoch
-            place[at] = picks.place
-            index[at] = share.start + picks.index
-            left = left[~mine]
-            turn = (turn - had)[~mine]
-        return Picks(self, epoch=epoch, place=place, index=index)
+        for number, source in enumerate(self.sources):
+            share = round(_WHOLE * source.rate / sum(each.rate for each in self.sources[number:]))
+            before, after = ((turns * share + _WHOLE // 2) // _WHOLE for turns in (turn, turn + 1))
+            is_drawn = after > before
+            order = Order(source.size, int(hashed(self.seed, "source", number)[0] >> 32))
+            drawn = order.at(*np.divmod(before[is_drawn], source.size))
+            slots = unassigned[is_drawn]
+            epoch[slots] = drawn.epoch
+            position[slots] = drawn.position
+            index[slots] = source.start + drawn.index
+            unassigned = unassigned[~is_drawn]
+            turn = (turn - before)[~is_drawn]
+        return Selection(self, epoch=epoch, position=position, index=index)
 
 
 @dataclass(frozen=True)
-class Picks:
-    """Some examples of an order: for each its epoch, its place in that epoch, and its index in the data."""
+class Selection:
+    """Some examples of an order: for each its epoch, its position in that, and its index in the data."""
 
     order: Order
     epoch: Ints
-    place: Ints
+    position: Ints
     index: Ints
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, which: Ints) -> "Picks":
-        return Picks(self.order, self.epoch[which], self.place[which], self.index[which])
+    def __getitem__(self, which: Ints) -> "Selection":
+        return Selection(self.order, self.epoch[which], self.position[which], self.index[which])
 
     def bits(self, use: str) -> Bits:
         """Random bits that belong to each example in its epoch."""
         return hashed(self.order.seed, use, self.epoch, self.index)
 
-    def strangers(self, count: int) -> Ints:
+    def random_others(self, count: int) -> Ints:
         """For each example, `count` random indices from its window, whose blocks are being read anyway."""
-        first, size = self.order.window(self.place)
-        place = first[:, None] + below(
+        first, size = self.order.window(self.position)
+        position = first[:, None] + below(
             hashed(self.bits("strangers")[:, None], np.arange(count)), size[:, None]
         )
-        return self.order.at(np.repeat(self.epoch, count), place.ravel()).index.reshape(-1, count)
+        return self.order.at(np.repeat(self.epoch, count), position.ravel()).index.reshape(-1, count)

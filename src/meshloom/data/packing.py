@@ -16,7 +16,7 @@ COMPILE_COST = 30  # In steps: a further shape has to save this much work over t
 
 @dataclass(frozen=True)
 class Packing:
-    """Each example's row, and its offset there in each of the things that a row has room for."""
+    """Each example's row, and its offset there in each of the things that a row holds."""
 
     row: Ints
     offsets: Ints
@@ -25,26 +25,36 @@ class Packing:
     def rows(self) -> int:
         return int(self.row.max(initial=-1)) + 1
 
-    def spread(
-        self, kind: int, shape: tuple[int, int], example: Ints, index: Ints | int, **values: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        """Arrays of [rows, room] for one kind of thing. `values` are the `index`-th of their `example`."""
-        arrays = {}
-        for name, value in values.items():
-            arrays[name] = np.zeros(shape, np.int32 if value.dtype.kind == "i" else value.dtype)
-            arrays[name][self.row[example], self.offsets[example, kind] + index] = value
-        return arrays
+    def slots(self, kind: int, shape: tuple[int, int], example: Ints, index: Ints | int) -> "Slots":
+        """For things of one kind, such as tokens, each of which is the `index`-th of its `example`."""
+        return Slots(shape, self.row[example] * shape[1] + self.offsets[example, kind] + index)
 
 
-def pack(sizes: Ints, room: Ints) -> Packing:
-    """First fit, largest first. Example `i` takes `sizes[i, k]` of a row's `room[k]`, for every `k`."""
+@dataclass(frozen=True)
+class Slots:
+    """Where some things go in an array of [rows, capacity]."""
+
+    shape: tuple[int, int]
+    flat_indices: Ints
+
+    def fill(self, values: np.ndarray | bool) -> np.ndarray:
+        """The array with a value in each slot, and zeros elsewhere."""
+        values = np.asarray(values)
+        rows = np.zeros(self.shape, np.int32 if values.dtype.kind == "i" else values.dtype)
+        rows.ravel()[self.flat_indices] = values
+        return rows
+
+
+def pack(sizes: Ints, capacity: Ints) -> Packing:
+    """First fit, largest first. Example `i` takes `sizes[i, k]` of a row's `capacity[k]`, for every `k`."""
     row = np.zeros(len(sizes), np.int64)
     offsets = np.zeros_like(sizes)
     # Most pretraining examples leave no room for even the smallest other one, and need no search.
-    alone = (sizes + sizes.min(axis=0) > room).any(axis=1)
-    row[alone] = np.arange(closed := int(alone.sum()))
+    alone = (sizes + sizes.min(axis=0) > capacity).any(axis=1)
+    closed = int(alone.sum())
+    row[alone] = np.arange(closed)
     rest = np.flatnonzero(~alone)
-    free = np.tile(room[:, None], len(rest))
+    free = np.tile(capacity[:, None], len(rest))
     opened = 0
     rest = rest[np.argsort(-sizes[rest, 0], kind="stable")]
     changes = np.flatnonzero((np.diff(sizes[rest], axis=0, prepend=-1) != 0).any(axis=1)).tolist()
@@ -55,47 +65,48 @@ def pack(sizes: Ints, room: Ints) -> Packing:
             for example in rest[start:stop]:
                 first = int((free[:, : opened + 1] >= size[:, None]).all(axis=0).argmax())
                 row[example] = closed + first
-                offsets[example] = room - free[:, first]
+                offsets[example] = capacity - free[:, first]
                 free[:, first] -= size
                 opened = max(opened, first + 1)
             continue
         # Examples of one size fill each row in turn, so many can be placed all at once.
         fits = (free[size > 0, : opened + count] // size[size > 0, None]).min(axis=0)
         taken = np.diff(np.minimum(fits.cumsum(), count), prepend=0)
-        rows, before = runs(taken)
+        rows, before = ragged_indices(taken)
         row[rest[start:stop]] = closed + rows
-        offsets[rest[start:stop]] = room - free[:, rows].T + before[:, None] * size
+        offsets[rest[start:stop]] = capacity - free[:, rows].T + before[:, None] * size
         free[:, : len(taken)] -= size[:, None] * taken
         opened = max(opened, int(rows[-1]) + 1)
     return Packing(row, offsets)
 
 
-def runs(lengths: Ints) -> tuple[Ints, Ints]:
-    """For runs laid end to end: which run each item is in, and its position there."""
-    run = np.repeat(np.arange(len(lengths)), lengths)
-    return run, np.arange(len(run)) - (lengths.cumsum() - lengths)[run]
+def ragged_indices(lengths: Ints) -> tuple[Ints, Ints]:
+    """For sequences laid end to end: which one each item is in, and its position there."""
+    sequence = np.repeat(np.arange(len(lengths)), lengths)
+    starts = lengths.cumsum() - lengths
+    return sequence, np.arange(len(sequence)) - starts[sequence]
 
 
 def one_per_row(sizes: Ints) -> Packing:
     return Packing(np.arange(len(sizes)), np.zeros_like(sizes))
 
 
-class Shape(NamedTuple):
-    """How a step is cut: its accumulation passes, and the rows that each shard of the batch has in a pass."""
+class BatchShape(NamedTuple):
+    """How a step is cut: its microbatches, and the rows that each shard of the batch has in one."""
 
-    passes: int
+    microbatches: int
     rows: int
 
 
 def choose_shapes(
-    sample: Sequence[int], *, batch: int, shards: int, passes: int, steps: int, compile_cost: float
-) -> tuple[Shape, ...]:
+    sample: Sequence[int], *, batch: int, shards: int, microbatches: int, steps: int, compile_cost: float
+) -> tuple[BatchShape, ...]:
     """The shapes, smallest first, that waste least on a run whose first steps need `sample` rows."""
     most = max(sample)
     if steps > len(sample):  # Leave room for the worst step to expect, as if the counts were normal.
         most = max(most, min(round(np.mean(sample) + np.std(sample) * np.sqrt(2 * np.log(steps))), batch))
-    needs = -(-np.asarray(sample) // (shards * passes))
-    largest = -(-most // (shards * passes))
+    needs = -(-np.asarray(sample) // (shards * microbatches))
+    largest = -(-most // (shards * microbatches))
     smaller = set(np.quantile(needs, np.linspace(0, 1, 33), method="higher").tolist()) - {largest}
 
     def cost(choice: set[int]) -> float:
@@ -108,12 +119,12 @@ def choose_shapes(
         if len(chosen) < MAX_SHAPES and cost(fewer) > cost(chosen):
             break
         chosen = fewer
-    return tuple(Shape(passes, rows) for rows in sorted({*chosen, largest}))
+    return tuple(BatchShape(microbatches, rows) for rows in sorted({*chosen, largest}))
 
 
-def fit_shape(rows: int, shapes: Sequence[Shape], *, shards: int) -> Shape:
-    """The smallest shape that holds `rows` rows. If none does, the largest takes further passes."""
+def fit_shape(rows: int, shapes: Sequence[BatchShape], *, shards: int) -> BatchShape:
+    """The smallest shape that holds `rows` rows. If none does, the largest takes further microbatches."""
     for shape in shapes:
-        if rows <= shape.passes * shape.rows * shards:
+        if rows <= shape.microbatches * shape.rows * shards:
             return shape
-    return shapes[-1]._replace(passes=-(-rows // (shapes[-1].rows * shards)))
+    return shapes[-1]._replace(microbatches=-(-rows // (shapes[-1].rows * shards)))

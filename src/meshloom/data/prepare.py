@@ -1,6 +1,6 @@
 """Turning files into a token store, a shard at a time, by any number of workers that never talk.
 
-Files are grouped into parts, and a part is cut into shards. Neither depends on who does the work. A note in
+Files are grouped into parts, and a part is cut into shards. Neither depends on who does the work. A file in
 progress/ marks each finished shard and part, so a killed worker goes on where it was, and whichever worker
 finds everything finished writes the manifest.
 """
@@ -38,61 +38,65 @@ def prepare(
     folder: Path,
     *,
     tokenizer: Tokenizer,
-    reading: ReaderConfig,
+    config: ReaderConfig,
     recognise: Callable[[Path], Source],
     worker: int = 0,
     workers: int = 1,
 ) -> bool:
     """Do one worker's share of the store in `folder`, and say whether the store is now complete."""
     stamps = {file: stamp(file) for file in files}
-    parts = [
-        _Part(
-            group, fingerprint([(f.name, stamps[f]) for f in group], asdict(reading), tokenizer.fingerprint)
-        )
-        for group in encode.grouped(files, encode.SHARD_SIZE, size=lambda file: stamps[file][0])
-    ]
-    notes = _Notes(folder / "progress")
+    parts = []
+    for group in encode.grouped(files, encode.SHARD_SIZE, size=lambda file: stamps[file][0]):
+        versions = [(file.name, stamps[file]) for file in group]
+        parts.append(_Part(group, fingerprint(versions, asdict(config), tokenizer.fingerprint)))
+    progress = _Progress(folder / "progress")
     inputs = fingerprint([part.name for part in parts])
     in_use = f"{folder} holds another store or other files. Delete it, or choose another --out."
     if is_store(folder):
-        require(notes.read("inputs") == {"fingerprint": inputs}, in_use)
+        require(progress.read("inputs") == {"fingerprint": inputs}, in_use)
         return True
-    require(not folder.is_file() and (not children(folder) or notes.folder.is_dir()), in_use)
+    require(not folder.is_file() and (not children(folder) or progress.folder.is_dir()), in_use)
 
     for number, part in enumerate(parts):
         # With fewer parts than workers, several read the same part and take turns at its shards.
         team = range(number, workers, len(parts)) or [number % workers]
         if worker in team:
-            turn = team.index(worker)
             _prepare_part(
-                part, notes, tokenizer, recognise, turn=turn, of=len(team), verbatim=reading.verbatim
+                part,
+                progress,
+                tokenizer,
+                recognise,
+                rank=team.index(worker),
+                team_size=len(team),
+                verbatim=config.verbatim,
             )
-    return _finish(parts, notes, tokenizer, inputs=inputs)
+    return _finish(parts, progress, tokenizer, inputs=inputs)
 
 
 @dataclass(frozen=True)
-class _Notes:
+class _Progress:
     folder: Path
 
     def read(self, name: str) -> dict[str, Any] | None:
         path = self.folder / f"{name}.json"
         return read_json_object(path) if path.exists() else None
 
-    def write(self, name: str, note: dict[str, Any]) -> None:
-        write_atomically(self.folder / f"{name}.json", json.dumps(note))
+    def write(self, name: str, marker: dict[str, Any]) -> None:
+        write_atomically(self.folder / f"{name}.json", json.dumps(marker))
 
 
 def _prepare_part(
     part: _Part,
-    notes: _Notes,
+    progress: _Progress,
     tokenizer: Tokenizer,
     recognise: Callable[[Path], Source],
     *,
-    turn: int,
-    of: int,
+    rank: int,
+    team_size: int,
     verbatim: bool,
 ) -> None:
-    if (done := notes.read(part.name)) and all(map(notes.read, done["shards"][turn::of])):
+    done = progress.read(part.name)
+    if done and all(map(progress.read, done["shards"][rank::team_size])):
         return
     sources = [recognise(file) for file in part.files]
     names = []
@@ -100,26 +104,31 @@ def _prepare_part(
     log.info("Preparing %s%s.", part.files[0], f" and {more:,} more" if more else "")
     for number, chunk in enumerate(encode.chunks(sources, tokenizer)):
         names.append(chunk.name)
-        if number % of == turn and not notes.read(chunk.name):
+        if number % team_size == rank and not progress.read(chunk.name):
             columns = chunk.encode()
-            notes.write("started", {})  # Marks the folder as ours before anything else is in it.
-            notes.write(chunk.name, asdict(write_shard(notes.folder.parent / f"{chunk.name}.bin", columns)))
+            progress.write("started", {})  # Marks the folder as ours before anything else is in it.
+            shard = write_shard(progress.folder.parent / f"{chunk.name}.bin", columns)
+            progress.write(chunk.name, asdict(shard))
         if number % 32 == 31:
             log.info("Read %s shards of it so far.", number + 1)
     kind = encode.kind_of(sources)
-    notes.write(part.name, {"kind": "verbatim" if verbatim and kind == "text" else kind, "shards": names})
+    if verbatim and kind == "text":
+        kind = "verbatim"
+    progress.write(part.name, {"kind": kind, "shards": names})
 
 
-def _finish(parts: Sequence[_Part], notes: _Notes, tokenizer: Tokenizer, *, inputs: str) -> bool:
-    folder = notes.folder.parent
+def _finish(parts: Sequence[_Part], progress: _Progress, tokenizer: Tokenizer, *, inputs: str) -> bool:
+    folder = progress.folder.parent
     shards = []
     kinds = {}
     for part in parts:
-        if not (done := notes.read(part.name)):
+        done = progress.read(part.name)
+        if not done:
             return False
         kinds[done["kind"]] = part.files[0]
         for name in done["shards"]:
-            if not (shard := notes.read(name)):
+            shard = progress.read(name)
+            if not shard:
                 return False
             shards.append(Shard(**shard))
     require(
@@ -127,11 +136,11 @@ def _finish(parts: Sequence[_Part], notes: _Notes, tokenizer: Tokenizer, *, inpu
         f"TFRecords and text cannot be mixed, as in {' and '.join(map(str, kinds.values()))}.",
     )
     # Shards of a file that was repaired after an earlier attempt.
-    ours = {file.name for file in children(folder) if re.fullmatch(r"[0-9a-f]{24}\.bin", file.name)}
-    for name in ours - {shard.file for shard in shards}:
-        remove(notes.folder / name.replace(".bin", ".json"))
+    written = {file.name for file in children(folder) if re.fullmatch(r"[0-9a-f]{24}\.bin", file.name)}
+    for name in written - {shard.file for shard in shards}:
+        remove(progress.folder / name.replace(".bin", ".json"))
         remove(folder / name)
     tokenizer.save(folder)
-    notes.write("inputs", {"fingerprint": inputs})
+    progress.write("inputs", {"fingerprint": inputs})
     write_manifest(folder, shards, kind=next(iter(kinds)), tokenizer=tokenizer.fingerprint)
     return True

@@ -45,9 +45,9 @@ class Shard:
 
 def write_shard(path: Path, columns: Columns) -> Shard:
     content = bytearray()
-    places = {}
+    offsets = {}
     for name, values in columns.items():
-        places[name] = (values.dtype.str, len(content))
+        offsets[name] = (values.dtype.str, len(content))
         content += (np.packbits(values) if values.dtype == bool else values).tobytes()
         content += bytes(-len(content) % 8)
     write_atomically(path, bytes(content))
@@ -57,7 +57,7 @@ def write_shard(path: Path, columns: Columns) -> Shard:
         sha256=hashlib.sha256(content).hexdigest(),
         tokens=len(columns["tokens"]),
         documents=len(columns["documents"]),
-        columns=places,
+        columns=offsets,
     )
 
 
@@ -79,15 +79,14 @@ class Store:
         self.folders = folders
         self.kind: str = manifests[0]["kind"]
         self.tokenizer: str = manifests[0]["tokenizer"]
+        self._paths: list[Path] = []
         for folder, manifest in zip(folders, manifests, strict=True):
             for key in ("kind", "tokenizer"):
                 require(
                     manifest[key] == manifests[0][key],
                     f"{folder} and {folders[0]} differ in their {key}. Prepare them together.",
                 )
-        self._paths = [
-            f / shard.file for f, m in zip(folders, manifests, strict=True) for shard in m["shards"]
-        ]
+            self._paths += [folder / shard.file for shard in manifest["shards"]]
         self.shards: list[Shard] = [shard for manifest in manifests for shard in manifest["shards"]]
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in self.shards)]
         self.tokens = self._starts[-1]
@@ -141,15 +140,15 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         manifest.get("format") == FORMAT,
         f"{folder}: a store of format {manifest.get('format')}, where {FORMAT} is known. Upgrade meshloom.",
     )
-    again = "Delete the folder, and prepare or copy it again."
+    fix = "Delete the folder, and prepare or copy it again."
     try:
         shards = [Shard(**shard) for shard in manifest["shards"]]
         manifest = {"kind": manifest["kind"], "tokenizer": manifest["tokenizer"], "shards": shards}
     except (KeyError, TypeError) as error:
-        raise InputError(f"{folder / MANIFEST}: not a store's manifest ({error!r}). {again}") from None
+        raise InputError(f"{folder / MANIFEST}: not a store's manifest ({error!r}). {fix}") from None
     sizes = file_sizes(folder)
     for shard in shards:
-        require(sizes.get(shard.file) == shard.bytes, f"{folder / shard.file}: missing or cut short. {again}")
+        require(sizes.get(shard.file) == shard.bytes, f"{folder / shard.file}: missing or cut short. {fix}")
     return manifest
 
 

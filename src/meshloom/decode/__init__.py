@@ -1,1 +1,1 @@
-"""Writing text with a model, a token at a time."""
+"""Generating text, a token at a time: the key-value cache, sampling and beam search."""

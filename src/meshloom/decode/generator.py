@@ -1,4 +1,4 @@
-"""Writing after prompts: in batches, on the mesh, in compiled loops with a key-value cache."""
+"""Generating after prompts: in batches, on the mesh, in compiled loops with a key-value cache."""
 
 import functools
 import logging
@@ -11,29 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshloom.data.hashing import hashed
-from meshloom.decode import search
-from meshloom.decode.kv_cache import KVCache, Writer, blocks_of, read_next, read_prompts
-from meshloom.decode.sampling import DecodeConfig
-from meshloom.decode.search import NOTHING, Search
+from meshloom.decode.config import DecodeConfig
+from meshloom.decode.kv_cache import KVCache, next_logits, prefill
+from meshloom.decode.search import NO_TOKEN, Search, start_search
 from meshloom.mesh.compiler import compiler_options
 from meshloom.mesh.local import local_rows, place_batch
-from meshloom.models.gpt2 import Gpt2
+from meshloom.models.generative import Generative
 from meshloom.nn.context import Context
 
 log = logging.getLogger(__name__)
 
-_NARROWEST = 16
-_FIRST_ROOM = 32  # Steps.
+_MIN_WIDTH = 16
+_FIRST_CAPACITY = 32  # Steps.
 
 
 class _Prompts(NamedTuple):
-    tokens: np.ndarray
+    ids: np.ndarray
     lengths: np.ndarray
-    allowed: np.ndarray
-    bits: np.ndarray
+    max_new_tokens: np.ndarray
+    random_bits: np.ndarray
 
 
-class _Progress(NamedTuple):
+class _State(NamedTuple):
     steps: jax.Array
     cache: KVCache
     search: Search
@@ -41,114 +40,135 @@ class _Progress(NamedTuple):
 
 class Generator:
     def __init__(
-        self, config: DecodeConfig, ctx: Context, *, end: int | None, batch: int, deterministic: bool
+        self,
+        config: DecodeConfig,
+        ctx: Context,
+        *,
+        stop_ids: tuple[int, ...],
+        max_length: int | None,
+        batch: int,
+        deterministic: bool,
     ) -> None:
-        """`end` is the token after which a text stops."""
+        """`max_length` is the limit, if there is one, to a prompt and its continuation together."""
         assert config.max_new_tokens
-        ctx = replace(ctx, layout=ctx.layout.without(*ctx.layout.axes_of("seq")))  # A step has one place.
+        ctx = replace(ctx, layout=ctx.layout.without(*ctx.layout.axes_of("seq")))  # A step has one position.
         self._config = config
         self._layout = ctx.layout
         self._batch = batch
-        self._most = config.max_new_tokens
+        self._max_new_tokens = config.max_new_tokens
+        self._max_length = max_length
         options = compiler_options(devices=ctx.layout.size, deterministic=deterministic)
         jit = functools.partial(jax.jit, compiler_options=options)
-        begin = functools.partial(_begin, config=config, ctx=ctx, end=NOTHING if end is None else end)
-        self._begin = jit(begin, static_argnames="most")
-        self._go_on = jit(functools.partial(_go_on, ctx=ctx), static_argnames="until")
-        self._gather = jit(lambda now: (now.written, now.done.all()), out_shardings=ctx.layout.replicated)
+        start = functools.partial(_start, config=config, ctx=ctx, stop_ids=stop_ids)
+        self._start = jit(start, static_argnames="max_steps")
+        self._decode = jit(functools.partial(_decode, ctx=ctx), static_argnames="until")
+        self._gather = jit(
+            lambda search: (search.ids, search.done.all()), out_shardings=ctx.layout.replicated
+        )
 
     def __call__(
         self,
-        model: Writer,
+        model: Generative,
         prompts: Sequence[Sequence[int]],
         *,
         on_batch: Callable[[int, int], None] | None = None,
     ) -> list[list[int]]:
         """The new tokens of each prompt, in order, on every process."""
-        if cut := sum(self._allowed(model, len(prompt)) < self._most for prompt in prompts):
-            log.warning("The model's %s positions may end %s of the texts early.", _limit(model), f"{cut:,}")
-        written: dict[int, list[int]] = {}
-        for numbers, rows in self._batches(model, prompts):
-            new = next(ids for ids, done in self._stages(model, rows) if done)
-            written |= {n: ids[ids != NOTHING].tolist() for n, ids in zip(numbers, new, strict=False)}
+        limited = sum(self._new_tokens_after(len(prompt)) < self._max_new_tokens for prompt in prompts)
+        if limited:
+            log.warning(
+                "The model's %s positions may end %s of the texts early.", self._max_length, f"{limited:,}"
+            )
+        generated: dict[int, list[int]] = {}
+        for numbers, batch in self._batches(prompts):
+            rows = next(ids for ids, done in self._stages(model, batch) if done)
+            generated |= {n: ids[ids != NO_TOKEN].tolist() for n, ids in zip(numbers, rows, strict=False)}
             if on_batch:
-                on_batch(len(written), len(prompts))
-        return [written[number] for number in range(len(prompts))]
+                on_batch(len(generated), len(prompts))
+        return [generated[number] for number in range(len(prompts))]
 
-    def compile(self, model: Writer, prompts: Sequence[Sequence[int]]) -> None:
-        """Go through every program that these prompts can need, with nothing to write."""
-        for rows in {rows.tokens.shape: rows for _, rows in self._batches(model, prompts)}.values():
-            list(self._stages(model, rows._replace(allowed=0 * rows.allowed)))
+    def compile(self, model: Generative, prompts: Sequence[Sequence[int]]) -> None:
+        """Go through every program that these prompts can need, with nothing to generate."""
+        by_shape = {batch.ids.shape: batch for _, batch in self._batches(prompts)}
+        for batch in by_shape.values():
+            list(self._stages(model, batch._replace(max_new_tokens=0 * batch.max_new_tokens)))
 
-    def _stages(self, model: Writer, rows: _Prompts) -> Iterator[tuple[np.ndarray, bool]]:
+    def _stages(self, model: Generative, batch: _Prompts) -> Iterator[tuple[np.ndarray, bool]]:
         """Every step reads the whole cache, so that starts small, and doubles while any text goes on."""
-        most = min(self._most, _limit(model) or self._most)
-        now = self._begin(model, place_batch(self._layout, rows, axis=0), most=most)
-        is_small = most * self._config.beams <= 2 * _FIRST_ROOM  # And so not worth a second program.
-        room = most if is_small else _FIRST_ROOM
+        max_steps = self._new_tokens_after(0)
+        state = self._start(model, place_batch(self._layout, batch, axis=0), max_steps=max_steps)
+        is_small = max_steps * self._config.beams <= 2 * _FIRST_CAPACITY  # And so not worth a second program.
+        capacity = max_steps if is_small else _FIRST_CAPACITY
         until = 0
-        while until < most:
-            until = min(room, most)
-            room = 2 * room
-            now = self._go_on(model, now, until=until)
-            yield jax.device_get(self._gather(now.search))
+        while until < max_steps:
+            until = min(capacity, max_steps)
+            capacity *= 2
+            state = self._decode(model, state, until=until)
+            yield jax.device_get(self._gather(state.search))
 
-    def _batches(
-        self, model: Writer, prompts: Sequence[Sequence[int]]
-    ) -> Iterator[tuple[list[int], _Prompts]]:
+    def _batches(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], _Prompts]]:
         size = min(self._batch, len(prompts))
-        order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
-        for start in range(0, len(order), size or 1):
-            numbers = order[start : start + size]
-            rows = size + -size % self._layout.batch_shards
-            yield numbers, self._lay_out(model, {n: prompts[n] for n in numbers}, rows)
+        rows = size + -size % self._layout.batch_shards
+        longest_first = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+        for start in range(0, len(prompts), size or 1):
+            numbers = longest_first[start : start + size]
+            yield numbers, self._collate({number: prompts[number] for number in numbers}, rows)
 
-    def _lay_out(self, model: Writer, prompts: Mapping[int, Sequence[int]], rows: int) -> _Prompts:
+    def _collate(self, prompts: Mapping[int, Sequence[int]], rows: int) -> _Prompts:
         # Widths are powers of two, so that there are few programs to compile.
-        width = max(1 << (max(map(len, prompts.values())) - 1).bit_length(), _NARROWEST)
-        lengths, allowed = np.zeros((2, rows), np.int32)
-        laid = _Prompts(np.zeros((rows, width), np.int32), lengths, allowed, np.zeros(rows, np.uint32))
+        width = max(1 << (max(map(len, prompts.values())) - 1).bit_length(), _MIN_WIDTH)
+        batch = _Prompts(
+            ids=np.zeros((rows, width), np.int32),
+            lengths=np.zeros(rows, np.int32),
+            max_new_tokens=np.zeros(rows, np.int32),
+            random_bits=np.zeros(rows, np.uint32),
+        )
         for row, (number, prompt) in enumerate(prompts.items()):
-            laid.tokens[row, width - len(prompt) :] = prompt
-            lengths[row] = len(prompt)
-            allowed[row] = self._allowed(model, len(prompt))
-            laid.bits[row] = hashed(self._config.seed, "sampling", number).astype(np.uint32)[0]
-        return local_rows(self._layout, laid)
+            batch.ids[row, width - len(prompt) :] = prompt
+            batch.lengths[row] = len(prompt)
+            batch.max_new_tokens[row] = self._new_tokens_after(len(prompt))
+            batch.random_bits[row] = hashed(self._config.seed, "sampling", number).astype(np.uint32)[0]
+        return local_rows(self._layout, batch)
 
-    def _allowed(self, model: Writer, prompt: int) -> int:
-        limit = _limit(model)
-        return self._most if limit is None else min(self._most, limit - prompt)
-
-
-def _limit(model: Writer) -> int | None:
-    return len(model.positions.value) if isinstance(model, Gpt2) else None
+    def _new_tokens_after(self, prompt_length: int) -> int:
+        if self._max_length is None:
+            return self._max_new_tokens
+        return min(self._max_new_tokens, self._max_length - prompt_length)
 
 
-def _begin(
-    model: Writer, prompts: _Prompts, *, most: int, config: DecodeConfig, ctx: Context, end: int
-) -> _Progress:
-    tokens, lengths, allowed, bits = map(jnp.asarray, prompts)
+def _start(
+    model: Generative,
+    prompts: _Prompts,
+    *,
+    max_steps: int,
+    config: DecodeConfig,
+    ctx: Context,
+    stop_ids: tuple[int, ...],
+) -> _State:
+    ids, lengths, max_new_tokens, random_bits = map(jnp.asarray, prompts)
     with ctx.precision():
-        cache = read_prompts(model, tokens, lengths, ctx, beams=config.beams)
-    return _placed(
-        _Progress(jnp.int32(0), cache, search.start(allowed, bits, config, most=most, end=end)), ctx
-    )
+        cache = prefill(model, ids, lengths, ctx, beams=config.beams)
+    search = start_search(max_new_tokens, random_bits, config, max_steps=max_steps, stop_ids=stop_ids)
+    return _constrained(_State(jnp.int32(0), cache, search), ctx)
 
 
-def _go_on(model: Writer, now: _Progress, *, until: int, ctx: Context) -> _Progress:
-    blocks = blocks_of(model)
+def _decode(model: Generative, state: _State, *, until: int, ctx: Context) -> _State:
+    # A scan would copy each layer's weights out of the stack for every token.
+    blocks = model.decoder_blocks()
 
-    def advance(now: _Progress) -> _Progress:
-        logits, cache = read_next(model, blocks, now.cache, now.steps, ctx)
-        found, choice = now.search.advance(logits, now.steps)
-        return _placed(_Progress(now.steps + 1, cache.following(*choice), found), ctx)
+    def goes_on(state: _State) -> jax.Array:
+        return (state.steps < until) & ~state.search.done.all()
+
+    def advance(state: _State) -> _State:
+        logits, cache = next_logits(model, blocks, state.cache, state.steps, ctx)
+        search, (parents, ids) = state.search.advance(logits, state.steps)
+        return _constrained(_State(state.steps + 1, cache.reordered(parents, ids), search), ctx)
 
     with ctx.precision():
-        now = now._replace(cache=now.cache.with_room(until))
-        return jax.lax.while_loop(lambda now: (now.steps < until) & ~now.search.done.all(), advance, now)
+        return jax.lax.while_loop(goes_on, advance, state._replace(cache=state.cache.grown(until)))
 
 
-def _placed(now: _Progress, ctx: Context) -> _Progress:
-    """Everything is split by prompt, and the caches also by head."""
+def _constrained(state: _State, ctx: Context) -> _State:
+    """Everything is split by prompt, and the keys and values also by head."""
     dims = {0: "", 4: "batch heads seq head"}
-    return jax.tree.map(lambda x: ctx.constrain(x, dims.get(x.ndim, "batch")), now)
+    return jax.tree.map(lambda x: ctx.constrain(x, dims.get(x.ndim, "batch")), state)

@@ -1,4 +1,4 @@
-"""What to write next: a single text for each prompt, or a beam search."""
+"""Which tokens come next: of a single text for each prompt, or of a beam search."""
 
 from dataclasses import replace
 from typing import Self
@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer, UInt32
 
-from meshloom.decode.sampling import DecodeConfig, choose
+from meshloom.decode.config import DecodeConfig
+from meshloom.decode.sampling import choose
+from meshloom.nn.context import gather
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module, static
 
-NOTHING = -1
+NO_TOKEN = -1
 Choice = tuple[Integer[Array, "batch beams"], Integer[Array, "batch beams"]]
 """For each new beam, the old one that it continues, and its token."""
 
@@ -20,92 +22,96 @@ Choice = tuple[Integer[Array, "batch beams"], Integer[Array, "batch beams"]]
 class Search:
     """Takes the likeliest token, or draws one."""
 
-    written: Integer[Array, "batch most"]
+    ids: Integer[Array, "batch steps"]
     done: Bool[Array, "batch"]
-    allowed: Integer[Array, "batch"]
-    """The most tokens that each prompt may get."""
-    bits: UInt32[Array, "batch"]
+    max_new_tokens: Integer[Array, "batch"]
+    random_bits: UInt32[Array, "batch"]
     config: DecodeConfig = static()
-    end: int = static()
+    stop_ids: tuple[int, ...] = static()
 
     def advance(
         self, logits: Float[Array, "batch beams vocab"], step: Integer[Array, ""]
     ) -> tuple[Self, Choice]:
-        token = choose(logits[:, 0], mix(self.bits, step), self.config)
-        written = self.written.at[:, step].set(jnp.where(self.done, NOTHING, token))
-        done = self.done | (token == self.end) | (step + 1 >= self.allowed)
-        return replace(self, written=written, done=done), (0 * token[:, None], token[:, None])
+        token = choose(logits[:, 0], mix(self.random_bits, step), self.config)
+        ids = self.ids.at[:, step].set(jnp.where(self.done, NO_TOKEN, token))
+        done = self.done | self._stops(token) | (step + 1 >= self.max_new_tokens)
+        parents = jnp.zeros_like(token)
+        return replace(self, ids=ids, done=done), (parents[:, None], token[:, None])
+
+    def _stops(self, tokens: jax.Array) -> jax.Array:
+        return jnp.isin(tokens, jnp.array(self.stop_ids, tokens.dtype))
 
 
 @module
 class BeamSearch(Search):
-    """Ranks and stops as `transformers` does by default. `written` is the best finished beam."""
+    """Ranks and stops as `transformers` does by default. `ids` is the best finished beam."""
 
-    running: Integer[Array, "batch beams most"]
-    log_probabilities: Float[Array, "batch beams"]
-    finished: Float[Array, "batch beams"]
+    running_ids: Integer[Array, "batch beams steps"]
+    running_log_probs: Float[Array, "batch beams"]
+    finished_scores: Float[Array, "batch beams"]
     """The best scores of finished beams, from the highest down."""
 
     def advance(
         self, logits: Float[Array, "batch beams vocab"], step: Integer[Array, ""]
     ) -> tuple[Self, Choice]:
         rows, beams, _ = logits.shape
-        # Each beam has one end token, so twice as many candidates leave enough to go on with.
-        best, tokens = _highest(logits, 2 * beams)
-        top = best[..., :1]
-        totals = best - top - jnp.log(jnp.exp(logits - top).sum(axis=-1, keepdims=True))
-        totals += self.log_probabilities[..., None]
-        totals, which = jax.lax.top_k(totals.reshape(rows, -1), 2 * beams)
-        parents = which // best.shape[-1]
-        tokens = _take(tokens.reshape(rows, -1), which)
-        texts = _take(self.running, parents).at[:, :, step].set(tokens)
+        # So many that enough are left to go on with, even if every beam's best are the stop tokens.
+        candidates = beams * max(2, 1 + len(self.stop_ids))
+        top_logits, tokens = _top_k(logits, candidates)
+        highest = top_logits[..., :1]
+        log_probs = top_logits - highest - jnp.log(jnp.exp(logits - highest).sum(axis=-1, keepdims=True))
+        log_probs += self.running_log_probs[..., None]
+        log_probs, chosen = jax.lax.top_k(log_probs.reshape(rows, -1), candidates)
+        parents = chosen // top_logits.shape[-1]
+        tokens = gather(tokens.reshape(rows, -1), chosen)
+        texts = gather(self.running_ids, parents).at[:, :, step].set(tokens)
 
-        is_last = step + 1 >= self.allowed
+        is_last = step + 1 >= self.max_new_tokens
         penalty = (step + 1.0) ** self.config.length_penalty
-        ends = (tokens == self.end) | is_last[:, None]
-        scores = jnp.where(ends & ~self.done[:, None], totals / penalty, -jnp.inf)[:, :beams]
-        winner = _take(texts, scores.argmax(axis=1, keepdims=True))[:, 0]
-        written = jnp.where(scores.max(axis=1, keepdims=True) > self.finished[:, :1], winner, self.written)
-        finished = jax.lax.top_k(jnp.concatenate([self.finished, scores], axis=1), beams)[0]
+        ends = self._stops(tokens) | is_last[:, None]
+        scores = jnp.where(ends & ~self.done[:, None], log_probs / penalty, -jnp.inf)[:, :beams]
+        best_text = gather(texts, scores.argmax(axis=1, keepdims=True))[:, 0]
+        is_better = scores.max(axis=1, keepdims=True) > self.finished_scores[:, :1]
+        finished_scores, _ = jax.lax.top_k(jnp.concatenate([self.finished_scores, scores], axis=1), beams)
 
-        totals, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), beams)
-        done = self.done | is_last | ~(totals[:, 0] / penalty > finished[:, -1])
+        log_probs, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probs), beams)
+        can_improve = log_probs[:, 0] / penalty > finished_scores[:, -1]
         search = replace(
             self,
-            written=written,
-            done=done,
-            running=_take(texts, kept),
-            log_probabilities=totals,
-            finished=finished,
+            ids=jnp.where(is_better, best_text, self.ids),
+            done=self.done | is_last | ~can_improve,
+            running_ids=gather(texts, kept),
+            running_log_probs=log_probs,
+            finished_scores=finished_scores,
         )
-        return search, (_take(parents, kept), _take(tokens, kept))
+        return search, (gather(parents, kept), gather(tokens, kept))
 
 
-def start(
-    allowed: Integer[Array, "batch"],
-    bits: UInt32[Array, "batch"],
+def start_search(
+    max_new_tokens: Integer[Array, "batch"],
+    random_bits: UInt32[Array, "batch"],
     config: DecodeConfig,
     *,
-    most: int,
-    end: int,
+    max_steps: int,
+    stop_ids: tuple[int, ...],
 ) -> Search:
-    rows = len(allowed)
-    beams = config.beams
-    common = (jnp.full((rows, most), NOTHING), allowed == 0, allowed, bits, config, end)
-    if beams == 1:
-        return Search(*common)
-    none = jnp.full((rows, beams), -jnp.inf, jnp.float32)
-    return BeamSearch(*common, jnp.full((rows, beams, most), NOTHING), none.at[:, 0].set(0), none)
+    rows = len(max_new_tokens)
+    ids = jnp.full((rows, max_steps), NO_TOKEN)
+    search = Search(ids, max_new_tokens == 0, max_new_tokens, random_bits, config, stop_ids)
+    if config.beams == 1:
+        return search
+    impossible = jnp.full((rows, config.beams), -jnp.inf, jnp.float32)
+    return BeamSearch(
+        **vars(search),
+        running_ids=jnp.full((rows, config.beams, max_steps), NO_TOKEN),
+        running_log_probs=impossible.at[:, 0].set(0),
+        finished_scores=impossible,
+    )
 
 
-def _take(x: jax.Array, which: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, some: row[some])(x, which)
-
-
-def _highest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def _top_k(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     rows, beams, vocab = logits.shape
     found = jax.lax.top_k(logits.reshape(rows * beams, vocab), min(count, vocab))
-    values, ids = jax.lax.optimization_barrier(
-        found
-    )  # Or a later slice has the CPU sort the whole vocabulary.
+    # Without the barrier, a later slice has the CPU sort the whole vocabulary.
+    values, ids = jax.lax.optimization_barrier(found)
     return values.reshape(rows, beams, -1), ids.reshape(rows, beams, -1)

@@ -8,8 +8,8 @@ from typing import Any, get_args
 
 from meshloom import settings
 from meshloom.errors import require, unknown
-from meshloom.jobs import setup as fitting
-from meshloom.jobs.pretrained import SavedRun, lasting_name, open_model
+from meshloom.jobs.pretrained import SavedRun, lasting_name, open_pretrained
+from meshloom.jobs.setup import keep_compiled_programs
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import check_mesh
@@ -61,7 +61,7 @@ def index(
     layout = Layout(mesh, devices, rules)
     cached = os.fspath(cache or "")
     check_mesh(layout)
-    fitting.keep_compiled_programs(cached)
+    keep_compiled_programs(cached)
 
     def open_encoder(name: PathLike, role: Role, prefix: str | None) -> Encoder:
         chosen = {"length": length, "pooling": pooling, "normalize": normalize, "prefix": prefix}
@@ -100,7 +100,7 @@ def _free_or_index(name: str) -> Path:
 
 def _lasting(name: str) -> str:
     """A run's checkpoints come and go, so it stands for its export."""
-    if isinstance(open_model(name), SavedRun):
+    if isinstance(open_pretrained(name), SavedRun):
         require(
             (locate(name) / "export/config.json").is_file(),
             f"{name} is a checkpoint, which may not last. Use `meshloom export` on it, and name that.",

@@ -1,17 +1,17 @@
-"""What the run of any model needs of it, whether that is one of our families or a user's own."""
+"""What a run needs of any model, whether that is one of our families or a user's own."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from meshloom.config.run_config import FORMAT, RunConfig
-from meshloom.jobs.scorer import Scorer
+from meshloom.config.run_config import RunConfig
 from meshloom.jobs.splits import Split
 from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Context
+from meshloom.rundir.formats import describe
 from meshloom.storage.files import cache_folder
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.loop import Indexed, Trainer
@@ -21,55 +21,58 @@ from meshloom.training.state import Blueprint, State
 _LIBRARIES = ("meshloom", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint", "tokenizers")
 
 
-class Compilable(ABC):
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TrainStep:
     """Enough to compile a training step."""
 
     config: RunConfig
-    layout: Layout
-    loss: LossFunction
     ctx: Context
+    loss: LossFunction
     blueprint: Blueprint
+    batches: Indexed
+
+    @property
+    def layout(self) -> Layout:
+        return self.ctx.layout
 
     def abstract_state(self) -> State:
         return self.blueprint.abstract
 
+    def usual_batches(self) -> list[Any]:
+        """One of each shape to expect, the largest last."""
+        return [self.batches[0]]
+
     def trainer(self) -> Trainer:
-        train = self.config.train
-        optimizer = self.config.optimizer
-        execution = self.config.execution
-        may_overflow = optimizer.may_overflow or train.weight_dtype != "float32" or self.config.is_own
+        config = self.config
+        may_overflow = (
+            config.optimizer.may_overflow or config.train.weight_dtype != "float32" or config.is_own
+        )
         return Trainer(
             self.loss,
             self.ctx,
-            guard=replace(train.guard(clip=optimizer.clip), may_overflow=may_overflow),
-            microbatches=execution.microbatches,
-            steps_per_dispatch=execution.steps_per_dispatch,
-            deterministic=execution.deterministic,
-            overlap=execution.overlap,
+            guard=replace(config.train.guard(clip=config.optimizer.clip), may_overflow=may_overflow),
+            microbatches=config.execution.microbatches,
+            steps_per_dispatch=config.execution.steps_per_dispatch,
+            deterministic=config.execution.deterministic,
+            overlap=config.execution.overlap,
         )
 
-    @abstractmethod
-    def usual_batches(self) -> list[Any]:
-        """One of each shape to expect, the largest last."""
 
-
-class Work(Compilable):
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Job(TrainStep, ABC):
     """Enough for a whole run."""
 
     steps: int
-    batches: Indexed
-    held_out: Mapping[str, Split]
-    scorer: Scorer
-    """Only for what is held out."""
-    tokenizer: Tokenizer | None
     fingerprints: dict[str, str]
+    tokenizer: Tokenizer | None = None
+    held_out: Mapping[str, Split] = field(default_factory=dict)
 
     @property
     def cache(self) -> Path:
         return cache_folder(self.config.cache)
 
-    @abstractmethod
-    def initial_state(self) -> State: ...
+    def initial_state(self) -> State:
+        return self.blueprint.create(seed=self.config.train.seed, given={})
 
     @abstractmethod
     def export(self, model: Any, out: Path) -> None: ...
@@ -92,8 +95,3 @@ class Work(Compilable):
         """The content of config.json."""
         versions = {name: version(name) for name in _LIBRARIES}
         return {**describe(self.config), "versions": versions, "fingerprints": self.fingerprints}
-
-
-def describe(config: RunConfig) -> dict[str, Any]:
-    """A config as JSON. It leaves out `out`, so that repeating a run does not write over it."""
-    return {"format": FORMAT, **{key: value for key, value in asdict(config).items() if key != "out"}}

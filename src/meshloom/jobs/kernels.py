@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +12,25 @@ from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import OneDevice
-from meshloom.nn import blockwise, fused
+from meshloom.nn.attention.kernels import KERNELS
+from meshloom.nn.attention.plain import PLAIN
+from meshloom.nn.attention.spec import AttentionSpec, Backend, Feature
 from meshloom.nn.context import Kernel
-from meshloom.nn.segments import Segments
+from meshloom.nn.inputs import Segments
 
 log = logging.getLogger(__name__)
 
-KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
+PLATFORM_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
 _TOLERANCE = 0.02  # Of the largest number. bfloat16 rounds to 0.004, and a wrong mask is off by 0.3 or more.
+_REASONS: Mapping[Feature, str] = {
+    "bias": "the kernel does not take a position bias",
+    "dropout": "a kernel's dropout would depend on the layout (try --set model.attention_dropout=0)",
+}
 
 
 def choose_kernel(config: RunConfig, *, backend: str, training: bool) -> Kernel | None:
     wanted = config.execution.attention
-    kernel = KERNELS.get(backend)
+    kernel = PLATFORM_KERNELS.get(backend)
     if wanted == "plain" or config.is_own or (kernel is None and wanted == "auto"):
         return None
     # The processes must all compile the same program.
@@ -41,35 +48,42 @@ def _obstacle(config: RunConfig, kernel: Kernel | None, *, training: bool) -> st
         return "JAX finds no GPU or TPU (for one, run pip install 'meshloom[cuda]' or 'meshloom[tpu]')"
     if dtype == "float32":
         return "the kernels do not compute in float32 (try --dtype bfloat16)"
-    if model.has_position_bias:
-        return "the kernels do not take T5's position bias"
-    if training and model.attention_dropout:
-        return "a kernel's dropout would depend on the layout (try --set model.attention_dropout=0)"
+    missing = sorted(model.attention_features(training=training) - KERNELS[kernel].features)
+    if missing:
+        return _REASONS.get(missing[0], f"the {kernel} kernel has no {missing[0].replace('_', ' ')}")
     if kernel == "cudnn" and config.execution.deterministic:
         return "cuDNN's gradients vary from run to run, and --deterministic is set"
-    found = (trial(kernel, head=model.head_size or 0, dtype=dtype, causal=each) for each in (False, True))
-    return next(filter(None, found), None)
+    problems = (
+        trial(kernel, head=model.head_size, group_size=model.group_size, dtype=dtype, causal=causal)
+        for causal in (False, True)
+    )
+    return next(filter(None, problems), None)
 
 
 @functools.cache
-def trial(kernel: Kernel, *, head: int, dtype: str, causal: bool) -> str | None:
+def trial(kernel: Kernel, *, head: int, group_size: int, dtype: str, causal: bool) -> str | None:
     """What goes wrong when the kernel meets packed rows on this device, if anything does."""
     random = np.random.default_rng(0)
-    q, k, v, dmixed = (jnp.asarray(random.normal(size=(2, 200, 2, head)), dtype) for _ in range(4))
     ids = np.array([np.repeat([1, 2, 3, 0], [5, 140, 35, 20]), np.ones(200)], np.int32)
     segments = Segments(jnp.asarray(ids), jnp.tile(jnp.arange(200), (2, 1)))
+    spec = AttentionSpec(segments, segments, causal=causal, group_size=group_size)
+    q, dout = jnp.asarray(random.normal(size=(2, 2, 200, 2 * group_size, head)), dtype)
+    k, v = jnp.asarray(random.normal(size=(2, 2, 2, 200, head)), dtype)
 
-    def results(attend: functools.partial[jax.Array]) -> np.ndarray:
+    def results(backend: Backend) -> np.ndarray:
         def forward(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            return attend(q * head**-0.5, k.swapaxes(1, 2), v.swapaxes(1, 2), segments, segments)
+            out = backend.attend(q * head**-0.5, k, v, spec, OneDevice())
+            # What padding attends to is up to the back end.
+            return jnp.where(ids[..., None, None] > 0, out, 0)
 
-        mixed, pull_back = jax.vjp(jax.jit(forward), q, k, v)
-        return np.array([mixed, *pull_back(dmixed)], np.float32)
+        out, vjp = jax.vjp(jax.jit(forward), q, k, v)
+        return np.concatenate([np.asarray(x, np.float32).ravel() for x in (out, *vjp(dout))])
 
-    expected = results(functools.partial(blockwise.attend, causal=causal))
+    expected = results(PLAIN)
     try:
-        found = results(functools.partial(fused.attend, kernel, causal=causal, layout=OneDevice()))
+        found = results(KERNELS[kernel])
     except Exception as error:  # Each release and device refuses in its own way.
-        return f"the {kernel} kernel does not run here ({str(error).strip().partition(chr(10))[0]})"
+        first_line = str(error).strip().partition("\n")[0]
+        return f"the {kernel} kernel does not run here ({first_line})"
     difference = np.abs(found - expected).max() / np.abs(expected).max()
     return None if difference <= _TOLERANCE else f"the {kernel} kernel is off by {difference:.2g} in a trial"

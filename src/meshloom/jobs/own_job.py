@@ -1,7 +1,7 @@
 """A user's own model, in a run like any other: with a directory, checkpoints and logs."""
 
 import hashlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,8 +12,8 @@ import safetensors.numpy
 from meshloom import settings
 from meshloom.config.run_config import RunConfig, own_config
 from meshloom.errors import require
-from meshloom.jobs import setup as fitting
-from meshloom.jobs.job import Work
+from meshloom.jobs.job import Job
+from meshloom.jobs.setup import make_context, with_dtype
 from meshloom.mesh import processes
 from meshloom.mesh.param import cast, named_params
 from meshloom.mesh.placement import as_params, to_host
@@ -21,20 +21,7 @@ from meshloom.nn.context import Context
 from meshloom.storage.files import write_atomically
 from meshloom.training.metrics import Loss, Metrics
 from meshloom.training.optimizers import make_optimizer
-from meshloom.training.state import Blueprint, State, layout_for
-
-_UNUSED = (
-    "data.",
-    "eval.",
-    "decode.",
-    "init",
-    "train.epochs",
-    "train.batch_tokens",
-    "train.freeze",
-    "execution.mlperf",
-    "execution.remat",
-    "execution.attention",
-)
+from meshloom.training.state import Blueprint, layout_for
 
 
 class Problem(Protocol):
@@ -52,50 +39,17 @@ class Problem(Protocol):
         """A pytree of host arrays with `size` rows, which must depend on nothing else."""
 
 
-class OwnJob(Work):
-    def __init__(self, config: RunConfig) -> None:
-        problem: Any = config.model
-        has_optimizer = hasattr(problem, "optimizer")
-        steps = config.train.steps or 1
-        _refuse_unused(config, has_optimizer=has_optimizer)
-        config.execution.layout.open()
-        optimizer = replace(config.optimizer.with_defaults(), warmup=config.optimizer.warmup_steps(steps))
-        resolved = config if has_optimizer else replace(config, optimizer=optimizer)
-        self.config = config = fitting.with_dtype(resolved)
-
-        def make_model(key: jax.Array) -> Any:
-            return cast(problem.init(key), config.train.weight_dtype)
-
-        self.layout = layout_for(problem.init, config.execution.layout, getattr(problem, "paths", {}))
-        self.loss = problem.loss
-        self.ctx = fitting.make_context(config, self.layout)
-        chosen = problem.optimizer() if has_optimizer else make_optimizer(optimizer, steps=steps)
-        model = jax.eval_shape(lambda: make_model(jax.random.key(0)))
-        named = [param for param in named_params(model).values() if len(set(param.dims)) == len(param.dims)]
-        require(
-            has_optimizer or len(named) == len(jax.tree.leaves(model)),
-            "The optimizer settings are for ml.Params whose dimensions have distinct names. For others, give "
-            f"{type(problem).__name__} a method optimizer() that returns one of optax's.",
-        )
-        self.blueprint = Blueprint(make_model, chosen, self.layout)
-        self.steps = steps
-        self.batches = self
-        self.held_out = {}
-        self.tokenizer = None
-        self.trainer().feed(self.usual_batches())  # Refuses rows that the mesh does not divide.
-        first = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self[0]))
-        self.fingerprints = {"data": hashlib.sha256(first).hexdigest()[:24]}
+@dataclass(frozen=True)
+class _Batches:
+    problem: Problem
+    size: int
+    seed: int
 
     def __getitem__(self, step: int) -> Any:
-        problem: Any = self.config.model
-        return problem.batch(step, size=self.config.train.batch, seed=self.config.train.seed)
+        return self.problem.batch(step, size=self.size, seed=self.seed)
 
-    def usual_batches(self) -> list[Any]:
-        return [self[0]]
 
-    def initial_state(self) -> State:
-        return self.blueprint.create(seed=self.config.train.seed, given={})
-
+class OwnJob(Job):
     def export(self, model: Any, out: Path) -> None:
         """The weights under their dotted paths."""
         params = as_params(self.layout, model)
@@ -105,11 +59,55 @@ class OwnJob(Work):
         )
 
 
+def own_job(config: RunConfig) -> OwnJob:
+    problem: Any = config.model
+    has_optimizer = hasattr(problem, "optimizer")
+    _refuse_unused(config, has_optimizer=has_optimizer)
+    layout = layout_for(problem.init, config.execution.layout, getattr(problem, "paths", {}))
+    steps = config.train.steps or 1
+    config = with_dtype(config)
+
+    def make_model(key: jax.Array) -> Any:
+        return cast(problem.init(key), config.train.weight_dtype)
+
+    if has_optimizer:
+        optimizer = problem.optimizer()
+    else:
+        _require_named_dimensions(problem)
+        config = replace(config, optimizer=config.optimizer.resolved(steps))
+        optimizer = make_optimizer(config.optimizer, steps=steps)
+    batches = _Batches(problem, config.train.batch, config.train.seed)
+    first_batch = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(batches[0]))
+    job = OwnJob(
+        config=config,
+        ctx=make_context(config, layout),
+        loss=problem.loss,
+        blueprint=Blueprint(make_model, optimizer, layout),
+        batches=batches,
+        steps=steps,
+        fingerprints={"data": hashlib.sha256(first_batch).hexdigest()[:24]},
+    )
+    job.trainer().feed(job.usual_batches())  # Refuses rows that the mesh does not divide.
+    return job
+
+
+def _require_named_dimensions(problem: Problem) -> None:
+    model = jax.eval_shape(lambda: problem.init(jax.random.key(0)))
+    named = [param for param in named_params(model).values() if len(set(param.dims)) == len(param.dims)]
+    require(
+        len(named) == len(jax.tree.leaves(model)),
+        "The optimizer settings are for ml.Params whose dimensions have distinct names. For others, give "
+        f"{type(problem).__name__} a method optimizer() that returns one of optax's.",
+    )
+
+
 def _refuse_unused(config: RunConfig, *, has_optimizer: bool) -> None:
-    usual = settings.keys(own_config(config.model))
-    unused = (*_UNUSED, *["optimizer.", "checkpoint.dtype"] * has_optimizer)
+    defaults = settings.keys(own_config(config.model))
     for key, value in settings.keys(config).items():
+        is_unused = settings.BUILT_IN_ONLY in settings.traits(config, key)
+        if has_optimizer and key != "optimizer.clip":
+            is_unused |= key.startswith("optimizer.") or key == "checkpoint.dtype"
         require(
-            value == usual[key] or key == "optimizer.clip" or not key.startswith(unused),
+            value == defaults[key] or not is_unused,
             f"{key} would do nothing for {type(config.model).__name__}, which brings its own. Leave it out.",
         )

@@ -1,89 +1,94 @@
-"""Checking that a model, a tokenizer and the devices fit one another, for training and for use alike."""
+"""The set-up that training and inference share: from a config to a tokenizer and the parts of a task."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from meshloom.config.run_config import RunConfig
-from meshloom.errors import require
-from meshloom.jobs.freezing import choose_frozen
+from meshloom.data.corpus import Corpus
+from meshloom.errors import InputError, require
 from meshloom.jobs.kernels import choose_kernel
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import cast
-from meshloom.mesh.placement import check_mesh, check_rules, idle_axes, padded_shapes
-from meshloom.models.heads import Head, Model, abstract_model, make_model
+from meshloom.mesh.placement import check_mesh
+from meshloom.models.config import Head
+from meshloom.models.registry import family_of
 from meshloom.nn.context import Context
-from meshloom.pretrained.configs import FAMILIES
+from meshloom.pretrained.folder import PretrainedModel
 from meshloom.storage.files import cache_folder
+from meshloom.tasks.registry import TASKS
+from meshloom.tasks.task import Features, Generation, Objective, Records, Scores
+from meshloom.tokenization.loading import load_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
-from meshloom.training.optimizers import make_optimizer
-from meshloom.training.state import Blueprint
 
 log = logging.getLogger(__name__)
 
 
-def open_layout(config: RunConfig) -> Layout:
-    model = config.model
-    length = max(config.data.length, config.data.target_length or 0)
-    require(
-        length <= model.max_length,
-        f"--length is {length}, but the model has {model.max_length} positions. Shorten it"
-        + (
-            "."
-            if config.init
-            else f", or add --set model.positions={model.positions - model.max_length + length}."
-        ),
-    )
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    config: RunConfig
+    """With what was left to the data, the tokenizer and the hardware filled in."""
+    ctx: Context
+    tokenizer: Tokenizer
+    features: Features[Any]
+    objective: Objective[Any]
+    scores: Scores[Any]
+    generation: Generation[Any] | None
+
+
+def open_features(config: RunConfig) -> Features[Any]:
+    """The part of the task that reads data. A length or a mesh that cannot work is refused before that."""
+    _check_length(config)
     layout = config.execution.layout
     layout.open()
     # Any vocabulary is padded to fit, so this need not wait for the tokenizer.
-    check_mesh(layout, abstract_model(replace(model, vocab=1), Head("none")))
-    return layout
+    check_mesh(layout, replace(config.model, vocab=1).abstract(Head("none")))
+    return TASKS[config.recipe].features(
+        config.task, config.data, config.model, cache_folder(config.cache), layout
+    )
 
 
-def with_vocabulary_and_dtype(config: RunConfig, *, tokenizer: Tokenizer) -> RunConfig:
-    vocab = tokenizer.size
-    require(
-        not config.model.architecture.endswith("roberta") or tokenizer.find("pad") == 1,
-        f"RoBERTa needs a tokenizer whose padding has the id 1, unlike {tokenizer.name}. Use its own.",
-    )
-    require(
-        not (config.init and tokenizer.sentinels and min(tokenizer.sentinels) == config.model.vocab),
-        f"{config.init} has no sentinels in its vocabulary, and span corruption needs them. Start from a T5.",
-    )
-    require(
-        (config.model.vocab or vocab) >= vocab,
-        f"The tokenizer has {vocab:,} tokens, so its ids go beyond the model's vocabulary of "
-        f"{config.model.vocab}. Use the model's own tokenizer"
-        + ("." if config.init else f", or add --set model.vocab={vocab}."),
-    )
-    config = with_dtype(config)
-    if config.train.dtype == "float16" and config.model.architecture == "t5":
+def set_up(
+    config: RunConfig,
+    features: Features[Any],
+    pretrained: PretrainedModel | None,
+    records: Records | None,
+    *,
+    training: bool,
+    run_tokenizer: Tokenizer | None = None,
+) -> Setup:
+    """`records` decide the settings that follow from the data. `run_tokenizer` is of a run that goes on."""
+    task = TASKS[config.recipe]
+    own_tokenizer = run_tokenizer or (pretrained.tokenizer if pretrained else None)
+    tokenizer = _choose_tokenizer(config, features, records, own_tokenizer, training=training)
+    if records is not None:
+        features = features.resolve(records, tokenizer, pretrained.head if pretrained else None)
+    config = replace(config, task=features.config, data=features.data)
+    config = with_dtype(_with_vocabulary(config, tokenizer))
+    if config.train.dtype == "float16" and family_of(config.model).overflows_float16:
         log.warning(
-            "T5's activations overflow float16, and its loss then stops being a number. Use --dtype bfloat16."
+            "The activations of %s overflow float16, and the loss then stops being a number. "
+            "Use --dtype bfloat16.",
+            config.model.architecture,
         )
-    return replace(config, model=replace(config.model, vocab=config.model.vocab or vocab))
+    return Setup(
+        config=config,
+        ctx=make_context(config, features.layout, training=training),
+        tokenizer=tokenizer,
+        features=features,
+        objective=task.objective(config.task, config.model),
+        scores=task.scores(config.task, tokenizer),
+        generation=task.generation(features, tokenizer) if task.generation else None,
+    )
 
 
 def with_dtype(config: RunConfig) -> RunConfig:
     if config.train.dtype != "auto":
         return config
     return replace(config, train=replace(config.train, dtype="bfloat16" if on_accelerator() else "float32"))
-
-
-def blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int) -> Blueprint:
-    def make(key: jax.Array) -> Model:
-        return cast(make_model(key, config.model, head), config.train.weight_dtype)
-
-    model = abstract_model(config.model, head)
-    check_rules(layout, model)
-    if layout.rules and (idle := idle_axes(layout, padded_shapes(layout, model), "batch", "seq")):
-        log.warning("With these rules, the mesh's %s splits nothing.", " and ".join(idle))
-    frozen = choose_frozen(config.train.freeze, FAMILIES[config.model.architecture].stored(model, head.kind))
-    return Blueprint(make, make_optimizer(config.optimizer, steps=steps), layout, frozen)
 
 
 def make_context(config: RunConfig, layout: Layout, *, training: bool = True) -> Context:
@@ -95,3 +100,76 @@ def keep_compiled_programs(cache: str | None) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder(cache) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _check_length(config: RunConfig) -> None:
+    model = config.model
+    length = max(config.data.length, config.data.target_length or 0)
+    fix = "Shorten it"
+    if not config.init:
+        fix += f", or add --set model.positions={model.positions - model.max_length + length}"
+    require(
+        length <= model.max_length,
+        f"--length is {length}, but the model has {model.max_length} positions. {fix}.",
+    )
+
+
+def _choose_tokenizer(
+    config: RunConfig,
+    features: Features[Any],
+    records: Records | None,
+    own: Tokenizer | None,
+    *,
+    training: bool,
+) -> Tokenizer:
+    """The one that the config names, else the weights' `own`, else a new one.
+
+    Training goes on from weights only with the tokenizer that they know.
+    """
+    name = config.data.tokenizer
+    if name is None:
+        if own is None and training and records is not None:
+            is_prepared = isinstance(records, Corpus) and records.is_prepared
+            own = features.train_tokenizer(records) if is_prepared or not config.init else None
+        if own is None:
+            flag = "--tokenizer" if training else "--set data.tokenizer=MODEL"
+            raise InputError(f"{config.init} has no tokenizer. Name its own with {flag}.")
+        return features.adapt_tokenizer(own)
+    if own is None or not training:
+        return features.adapt_tokenizer(load_tokenizer(name, lowercase=config.data.lowercase))
+    own = features.adapt_tokenizer(own)
+    try:
+        named = features.adapt_tokenizer(load_tokenizer(name, lowercase=config.data.lowercase))
+    except InputError as error:
+        log.warning("Using the copy in %s, because of this: %s", own.name, error)
+        return own
+    require(
+        named.fingerprint == own.fingerprint,
+        f"The tokenizer has changed: {named.name} is not the one that the weights were trained with. "
+        f"That one is in {own.name}, so name that, or none.",
+    )
+    return named
+
+
+def _with_vocabulary(config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
+    model = config.model
+    pad = family_of(model).fixed.get("pad_token_id")
+    require(
+        pad in (None, tokenizer.find("pad")),
+        f"{model.architecture} needs a tokenizer whose padding has the id {pad}, unlike {tokenizer.name}. "
+        "Use its own.",
+    )
+    require(
+        not (config.init and tokenizer.sentinels and min(tokenizer.sentinels) == model.vocab),
+        f"{config.init} has no sentinels in its vocabulary, and span corruption needs them. Start from a T5.",
+    )
+    vocab = model.vocab or tokenizer.size
+    fix = "Use the model's own tokenizer"
+    if not config.init:
+        fix += f", or add --set model.vocab={tokenizer.size}"
+    require(
+        vocab >= tokenizer.size,
+        f"The tokenizer has {tokenizer.size:,} tokens, so its ids go beyond the model's vocabulary "
+        f"of {vocab}. {fix}.",
+    )
+    return replace(config, model=replace(model, vocab=vocab))

@@ -1,130 +1,122 @@
-"""The part of some data that a job uses, and its batches."""
+"""A split: the data to train on, or a held-out dataset, tokenised and ready to be cut into batches."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
 
 import numpy as np
 
-from meshloom.config.run_config import RunConfig
-from meshloom.data.batches import Batches
+from meshloom.data.batches import Batches, Steps, StepsByExamples, StepsByTokens
 from meshloom.data.order import MixedOrder, Order
 from meshloom.data.packing import COMPILE_COST
-from meshloom.data.steps import ByTokens
 from meshloom.errors import require
+from meshloom.jobs.setup import Setup
 from meshloom.mesh.devices import on_accelerator
-from meshloom.mesh.layout import Layout
 from meshloom.mesh.local import local_shards
 from meshloom.readers.tables import Table
-from meshloom.tasks.seq2seq.rows import PairRows
-from meshloom.tasks.sequences import Sequences
-from meshloom.tasks.task import Dataset, Raw, Task
+from meshloom.tasks.task import Dataset, Mode, Records
 
 log = logging.getLogger(__name__)
 
-_CPU_COMPILE = 1.5e12  # Compiling a step takes a CPU about as long as this much arithmetic.
 EVAL_SEED = 0  # Not the run's seed, so that the scores of different runs compare.
+_CPU_COMPILE = 1.5e12  # Compiling a step takes a CPU about as long as this much arithmetic.
+_DOING = {"train": "Training", "eval": "Evaluating", "predict": "Predicting"}
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
     dataset: Dataset
-    first: int
+    size: int
     """Only this many of the examples are in use."""
     sampled: int
     """And an evaluation takes this many of those."""
 
-    @classmethod
-    def of(
-        cls,
-        task: Task[Any],
-        raw: Raw,
-        *,
-        use: str,
-        first: int | None = None,
-        sample: int | None = None,
-        labelled: bool = True,
-    ) -> Self:
-        """A table is cut by its records, before those become windows, so that none is left half scored."""
-        if isinstance(raw, Table):
-            raw = _cut(raw, first, sample)
-            first = None
-            sample = None
-        elif isinstance(raw, Mapping):
-            raw = {name: _cut(x, first, sample) if isinstance(x, Table) else x for name, x in raw.items()}
-        dataset = task.dataset(raw, labelled=labelled)
-        notes = "".join(f"; {count:,} {note}" for note, count in dataset.notes.items() if count)
-        require(
-            len(dataset.examples) or (dataset.prompts and not labelled),
-            f"{use}: the data gives {dataset.summary}{notes}. Check it with `meshloom data preview`.",
-        )
-        log.info("%s on %s%s.", use, dataset.summary, notes)
-        count = _first(len(dataset.examples), sum(share.size for share in dataset.shares) or first)
-        return cls(dataset, count, min(sample or count, count))
-
     def order(self, seed: int) -> Order:
-        shares = self.dataset.shares
-        return MixedOrder(self.first, seed, shares) if shares else Order(self.first, seed)
+        mixture = self.dataset.mixture
+        return MixedOrder(self.size, seed, mixture) if mixture else Order(self.size, seed)
 
-    def by_tokens(
-        self, tokens: int, *, sides: int, seed: int, steps: int | None, total: int | None
-    ) -> ByTokens:
+    def steps_by_tokens(
+        self, tokens: int, *, seed: int, steps: int | None, total: int | None
+    ) -> StepsByTokens:
         examples = self.dataset.examples
         order = self.order(seed)
 
         def lengths(start: int, stop: int) -> np.ndarray:
-            return examples.sizes(order.take(start, stop))[:, :sides].sum(axis=1)
+            return examples.sizes(order.take(start, stop))[:, : examples.sequences].sum(axis=1)
 
-        longest = lengths(0, min(self.first, 1 << 20)).max()
+        longest = lengths(0, min(self.size, 1 << 20)).max()
         require(
             longest <= tokens,
             f"--batch-tokens is {tokens:,}, but an example has {longest:,} tokens. Raise it.",
         )
-        return ByTokens(tokens, lengths, steps=steps, total=total)
+        return StepsByTokens(tokens, lengths, steps=steps, total=total)
 
-    def batches(
-        self,
-        config: RunConfig,
-        layout: Layout,
-        *,
-        size: int,
-        total: int,
-        seed: int,
-        steps: ByTokens | None = None,
-    ) -> Batches:
+    def batches(self, setup: Setup, steps: Steps, *, seed: int) -> Batches:
+        model = setup.config.model
+        execution = setup.config.execution
+        layout = setup.ctx.layout
         examples = self.dataset.examples
-        execution = config.execution
-        passes = min(execution.microbatches, size)
-        if isinstance(examples, Sequences | PairRows) and execution.packing:
-            shards = passes * layout.batch_shards
-            examples = examples.fitted(
-                self.order(0), batch=min(size, total), shards=shards, embed=config.model.embed
+        microbatches = min(execution.microbatches, steps.size)
+        if execution.packing:
+            batch = min(steps.size, steps.total) if isinstance(steps, StepsByExamples) else steps.size
+            shards = microbatches * layout.batch_shards
+            examples = examples.with_best_capacity(
+                self.order(0), batch=batch, shards=shards, embed=model.embed
             )
-        length = examples.sizes(self.order(0).unshuffled(np.arange(min(self.first, 1024))))[:, 0].mean()
-        step_flops = 3 * size * length * config.model.flops_per_token(length=length)
+        first_examples = self.order(0).unshuffled(np.arange(min(self.size, 1024)))
+        length = examples.sizes(first_examples)[:, 0].mean()
+        step_flops = 3 * steps.size * length * model.flops_per_token(length=length)
         return Batches(
             examples,
-            size=size,
-            total=total,
-            seed=seed,
-            order=self.order(seed),
-            steps=steps,
+            self.order(seed),
+            steps,
             packed=execution.packing,
-            passes=passes,
+            microbatches=microbatches,
             shards=layout.batch_shards,
-            own=local_shards(layout),
+            local_shards=local_shards(layout),
             compile_cost=COMPILE_COST if on_accelerator() else min(_CPU_COMPILE / step_flops, COMPILE_COST),
         )
 
 
-def _cut(table: Table, first: int | None, sample: int | None) -> Table:
-    count = _first(len(table.rows), first)
-    some = Order(count, EVAL_SEED).take(0, min(sample, count)).index.tolist() if sample else range(count)
-    return table.only(sorted(some))
+def make_split(
+    setup: Setup,
+    records: Records,
+    mode: Mode,
+    *,
+    name: str | None = None,
+    limit: int | None = None,
+    sample: int | None = None,
+) -> Split:
+    """Of the first `limit` examples, an evaluation takes a random `sample`.
+
+    A table is cut by its records, before those become windows, so that none is left half scored.
+    """
+    if isinstance(records, Table):
+        records = _cut(records, limit, sample)
+        limit = None
+        sample = None
+    elif isinstance(records, Mapping):
+        records = {key: _cut(x, limit, sample) if isinstance(x, Table) else x for key, x in records.items()}
+    dataset = setup.features.dataset(records, setup.tokenizer, mode)
+    doing = f"{_DOING[mode]} ({name})" if name else _DOING[mode]
+    notes = "".join(f"; {count:,} {note}" for note, count in dataset.notes.items() if count)
+    require(
+        len(dataset.examples) or (dataset.prompts and mode == "predict"),
+        f"{doing}: the data gives {dataset.summary}{notes}. Check it with `meshloom data preview`.",
+    )
+    log.info("%s on %s%s.", doing, dataset.summary, notes)
+    size = _limited(len(dataset.examples), sum(source.size for source in dataset.mixture) or limit)
+    return Split(dataset, size, min(sample or size, size))
 
 
-def _first(count: int, limit: int | None) -> int:
+def _cut(table: Table, limit: int | None, sample: int | None) -> Table:
+    count = _limited(len(table.rows), limit)
+    if not sample:
+        return table.only(range(count))
+    return table.only(sorted(Order(count, EVAL_SEED).take(0, min(sample, count)).index.tolist()))
+
+
+def _limited(count: int, limit: int | None) -> int:
     if limit is None or limit >= count:
         return count
     log.warning(

@@ -1,34 +1,33 @@
-"""A config made ready to run. Whatever can be wrong with one is found here, before anything is compiled."""
+"""From a config to a job that is ready to run. Any fault is found here, before anything is compiled."""
 
 import functools
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from meshloom import settings
 from meshloom.config.periods import MAX_STEPS
-from meshloom.config.run_config import RunConfig, by_name
-from meshloom.data.batches import Batches
-from meshloom.data.corpus import Corpus
-from meshloom.errors import InputError, require, unknown
-from meshloom.jobs import setup as fitting
-from meshloom.jobs.export import write_export
-from meshloom.jobs.job import Work
-from meshloom.jobs.pretrained import PretrainedModel, lasting_name, open_model
-from meshloom.jobs.scorer import Metric, Scorer
-from meshloom.jobs.splits import Split
-from meshloom.jobs.weights import Match, match
-from meshloom.models.heads import Model
+from meshloom.config.run_config import RunConfig
+from meshloom.config.sections import by_name
+from meshloom.data.batches import Batches, Steps, StepsByExamples
+from meshloom.errors import require, unknown
+from meshloom.jobs.job import Job
+from meshloom.jobs.own_job import own_job
+from meshloom.jobs.pretrained import lasting_name, open_pretrained
+from meshloom.jobs.sample_data import with_sample_data
+from meshloom.jobs.setup import Setup, open_features, set_up
+from meshloom.jobs.splits import Split, make_split
+from meshloom.jobs.weights import PretrainedWeights, find_weights, make_blueprint
+from meshloom.models.config import Model
+from meshloom.pretrained.export import write_folder
+from meshloom.pretrained.folder import PretrainedModel
 from meshloom.storage.paths import absolute, locate
-from meshloom.tasks.labels import listing
-from meshloom.tasks.preview import show
-from meshloom.tasks.registry import TASKS
-from meshloom.tasks.task import Raw
-from meshloom.tasks.user_code import code_in
-from meshloom.tokenization.loading import load_tokenizer
+from meshloom.tasks.shared.labels import listing
+from meshloom.tasks.shared.preview import preview
+from meshloom.tasks.shared.user_code import code_in
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.state import State
 
@@ -36,202 +35,208 @@ log = logging.getLogger(__name__)
 
 _EXAMPLES_NAMED = 32
 _EXAMPLES_SHOWN = 3
-_MOST_EVALUATIONS = 20
+_MAX_EVALUATIONS = 20
 
 
-class Job(Work):
+def open_job(
+    config: RunConfig,
+    *,
+    run_tokenizer: Tokenizer | None = None,
+    resuming: bool = False,
+    metric_names: Collection[str] = (),
+) -> Job:
+    if config.is_own:
+        require(not metric_names, "A model of your own has no evaluation. Return an ml.Mean from its loss.")
+        return own_job(config)
+    config = with_sample_data(config)
+    return task_job(config, run_tokenizer=run_tokenizer, resuming=resuming, metric_names=metric_names)
+
+
+def task_job(
+    config: RunConfig,
+    *,
+    run_tokenizer: Tokenizer | None = None,
+    resuming: bool = False,
+    metric_names: Collection[str] = (),
+) -> "TaskJob":
+    """The whole set-up of a run. When `resuming`, the `--init` model may be gone, and is not opened."""
+    features = open_features(config)
+    pretrained = None if resuming else _open_init(config)
+    records = features.read(config.data, "train")
+    held_out_records = features.read_held_out(config.held_out)
+    setup = set_up(config, features, pretrained, records, training=True, run_tokenizer=run_tokenizer)
+
+    train = make_split(setup, records, "train", limit=config.data.max_examples)
+    held_out = {
+        name: make_split(setup, each, "eval", name=name, sample=config.eval.max_examples)
+        for name, each in held_out_records.items()
+    }
+    batches = train.batches(setup, _training_steps(config, train), seed=config.train.seed)
+
+    config = _with_absolute_paths(setup.config)
+    config = _with_schedule(config, batches, train)
+    config = _with_best_score(config, [*setup.scores.names, *metric_names], list(held_out))
+    return TaskJob(
+        config=config,
+        ctx=setup.ctx,
+        loss=setup.objective.loss,
+        blueprint=make_blueprint(config, setup.objective.head, setup.ctx.layout, steps=len(batches)),
+        batches=batches,
+        steps=len(batches),
+        fingerprints={"data": train.dataset.fingerprint, "tokenizer": setup.tokenizer.fingerprint},
+        tokenizer=setup.tokenizer,
+        held_out=held_out,
+        setup=setup,
+        train=train,
+        pretrained=pretrained,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TaskJob(Job):
+    """Trains one of our families on one of our tasks."""
+
     batches: Batches
-    tokenizer: Tokenizer
-
-    def __init__(
-        self,
-        config: RunConfig,
-        *,
-        tokenizer: Tokenizer | None = None,
-        resuming: bool = False,
-        metrics: Mapping[str, Metric] | None = None,
-    ) -> None:
-        """`tokenizer` is that of a run that goes on. When `resuming`, the `--init` model may be gone."""
-        self.config = config
-        kind = TASKS[config.recipe]
-        self.layout = fitting.open_layout(config)
-        origin = None if resuming else self._origin
-        raw, held_out = kind.open_job(config.task, config.data, config.held_out, cache=self.cache)
-
-        self.tokenizer = _choose_tokenizer(config, raw, tokenizer or (origin.tokenizer if origin else None))
-        config = fitting.with_vocabulary_and_dtype(config, tokenizer=self.tokenizer)
-        self.task = config.make_task(self.tokenizer).settled(raw, origin.head if origin else None)
-        self.data = Split.of(self.task.for_training(), raw, use="Training", first=config.data.max_examples)
-        self.held_out = {
-            name: Split.of(self.task, each, use=f"Evaluating ({name})", sample=config.eval.max_examples)
-            for name, each in held_out.items()
-        }
-        self.batches = self._training_batches()
-        self.steps = len(self.batches)
-        self.config = config = self._resolved(config, own_scores=list(metrics or {}))
-
-        self.loss = self.task.loss
-        self.ctx = fitting.make_context(config, self.layout)
-        self.scorer = Scorer(self.task, config, self.ctx, metrics or {})
-        for split in self.held_out.values():
-            self.scorer.check(split)
-        self.blueprint = fitting.blueprint(config, self.task.head, self.layout, steps=self.steps)
-        self.fingerprints = {"data": self.data.dataset.fingerprint, "tokenizer": self.tokenizer.fingerprint}
-
-    def introduce(self) -> None:
-        if len(labels := self.task.head.labels) > 1:
-            log.info("Labels: %s.", listing(labels))
-        log.info("The first examples, with what carries loss in braces:")
-        for line in show(self.task, self.data.dataset, count=min(_EXAMPLES_SHOWN, self.data.first)):
-            log.info("  %s", line)
-        _ = self._match
-
-    def initial_state(self) -> State:
-        given = self._match.read(self.layout) if self._match else {}
-        return self.blueprint.create(seed=self.config.train.seed, given=given)
-
-    @property
-    def rows(self) -> int:
-        """The most that any of the first steps fills."""
-        return max(self.batches.plan(step)[1].rows for step in range(min(self.steps, 64)))
+    setup: Setup
+    train: Split
+    pretrained: PretrainedModel | None
 
     def usual_batches(self) -> list[Any]:
-        return [self.batches.empty(shape) for shape in self.batches.shapes]
+        return self.batches.blanks()
+
+    def introduce(self) -> None:
+        setup = self.setup
+        if len(setup.objective.head.labels) > 1:
+            log.info("Labels: %s.", listing(setup.objective.head.labels))
+        log.info("The first examples, with what carries loss in braces:")
+        count = min(_EXAMPLES_SHOWN, self.train.size)
+        for line in preview(setup.features, self.train.dataset, setup.tokenizer, count=count):
+            log.info("  %s", line)
+        _ = self._pretrained_weights
+
+    def initial_state(self) -> State:
+        weights = self._pretrained_weights
+        return self.blueprint.create(
+            seed=self.config.train.seed, given=weights.load(self.layout) if weights else {}
+        )
 
     def flops(self, metrics: Mapping[str, Any]) -> float:
-        return self.task.flops(metrics)
+        return self.setup.objective.flops(metrics)
 
     def running(self, row: Mapping[str, Any], previous: Mapping[str, Any]) -> dict[str, Any]:
-        return self.task.running(row, previous)
+        return self.setup.scores.running(row, previous)
 
     def examples_of(self, step: int) -> str:
-        picks, _ = self.batches.plan(step - 1)
-        named = ", ".join(map(str, picks.index[:_EXAMPLES_NAMED])) + ", ..." * (len(picks) > _EXAMPLES_NAMED)
-        return f"{named} (counted from 0, in epoch {picks.epoch[0] + 1})"
+        selection, _ = self.batches.plan(step - 1)
+        named = ", ".join(map(str, selection.index[:_EXAMPLES_NAMED]))
+        if len(selection) > _EXAMPLES_NAMED:
+            named += ", ..."
+        return f"{named} (counted from 0, in epoch {selection.epoch[0] + 1})"
 
     def export(self, model: Model, out: Path) -> None:
-        config = self.config
-        chosen = settings.keys(self.config)
-        write_export(model, config.model, self.task.head, self.tokenizer, chosen, layout=self.layout, out=out)
-
-    @functools.cached_property
-    def _origin(self) -> PretrainedModel | None:
-        if not self.config.init:
-            return None
-        origin = open_model(self.config.init, cache=self.config.cache)
-        architecture = self.config.model.architecture
-        require(
-            origin.model.architecture == architecture,
-            f"{origin.name} is a {origin.model.architecture}, but model.architecture is {architecture}.",
+        write_folder(
+            out,
+            model,
+            config=self.config.model,
+            head=self.setup.objective.head,
+            tokenizer=self.tokenizer,
+            settings=self.config.exported(settings.keys(self.config)),
+            layout=self.layout,
         )
-        return origin
 
     @functools.cached_property
-    def _match(self) -> Match | None:
-        if self._origin is None:
+    def _pretrained_weights(self) -> PretrainedWeights | None:
+        """Only a run that has no checkpoint yet needs them."""
+        pretrained = self.pretrained or _open_init(self.config)
+        if pretrained is None:
             return None
+        fresh_head = getattr(self.config.task, "fresh_head", False)
         like = self.abstract_state().model
-        fresh = getattr(self.task.config, "fresh_head", False)
-        return match(self._origin, like, self.task.head, fresh_head=fresh, complete=False)
-
-    def _training_batches(self) -> Batches:
-        train = self.config.train
-        in_epochs = math.ceil(round((train.epochs or 0) * self.data.first, 6))
-        total = train.steps * train.batch if train.steps else in_epochs
-        require(
-            0 < total <= MAX_STEPS * train.batch,
-            f"train.epochs is {train.epochs}, which gives no step or more than {MAX_STEPS:,}.",
-        )
-        if train.batch_tokens is None:
-            return self.data.batches(self.config, self.layout, size=train.batch, total=total, seed=train.seed)
-        steps = self.data.by_tokens(
-            train.batch_tokens,
-            sides=self.task.sides,
-            seed=train.seed,
-            steps=train.steps,
-            total=in_epochs or None,
-        )
-        size = steps.size
-        return self.data.batches(
-            self.config, self.layout, size=size, total=size * len(steps), seed=train.seed, steps=steps
-        )
-
-    def _resolved(self, config: RunConfig, *, own_scores: list[str]) -> RunConfig:
-        """Fill in what was left to the data or the working folder."""
-        require(
-            config.execution.profiled.start <= self.steps,
-            f"execution.profile is {config.execution.profile}, but the run has {self.steps} steps.",
-        )
-        every = config.eval.every
-        epoch = self.data.first / self.batches.size
-        if every == "auto":
-            every = math.ceil(epoch * math.ceil(self.steps / math.ceil(epoch) / _MOST_EVALUATIONS))
-        tokenizer = config.data.tokenizer
-        if tokenizer is not None and locate(tokenizer).exists():
-            tokenizer = absolute(tokenizer)
-        held_out, targets = (
-            tuple(f"{name}={absolute(path)}" for name, paths in by_name(entries).items() for path in paths)
-            for entries in (config.eval.data, config.eval.target_data)
-        )
-        paths, target_paths = (
-            tuple(map(absolute, each)) for each in (config.data.paths, config.data.target_paths)
-        )
-        # In steps, so that making the run longer does not bring the warm-up back.
-        warmup = config.optimizer.warmup_steps(self.steps)
-        return replace(
-            config,
-            data=replace(self.task.data, paths=paths, target_paths=target_paths, tokenizer=tokenizer),
-            task=self.task.config,
-            optimizer=replace(config.optimizer.with_defaults(), warmup=warmup),
-            eval=replace(config.eval, data=held_out, target_data=targets, every=every),
-            checkpoint=replace(
-                config.checkpoint,
-                best=_best_by(config, [*self.task.score_names, *own_scores], list(self.held_out)),
-            ),
-            init=config.init and lasting_name(config.init),
+        return find_weights(
+            pretrained,
+            self.config.model,
+            like,
+            self.setup.objective.head,
+            fresh_head=fresh_head,
+            complete=False,
         )
 
 
-def _choose_tokenizer(config: RunConfig, raw: Raw, own: Tokenizer | None) -> Tokenizer:
-    """The weights' `own`, which any that the config names must equal; else the named one, or a new one."""
-    kind = TASKS[config.recipe]
+def _open_init(config: RunConfig) -> PretrainedModel | None:
+    if not config.init:
+        return None
+    pretrained = open_pretrained(config.init, cache=config.cache)
+    theirs = pretrained.model.architecture
+    ours = config.model.architecture
+    require(theirs == ours, f"{pretrained.name} is a {theirs}, but model.architecture is {ours}.")
+    return pretrained
+
+
+def _training_steps(config: RunConfig, split: Split) -> Steps:
+    train = config.train
+    examples_in_epochs = math.ceil(round((train.epochs or 0) * split.size, 6))
+    total = train.steps * train.batch if train.steps else examples_in_epochs
+    require(
+        0 < total <= MAX_STEPS * train.batch,
+        f"train.epochs is {train.epochs}, which gives no step or more than {MAX_STEPS:,}.",
+    )
+    if train.batch_tokens is None:
+        return StepsByExamples(train.batch, total)
+    return split.steps_by_tokens(
+        train.batch_tokens, seed=train.seed, steps=train.steps, total=examples_in_epochs or None
+    )
+
+
+def _with_absolute_paths(config: RunConfig) -> RunConfig:
+    """So that the run can be resumed from any working folder."""
+
+    def of_datasets(entries: Sequence[str]) -> tuple[str, ...]:
+        return tuple(f"{name}={absolute(path)}" for name, paths in by_name(entries).items() for path in paths)
+
     data = config.data
-    adapt = functools.partial(kind.adapt, config=config.task)
-    if data.tokenizer is None:
-        prepared = isinstance(raw, Corpus) and raw.is_prepared
-        require(
-            own or prepared or not config.init,
-            f"{config.init} has no tokenizer. Name its own with --tokenizer.",
-        )
-        return adapt(own or kind.new_tokenizer(raw, data, config.task))
-    try:
-        named = adapt(load_tokenizer(data.tokenizer, lowercase=data.lowercase))
-    except InputError as error:
-        if own is None:
-            raise
-        log.warning("Using the copy in %s, because of this: %s", own.name, error)
-        return adapt(own)
-    if own and named.fingerprint != adapt(own).fingerprint:
-        raise InputError(
-            f"The tokenizer has changed: {named.name} is not the one that the weights were trained with. "
-            f"That one is in {own.name}, so name that, or none."
-        )
-    return named
+    data = replace(
+        data, paths=tuple(map(absolute, data.paths)), target_paths=tuple(map(absolute, data.target_paths))
+    )
+    if data.tokenizer is not None and locate(data.tokenizer).exists():
+        data = replace(data, tokenizer=absolute(data.tokenizer))
+    return replace(
+        config,
+        data=data,
+        eval=replace(
+            config.eval, data=of_datasets(config.eval.data), target_data=of_datasets(config.eval.target_data)
+        ),
+        init=config.init and lasting_name(config.init),
+    )
 
 
-def _best_by(config: RunConfig, scores: list[str], datasets: list[str]) -> str | None:
+def _with_schedule(config: RunConfig, batches: Batches, train: Split) -> RunConfig:
+    """With what depends on the run's length in steps."""
+    steps = len(batches)
+    require(
+        config.execution.profiled.start <= steps,
+        f"execution.profile is {config.execution.profile}, but the run has {steps} steps.",
+    )
+    every = config.eval.every
+    if every == "auto":
+        steps_per_epoch = train.size / batches.steps.size
+        epochs_between = math.ceil(steps / math.ceil(steps_per_epoch) / _MAX_EVALUATIONS)
+        every = math.ceil(steps_per_epoch * epochs_between)
+    return replace(config, optimizer=config.optimizer.resolved(steps), eval=replace(config.eval, every=every))
+
+
+def _with_best_score(config: RunConfig, scores: list[str], datasets: list[str]) -> RunConfig:
     best = scores[0] if config.checkpoint.best == "auto" else config.checkpoint.best
+    target = config.eval.target
     known = [*scores, *(f"{dataset}/{name}" for dataset in datasets for name in scores)]
-    is_open = any(
-        key.endswith("metrics") for key in code_in(settings.keys(config))
-    )  # Functions name their own.
-    if best is not None and best.removeprefix("-") not in known and not is_open:
-        raise unknown("checkpoint.best", str(best), known)
-    if (target := config.eval.target) and target[0].removeprefix("-") not in known and not is_open:
-        raise unknown("score in eval.stop_at", target[0], known)
+    # A function of the user's names its own scores, which only running it would show.
+    if not any(key.endswith("metrics") for key in code_in(settings.keys(config))):
+        if best is not None and best.removeprefix("-") not in known:
+            raise unknown("checkpoint.best", best, known)
+        if target and target[0].removeprefix("-") not in known:
+            raise unknown("score in eval.stop_at", target[0], known)
     require(datasets or not target, "eval.stop_at needs data to score. Add --eval-data.")
     require(
         (best and datasets) or not (config.eval.patience or config.checkpoint.export == "best"),
         "Stopping early and exporting the best checkpoint need --eval-data, and a score in checkpoint.best.",
     )
-    return best
+    return replace(config, checkpoint=replace(config.checkpoint, best=best))

@@ -1,1 +1,1 @@
-"""Model families, each a thin arrangement of the shared block."""
+"""The model families, one to a file. `registry.py` lists them, and no other package asks which it has."""

@@ -1,7 +1,7 @@
-"""BERT (Devlin et al., 2019) with its pretraining heads, and RoBERTa, XLM-R and DistilBERT, which vary it."""
+"""BERT (Devlin et al., 2019), and RoBERTa, XLM-R and DistilBERT, which vary it."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,45 +9,163 @@ from jaxtyping import Array, Float, Integer
 
 from meshloom.errors import require
 from meshloom.mesh.param import Param
-from meshloom.models.neighbours import looking_sideways, sinusoids
-from meshloom.models.shape import StackConfig
-from meshloom.nn.block import Stack
+from meshloom.models.config import Head, Model, ModelConfig
+from meshloom.models.family import Family, Json, WeightNames, class_names
+from meshloom.models.heads import BaseModel, Classifier, MaskedLM
+from meshloom.nn.attention.layer import Attention
+from meshloom.nn.attention.neighbours import attending_to_neighbours, sinusoidal
+from meshloom.nn.block import Block
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
-from meshloom.nn.embedding import look_up, vocab_logits
+from meshloom.nn.embedding import embed_ids
+from meshloom.nn.inputs import Tokens
 from meshloom.nn.linear import Linear
-from meshloom.nn.mlp import ACTIVATIONS, Activation
+from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import Init, full, module, static
-from meshloom.nn.norm import Norm
-from meshloom.nn.segments import Segments
+from meshloom.nn.norm import LayerNorm
+from meshloom.nn.stack import Stack
+
+
+@module
+class Bert:
+    words: Annotated[Param, "vocab embed"]
+    positions: Annotated[Param, "positions embed"]
+    types: Annotated[Param | None, "types embed"]
+    norm: LayerNorm
+    stack: Stack
+    dropout: float = static()
+    first_position: int = static()
+
+    def __call__(
+        self, tokens: Tokens, ctx: Context, indices: Integer[Array, "batch n"] | None = None
+    ) -> Float[Array, "batch n embed"]:
+        ctx = ctx.with_dropout(tokens)
+        x = embed_ids(self.words, tokens.ids, ctx)
+        if self.types is not None:
+            type_ids = jnp.zeros_like(tokens.ids) if tokens.type_ids is None else tokens.type_ids
+            x += embed_ids(self.types, jnp.minimum(type_ids, len(self.types.value) - 1), ctx)
+        x += embed_ids(self.positions, self.first_position + tokens.segments.positions, ctx)
+        x = dropout(self.norm(x, ctx), self.dropout, (ctx / "embeddings").noise)
+        return self.stack(x, tokens.segments, ctx, indices)
 
 
 @dataclass(frozen=True, kw_only=True)
-class BertConfig(StackConfig):
+class BertConfig(ModelConfig):
     architecture: Literal["bert", "roberta", "xlm-roberta", "distilbert"] = "bert"
     types: int = 2
     """DistilBERT has none, whatever this says."""
     init: Literal["random", "neighbours"] = "random"
 
+    structure: ClassVar[Literal["encoder", "decoder", "encoder-decoder"]] = "encoder"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.types > 0, f"model.types is {self.types}. It must be above 0.")
         require(
-            self.architecture != "distilbert" or self.norm_epsilon == 1e-12,
+            not self._is_distilbert or self.norm_epsilon == 1e-12,
             "An export of DistilBERT could not keep model.norm_epsilon. Leave it unset.",
         )
 
     @property
-    def first_position(self) -> int:
-        """RoBERTa counts positions from one past its padding's id."""
-        return 2 if self.architecture.endswith("roberta") else 0
+    def max_length(self) -> int:
+        return self.positions - self._first_position
 
     @property
-    def max_length(self) -> int:
-        return self.positions - self.first_position
+    def uses_token_types(self) -> bool:
+        return self.architecture == "bert" and self.types > 1
 
-    def body(self, init: Init) -> "Bert":
-        return Bert.init(init, self)
+    def build(self, key: jax.Array, head: Head) -> Model:
+        init = Init(key, self.init_std)
+        if head.kind in ("masked-lm", "pretraining"):
+            return self._masked_lm(init, next_sentence=head.kind == "pretraining")
+        body = self.body(init / "body")
+        if head.kind == "none":
+            return BaseModel(body, pooler=None if self._is_distilbert else self._dense(init / "pooler"))
+        return Classifier(
+            body,
+            pooler=self._dense(init / "pooler") if head.kind == "classify" else None,
+            classes=self._classes(init / "classes", 2 if head.kind == "qa" else len(head.labels)),
+            dropout=self._classifier_dropout(head),
+            pooler_activation="relu" if self._is_distilbert else "tanh",
+        )
+
+    def body(self, init: Init) -> Bert:
+        positions = (init / "positions").normal(positions=self.positions, embed=self.embed)
+        stack = Stack.init(init / "stack", self.block, layers=self.layers)
+        if self.init == "neighbours":
+            positions = sinusoidal(positions, amplitude=2 * init.std)
+            attention = attending_to_neighbours(stack.blocks.attention, positions)
+            stack = Stack(replace(stack.blocks, attention=attention))
+        return Bert(
+            words=self.embeddings(init / "words"),
+            positions=positions,
+            types=None
+            if self._is_distilbert
+            else (init / "types").normal(types=self.types, embed=self.embed),
+            norm=self.norm(),
+            stack=stack,
+            dropout=self.dropout,
+            first_position=self._first_position,
+        )
+
+    def block(self, init: Init) -> Block:
+        return Block(
+            attention=Attention.init(
+                init / "attention",
+                embed=self.embed,
+                heads=self.heads,
+                head=self.head_size,
+                dropout=self.attention_dropout,
+                causal=False,
+            ),
+            attention_norm=self.norm(),
+            mlp=Mlp.init(init / "mlp", embed=self.embed, mlp=self.mlp, activation=self.activation),
+            mlp_norm=self.norm(),
+            norm_first=False,
+            attention_output_dropout=0.0 if self._is_distilbert else self.dropout,
+            mlp_output_dropout=self.dropout,
+        )
+
+    def norm(self) -> LayerNorm:
+        return LayerNorm.init(embed=self.embed, epsilon=self.norm_epsilon)
+
+    def _masked_lm(self, init: Init, *, next_sentence: bool) -> MaskedLM:
+        encoder = self.body(init / "encoder")
+        return MaskedLM(
+            encoder=encoder,
+            transform=self._dense(init / "transform"),
+            transform_norm=self.norm(),
+            word_bias=full(0, vocab=encoder.words.sizes["vocab"]),
+            pooler=self._dense(init / "pooler") if next_sentence else None,
+            next_sentence=self._classes(init / "next_sentence", 2) if next_sentence else None,
+            activation="gelu" if self._is_roberta else self.activation,
+        )
+
+    def _dense(self, init: Init) -> Linear:
+        return Linear.init(init, {"hidden": self.embed}, {"embed": self.embed})
+
+    def _classes(self, init: Init, count: int) -> Linear:
+        return Linear.init(init, {"embed": self.embed}, {"classes": count})
+
+    def _classifier_dropout(self, head: Head) -> float:
+        if head.kind == "qa":
+            return 0.0
+        if self.head_dropout is None or (head.kind == "tag" and self._is_distilbert):
+            return self.dropout
+        return self.head_dropout
+
+    @property
+    def _first_position(self) -> int:
+        """RoBERTa counts positions from one past its padding's id."""
+        return 2 if self._is_roberta else 0
+
+    @property
+    def _is_roberta(self) -> bool:
+        return self.architecture.endswith("roberta")
+
+    @property
+    def _is_distilbert(self) -> bool:
+        return self.architecture == "distilbert"
 
 
 SIZES = {
@@ -58,90 +176,162 @@ SIZES = {
     "large": BertConfig(layers=24, embed=1024, heads=16, mlp=4096),
 }
 
-
-@module
-class Bert:
-    words: Annotated[Param, "vocab embed"]
-    positions: Annotated[Param, "positions embed"]
-    types: Annotated[Param | None, "types embed"]
-    norm: Norm
-    stack: Stack
-    dropout: float = static()
-    first_position: int = static()
-
-    @classmethod
-    def init(cls, init: Init, config: BertConfig) -> Self:
-        embed = config.embed
-        distilled = config.architecture == "distilbert"
-        positions = (init / "positions").normal(positions=config.positions, embed=embed)
-        stack = config.stack(init / "stack", dropouts=(0.0 if distilled else config.dropout, config.dropout))
-        if config.init == "neighbours":
-            positions = sinusoids(positions, amplitude=2 * init.std)
-            stack = Stack(
-                replace(stack.blocks, attention=looking_sideways(stack.blocks.attention, positions))
-            )
-        return cls(
-            words=config.words(init / "words"),
-            positions=positions,
-            types=None if distilled else (init / "types").normal(types=config.types, embed=embed),
-            norm=config.norm(),
-            stack=stack,
-            dropout=config.dropout,
-            first_position=config.first_position,
-        )
-
-    def __call__(
-        self,
-        tokens: Integer[Array, "batch seq"],
-        types: Integer[Array, "batch seq"],
-        segments: Segments,
-        ctx: Context,
-        at: Integer[Array, "batch n"] | None = None,
-    ) -> Float[Array, "batch n embed"]:
-        """The vectors at the places `at` of each row, or at all of them."""
-        x = look_up(self.words, tokens, ctx)
-        if self.types is not None:
-            x += look_up(self.types, jnp.minimum(types, len(self.types.value) - 1), ctx)
-        x = self.norm(x + look_up(self.positions, self.first_position + segments.positions, ctx), ctx)
-        return self.stack(dropout(x, self.dropout, (ctx / "embeddings").noise), segments, ctx, at)
+_BASE = replace(SIZES["base"], vocab=30_522, attention_dropout=0.1)
+_EMBEDDINGS = {
+    "words": "embeddings.word_embeddings.weight",
+    "positions": "embeddings.position_embeddings.weight",
+    "norm": "embeddings.LayerNorm",
+}
+_MASKED_WORDS = {
+    "transform": "cls.predictions.transform.dense",
+    "transform_norm": "cls.predictions.transform.LayerNorm",
+    "word_bias": "cls.predictions.bias",
+}
 
 
-@module
-class PretrainingBert:
-    encoder: Bert
-    transform: Linear
-    transform_norm: Norm
-    word_bias: Annotated[Param, "vocab"]
-    pooler: Linear | None
-    next_sentence: Linear | None
-    activation: Activation = static()
+_BERT_NAMES = WeightNames(
+    prefix="bert",
+    body={
+        **_EMBEDDINGS,
+        "types": "embeddings.token_type_embeddings.weight",
+        "stack.blocks.attention.query": "encoder.layer.{}.attention.self.query",
+        "stack.blocks.attention.key": "encoder.layer.{}.attention.self.key",
+        "stack.blocks.attention.value": "encoder.layer.{}.attention.self.value",
+        "stack.blocks.attention.out": "encoder.layer.{}.attention.output.dense",
+        "stack.blocks.attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
+        "stack.blocks.mlp.up": "encoder.layer.{}.intermediate.dense",
+        "stack.blocks.mlp.down": "encoder.layer.{}.output.dense",
+        "stack.blocks.mlp_norm": "encoder.layer.{}.output.LayerNorm",
+    },
+    heads={
+        "none": {"pooler": "bert.pooler.dense"},
+        "masked-lm": _MASKED_WORDS,
+        "pretraining": {
+            **_MASKED_WORDS,
+            "pooler": "bert.pooler.dense",
+            "next_sentence": "cls.seq_relationship",
+        },
+        "classify": {"pooler": "bert.pooler.dense", "classes": "classifier"},
+        "tag": {"classes": "classifier"},
+        "qa": {"classes": "qa_outputs"},
+    },
+    tied={
+        "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    },
+)
+_ROBERTA_NAMES = replace(
+    _BERT_NAMES,
+    prefix="roberta",
+    heads={
+        "none": {"pooler": "roberta.pooler.dense"},
+        "masked-lm": {
+            "transform": "lm_head.dense",
+            "transform_norm": "lm_head.layer_norm",
+            "word_bias": "lm_head.bias",
+        },
+        "classify": {"pooler": "classifier.dense", "classes": "classifier.out_proj"},
+        "tag": {"classes": "classifier"},
+        "qa": {"classes": "qa_outputs"},
+    },
+    tied={
+        "lm_head.decoder.weight": "roberta.embeddings.word_embeddings.weight",
+        "lm_head.decoder.bias": "lm_head.bias",
+    },
+)
+_DISTILBERT_NAMES = WeightNames(
+    prefix="distilbert",
+    body={
+        **_EMBEDDINGS,
+        "stack.blocks.attention.query": "transformer.layer.{}.attention.q_lin",
+        "stack.blocks.attention.key": "transformer.layer.{}.attention.k_lin",
+        "stack.blocks.attention.value": "transformer.layer.{}.attention.v_lin",
+        "stack.blocks.attention.out": "transformer.layer.{}.attention.out_lin",
+        "stack.blocks.attention_norm": "transformer.layer.{}.sa_layer_norm",
+        "stack.blocks.mlp.up": "transformer.layer.{}.ffn.lin1",
+        "stack.blocks.mlp.down": "transformer.layer.{}.ffn.lin2",
+        "stack.blocks.mlp_norm": "transformer.layer.{}.output_layer_norm",
+    },
+    heads={
+        "none": {},
+        "masked-lm": {
+            "transform": "vocab_transform",
+            "transform_norm": "vocab_layer_norm",
+            "word_bias": "vocab_projector.bias",
+        },
+        "classify": {"pooler": "pre_classifier", "classes": "classifier"},
+        "tag": {"classes": "classifier"},
+        "qa": {"classes": "qa_outputs"},
+    },
+    tied={"vocab_projector.weight": "distilbert.embeddings.word_embeddings.weight"},
+)
 
-    @classmethod
-    def init(cls, key: jax.Array, config: BertConfig, *, pairs: bool = True) -> Self:
-        """Without `pairs`, it has only the head for masked words."""
-        init = Init(key, config.init_std)
-        embed = config.embed
-        encoder = Bert.init(init / "encoder", config)
-        pooler = Linear.init(init / "pooler", {"hidden": embed}, {"embed": embed})
-        next_sentence = Linear.init(init / "next_sentence", {"embed": embed}, {"classes": 2})
-        return cls(
-            encoder=encoder,
-            transform=Linear.init(init / "transform", {"hidden": embed}, {"embed": embed}),
-            transform_norm=config.norm(),
-            word_bias=full(0, vocab=encoder.words.sizes["vocab"]),
-            pooler=pooler if pairs else None,
-            next_sentence=next_sentence if pairs else None,
-            activation="gelu" if config.architecture.endswith("roberta") else config.activation,
-        )
 
-    def word_logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n vocab"]:
-        x = ctx.constrain(self.transform(x, ctx), "batch n embed")
-        x = self.transform_norm(ACTIVATIONS[self.activation](x), ctx)
-        return vocab_logits(x, self.encoder.words, self.word_bias, ctx)
+def _write_head_dropout(config: BertConfig) -> Json:
+    key = "seq_classif_dropout" if config.architecture == "distilbert" else "classifier_dropout"
+    return {key: config.dropout} if config.head_dropout is None else {}
 
-    def pair_logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n 2"]:
-        """From the vectors of [CLS]. Class 1 says that the second text does not follow the first."""
-        assert self.pooler is not None
-        assert self.next_sentence is not None
-        pooled = jnp.tanh(ctx.constrain(self.pooler(x, ctx), "batch n embed"))
-        return self.next_sentence(pooled, ctx).astype(jnp.float32)
+
+BERT = Family(
+    defaults=_BASE,
+    sizes=SIZES,
+    classes=class_names("Bert", *_BERT_NAMES.heads),
+    config_keys={
+        "layers": "num_hidden_layers",
+        "embed": "hidden_size",
+        "heads": "num_attention_heads",
+        "mlp": "intermediate_size",
+        "vocab": "vocab_size",
+        "positions": "max_position_embeddings",
+        "types": "type_vocab_size",
+        "activation": "hidden_act",
+        "dropout": "hidden_dropout_prob",
+        "attention_dropout": "attention_probs_dropout_prob",
+        "head_dropout": "classifier_dropout",
+        "norm_epsilon": "layer_norm_eps",
+        "init_std": "initializer_range",
+    },
+    fixed={
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "add_cross_attention": False,
+        "tie_word_embeddings": True,
+    },
+    write_config=_write_head_dropout,
+    weight_names=lambda _: _BERT_NAMES,
+)
+ROBERTA = replace(
+    BERT,
+    defaults=replace(_BASE, architecture="roberta", vocab=50_265),
+    classes=class_names("Roberta", *_ROBERTA_NAMES.heads),
+    fixed={**BERT.fixed, "pad_token_id": 1},  # Positions are counted from it.
+    weight_names=lambda _: _ROBERTA_NAMES,
+    keeps_whitespace=True,
+)
+XLM_ROBERTA = replace(
+    ROBERTA,
+    defaults=replace(_BASE, architecture="xlm-roberta"),
+    classes=class_names("XLMRoberta", *_ROBERTA_NAMES.heads),
+    keeps_whitespace=False,
+)
+DISTILBERT = Family(
+    defaults=replace(_BASE, architecture="distilbert", layers=6, head_dropout=0.2),
+    sizes=SIZES,
+    classes=class_names("DistilBert", *_DISTILBERT_NAMES.heads),
+    config_keys={
+        "layers": "n_layers",
+        "embed": "dim",
+        "heads": "n_heads",
+        "mlp": "hidden_dim",
+        "vocab": "vocab_size",
+        "positions": "max_position_embeddings",
+        "activation": "activation",
+        "dropout": "dropout",
+        "attention_dropout": "attention_dropout",
+        "head_dropout": "seq_classif_dropout",
+        "init_std": "initializer_range",
+    },
+    fixed={"tie_word_embeddings": True},
+    write_config=_write_head_dropout,
+    weight_names=lambda _: _DISTILBERT_NAMES,
+)

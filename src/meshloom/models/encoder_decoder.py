@@ -1,29 +1,35 @@
 """What T5 and the original Transformer share: two stacks, the second of which reads the first."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar, Literal
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from meshloom.errors import require
 from meshloom.mesh.param import Param
-from meshloom.models.shape import StackConfig
-from meshloom.nn.block import Encoded, Stack
+from meshloom.models.config import ModelConfig
+from meshloom.models.generative import Prefill
+from meshloom.nn.attention.layer import Attention
+from meshloom.nn.block import Block, EncoderOutput
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
-from meshloom.nn.embedding import look_up
-from meshloom.nn.mlp import Activation
+from meshloom.nn.embedding import embed_ids, vocab_logits
+from meshloom.nn.inputs import Tokens
+from meshloom.nn.mlp import Activation, Mlp
 from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
-from meshloom.nn.positions import RelativeBias, waves
-from meshloom.nn.segments import Segments
+from meshloom.nn.positions import RelativeBias, sinusoids
+from meshloom.nn.stack import Stack
 
-START = 0
+DECODER_START_ID = 0
 """The id that a decoder reads first. It is padding in T5's vocabulary, and in those trained here."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderDecoderConfig(StackConfig):
+class EncoderDecoderConfig(ModelConfig):
     decoder_layers: int | None = None
     """As many as the encoder's, unless set."""
     tie_output: bool = True
@@ -34,67 +40,85 @@ class EncoderDecoderConfig(StackConfig):
     init_std: float = 1.0
     """Over the square root of a matrix's number of inputs."""
 
+    structure: ClassVar[Literal["encoder", "decoder", "encoder-decoder"]] = "encoder-decoder"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         layers = self.decoder_layers
         require(layers is None or layers > 0, f"model.decoder_layers is {layers}. It must be above 0.")
 
-    @property
-    def mlp_matrices(self) -> int:
-        return 2
+    @abstractmethod
+    def attention(self, init: Init, *, causal: bool) -> Attention: ...
 
-    def side_stack(self, init: Init, *, decodes: bool, norm_first: bool) -> Stack:
-        layers = self.decoder_layers if decodes else self.layers
-        rates = (self.dropout, self.dropout)
-        return self.stack(
-            init, dropouts=rates, causal=decodes, norm_first=norm_first, cross=decodes, layers=layers
-        )
+    @abstractmethod
+    def feed_forward(self, init: Init) -> Mlp: ...
+
+    @abstractmethod
+    def norm(self) -> Norm: ...
+
+    def stack(self, init: Init, *, is_decoder: bool, norm_first: bool) -> Stack:
+        def block(init: Init) -> Block:
+            return Block(
+                attention=self.attention(init / "attention", causal=is_decoder),
+                attention_norm=self.norm(),
+                cross=self.attention(init / "cross", causal=False) if is_decoder else None,
+                cross_norm=self.norm() if is_decoder else None,
+                mlp=self.feed_forward(init / "mlp"),
+                mlp_norm=self.norm(),
+                norm_first=norm_first,
+                attention_output_dropout=self.dropout,
+                mlp_output_dropout=self.dropout,
+            )
+
+        return Stack.init(init, block, layers=self.decoder_depth if is_decoder else self.layers)
+
+    @property
+    def decoder_depth(self) -> int:
+        return self.decoder_layers or self.layers
 
     def flops_per_pair(self, *, source: float, target: float) -> float:
         """The blocks' matrix products in a forward pass, as usually counted: attention with no mask."""
-        inner = self.heads * (self.head_size or 0)
-        weights = self.embed * (4 * inner + self.mlp_matrices * self.mlp)
-        encoder, decoder = (length * (weights + 2 * inner * length) for length in (source, target))
-        cross = 2 * inner * (self.embed * (source + target) + source * target)
-        return 2 * (self.layers * encoder + (self.decoder_layers or self.layers) * (decoder + cross))
+        inner = self.heads * self.head_size
+        encoder = source * self.flops_per_token(length=source)
+        decoder_layer = target * self.flops_per_token(length=target) / self.layers
+        cross_attention = 4 * inner * (self.embed * (source + target) + source * target)
+        return encoder + self.decoder_depth * (decoder_layer + cross_attention)
 
 
 @module
-class Side:
-    """The encoder or the decoder. Without a relative bias, positions come in as sinusoids."""
+class EncoderOrDecoder:
+    """Without a relative bias, positions come in as sinusoids."""
 
     bias: RelativeBias | None
     stack: Stack
     norm: Norm | None
-    dropouts: tuple[float, float] = static()
-    """On the embeddings, and on the output."""
+    embedding_dropout: float = static()
+    output_dropout: float = static()
+
+    def __call__(
+        self, words: Param, tokens: Tokens, ctx: Context, encoded: EncoderOutput | None = None
+    ) -> Float[Array, "batch seq embed"]:
+        bias = self.bias.for_rows(tokens.ids.shape[1], ctx) if self.bias else None
+        x = self.embed(words, tokens.ids, tokens.segments.positions, ctx)
+        x = self.stack(x, tokens.segments, ctx, bias=bias, encoded=encoded)
+        return self.finish(x, ctx)
 
     def embed(
         self,
         words: Param,
-        tokens: Integer[Array, "batch seq"],
+        ids: Integer[Array, "batch seq"],
         positions: Integer[Array, "batch seq"],
         ctx: Context,
     ) -> Float[Array, "batch seq embed"]:
-        x = look_up(words, tokens, ctx)
+        x = embed_ids(words, ids, ctx)
         if self.bias is None:
-            x = x * x.shape[-1] ** 0.5 + waves(positions, x.shape[-1])
-        return dropout(x.astype(ctx.dtype), self.dropouts[0], (ctx / "embeddings").noise)
+            x = x * x.shape[-1] ** 0.5 + sinusoids(positions, x.shape[-1])
+        return dropout(x.astype(ctx.dtype), self.embedding_dropout, (ctx / "embeddings").noise)
 
     def finish(self, x: Float[Array, "batch seq embed"], ctx: Context) -> Float[Array, "batch seq embed"]:
-        return dropout(self.norm(x, ctx) if self.norm else x, self.dropouts[1], (ctx / "output").noise)
-
-    def __call__(
-        self,
-        words: Param,
-        tokens: Integer[Array, "batch seq"],
-        segments: Segments,
-        ctx: Context,
-        encoded: Encoded | None = None,
-    ) -> Float[Array, "batch seq embed"]:
-        bias = self.bias.in_rows(tokens.shape[1], ctx) if self.bias else None
-        x = self.embed(words, tokens, segments.positions, ctx)
-        return self.finish(self.stack(x, segments, ctx, bias=bias, encoded=encoded), ctx)
+        if self.norm:
+            x = self.norm(x, ctx)
+        return dropout(x, self.output_dropout, (ctx / "output").noise)
 
 
 @module
@@ -104,25 +128,49 @@ class EncoderDecoder:
     """For a decoder that does not share the encoder's."""
     output: Annotated[Param | None, "vocab embed"]
     """For an output that is not tied to the decoder's words."""
-    encoder: Side
-    decoder: Side
+    encoder: EncoderOrDecoder
+    decoder: EncoderOrDecoder
     output_scale: float = static()
+
+    def __call__(self, source: Tokens, target: Tokens, ctx: Context) -> Float[Array, "batch seq embed"]:
+        """The hidden states whose products with the output embeddings are the logits of the next tokens."""
+        encoded = self.encode(source, ctx)
+        x = self.decoder(self.decoder_words, target, ctx.with_dropout(target) / "decoder", encoded)
+        return x * self.output_scale
+
+    def encode(self, source: Tokens, ctx: Context) -> EncoderOutput:
+        hidden = self.encoder(self.words, source, ctx.with_dropout(source) / "encoder")
+        return EncoderOutput(hidden, source.segments)
 
     @property
     def decoder_words(self) -> Param:
         return self.target_words or self.words
 
     @property
-    def output_words(self) -> Param:
+    def output_embeddings(self) -> Param:
         return self.output or self.decoder_words
 
-    def encode(self, tokens: Integer[Array, "batch seq"], segments: Segments, ctx: Context) -> Encoded:
-        return Encoded(self.encoder(self.words, tokens, segments, ctx / "encoder"), segments)
+    def decoder_blocks(self) -> list[Block]:
+        return self.decoder.stack.unstacked()
 
-    def decode(
-        self, tokens: Integer[Array, "batch seq"], segments: Segments, encoded: Encoded, ctx: Context
-    ) -> Float[Array, "batch seq embed"]:
-        """The vectors whose products with `output_words` are the logits of the tokens after these."""
-        return (
-            self.decoder(self.decoder_words, tokens, segments, ctx / "decoder", encoded) * self.output_scale
+    def prefill(self, prompts: Tokens, ctx: Context) -> Prefill:
+        encoded = self.encode(prompts, ctx)
+        blocks = self.decoder_blocks()
+        return Prefill(
+            next_ids=jnp.full(len(prompts.ids), DECODER_START_ID),
+            cache=[block.attention.no_key_values(len(prompts.ids), ctx) for block in blocks],
+            cross=[block.cross_key_values(encoded, ctx) for block in blocks],
+        )
+
+    def embed(
+        self, ids: Integer[Array, "batch n"], positions: Integer[Array, "batch n"], ctx: Context
+    ) -> Float[Array, "batch n embed"]:
+        return self.decoder.embed(self.decoder_words, ids, positions, ctx)
+
+    def position_bias(self, queries: jax.Array, keys: jax.Array, ctx: Context) -> jax.Array | None:
+        return self.decoder.bias(queries, keys, ctx) if self.decoder.bias else None
+
+    def logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n vocab"]:
+        return vocab_logits(
+            self.decoder.finish(x, ctx) * self.output_scale, self.output_embeddings, None, ctx
         )

@@ -1,103 +1,75 @@
-"""A model of any family with the head for a job."""
+"""A family's body with the head for a job. The fields' names are those of a checkpoint's arrays."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from meshloom.models.bert import Bert, BertConfig, PretrainingBert
-from meshloom.models.encoder_decoder import EncoderDecoder
-from meshloom.models.gpt2 import Gpt2, Gpt2Config
-from meshloom.models.t5 import T5Config
-from meshloom.models.transformer import TransformerConfig
+from meshloom.mesh.param import Param
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
+from meshloom.nn.embedding import vocab_logits
+from meshloom.nn.inputs import Tokens
 from meshloom.nn.linear import Linear
-from meshloom.nn.module import Init, module, static
-from meshloom.nn.segments import Segments
+from meshloom.nn.mlp import ACTIVATIONS, Activation
+from meshloom.nn.module import module, static
+from meshloom.nn.norm import Norm
 
-ModelConfig = BertConfig | Gpt2Config | T5Config | TransformerConfig
-Kind = Literal["none", "masked-lm", "pretraining", "classify", "tag", "qa", "lm", "seq2seq"]
-
-
-@dataclass(frozen=True)
-class Head:
-    kind: Kind
-    labels: tuple[str, ...] = ()
-    """For classify and tag. A single one means regression."""
-
-    @property
-    def is_named(self) -> bool:
-        """`transformers` makes up LABEL_0, LABEL_1 and so on for a model whose author gave no names."""
-        return self.labels != unnamed(len(self.labels))
-
-
-def unnamed(count: int) -> tuple[str, ...]:
-    return tuple(f"LABEL_{number}" for number in range(count))
+Body = Any
+"""Has `words` and a `stack`. Called with Tokens, a Context and any indices, it gives the hidden states."""
 
 
 @module
-class Headed:
-    """GPT-2's next-token head is its table of words, so with that there is only the body."""
+class BaseModel:
+    """With no head. The pooler is there only because BERT's base class in `transformers` has one."""
 
-    body: Bert | Gpt2
+    body: Body
+    pooler: Linear | None = None
+
+
+@module
+class Classifier:
+    """Classes for a text or for each token, or an answer's start and end."""
+
+    body: Body
     pooler: Linear | None
-    classes: Linear | None
-    pooled_by: Literal["tanh", "relu"] = static()
+    classes: Linear
     dropout: float = static()
-
-    @classmethod
-    def init(cls, key: jax.Array, config: BertConfig | Gpt2Config, head: Head) -> Self:
-        init = Init(key, config.init_std)
-        embed = config.embed
-        encodes = not config.causal
-        distilled = config.architecture == "distilbert"
-        pools = encodes and (head.kind == "classify" or (head.kind == "none" and not distilled))
-        classes = 2 if head.kind == "qa" else len(head.labels)
-        bias = encodes or head.kind != "classify"
-        rate = config.dropout if config.head_dropout is None else config.head_dropout
-        return cls(
-            body=config.body(init / "body"),
-            pooler=Linear.init(init / "pooler", {"hidden": embed}, {"embed": embed}) if pools else None,
-            classes=Linear.init(init / "classes", {"embed": embed}, {"classes": classes}, bias=bias)
-            if classes
-            else None,
-            pooled_by="relu" if distilled else "tanh",
-            dropout={"classify": rate, "tag": config.dropout if distilled else rate}.get(head.kind, 0.0),
-        )
+    pooler_activation: Literal["tanh", "relu"] = static(default="tanh")
 
     def __call__(
-        self,
-        tokens: Integer[Array, "batch seq"],
-        types: Integer[Array, "batch seq"],
-        segments: Segments,
-        ctx: Context,
-        at: Integer[Array, "batch n"] | None = None,
-    ) -> Float[Array, "batch n features"]:
-        """At the places `at` of each row: the logits of the classes, or without any, the body's vectors."""
-        x = self.body(tokens, types, segments, ctx, at)
-        if self.classes is None:
-            return x
+        self, tokens: Tokens, ctx: Context, indices: Integer[Array, "batch n"] | None = None
+    ) -> Float[Array, "batch n classes"]:
+        """The logits at some `indices` of each row, or at all of them."""
+        x = self.body(tokens, ctx, indices)
         if self.pooler is not None:
             x = ctx.constrain(self.pooler(x, ctx), "batch n embed")
-            x = jnp.tanh(x) if self.pooled_by == "tanh" else jax.nn.relu(x)
-        return self.classes(dropout(x, self.dropout, (ctx.at(at) / "head").noise), ctx).astype(jnp.float32)
+            x = jnp.tanh(x) if self.pooler_activation == "tanh" else jax.nn.relu(x)
+        noise = (ctx.with_dropout(tokens).gather(indices) / "head").noise
+        return self.classes(dropout(x, self.dropout, noise), ctx).astype(jnp.float32)
 
 
-Model = PretrainingBert | Headed | EncoderDecoder
+@module
+class MaskedLM:
+    """With a pooler, it also says whether the second text of a pair follows the first."""
 
+    encoder: Body
+    transform: Linear
+    transform_norm: Norm
+    word_bias: Annotated[Param, "vocab"]
+    pooler: Linear | None
+    next_sentence: Linear | None
+    activation: Activation = static()
 
-def make_model(key: jax.Array, config: ModelConfig, head: Head) -> Model:
-    if isinstance(config, T5Config | TransformerConfig):
-        return replace(config.model(key), output=None) if head.kind == "none" else config.model(key)
-    if head.kind in ("masked-lm", "pretraining"):
-        assert isinstance(config, BertConfig)
-        return PretrainingBert.init(key, config, pairs=head.kind == "pretraining")
-    return Headed.init(key, config, head)
+    def word_logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n vocab"]:
+        x = ctx.constrain(self.transform(x, ctx), "batch n embed")
+        x = self.transform_norm(ACTIVATIONS[self.activation](x), ctx)
+        return vocab_logits(x, self.encoder.words, self.word_bias, ctx)
 
-
-def abstract_model(config: ModelConfig, head: Head) -> Model:
-    """The weights' shapes, with no memory behind them."""
-    return jax.eval_shape(lambda: make_model(jax.random.key(0), config, head))
+    def pair_logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n 2"]:
+        """From the hidden states of [CLS]. Class 1 says that the second text does not follow the first."""
+        assert self.pooler is not None
+        assert self.next_sentence is not None
+        pooled = jnp.tanh(ctx.constrain(self.pooler(x, ctx), "batch n embed"))
+        return self.next_sentence(pooled, ctx).astype(jnp.float32)

@@ -1,12 +1,18 @@
-"""The original Transformer (Vaswani et al., 2017)."""
+"""The original Transformer (Vaswani et al., 2017). `transformers` lacks it, so it is stored as T5 is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
 
-from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig, Side
+from meshloom.models import t5
+from meshloom.models.config import Head
+from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig, EncoderOrDecoder
+from meshloom.models.family import Family, WeightNames, class_names
+from meshloom.nn.attention.layer import Attention
+from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import Init
+from meshloom.nn.norm import LayerNorm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,25 +24,43 @@ class TransformerConfig(EncoderDecoderConfig):
     init_std: float = 0.7
     """About the small initialisation of Nguyen and Salazar (2019)."""
 
-    def model(self, key: jax.Array) -> EncoderDecoder:
+    def build(self, key: jax.Array, head: Head) -> EncoderDecoder:
         init = Init(key, self.init_std, by_inputs=True)
-        rate = self.dropout
         tables = Init(key, self.embed**-0.5)  # The embeddings are scaled up by as much when they are read.
 
-        def side(name: str, *, decodes: bool) -> Side:
-            stack = self.side_stack(init / name, decodes=decodes, norm_first=self.norm_first)
-            return Side(
-                None, stack, self.norm() if self.norm_first else None, (rate, self.head_dropout or 0.0)
+        def half(name: str, *, is_decoder: bool) -> EncoderOrDecoder:
+            return EncoderOrDecoder(
+                bias=None,
+                stack=self.stack(init / name, is_decoder=is_decoder, norm_first=self.norm_first),
+                norm=self.norm() if self.norm_first else None,
+                embedding_dropout=self.dropout,
+                output_dropout=self.head_dropout or 0.0,
             )
 
         return EncoderDecoder(
-            words=self.words(tables / "words"),
-            target_words=None if self.share_embeddings else self.words(tables / "target words"),
-            output=None if self.tie_output else self.words(tables / "output"),
-            encoder=side("encoder", decodes=False),
-            decoder=side("decoder", decodes=True),
+            words=self.embeddings(tables / "words"),
+            target_words=None if self.share_embeddings else self.embeddings(tables / "target words"),
+            output=None if self.tie_output or head.kind == "none" else self.embeddings(tables / "output"),
+            encoder=half("encoder", is_decoder=False),
+            decoder=half("decoder", is_decoder=True),
             output_scale=1.0,
         )
+
+    def attention(self, init: Init, *, causal: bool) -> Attention:
+        return Attention.init(
+            init,
+            embed=self.embed,
+            heads=self.heads,
+            head=self.head_size,
+            dropout=self.attention_dropout,
+            causal=causal,
+        )
+
+    def feed_forward(self, init: Init) -> Mlp:
+        return Mlp.init(init, embed=self.embed, mlp=self.mlp, activation=self.activation)
+
+    def norm(self) -> LayerNorm:
+        return LayerNorm.init(embed=self.embed, epsilon=self.norm_epsilon)
 
 
 SIZES = {
@@ -45,3 +69,19 @@ SIZES = {
     "base": TransformerConfig(layers=6, embed=512, heads=8, mlp=2048),
     "big": TransformerConfig(layers=6, embed=1024, heads=16, mlp=4096),
 }
+
+_OWN_KEYS = ("attention_dropout", "activation", "share_embeddings", "norm_first")
+_WEIGHT_NAMES = WeightNames(
+    prefix="", roots=("",), body=t5.body_names(gated=False), heads={"none": {}, "seq2seq": {}}
+)
+
+TRANSFORMER = Family(
+    defaults=replace(SIZES["base"], vocab=32_768),
+    sizes=SIZES,
+    classes=class_names("Transformer", "none", "seq2seq"),
+    config_keys=t5.CONFIG_KEYS | {name: name for name in _OWN_KEYS},
+    fixed=t5.T5.fixed,
+    read_config=t5.read_depth,
+    write_config=lambda config: {"num_decoder_layers": config.decoder_depth},
+    weight_names=lambda _: _WEIGHT_NAMES,
+)

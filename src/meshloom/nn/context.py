@@ -1,5 +1,6 @@
 """How one pass through a model is computed. It is an argument, so that nothing is held in global state."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -7,11 +8,12 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Integer, UInt32
+from jaxtyping import Array, Integer
 
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.nn.dropout import Noise, mix
+from meshloom.nn.inputs import Tokens
 
 Remat = Literal["none", "dots", "full"]
 Kernel = Literal["cudnn", "splash", "interpreted"]
@@ -37,26 +39,35 @@ class Context:
     def constrain(self, x: jax.Array, dims: str) -> jax.Array:
         return self.layout.constrain(x, dims)
 
+    def checkpoint(self, layer: Callable[..., Any]) -> Callable[..., Any]:
+        """A layer of a user's model, whose activations the backward pass computes again as `remat` says."""
+        if self.remat == "none":
+            return layer
+        products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        return jax.checkpoint(layer, policy=products if self.remat == "dots" else None)
+
     def precision(self) -> AbstractContextManager[None]:
         """Accelerators round float32 products to fewer bits unless they are asked not to."""
         return jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default")
 
-    def for_tokens(
-        self, examples: UInt32[Array, "batch seq"], positions: Integer[Array, "batch seq"]
-    ) -> Self:
-        """Turn dropout on, if this is training, given each token's example and its position there."""
-        if self.step_bits is None:
+    @property
+    def is_training(self) -> bool:
+        return self.step_bits is not None
+
+    def with_dropout(self, tokens: Tokens) -> Self:
+        """In training, give each token the noise that follows from the step, its example and its position."""
+        if self.step_bits is None or tokens.example_bits is None:
             return self
-        return replace(self, noise=Noise(mix(mix(examples, self.step_bits), positions)))
+        return replace(self, noise=Noise(mix(mix(tokens.example_bits, self.step_bits), tokens.positions)))
 
     def keys(self, examples: Integer[Array, "batch"]) -> jax.Array:
         """A random key for each example, given numbers that tell them apart. No layout changes them."""
         key = jax.random.key(0 if self.step_bits is None else self.step_bits)
         return jax.vmap(lambda number: jax.random.fold_in(key, number))(examples)
 
-    def at(self, places: Integer[Array, "batch n"] | None) -> Self:
-        """The context of some places in each row, which keep their noise."""
-        return replace(self, noise=pick(self.noise, places))
+    def gather(self, indices: Integer[Array, "batch n"] | None) -> Self:
+        """The context of some tokens of each row, which keep their noise."""
+        return replace(self, noise=gather(self.noise, indices))
 
     @property
     def untraced(self) -> Self:
@@ -64,12 +75,12 @@ class Context:
         return replace(self, step_bits=None, noise=None)
 
     def __truediv__(self, site: str | jax.Array) -> Self:
-        """The context of a part of the model, which has noise of its own."""
+        """The context of a part of the model, which has noise of its own. Stored runs depend on the names."""
         return self if self.noise is None else replace(self, noise=self.noise / site)
 
 
-def pick(tree: Any, places: Integer[Array, "batch n"] | None) -> Any:
-    """Each array's entries at some places of each row, or at all of them."""
-    if places is None:
+def gather(tree: Any, indices: Integer[Array, "batch n"] | None) -> Any:
+    """Each array's entries at some indices of each row, or at all of them."""
+    if indices is None:
         return tree
-    return jax.tree.map(lambda x: jax.vmap(lambda row, at: row[at])(x, places), tree)
+    return jax.tree.map(lambda x: jax.vmap(lambda row, some: row[some])(x, indices), tree)

@@ -36,7 +36,7 @@ class Noise:
         return replace(self, bits=mix(self.bits, number))
 
 
-def keeps(
+def keep_mask(
     bits: UInt32[Array, "*#shape"], index: Integer[Array, "*#shape"], rate: float
 ) -> Bool[Array, "..."]:
     return mix(bits, index) >= np.uint32(min(rate * 2**32, 2**32 - 1))
@@ -47,5 +47,5 @@ def dropout(
 ) -> Float[Array, "batch seq embed"]:
     if noise is None or rate == 0:
         return x
-    keep = keeps(noise.bits[..., None], jnp.arange(x.shape[-1])[None, None], rate)
+    keep = keep_mask(noise.bits[..., None], jnp.arange(x.shape[-1])[None, None], rate)
     return jnp.where(keep, x * (1 / (1 - rate)), 0)

@@ -8,7 +8,9 @@ from meshloom.mesh.param import VOCAB, Param
 from meshloom.nn.context import Context
 
 
-def look_up(table: Param, ids: Integer[Array, "batch seq"], ctx: Context) -> Float[Array, "batch seq embed"]:
+def embed_ids(
+    table: Param, ids: Integer[Array, "batch seq"], ctx: Context
+) -> Float[Array, "batch seq embed"]:
     # In float32, because a common token's gradient is a sum of thousands of terms.
     return ctx.constrain(ctx.weight(table, jnp.float32)[ids], "batch seq embed")
 
@@ -29,13 +31,13 @@ def vocab_logits(
 
 @jax.named_scope("loss")
 def cross_entropy(
-    logits: Float[Array, "batch seq classes"], targets: Integer[Array, "batch seq"]
+    logits: Float[Array, "batch seq classes"], labels: Integer[Array, "batch seq"]
 ) -> tuple[Float[Array, "batch seq"], Bool[Array, "batch seq"]]:
-    """Each target's loss, and whether it has the highest logit.
+    """Each label's loss, and whether it has the highest logit.
 
     Only reductions touch the classes, so when those are split the devices exchange a number for each token.
     """
     shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-    is_target = jax.lax.broadcasted_iota(int, logits.shape, 2) == targets[..., None]
-    of_target = jnp.where(is_target, shifted, 0).sum(axis=-1)
-    return jnp.log(jnp.exp(shifted).sum(axis=-1)) - of_target, of_target == 0
+    is_label = jax.lax.broadcasted_iota(int, logits.shape, 2) == labels[..., None]
+    of_label = jnp.where(is_label, shifted, 0).sum(axis=-1)
+    return jnp.log(jnp.exp(shifted).sum(axis=-1)) - of_label, of_label == 0

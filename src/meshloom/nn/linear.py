@@ -54,9 +54,9 @@ def _forward(
 
 
 def _backward(
-    ctx: Context, inputs: int, kept: tuple[jax.Array, Param], dy: jax.Array
+    ctx: Context, inputs: int, residuals: tuple[jax.Array, Param], dy: jax.Array
 ) -> tuple[jax.Array, Param]:
-    x, weight = kept
+    x, weight = residuals
     rows = list(range(x.ndim - inputs))
     outputs = list(range(inputs - len(weight.dims), 0))
     dx = jnp.tensordot(dy, ctx.weight(weight), (outputs, outputs))

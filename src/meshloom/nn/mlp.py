@@ -31,9 +31,10 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 
 @module
 class Mlp:
+    """`down(activation(up(x)))`, or with a gate, `down(activation(gate(x)) * up(x))` (Shazeer, 2020)."""
+
+    gate: Linear | None
     up: Linear
-    gated: Linear | None
-    """A second projection, which the activation of the first multiplies (Shazeer, 2020)."""
     down: Linear
     activation: Activation = static()
     dropout: float = static()
@@ -52,9 +53,12 @@ class Mlp:
     ) -> Self:
         outer = {"embed": embed}
         inner = {"mlp": mlp}
+        # These two names decide the first weights, and so stay as they were released.
+        activated = Linear.init(init / "up", outer, inner, bias=bias)
+        multiplied = Linear.init(init / "gated", outer, inner, bias=bias) if gated else None
         return cls(
-            up=Linear.init(init / "up", outer, inner, bias=bias),
-            gated=Linear.init(init / "gated", outer, inner, bias=bias) if gated else None,
+            gate=activated if multiplied else None,
+            up=multiplied or activated,
             down=Linear.init(init / "down", inner, outer, bias=bias),
             activation=activation,
             dropout=dropout,
@@ -63,9 +67,11 @@ class Mlp:
     def __call__(self, x: Float[Array, "batch seq embed"], ctx: Context) -> Float[Array, "batch seq embed"]:
         # The activation is cheaper to work out again than its three wide intermediates are to keep.
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def finish(down: Linear, hidden: jax.Array, gated: jax.Array | None = None) -> jax.Array:
-            hidden = ACTIVATIONS[self.activation](hidden)
-            return down(dropout(hidden if gated is None else hidden * gated, self.dropout, ctx.noise), ctx)
+        def project_down(down: Linear, gate: jax.Array | None, up: jax.Array) -> jax.Array:
+            activation = ACTIVATIONS[self.activation]
+            hidden = activation(up) if gate is None else activation(gate) * up
+            return down(dropout(hidden, self.dropout, ctx.noise), ctx)
 
-        ups = [linear for linear in (self.up, self.gated) if linear is not None]
-        return finish(self.down, *(ctx.constrain(linear(x, ctx), "batch seq mlp") for linear in ups))
+        gate = ctx.constrain(self.gate(x, ctx), "batch seq mlp") if self.gate else None
+        up = ctx.constrain(self.up(x, ctx), "batch seq mlp")
+        return project_down(self.down, gate, up)

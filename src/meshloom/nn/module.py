@@ -1,7 +1,7 @@
 """What a layer is made of: a frozen dataclass that is a pytree, and weights drawn by their paths."""
 
 import zlib
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, replace
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
@@ -12,9 +12,9 @@ from meshloom.mesh.param import Param
 T = TypeVar("T")
 
 
-def static() -> Any:
+def static(*, default: Any = MISSING) -> Any:
     """A field that is a setting, and not an array."""
-    return field(metadata={"static": True})
+    return field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
@@ -24,7 +24,10 @@ def module(cls: type[T]) -> type[T]:
 
 @dataclass(frozen=True)
 class Init:
-    """Draws weights. `init / "query"` is the source for that part, whatever else the model has."""
+    """Draws weights. `init / "query"` is the source for that part, whatever else the model has.
+
+    The names decide the weights that a seed gives, so they are part of the run format.
+    """
 
     key: jax.Array
     std: float

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from meshloom.mesh.axes import STORAGE, Sizes, ways
 from meshloom.mesh.param import LAYER, VOCAB
-from meshloom.nn.block import trims_last_layer
 from meshloom.nn.context import Remat
-from meshloom.nn.vocab_loss import chunks_for
+from meshloom.nn.log_probs import chunks_for
+from meshloom.nn.stack import trims_last_layer
 from meshloom.planning.hardware import Chip
 from meshloom.planning.workload import Tower, Workload
 
@@ -51,7 +51,7 @@ class Cost:
         work = self.work
         table = 4 * self._vocab * self.work.towers[0].embed
         gradients = 4 * self._held(work.weights) * min(self._passes, 2)
-        logits = 4 * self._end_rows * self._places * self._vocab / self._chunks
+        logits = 4 * self._end_rows * self._outputs * self._vocab / self._chunks
         head = {None: 0, "whole": 2.5 * logits, "chunked": 1.85 * logits + 1.1 * table}[work.logits]
         kept = list(map(self._kept, work.towers))
         ticks = self._ticks
@@ -72,7 +72,7 @@ class Cost:
             self._layer_seconds(tower, rate, chip) * self._layer_runs(tower) for tower in work.towers
         )
         idle = layers * (self.sizes["stage"] - 1) / self._ticks
-        logits = self._passes * self._end_rows * self._places * self._vocab * bool(work.logits)
+        logits = self._passes * self._end_rows * self._outputs * self._vocab * bool(work.logits)
         head = 6 * logits * work.towers[0].embed / rate + 24 * logits / chip.bandwidth
         update = (2 * self._held(work.state) + 12 * self._passes * self._held(work.weights)) / chip.bandwidth
         return Seconds(
@@ -106,8 +106,8 @@ class Cost:
         return rows if rows % stages else rows // stages
 
     @property
-    def _places(self) -> float:
-        return self.work.places / self.sizes["sequence"]
+    def _outputs(self) -> float:
+        return self.work.outputs / self.sizes["sequence"]
 
     @property
     def _vocab(self) -> int:
@@ -120,8 +120,8 @@ class Cost:
         work = self.work
         layers = tower.depth / self.sizes["stage"]
         trims = len(work.towers) == 1 and self.sizes["stage"] == 1
-        if trims and trims_last_layer(tower.depth, work.places, tower.length, self.sizes["sequence"]):
-            return layers - 0.8 * (1 - work.places / tower.length)  # All but the keys and values shrink.
+        if trims and trims_last_layer(tower.depth, work.outputs, tower.length, self.sizes["sequence"]):
+            return layers - 0.8 * (1 - work.outputs / tower.length)  # All but the keys and values shrink.
         return layers
 
     def _layer_runs(self, tower: Tower) -> float:
@@ -153,7 +153,7 @@ class Cost:
     @property
     def _chunks(self) -> int:
         is_chunked = self.work.logits == "chunked"
-        return chunks_for(self._end_rows, math.ceil(self._places), self.work.vocab) if is_chunked else 1
+        return chunks_for(self._end_rows, math.ceil(self._outputs), self.work.vocab) if is_chunked else 1
 
     def _of_tower(self, tower: Tower) -> Iterator[Transfer]:
         size = self.work.itemsize
@@ -202,7 +202,7 @@ class Cost:
         )
         yield Transfer("all-reduce", ("data",), outside, not at_once)
         vectors = self._end_rows * (sum(t.length for t in work.towers) / self.sizes["sequence"]) * embed * 4
-        read = self._end_rows * self._places * embed * work.itemsize * bool(work.logits)
+        read = self._end_rows * self._outputs * embed * work.itemsize * bool(work.logits)
         yield Transfer("all-reduce", ("tensor",), vectors + read, self._passes)
 
     def _layer_seconds(self, tower: Tower, rate: float, chip: Chip) -> float:

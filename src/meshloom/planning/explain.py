@@ -6,37 +6,36 @@ from typing import Any
 import jax
 
 from meshloom.config.run_config import RunConfig
-from meshloom.jobs import setup as fitting
-from meshloom.jobs.job import Compilable
+from meshloom.jobs.job import TrainStep
+from meshloom.jobs.setup import keep_compiled_programs
+from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.collectives import collectives
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.mesh.placement import as_params, bytes_per_device, stored_axes, stored_shardings
-from meshloom.planning.opening import open_work
 from meshloom.planning.search import with_planned_mesh
-from meshloom.planning.sketch import Sketch
+from meshloom.planning.sketch import sketch
 
 
 def explain(config: RunConfig) -> dict[str, Any]:
     """What `explain --json` prints. The step is compiled for the largest batch, without any weights."""
     processes.join()
-    fitting.keep_compiled_programs(config.cache)
+    keep_compiled_programs(config.cache)
     config = config.override({"execution.steps_per_dispatch": 1})
-    work: Compilable = (
-        open_work(config) if config.is_own or config.has_data else Sketch(with_planned_mesh(config))
-    )
-    layout = work.layout
-    state = work.abstract_state()
-    program = compile_step(work)
+    config = with_planned_mesh(config)
+    step = open_job(config) if config.is_own or config.has_data else sketch(config)
+    layout = step.layout
+    state = step.abstract_state()
+    program = compile_step(step)
     memory = program.memory_analysis()
-    found = collectives(program.as_text() or "", work.layout.sizes)
+    found = collectives(program.as_text() or "", step.layout.sizes)
     tensors = [_tensor(path, param, layout) for path, param in as_params(layout, state.model).items()]
     return {
         "mesh": format_mesh(layout.sizes),
         "backend": jax.default_backend(),
-        "dtype": work.config.train.dtype,
+        "dtype": step.config.train.dtype,
         "parameters": sum(math.prod(each["shape"]) for each in tensors),
         "parameter_bytes_per_device": sum(each["bytes_per_device"] for each in tensors),
         "optimizer_bytes_per_device": bytes_per_device(layout, state.optimizer_state),
@@ -55,15 +54,15 @@ def explain(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def compile_step(work: Compilable) -> Any:
-    state = work.abstract_state()
-    trainer = work.trainer()
+def compile_step(step: TrainStep) -> Any:
+    state = step.abstract_state()
+    trainer = step.trainer()
     placed = jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         state,
-        stored_shardings(work.layout, state),
+        stored_shardings(step.layout, state),
     )
-    return trainer.compile(placed, trainer.feed(work.usual_batches()[-1:]))
+    return trainer.compile(placed, trainer.feed(step.usual_batches()[-1:]))
 
 
 def _tensor(path: str, param: Param, layout: Layout) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.task_job import task_job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import MAX_DEVICES, STORAGE, format_mesh, misfit, parse_mesh
 from meshloom.mesh.devices import on_accelerator
@@ -15,7 +15,7 @@ from meshloom.mesh.placement import check_mesh
 from meshloom.planning.costs import Cost
 from meshloom.planning.hardware import CHIPS, Chip, known_chip, present_chip
 from meshloom.planning.search import Choice, best_layouts, devices_needed, plainly
-from meshloom.planning.sketch import Sketch
+from meshloom.planning.sketch import sketch
 from meshloom.planning.workload import Workload
 
 
@@ -42,8 +42,8 @@ def plan(config: RunConfig, hardware: str | None = None, *, top: int = 10) -> di
         dtype = config.train.dtype.replace("auto", "bfloat16")
         config = config.override({"execution.mesh": None, "train.dtype": dtype})
     config = replace(plainly(config), eval=type(config.eval)())
-    sketch = Job(config) if config.has_data else Sketch(config)
-    work = Workload.of(sketch)
+    step = task_job(config) if config.has_data else sketch(config)
+    work = Workload.of(step)
     if named:
         problem = misfit(work.params, STORAGE, named, padded=work.params)
         require(not problem, f"The mesh {execution.mesh} {problem}. Leave --mesh out, to see those that fit.")
@@ -54,7 +54,7 @@ def plan(config: RunConfig, hardware: str | None = None, *, top: int = 10) -> di
     return {
         "hardware": hardware or "this machine",
         "devices": devices,
-        "dtype": sketch.config.train.dtype,
+        "dtype": step.config.train.dtype,
         "times": "estimates from "
         + ("published figures" if hardware or (on_accelerator() and known_chip()) else "rates measured here"),
         "usable_bytes_per_device": round(chip.memory),

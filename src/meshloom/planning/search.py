@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
-from meshloom.config.run_config import ExecutionConfig, RunConfig
+from meshloom.config.run_config import RunConfig
+from meshloom.config.sections import ExecutionConfig
 from meshloom.errors import InputError, require
 from meshloom.mesh import processes
 from meshloom.mesh.axes import MAX_DEVICES, STORAGE, Sizes, format_mesh, meshes, misfit
@@ -14,7 +15,7 @@ from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Remat
 from meshloom.planning.costs import Cost, Seconds
 from meshloom.planning.hardware import Chip, present_chip
-from meshloom.planning.sketch import Sketch
+from meshloom.planning.sketch import sketch
 from meshloom.planning.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -52,13 +53,13 @@ def devices_needed(work: Workload, chip: Chip, devices: int, given: ExecutionCon
 def with_planned_mesh(config: RunConfig) -> RunConfig:
     """What `--mesh auto` stands for. It assumes examples of full length, so that it errs towards fitting."""
     execution = config.execution
-    if execution.mesh != "auto":
+    if execution.mesh != "auto" or config.is_own:
         return config
     require(
         not execution.rules, "--mesh auto plans for the standard rules. Name a mesh, or leave out --rules."
     )
     devices = math.prod(Layout(None, execution.devices).sizes.values())
-    work = Workload.of(Sketch(plainly(config)))
+    work = Workload.of(sketch(plainly(config)))
 
     def choose() -> dict[str, object]:
         chip = present_chip(devices)

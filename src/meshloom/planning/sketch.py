@@ -1,52 +1,68 @@
-"""A job without its data: every example has the full length, and the vocabulary is the size's usual one."""
+"""A step without its data: every example has the full length, and the vocabulary is the size's usual one."""
 
 import math
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
 from meshloom.config.run_config import RunConfig
-from meshloom.data.batches import Microbatches
-from meshloom.jobs import setup as fitting
-from meshloom.jobs.job import Compilable
+from meshloom.data.batches import Microbatches, map_arrays
+from meshloom.jobs.job import TrainStep
+from meshloom.jobs.setup import make_context, open_features, with_dtype
+from meshloom.jobs.weights import make_blueprint
 from meshloom.mesh.local import local_shards
-from meshloom.tokenization import wordpiece
+from meshloom.models.registry import family_of
+from meshloom.nn.inputs import Tokens
+from meshloom.tasks.registry import TASKS
 from meshloom.tokenization.loading import load_tokenizer
-from meshloom.tokenization.tokenizer import Tokenizer
-
-_T5_VOCABULARIES = {32_000: 32_128}  # With the sentinels, and rounded up, as released.
 
 
-class Sketch(Compilable):
-    def __init__(self, config: RunConfig) -> None:
-        self.layout = fitting.open_layout(config)
-        model = config.model
-        data = config.data
-        task = config.task
-        usual = _T5_VOCABULARIES.get(data.vocab_size) if model.architecture == "t5" else None
-        named = data.tokenizer and load_tokenizer(data.tokenizer, lowercase=data.lowercase).size
-        model = replace(model, vocab=model.vocab or named or usual or data.vocab_size)
-        if hasattr(task, "labels") and not task.labels:
-            task = replace(task, labels=("score",) if getattr(task, "regression", False) else ("no", "yes"))
-        self.config = config = fitting.with_dtype(replace(config, model=model, task=task))
-        unused = Tokenizer(
-            wordpiece.from_vocabulary(wordpiece.SPECIALS, lowercase=False), name="no tokenizer"
-        )
-        self.task = config.make_task(unused)
-        self.loss = self.task.loss
-        self.ctx = fitting.make_context(config, self.layout)
-        self.blueprint = fitting.blueprint(config, self.task.head, self.layout, steps=config.train.steps or 1)
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sketch(TrainStep):
+    rows: int
+    """Of the whole batch."""
 
-    @property
-    def rows(self) -> int:
-        row = self.task.blank_row()
-        train = self.config.train
-        tokens = len(row["tokens"]) + len(row.get("target_tokens", ()))
-        return max(train.batch_tokens // tokens, 1) if train.batch_tokens else train.batch
 
-    def usual_batches(self) -> list[Any]:
-        row = self.task.blank_row()
-        passes = min(self.config.execution.microbatches, self.rows)
-        rows = math.ceil(self.rows / (passes * self.layout.batch_shards)) * len(local_shards(self.layout))
-        return [Microbatches({name: np.broadcast_to(x, (passes, rows, len(x))) for name, x in row.items()})]
+def sketch(config: RunConfig) -> Sketch:
+    features = open_features(config)
+    layout = features.layout
+    config = with_dtype(_with_usual_labels(_with_usual_vocabulary(config)))
+    objective = TASKS[config.recipe].objective(config.task, config.model)
+
+    row = features.blank_row()
+    train = config.train
+    rows = max(train.batch_tokens // sum(token_widths(row)), 1) if train.batch_tokens else train.batch
+    microbatches = min(config.execution.microbatches, rows)
+    local_rows = math.ceil(rows / (microbatches * layout.batch_shards)) * len(local_shards(layout))
+    batch = map_arrays(lambda x: np.broadcast_to(x, (microbatches, local_rows, len(x))), row)
+    return Sketch(
+        config=config,
+        ctx=make_context(config, layout),
+        loss=objective.loss,
+        blueprint=make_blueprint(config, objective.head, layout, steps=train.steps or 1),
+        batches=[Microbatches(batch)],
+        rows=rows,
+    )
+
+
+def token_widths(batch: object) -> list[int]:
+    """Of a batch's rows of tokens: one, or the source's and the target's."""
+    parts = jax.tree.leaves(batch, is_leaf=lambda part: isinstance(part, Tokens))
+    return [part.ids.shape[-1] for part in parts if isinstance(part, Tokens)]
+
+
+def _with_usual_vocabulary(config: RunConfig) -> RunConfig:
+    data = config.data
+    vocab = family_of(config.model).released_vocabs.get(data.vocab_size, data.vocab_size)
+    if data.tokenizer:
+        vocab = load_tokenizer(data.tokenizer, lowercase=data.lowercase).size
+    return replace(config, model=replace(config.model, vocab=config.model.vocab or vocab))
+
+
+def _with_usual_labels(config: RunConfig) -> RunConfig:
+    task = config.task
+    if not hasattr(task, "labels") or task.labels:
+        return config
+    labels = ("score",) if getattr(task, "regression", False) else ("no", "yes")
+    return replace(config, task=replace(task, labels=labels))

@@ -11,14 +11,15 @@ import optax
 
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
-from meshloom.jobs import setup as fitting
-from meshloom.jobs.job import Work
+from meshloom.jobs.job import Job
+from meshloom.jobs.setup import keep_compiled_programs
+from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh, parse_rules, rules_suit
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import as_params, to_host
-from meshloom.planning.opening import open_work
+from meshloom.planning.search import with_planned_mesh
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def verify(
         "Only float32 is exact enough to verify. Leave out --dtype.",
     )
     processes.join()
-    fitting.keep_compiled_programs(config.cache)
+    keep_compiled_programs(config.cache)
     rules = rules or config.execution.rules
     devices = config.execution.devices
     chosen = [each if isinstance(each, Layout) else _with_rules(each, rules) for each in layouts]
@@ -65,11 +66,11 @@ def verify(
     reference = reference.override({"execution.microbatches": 1, "execution.remat": "none"})
 
     # Any misfit is found before any compiling.
-    works = [open_work(each) for each in (reference, *configs[reference == configs[0] :])]
-    require(len(set(map(_name, works))) > 1, "That is only one layout. Add another --mesh, or --devices.")
-    trials = (_try(work, steps) for work in works)
+    jobs = [open_job(with_planned_mesh(each)) for each in (reference, *configs[reference == configs[0] :])]
+    require(len(set(map(_name, jobs))) > 1, "That is only one layout. Add another --mesh, or --devices.")
+    trials = (_try(job, steps) for job in jobs)
     first = next(trials)
-    names = list(map(_name, works))
+    names = list(map(_name, jobs))
     compared = [{"mesh": name} | _compare(first, each) for name, each in zip(names[1:], trials, strict=True)]
     return {
         "same": all(each["first_difference"] is None for each in compared),
@@ -85,11 +86,11 @@ def _is_sized(layout: Layout) -> bool:
     return layout.devices is not None or layout.mesh not in (None, "auto")
 
 
-def _name(work: Work) -> str:
-    how = work.config.execution
+def _name(job: Job) -> str:
+    how = job.config.execution
     details = [f"rules {how.rules}"] * bool(how.rules) + [f"remat={how.remat}"] * (how.remat != "none")
     details += [f"{how.microbatches} microbatches"] * (how.microbatches > 1)
-    return format_mesh(work.layout.sizes) + f" ({', '.join(details)})" * bool(details)
+    return format_mesh(job.layout.sizes) + f" ({', '.join(details)})" * bool(details)
 
 
 def _with_rules(mesh: str, rules: str | None) -> Layout:
@@ -102,22 +103,24 @@ def _on(config: RunConfig, layout: Layout) -> RunConfig:
     return config.override(where | {"train.dtype": "float32", "execution.steps_per_dispatch": 1})
 
 
-def _try(work: Work, steps: int) -> _Trial:
+def _try(job: Job, steps: int) -> _Trial:
     """The gradient is caught on its way into the optimizer, so it is that of a real step."""
-    log.info("Running on %s.", _name(work))
+    log.info("Running on %s.", _name(job))
     catch = optax.GradientTransformation(optax.tree.zeros_like, lambda grads, *_: (grads, grads))
-    work.blueprint = replace(work.blueprint, optimizer=optax.chain(catch, work.blueprint.optimizer))
+    job = replace(
+        job, blueprint=replace(job.blueprint, optimizer=optax.chain(catch, job.blueprint.optimizer))
+    )
     gradients = {}
     losses = []
-    clip = work.config.optimizer.clip
-    for step in work.trainer().steps(work.initial_state(), work.batches, until=min(steps, work.steps)):
+    clip = job.config.optimizer.clip
+    for step in job.trainer().steps(job.initial_state(), job.batches, until=min(steps, job.steps)):
         losses.append(step.metrics["loss"])
         if step.number == 1:
             # Clipping would hide a gradient that is scaled wrongly. One that was not finite was not kept.
             norm = step.metrics["grad_norm"]
             scale = max(norm / (clip or math.inf), 1) if math.isfinite(norm) else math.nan
-            caught = as_params(work.layout, step.state.optimizer_state[0])
-            gradients = {path: to_host(work.layout, param) * scale for path, param in caught.items()}
+            caught = as_params(job.layout, step.state.optimizer_state[0])
+            gradients = {path: to_host(job.layout, param) * scale for path, param in caught.items()}
     return _Trial(gradients, np.array(losses))
 
 

@@ -1,6 +1,5 @@
 """What a job's step is made of, as numbers from which its cost on any layout follows."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -10,18 +9,21 @@ from typing import Any, NamedTuple, Self, get_args
 import jax
 import jax.numpy as jnp
 
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.task_job import TaskJob
 from meshloom.mesh.layout import Layout, OneDevice
 from meshloom.mesh.param import LAYER, VOCAB, Param, named_params
 from meshloom.mesh.placement import as_params
-from meshloom.models.encoder_decoder import EncoderDecoder
-from meshloom.nn.block import Encoded, Stack
+from meshloom.nn.block import EncoderOutput
 from meshloom.nn.context import Context, Remat
-from meshloom.nn.segments import Segments
-from meshloom.planning.sketch import Sketch
+from meshloom.nn.dropout import Noise
+from meshloom.nn.inputs import Segments
+from meshloom.nn.stack import Stack
+from meshloom.planning.sketch import Sketch, token_widths
+from meshloom.tasks.registry import TASKS
 
+# Unlike any other size, so that a traced array's shape says what it is.
 _LENGTH = 127
-_SOURCE = 113  # Unlike any other size, so that a traced array's shape says what it is.
+_SOURCE = 113
 
 
 class Kept(NamedTuple):
@@ -57,7 +59,7 @@ class Tower:
 class Workload:
     rows: int
     towers: tuple[Tower, ...]
-    places: int
+    outputs: int
     """Of each row, that the head reads."""
     vocab: int
     logits: str | None
@@ -71,21 +73,19 @@ class Workload:
     """Bytes of the weights and the optimizer's state, likewise."""
 
     @classmethod
-    def of(cls, work: Sketch | Job) -> Self:
-        state = work.abstract_state()
-        arrays = work.usual_batches()[-1].arrays
+    def of(cls, step: Sketch | TaskJob) -> Self:
+        state = step.abstract_state()
         model = state.model
-        widths = {name: x.shape[2] for name, x in arrays.items()}
-        tower = functools.partial(_tower, ctx=replace(work.ctx, layout=OneDevice()))
-        if isinstance(model, EncoderDecoder):
-            source = widths["tokens"]
-            places = widths["target_tokens"]
-            towers = [tower(model.encoder.stack, source, 0), tower(model.decoder.stack, places, source)]
-        else:
-            body = getattr(model, "body", None) or model.encoder
-            towers = [tower(body.stack, widths["tokens"], 0)]
-            places = widths["targets"]
-        logits = {"masked-lm": "whole", "lm": "chunked", "seq2seq": "chunked"}.get(work.task.kind)
+        batch = step.usual_batches()[-1].arrays
+        ctx = replace(step.ctx, layout=OneDevice())
+        nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Stack))
+        stacks = [node for node in nodes if isinstance(node, Stack)]
+        widths = token_widths(batch)
+        source_widths = [0, *widths]  # A second stack also attends to the first one's tokens.
+        towers = [_tower(*each, ctx=ctx) for each in zip(stacks, widths, source_widths, strict=False)]
+        logits = {"masked-lm": "whole", "lm": "chunked", "seq2seq": "chunked"}.get(
+            TASKS[step.config.recipe].head
+        )
         weights = Counter[tuple[str, ...]]()
         held = Counter[tuple[str, ...]]()
         for param in named_params(model).values():
@@ -93,16 +93,21 @@ class Workload:
         for param in as_params(Layout(), state).values():
             held[param.dims] += param.value.size * param.value.dtype.itemsize
         return cls(
-            rows=work.rows,
+            rows=step.rows if isinstance(step, Sketch) else _most_rows(step),
             towers=tuple(towers),
-            places=places,
+            outputs=batch.labels.shape[-1],
             vocab=next(p.sizes[VOCAB] for p in named_params(model).values() if VOCAB in p.dims),
             logits=logits,
-            itemsize=jnp.dtype(work.ctx.dtype).itemsize,
+            itemsize=jnp.dtype(step.ctx.dtype).itemsize,
             params=dict({(p.dims, p.shape): (path, p) for path, p in named_params(model).items()}.values()),
             weights=weights,
             state=held,
         )
+
+
+def _most_rows(job: TaskJob) -> int:
+    """That any of the first steps fills."""
+    return max(job.batches.plan(step)[1].rows for step in range(min(job.steps, 64)))
 
 
 def _tower(stack: Stack, length: int, source: int, *, ctx: Context) -> Tower:
@@ -117,7 +122,7 @@ def _tower(stack: Stack, length: int, source: int, *, ctx: Context) -> Tower:
         heads=sizes["heads"],
         inner=sizes["heads"] * sizes["head"],
         mlp=mlp,
-        ups=1 + (block.mlp.gated is not None),
+        ups=2 if block.mlp.gate else 1,
         weights=sum(x.size for x in jax.tree.leaves(block)) // sizes[LAYER],
         kept={remat: _kept(stack, replace(ctx, remat=remat)) for remat in get_args(Remat)},
     )
@@ -133,15 +138,14 @@ def _kept(stack: Stack, ctx: Context) -> Kept:
             return jnp.zeros((1, length, sizes["embed"]), ctx.dtype), Segments(ids, ids)
 
         x, segments = inputs(_LENGTH)
-        encoded = Encoded(*inputs(_SOURCE))
-        training = replace(ctx, step_bits=jnp.uint32(0)).for_tokens(
-            segments.ids.astype(jnp.uint32), segments.ids
-        )
+        encoded = EncoderOutput(*inputs(_SOURCE))
+        noise = Noise(segments.ids.astype(jnp.uint32))
+        training = replace(ctx, step_bits=jnp.uint32(0), noise=noise)
 
         def forward(stack: Stack, x: jax.Array, source: jax.Array) -> jax.Array:
-            return stack(x, segments, training, encoded=replace(encoded, vectors=source))
+            return stack(x, segments, training, encoded=replace(encoded, hidden=source))
 
-        return jax.tree.leaves(jax.vjp(forward, stack, x, encoded.vectors)[1])
+        return jax.tree.leaves(jax.vjp(forward, stack, x, encoded.hidden)[1])
 
     three_layers = jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape[1:]), x.dtype), stack)
     kept = [0.0, 0.0, 0.0]

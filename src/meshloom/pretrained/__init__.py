@@ -1,1 +1,1 @@
-"""Weights and configs in other libraries' formats, as tables of names."""
+"""Model folders in and out: config.json and safetensors, here or on the hub."""

@@ -14,43 +14,52 @@ _UNIVERSAL = ("id", "tokens", "lemma", "upos", "xpos", "feats", "head", "deprel"
 
 
 def looks_like_conll(lines: Sequence[str]) -> bool:
-    filled = [_cells(line) for line in lines if line.strip() and not re.fullmatch(_COMMENT, line)]
-    tagged = sum(len(cells) > 1 and bool(re.fullmatch(r"O|[BIESLU]-\S+", cells[-1])) for cells in filled)
-    return tagged > 0.8 * len(filled) or (bool(filled) and _is_universal(filled[0]))
+    rows = [_cells(line) for line in lines if line.strip() and not re.fullmatch(_COMMENT, line)]
+    if not rows:
+        return False
+    tagged = [cells for cells in rows if len(cells) > 1 and re.fullmatch(r"O|[BIESLU]-\S+", cells[-1])]
+    return len(tagged) > 0.8 * len(rows) or _is_universal(rows[0])
 
 
 def read_conll(path: Path, lines: Sequence[str]) -> Iterator[Row]:
     """A row for each sentence. Its first column is `tokens` and its last `tags`; others are numbered."""
-    numbered = [
-        (number, [] if line.startswith("-DOCSTART-") else _cells(line))
-        for number, line in enumerate(lines, start=1)
-        if not re.fullmatch(_COMMENT, line) and not (number == 1 and re.fullmatch(_HEADER, line.strip()))
-    ]
+    numbered = list(_numbered_cells(lines))
     first = next((cells for _, cells in numbered if cells), [])
     columns = ("tokens", *map(str, range(2, len(first))), "tags")[: len(first)]
     if _is_universal(first):  # Its lines numbered 1-2 or 1.1 are not words.
         columns = _UNIVERSAL
-        numbered = [(n, cells) for n, cells in numbered if not cells or cells[0].isdecimal()]
+        numbered = [(number, cells) for number, cells in numbered if not cells or cells[0].isdecimal()]
     for is_sentence, group in itertools.groupby(numbered, lambda each: bool(each[1])):
-        if is_sentence:
-            words = dict(group)
-            for number, cells in words.items():
-                require(
-                    len(cells) == len(columns),
-                    f"{path}:{number}: this line has {len(cells)} columns, where the first has "
-                    f"{len(columns)}. Give each word its tag, and end each sentence with a blank line.",
-                )
-            fields = dict(zip(columns, map(list, zip(*words.values(), strict=True)), strict=True))
-            yield Row(f"{path}:{min(words)}", fields, columns, word_lines=tuple(words))
+        if not is_sentence:
+            continue
+        words = dict(group)
+        for number, cells in words.items():
+            require(
+                len(cells) == len(columns),
+                f"{path}:{number}: this line has {len(cells)} columns, where the first has "
+                f"{len(columns)}. Give each word its tag, and end each sentence with a blank line.",
+            )
+        fields = {name: [cells[index] for cells in words.values()] for index, name in enumerate(columns)}
+        yield Row(f"{path}:{min(words)}", fields, columns, word_lines=tuple(words))
+
+
+def _numbered_cells(lines: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Without comments and the header. A line between sentences has no cells."""
+    for number, line in enumerate(lines, start=1):
+        is_header = number == 1 and re.fullmatch(_HEADER, line.strip())
+        if is_header or re.fullmatch(_COMMENT, line):
+            continue
+        yield number, [] if line.startswith("-DOCSTART-") else _cells(line)
 
 
 def _cells(line: str) -> list[str]:
     line = line.strip(" \t")
-    return re.split(r"(?<! ) *+\t[ \t]*" if "\t" in line else " +", line) if line else []
+    separator = r"(?<! ) *+\t[ \t]*" if "\t" in line else " +"
+    return re.split(separator, line) if line else []
 
 
 def _is_universal(cells: Sequence[str]) -> bool:
     """Whether a file that starts so is CoNLL-U, of Universal Dependencies."""
-    return len(cells) == len(_UNIVERSAL) and bool(
-        re.fullmatch(r"1(-\d)? ([A-Z]+|_)", f"{cells[0]} {cells[3]}")
-    )
+    if len(cells) != len(_UNIVERSAL):
+        return False
+    return bool(re.fullmatch(r"1(-\d)? ([A-Z]+|_)", f"{cells[0]} {cells[3]}"))

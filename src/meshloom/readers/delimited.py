@@ -10,9 +10,9 @@ from pathlib import Path
 
 from meshloom.errors import InputError, require
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.encoding import MAX_LINE
 from meshloom.readers.headers import SAMPLE, Cells, ends_in_totals, find_header, name_columns
 from meshloom.readers.rows import Row
+from meshloom.readers.text import MAX_LINE
 
 log = logging.getLogger(__name__)
 
@@ -22,25 +22,29 @@ _NONE = "\0"  # The separator of a single column, as no text has one.
 _QUOTED = '"(?:[^"]++|"")*+"'
 
 
-def read_delimited(path: Path, lines: Sequence[str], reading: ReaderConfig) -> Iterator[Row]:
+def read_delimited(path: Path, lines: Sequence[str], config: ReaderConfig) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     hint = re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)  # As Excel writes and reads it.
-    lines = ["", *lines[1:]] if hint else lines
-    separator = reading.separator_character or (hint[1] if hint else _guess_separator(path, lines))
-    records = _split(path, lines, separator, reading.quotes)
+    separator = config.separator_character
+    if hint:
+        lines = ["", *lines[1:]]
+        separator = separator or hint[1]
+    separator = separator or _guess_separator(lines)
+    records = _split(path, lines, separator, config.quotes)
     require(records, f"{path}: the file is empty. Remove it from the data, or write it again.")
     line, widest = max(records[:SAMPLE], key=lambda record: len(record.cells))
     require(
         len(widest) <= MAX_COLUMNS,
         f"{path}:{line}: this row has over {MAX_COLUMNS:,} cells. Check the separator, and the line breaks.",
     )
-    start, header = find_header(path, records, reading)
+    start, header = find_header(path, records, config)
     columns = name_columns(header, records)
-    needed = max(number for number, cell in enumerate(header or records[0].cells, start=1) if cell.strip())
+    min_cells = max(number for number, cell in enumerate(header or records[0].cells, start=1) if cell.strip())
     if ends_in_totals(records[start:]):
-        log.warning("%s:%s: this row holds totals, and is skipped.", path, records.pop().line)
+        totals = records.pop()
+        log.warning("%s:%s: this row holds totals, and is skipped.", path, totals.line)
     for line, cells in records[start:]:
-        if len(cells) < needed or any(cell.strip() for cell in cells[len(columns) :]):
+        if len(cells) < min_cells or any(cell.strip() for cell in cells[len(columns) :]):
             raise InputError(
                 f"{path}:{line}: this row has {len(cells)} cells, where the file has {len(columns)} columns. "
                 f"Add what is missing, and put quotes around text with {separator!r} or a line break in it."
@@ -49,19 +53,19 @@ def read_delimited(path: Path, lines: Sequence[str], reading: ReaderConfig) -> I
             yield Row(f"{path}:{line}", dict(itertools.zip_longest(columns, cells[: len(columns)])), columns)
 
 
-def stream_delimited(path: Path, lines: Iterator[str], reading: ReaderConfig) -> Iterator[Row]:
+def stream_delimited(path: Path, lines: Iterator[str], config: ReaderConfig) -> Iterator[Row]:
     """For a file that is too large to hold, in which no cell may span lines."""
     head = list(itertools.islice(lines, SAMPLE))
-    first = next(read_delimited(path, head, reading), None)
+    first = next(read_delimited(path, head, config), None)
     if first is None:
         raise InputError(f"{path}: has no record in its first {SAMPLE} lines. Remove the empty ones.")
     start = int(first.place.rpartition(":")[2])
     columns = first.columns
-    separator = reading.separator_character or _guess_separator(path, head)
+    separator = config.separator_character or _guess_separator(head)
     cell = f'(?:{_QUOTED}|[^"{re.escape(separator)}]*+)'
     well_quoted = re.compile(f"{cell}(?:{re.escape(separator)}{cell})*+")
     for number, line in enumerate(itertools.chain(head[start - 1 :], lines), start=start):
-        is_quoted = reading.quotes is not False and '"' in line and well_quoted.fullmatch(line)
+        is_quoted = config.quotes is not False and '"' in line and well_quoted.fullmatch(line)
         cells = next(csv.reader([line], delimiter=separator)) if is_quoted else line.split(separator)
         if any(map(str.strip, cells)) and tuple(cells) != columns:
             require(
@@ -72,7 +76,7 @@ def stream_delimited(path: Path, lines: Iterator[str], reading: ReaderConfig) ->
             yield Row(f"{path}:{number}", dict(zip(columns, cells, strict=True)), columns)
 
 
-def _guess_separator(path: Path, lines: Sequence[str]) -> str:
+def _guess_separator(lines: Sequence[str]) -> str:
     """The one that gives most lines as many cells as one of the first has."""
     sample = list(itertools.islice((line for line in lines if line.strip()), SAMPLE))
 
@@ -100,28 +104,32 @@ def _looks_like_header(line: str) -> bool:
 
 def _split(path: Path, lines: Sequence[str], separator: str, quotes: bool | None) -> list[Cells]:
     """With commas, quotes are always CSV's. With tabs they are often just text, and the file has to tell."""
-    bare = _filled(Cells(number, line.split(separator)) for number, line in enumerate(lines, start=1))
-    header_is_quoted = bare and all(re.fullmatch(_QUOTED, cell) for cell in bare[0].cells if cell)
-    if quotes is not None or separator not in ("\t", _NONE) or header_is_quoted:
-        return bare if quotes is False else _filled(_parse(path, lines, separator))
+    unquoted = _non_empty(Cells(number, line.split(separator)) for number, line in enumerate(lines, start=1))
+    if quotes is False:
+        return unquoted
+    header_is_quoted = unquoted and all(re.fullmatch(_QUOTED, cell) for cell in unquoted[0].cells if cell)
+    if quotes or separator not in ("\t", _NONE) or header_is_quoted:
+        return _non_empty(_parse(path, lines, separator))
     # A writer that quotes leaves no quote bare.
     cell = f'(?:{_QUOTED}|[^"\n{separator}]*+)'
     if not re.fullmatch(f"{cell}(?:[\n{separator}]{cell})*+", "\n".join(lines)):
-        return bare
-    quoted = _filled(_parse(path, lines, separator))
-    joined = next((record for record in quoted if any("\n" in cell for cell in record.cells)), None)
-    widths = {len(cells) for line, cells in [*bare, quoted[-1]] if joined and line >= joined.line}
-    doubled = any('"' in cell for _, cells in quoted for cell in cells)
-    if joined and separator != _NONE and len(widths) == 1 and not doubled:
-        log.warning(
-            "%s:%s: this quote is read as text, since each line is a whole row. If it opens a cell of "
-            "several lines, use --set data.quotes=true.",
-            path,
-            joined.line,
-        )
-        return bare
+        return unquoted
+    quoted = _non_empty(_parse(path, lines, separator))
+    multiline = next((record for record in quoted if any("\n" in cell for cell in record.cells)), None)
+    if multiline and separator != _NONE:
+        widths = {len(cells) for line, cells in [*unquoted, quoted[-1]] if line >= multiline.line}
+        has_doubled_quotes = any('"' in cell for _, cells in quoted for cell in cells)
+        if len(widths) == 1 and not has_doubled_quotes:
+            log.warning(
+                "%s:%s: this quote is read as text, since each line is a whole row. If it opens a cell of "
+                "several lines, use --set data.quotes=true.",
+                path,
+                multiline.line,
+            )
+            return unquoted
     # And it does so only where it has to.
-    return quoted if any(re.search('[",\t\n]', cell) for _, cells in quoted for cell in cells) else bare
+    needs_quotes = any(re.search('[",\t\n]', cell) for _, cells in quoted for cell in cells)
+    return quoted if needs_quotes else unquoted
 
 
 def _parse(path: Path, lines: Sequence[str], separator: str) -> Iterator[Cells]:
@@ -142,5 +150,5 @@ def _parse(path: Path, lines: Sequence[str], separator: str) -> Iterator[Cells]:
         ) from None
 
 
-def _filled(records: Iterable[Cells]) -> list[Cells]:
+def _non_empty(records: Iterable[Cells]) -> list[Cells]:
     return [record for record in records if any(cell.strip() for cell in record.cells)]

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections import Counter
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -26,59 +26,66 @@ def name_columns(header: Sequence[str] | None, records: Sequence[Cells]) -> tupl
     """A column without a name has its number, and a repeated name gets a star."""
     if header is None and _is_cola(records):
         return _COLA
-    names: dict[str, int] = {}  # With how often each has been repeated.
+    repeats: dict[str, int] = {}  # Each name, with how often it has come again.
     for number, cell in enumerate(header or [""] * len(records[0].cells), start=1):
-        name = first = cell.strip() or str(number)
-        while name in names:
-            names[first] += 1
-            name = f"{first}*{names[first] if names[first] > 1 else ''}"
-        names[name] = 0
-    return tuple(names)
+        original = cell.strip() or str(number)
+        name = original
+        while name in repeats:
+            repeats[original] += 1
+            name = f"{original}*" if repeats[original] == 1 else f"{original}*{repeats[original]}"
+        repeats[name] = 0
+    return tuple(repeats)
 
 
-def find_header(path: Path, records: Sequence[Cells], reading: ReaderConfig) -> tuple[int, list[str] | None]:
-    """Where the rows start, and the header. Titles above it have too few cells to be one."""
-    line, (first, *_) = records[0]
-    if (stated := reading.header) is None and all(len(cells) == 1 for _, cells in records[:SAMPLE]):
-        stated = reading.names_a_text(first)
+def find_header(path: Path, records: Sequence[Cells], config: ReaderConfig) -> tuple[int, list[str] | None]:
+    """Where the rows start, and the header."""
+    sample = records[:SAMPLE]
+    has_header = config.header
+    if has_header is None and all(len(cells) == 1 for _, cells in sample):
+        line, [first] = records[0]
+        has_header = config.names_a_text(first)
         require(
-            stated or not re.fullmatch(r"\w+", first.strip()),
+            has_header or not re.fullmatch(r"\w+", first.strip()),
             f"{path}:{line}: {first!r} may be a header or a record. Set data.header to true or false.",
         )
-    if stated is False:
+    if has_header is False:
         return 0, None
-
-    def filled(record: Cells) -> int:
-        return sum(bool(cell.strip()) for cell in record.cells)
-
-    sample = records[:SAMPLE]
-    width = Counter(len(cells) for _, cells in reversed(sample)).most_common(1)[0][0]
-    usual = Counter(map(filled, reversed(sample))).most_common(1)[0][0]
-    fits = (
-        n
-        for n, r in enumerate(sample[:10])
-        if len(r.cells) >= min(width, usual) and filled(r) >= min(usual, 2)
-    )
-    at = next(fits, 0)
-    if stated is None and _is_data(records[at].cells, [cells for _, cells in sample[at + 1 :]]):
+    titles = _count_titles(sample)
+    line, header = records[titles]
+    if has_header is None and _is_data(header, [cells for _, cells in sample[titles + 1 :]]):
         return 0, None
-    if at:
-        log.warning(
-            "%s: the header is on line %s, so the lines above it are skipped.", path, records[at].line
-        )
-    return at + 1, records[at].cells
+    if titles:
+        log.warning("%s: the header is on line %s, so the lines above it are skipped.", path, line)
+    return titles + 1, header
+
+
+def _count_titles(sample: Sequence[Cells]) -> int:
+    """Titles above the header have too few cells to be one."""
+
+    def non_empty(cells: Sequence[str]) -> int:
+        return sum(bool(cell.strip()) for cell in cells)
+
+    # Reversed, so that later rows win a tie.
+    usual_width = statistics.mode(len(cells) for _, cells in reversed(sample))
+    usual_non_empty = statistics.mode(non_empty(cells) for _, cells in reversed(sample))
+    for index, (_, cells) in enumerate(sample[:10]):
+        if len(cells) >= min(usual_width, usual_non_empty) and non_empty(cells) >= min(usual_non_empty, 2):
+            return index
+    return 0
 
 
 def _is_data(first: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
     """A header has names: no numbers, no sentences, and nothing that comes again below it."""
     others = [cells for cells in others if cells != first]
-    return any(
-        re.fullmatch(r"[-+]?[\d.,]*\d", cell)
-        or len(cell.split()) > 12
-        or sum(cells[number : number + 1] == [cell] for cells in others) > len(others) // 20
-        for number, cell in enumerate(map(str.strip, first))
-        if cell
-    )
+    for column, cell in enumerate(map(str.strip, first)):
+        if not cell:
+            continue
+        is_number = re.fullmatch(r"[-+]?[\d.,]*\d", cell)
+        is_sentence = len(cell.split()) > 12
+        repeats = sum(column < len(cells) and cells[column] == cell for cells in others)
+        if is_number or is_sentence or repeats > len(others) // 20:
+            return True
+    return False
 
 
 def ends_in_totals(records: Sequence[Cells]) -> bool:

@@ -1,4 +1,4 @@
-"""Texts that are paired by their place in two files: a sentence on each line, or WMT's SGML."""
+"""Texts that are paired by their position in two files: a sentence on each line, or WMT's SGML."""
 
 import html
 import itertools
@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from meshloom.errors import InputError, require
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.encoding import detect_encoding, read_lines
 from meshloom.readers.rows import Row
-from meshloom.readers.sniffing import first_bytes, refuse_binary
 from meshloom.readers.tables import LINE_COST, MAX_TABLE, Table
+from meshloom.readers.text import first_bytes, read_lines, refuse_binary
 from meshloom.storage.files import expand, open_bytes
 
 _OPENS_SGML = re.compile(
@@ -29,28 +28,27 @@ class Segment(NamedTuple):
     """In SGML, its document and its id there."""
 
 
-def read_parallel(sources: Sequence[str], targets: Sequence[str], reading: ReaderConfig) -> Table:
+def read_parallel(sources: Sequence[str], targets: Sequence[str], config: ReaderConfig) -> Table:
     """Rows of `source` and `target`, from the first file of each kind, then from the second, and so on."""
     require(sources, "There are targets, but no texts to go with them. Name those with --data.")
-    ours = expand(sources)
-    theirs = expand(targets)
+    source_files = expand(sources)
+    target_files = expand(targets)
     require(
-        len(ours) == len(theirs),
-        f"There are {len(ours)} files of sources and {len(theirs)} of targets. "
+        len(source_files) == len(target_files),
+        f"There are {len(source_files)} files of sources and {len(target_files)} of targets. "
         "Give as many of each, in the same order.",
     )
-    return Table([row for pair in zip(ours, theirs, strict=True) for row in _paired(*pair, reading)])
+    pairs = zip(source_files, target_files, strict=True)
+    return Table([row for source, target in pairs for row in _paired(source, target, config)])
 
 
-def read_sources(path: Path, reading: ReaderConfig) -> list[Row]:
+def read_sources(path: Path, config: ReaderConfig) -> list[Row]:
     """An empty line is a row too, so that line n of the predictions belongs to line n here."""
-    return [
-        Row(f"{path}:{line}", {"source": text}, ("source",)) for line, text, _ in _segments(path, reading)
-    ]
+    return [Row(f"{path}:{line}", {"source": text}, ("source",)) for line, text, _ in _segments(path, config)]
 
 
-def is_sgml(path: Path, reading: ReaderConfig) -> bool:
-    lines = read_lines(path, detect_encoding(path, reading.encoding))
+def is_sgml(path: Path, config: ReaderConfig) -> bool:
+    lines = read_lines(path, config.encoding)
     return _opens_sgml(line for _, line in lines)
 
 
@@ -58,47 +56,52 @@ def _opens_sgml(lines: Iterable[str]) -> bool:
     return bool(_OPENS_SGML.match("".join(line[:500] for line in itertools.islice(lines, 10))))
 
 
-def _paired(source: Path, target: Path, reading: ReaderConfig) -> Iterator[Row]:
-    ours = _segments(source, reading)
-    theirs = _segments(target, reading)
+def _paired(source: Path, target: Path, config: ReaderConfig) -> Iterator[Row]:
+    sources = _segments(source, config)
+    targets = _segments(target, config)
     # Empty lines at the end shift nothing, so either file may have more of them.
-    count = max(max(n for n, each in enumerate(side, start=1) if each.text) for side in (ours, theirs))
+    count = max(_last_with_text(sources), _last_with_text(targets))
     require(
-        count <= min(len(ours), len(theirs)),
-        f"{source} has {len(ours):,} {_unit(ours)}, and {target} has {len(theirs):,} {_unit(theirs)}. "
+        count <= min(len(sources), len(targets)),
+        f"{source} has {len(sources):,} {_unit(sources)}, "
+        f"and {target} has {len(targets):,} {_unit(targets)}. "
         "They are paired in order, so find where one gains or loses some, and repair it.",
     )
-    if ours[0].name and theirs[0].name and [each.name for each in ours] != [each.name for each in theirs]:
-        named = {each.name: each for each in theirs}
-        odd = next((each for each in ours if each.name not in named), ours[0] if len(named) < count else None)
-        if odd:
-            raise InputError(
-                f"{source}:{odd.line}: {target} has no single {odd.name}. Give files of one test set."
-            )
-        theirs = [named[each.name] for each in ours]
-    for one, other in zip(ours[:count], theirs, strict=False):
+    have_names = sources[0].name and targets[0].name
+    if have_names and [each.name for each in sources] != [each.name for each in targets]:
+        by_name = {each.name: each for each in targets}
+        unmatched = [each for each in sources if each.name not in by_name]
+        if unmatched or len(by_name) < count:
+            line, _, name = (unmatched or sources)[0]
+            raise InputError(f"{source}:{line}: {target} has no single {name}. Give files of one test set.")
+        targets = [by_name[each.name] for each in sources]
+    for one, other in zip(sources[:count], targets, strict=False):
         yield Row(f"{source}:{one.line}", {"source": one.text, "target": other.text}, ("source", "target"))
+
+
+def _last_with_text(segments: Sequence[Segment]) -> int:
+    return max(number for number, segment in enumerate(segments, start=1) if segment.text)
 
 
 def _unit(segments: Sequence[Segment]) -> str:
     return "segments" if segments[0].name else "lines"
 
 
-def _segments(path: Path, reading: ReaderConfig) -> list[Segment]:
-    refuse_binary(path, first_bytes(path), reading)
+def _segments(path: Path, config: ReaderConfig) -> list[Segment]:
+    refuse_binary(path, first_bytes(path), config.encoding)
     with open_bytes(path) as file:
         has_line_feeds = b"\n" in file.read(1 << 20)
     lines = []
     size = 0
     # Crawled text has stray CRs inside its lines, and breaking at one would shift all the later pairs.
-    for _, line in read_lines(path, detect_encoding(path, reading.encoding), lone_cr=not has_line_feeds):
+    for _, line in read_lines(path, config.encoding, lone_cr=not has_line_feeds):
         lines.append(line.replace("\r", " ").strip())
         size += len(line) + LINE_COST
         if size > MAX_TABLE:
             raise InputError(
                 f"{path}: over the limit of {MAX_TABLE >> 30} GiB for a file of pairs. Use a part."
             )
-    if reading.format != "text" and _opens_sgml(lines):
+    if config.format != "text" and _opens_sgml(lines):
         segments = list(_from_sgml(path, "\n".join(lines)))
     else:
         segments = [Segment(number, line) for number, line in enumerate(lines, start=1)]
@@ -111,25 +114,26 @@ def _segments(path: Path, reading: ReaderConfig) -> list[Segment]:
 def _from_sgml(path: Path, text: str) -> Iterator[Segment]:
     """By its tags alone, since WMT's files have bare ampersands, which no XML parser takes."""
     document = ""
-    opened = None
+    open_tag = None
     line = 1
-    counted = 0
+    previous_start = 0
     for tag in _TAG.finditer(text):
         kind = tag[1].lower()
-        if opened is None:
-            line = line + text.count("\n", counted, tag.start())
-            counted = tag.start()
+        if open_tag is None:
+            line += text.count("\n", previous_start, tag.start())
+            previous_start = tag.start()
         require(
-            (kind == "/seg") == bool(opened), f"{path}:{line}: <seg> and </seg> do not match here. Repair it."
+            (kind == "/seg") == bool(open_tag),
+            f"{path}:{line}: <seg> and </seg> do not match here. Repair it.",
         )
         if kind == "doc":
             document = _attribute(tag, "docid")
-        elif opened:
-            inside = text[opened.end() : tag.start()].replace("\n", " ").strip()
-            name = f"segment {_attribute(opened, 'id')} of the document {document!r}"
+        elif open_tag:
+            inside = text[open_tag.end() : tag.start()].replace("\n", " ").strip()
+            name = f"segment {_attribute(open_tag, 'id')} of the document {document!r}"
             yield Segment(line, _ENTITY.sub(lambda entity: html.unescape(entity[0]), inside), name)
-        opened = tag if kind == "seg" else None
-    require(opened is None, f"{path}:{line}: this <seg> never ends. Copy the file again.")
+        open_tag = tag if kind == "seg" else None
+    require(open_tag is None, f"{path}:{line}: this <seg> never ends. Copy the file again.")
 
 
 def _attribute(tag: re.Match[str], name: str) -> str:

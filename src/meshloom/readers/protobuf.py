@@ -46,12 +46,13 @@ def _classes(schema: Schema) -> Any:
     # The second syntax, because the third would leave out a value that is 0.
     file = descriptor_pb2.FileDescriptorProto(name="messages.proto", package="meshloom", syntax="proto2")
     for message, fields in schema.items():
-        described = file.message_type.add(name=message)
-        for number, text in fields.items():
-            kind, name = text.replace("[]", "").split()
-            typed = (
-                {"type_name": kind} if kind in schema else {"type": getattr(field, f"TYPE_{kind.upper()}")}
-            )
-            label = field.LABEL_REPEATED if "[]" in text else field.LABEL_OPTIONAL
-            described.field.add(name=name, number=number, label=label, **typed)
+        descriptor = file.message_type.add(name=message)
+        for number, declaration in fields.items():
+            kind, name = declaration.replace("[]", "").split()
+            label = field.LABEL_REPEATED if "[]" in declaration else field.LABEL_OPTIONAL
+            added = descriptor.field.add(name=name, number=number, label=label)
+            if kind in schema:
+                added.type_name = kind
+            else:
+                added.type = getattr(field, f"TYPE_{kind.upper()}")
     return message_factory.GetMessages([file])

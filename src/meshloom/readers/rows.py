@@ -36,11 +36,10 @@ class Row:
 
     def at_word(self, number: int) -> "Row":
         """In CoNLL's layout, a sentence's later words are on later lines."""
-        return (
-            replace(self, place=f"{self.place.rpartition(':')[0]}:{self.word_lines[number]}")
-            if self.word_lines
-            else self
-        )
+        if not self.word_lines:
+            return self
+        path, _, _ = self.place.rpartition(":")
+        return replace(self, place=f"{path}:{self.word_lines[number]}")
 
     @property
     def by_itself(self) -> "Row":
@@ -62,14 +61,17 @@ class Row:
 
     def get(self, column: Column) -> Any:
         name = self.find(column)
-        if name is not None and name in self.fields:
-            return self.fields[name]
-        if alike := [key for key in self.fields if name is not None and plain(key) == plain(name)]:
-            return self.fields[alike[0]]
-        sought = name or column.named
+        if name is not None:
+            if name in self.fields:
+                return self.fields[name]
+            for key, value in self.fields.items():
+                if plain(key) == plain(name):
+                    return value
+        wanted = name or column.named
+        missing = f"no column {wanted!r}" if wanted else "no column"
+        present = ", ".join(map(repr, list(self.fields)[:20])) or "none"
         raise self.error(
-            f"no column {f'{sought!r} ' * bool(sought)}for the {column.role}; there is "
-            f"{', '.join(map(repr, list(self.fields)[:20])) or 'none'}. "
+            f"{missing} for the {column.role}; there is {present}. "
             f"Add it, or choose one with --set {column.setting}=NAME."
         )
 
@@ -78,17 +80,19 @@ class Row:
 
     def as_id(self, value: Any, role: str) -> str:
         """A column with gaps makes 3.0 of 3."""
-        return self.as_text(
-            int(value) if isinstance(value, float) and value.is_integer() else value, role
-        ).strip()
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        return self.as_text(value, role).strip()
 
     def as_text(self, value: Any, role: str) -> str:
         if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
             return str(value)  # A spreadsheet makes a number of a text such as 1984.
         if not isinstance(value, str):
             raise self.error(f"the {role} is {json.dumps(value, default=str)[:40]}. Make it text.")
-        if not value.isascii() and (half := re.search("[\ud800-\udfff]", value)):
-            raise self.error(f"{half[0]!a} is half of a surrogate pair. Repair or remove it.")
+        if value.isascii():
+            return value
+        if surrogate := re.search("[\ud800-\udfff]", value):
+            raise self.error(f"{surrogate[0]!a} is half of a surrogate pair. Repair or remove it.")
         return value
 
 
@@ -102,10 +106,13 @@ def _matching(names: tuple[str, ...], column: Column) -> Sequence[str]:
     def among(wanted: Sequence[str]) -> list[str]:
         return [name for name in names if plain(name) in map(plain, wanted)]
 
-    if (named := column.named) is None:
+    if column.named is None:
         return among(column.usual[:1]) or among(column.usual)
-    if named in names:
-        return [name for name in names if name == named]
-    return among([named]) or (
-        names[int(named) - 1 : int(named)] if re.fullmatch(r"[1-9]\d{0,5}", named) else []
-    )
+    if column.named in names:
+        return [name for name in names if name == column.named]
+    if similar := among([column.named]):
+        return similar
+    if re.fullmatch(r"[1-9]\d{0,5}", column.named):
+        number = int(column.named)
+        return names[number - 1 : number]
+    return []

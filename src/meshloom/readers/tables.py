@@ -12,19 +12,18 @@ from meshloom.errors import InputError, from_extra, require
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.conll import looks_like_conll, read_conll
 from meshloom.readers.delimited import read_delimited, stream_delimited
-from meshloom.readers.encoding import detect_encoding, read_lines
 from meshloom.readers.json_rows import read_json, stream_json
 from meshloom.readers.rows import Row
-from meshloom.readers.sniffing import first_bytes, is_parquet, is_tfrecord, refuse_binary, suffix
-from meshloom.readers.tfrecord import TfRecords
-from meshloom.storage.files import expand, open_bytes, require_data
+from meshloom.readers.text import first_bytes, read_lines, refuse_binary
+from meshloom.readers.tfrecord import TfRecords, is_tfrecord
+from meshloom.storage.files import expand, open_bytes, require_data, suffix
 
 MAX_TABLE = 2 << 30  # Bytes of a file, or characters once it is decompressed. A table is held in memory.
 LINE_COST = 64  # What Python takes for a line, besides its characters.
 STREAM_ABOVE = 64 << 20
 
 Format = Literal["CSV or TSV", "JSON", "Parquet", "CoNLL", "TFRecord", "text, one record a line"]
-_STATED: dict[str, Format] = {
+_BY_SETTING: dict[str, Format] = {
     "csv": "CSV or TSV",
     "tsv": "CSV or TSV",
     "json": "JSON",
@@ -34,6 +33,10 @@ _STATED: dict[str, Format] = {
     "tfrecord": "TFRecord",
     "text": "text, one record a line",
 }
+
+
+def is_parquet(head: bytes) -> bool:
+    return head.startswith(b"PAR1\x15")
 
 
 @dataclass(frozen=True)
@@ -49,26 +52,28 @@ class TableFile:
         """By the content before the name."""
         head = first_bytes(self.path)
         if self.reading.format != "auto":
-            return _STATED[self.reading.format]
+            return _BY_SETTING[self.reading.format]
         if is_tfrecord(self.path, head):
             return "TFRecord"
         if is_parquet(head):
             return "Parquet"
-        refuse_binary(self.path, head, self.reading)
+        refuse_binary(self.path, head, self.reading.encoding)
         lines = [line for line in self._head if line.strip()]
-        ending = suffix(self.path)
-        if ending in ("json", "jsonl", "ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:3])[:200]):
+        extension = suffix(self.path)
+        starts_with_object = re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:3])[:200])
+        if extension in ("json", "jsonl", "ndjson") or starts_with_object:
             return "JSON"
-        if ending in ("conll", "conllu") or (ending != "csv" and looks_like_conll(lines)):
+        if extension in ("conll", "conllu") or (extension != "csv" and looks_like_conll(lines)):
             return "CoNLL"
         tabbed = len(lines) > 1 and sum("\t" in line.strip() for line in lines) > 0.9 * len(lines)
-        is_table = tabbed or ending in ("csv", "tsv", "tab") or self.reading.separator
+        is_table = tabbed or extension in ("csv", "tsv", "tab") or self.reading.separator
         return "CSV or TSV" if is_table else "text, one record a line"
 
     def has_a_word_on_each_line(self, *, tagged: bool) -> bool:
         if self.format not in ("CSV or TSV", "text, one record a line"):
             return False
-        widths = [len(line.split()) for line in "\n".join(self._head).strip().split("\n") if line[:2] != "# "]
+        lines = "\n".join(self._head).strip().split("\n")
+        widths = [len(line.split()) for line in lines if not line.startswith("# ")]
         if len(set(widths) - {0}) > 1:
             return False
         if tagged:
@@ -94,7 +99,8 @@ class TableFile:
         size = 0
         for line in self.lines():
             lines.append(line)
-            require((size := size + len(line) + LINE_COST) <= MAX_TABLE, too_large)
+            size += len(line) + LINE_COST
+            require(size <= MAX_TABLE, too_large)
         require(any(map(str.strip, lines)), f"{self.path}: the file is empty. Remove it, or write it again.")
         if self.format == "JSON":
             return read_json(self.path, lines)
@@ -115,7 +121,7 @@ class TableFile:
         return self.rows()
 
     def lines(self) -> Iterator[str]:
-        return (line for _, line in read_lines(self.path, self._encoding))
+        return (line for _, line in read_lines(self.path, self.reading.encoding))
 
     def _text_lines(self) -> Iterator[str]:
         return iter(()) if self.format in ("TFRecord", "Parquet") else self.lines()
@@ -126,13 +132,10 @@ class TableFile:
         size = 0
         for line in itertools.islice(self.lines(), 200):
             head.append(line)
-            if (size := size + len(line)) > STREAM_ABOVE:
+            size += len(line)
+            if size > STREAM_ABOVE:
                 break
         return head
-
-    @functools.cached_property
-    def _encoding(self) -> str:
-        return detect_encoding(self.path, self.reading.encoding)
 
     def _records(self) -> Iterator[Row]:
         for record in TfRecords(self.path).records():
@@ -140,10 +143,8 @@ class TableFile:
             yield Row(record.place, features, tuple(features))
 
     def _parquet(self) -> Iterator[Row]:
-        pyarrow, parquet = (
-            from_extra(name, extra="parquet", needed_for=f"{self.path}: Parquet")
-            for name in ("pyarrow", "pyarrow.parquet")
-        )
+        pyarrow = from_extra("pyarrow", extra="parquet", needed_for=f"{self.path}: Parquet")
+        parquet = from_extra("pyarrow.parquet", extra="parquet", needed_for=f"{self.path}: Parquet")
         try:
             with open_bytes(self.path) as file:
                 table = parquet.ParquetFile(file)
@@ -162,9 +163,9 @@ class Table:
     rows: Sequence[Row]
 
     @classmethod
-    def read(cls, patterns: Sequence[str], reading: ReaderConfig) -> Self:
+    def read(cls, patterns: Sequence[str], config: ReaderConfig) -> Self:
         require_data(patterns)
-        return cls([row for path in expand(patterns) for row in cls.of(TableFile(path, reading)).rows])
+        return cls([row for path in expand(patterns) for row in cls.of(TableFile(path, config)).rows])
 
     @classmethod
     def of(cls, file: TableFile) -> Self:

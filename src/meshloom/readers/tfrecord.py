@@ -1,5 +1,6 @@
 """TFRecord files and the `tf.train.Example` messages in them, without TensorFlow."""
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from google.protobuf import message
 
 from meshloom.errors import InputError
 from meshloom.readers.protobuf import example_class
-from meshloom.storage.files import open_bytes
+from meshloom.storage.files import open_bytes, suffix
 
 MAX_RECORD = 256 << 20
 MAX_EXAMPLE = 16 << 20  # As Python's numbers, it takes some dozen times as much.
@@ -28,6 +29,11 @@ def _checksum(data: bytes) -> int:
 
 def starts_with_record(head: bytes) -> bool:
     return len(head) >= _HEADER.size and _HEADER.unpack_from(head)[1] == _checksum(head[:8])
+
+
+def is_tfrecord(path: Path, head: bytes) -> bool:
+    # The name counts too, so that a file with a damaged first header is reported as such.
+    return starts_with_record(head) or bool(re.fullmatch(r"tf_?records?(-\d+-of-\d+)?", suffix(path)))
 
 
 def frame(payload: bytes) -> bytes:
@@ -95,5 +101,5 @@ class TfRecords:
                 if _FOOTER.unpack(footer)[0] != _checksum(payload):
                     raise damaged("corrupt, as the checksum of its data does not match")
                 yield Record(payload, self.path, number, offset)
-                number = number + 1
-                offset = offset + _HEADER.size + length + _FOOTER.size
+                number += 1
+                offset += _HEADER.size + length + _FOOTER.size

@@ -1,15 +1,13 @@
 """The recipes for the original Transformer and for T5."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Unpack
 
-from meshloom.config.run_config import EvalConfig, RunConfig, TrainConfig, blank_config
+from meshloom.config.run_config import RunConfig, blank_config
+from meshloom.config.sections import EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
-from meshloom.models import t5, transformer
-from meshloom.models.heads import ModelConfig
-from meshloom.recipes.options import Options, apply_options
-from meshloom.recipes.start import finish, is_tiny, starts_from
+from meshloom.recipes.options import Options
+from meshloom.recipes.start import finish, is_tiny, pretrained_config
 from meshloom.storage.paths import PathLike
 from meshloom.training.optimizers import OptimizerConfig
 
@@ -32,7 +30,7 @@ def translate(*, size: PathLike | None = None, **options: Unpack[Options]) -> Ru
         eval=EvalConfig(every="auto", batch=64),
         decode=replace(blank.decode, beams=4),
     )
-    if model := starts_from(options):
+    if model := pretrained_config(options):
         config = replace(config, model=model, optimizer=_FINE_TUNING, train=TrainConfig(epochs=3))
     elif is_tiny(size) or str(size).lower() == "small":
         config = replace(
@@ -41,7 +39,7 @@ def translate(*, size: PathLike | None = None, **options: Unpack[Options]) -> Ru
             optimizer=replace(config.optimizer, lr=2e-3, warmup=0.1),
             train=TrainConfig(epochs=10, batch_tokens=2500),
         )
-    return _finish(config, options, size=size)
+    return finish(config, options, size=size)
 
 
 def t5_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
@@ -60,7 +58,7 @@ def t5_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> 
         train=TrainConfig(steps=524_288, batch=128),
         eval=EvalConfig(every=5000),
     )
-    if model := starts_from(options):
+    if model := pretrained_config(options):
         optimizer = OptimizerConfig(name="adafactor", lr=1e-3, warmup=0.06)
         train = TrainConfig(epochs=3, batch=8)
         config = replace(config, model=model, optimizer=optimizer, train=train, eval=EvalConfig(every="auto"))
@@ -72,7 +70,7 @@ def t5_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> 
             train=TrainConfig(steps=2000),
             eval=EvalConfig(every=500),
         )
-    return _finish(config, options, size=size)
+    return finish(config, options, size=size)
 
 
 def seq2seq(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
@@ -87,11 +85,4 @@ def seq2seq(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunC
         train=TrainConfig(epochs=3),
         eval=EvalConfig(every="auto"),
     )
-    return _finish(replace(config, model=starts_from(options) or config.model), options, size=size)
-
-
-def _finish(config: RunConfig, options: Options, *, size: PathLike | None) -> RunConfig:
-    """A size is one of whichever architecture the settings choose."""
-    is_t5 = apply_options(config, options, sized={}).model.architecture == "t5"
-    sizes: Mapping[str, ModelConfig] = t5.SIZES if is_t5 else transformer.SIZES
-    return finish(config, options, size=size, sizes=sizes)
+    return finish(replace(config, model=pretrained_config(options) or config.model), options, size=size)

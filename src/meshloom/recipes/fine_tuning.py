@@ -4,11 +4,12 @@ import logging
 from dataclasses import replace
 from typing import Unpack
 
-from meshloom.config.run_config import CheckpointConfig, EvalConfig, RunConfig, TrainConfig, blank_config
+from meshloom.config.run_config import RunConfig, blank_config
+from meshloom.config.sections import CheckpointConfig, EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
-from meshloom.models.bert import SIZES
+from meshloom.models.registry import FAMILIES
 from meshloom.recipes.options import Options
-from meshloom.recipes.start import finish, is_tiny, starts_from
+from meshloom.recipes.start import finish, is_tiny, pretrained_config
 from meshloom.storage.paths import PathLike
 from meshloom.training.optimizers import OptimizerConfig
 
@@ -36,16 +37,16 @@ def _fine_tuning(
     recipe: str, size: PathLike | None, options: Options, *, length: int, lr: float, batch: int, epochs: int
 ) -> RunConfig:
     tiny = is_tiny(size)
-    pretrained = starts_from(options)
+    pretrained = pretrained_config(options)
     if not (size or pretrained or options.get("config")):
         log.warning("Without --init, this trains BERT-base from random weights, which needs very much data.")
     config = replace(
         blank_config(recipe),
-        model=pretrained or SIZES["base"],
+        model=pretrained or FAMILIES["bert"].sizes["base"],
         data=DataConfig(length=length, vocab_size=8192 if tiny else 30_522),
         optimizer=OptimizerConfig(lr=1e-3 if tiny else lr, warmup=0.1),
         train=TrainConfig(epochs=epochs, batch=batch),
         eval=EvalConfig(every="auto"),
         checkpoint=CheckpointConfig(best="auto"),
     )
-    return finish(config, options, size=size, sizes=SIZES)
+    return finish(config, options, size=size)

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Unpack
 
-from meshloom.config.run_config import EvalConfig, RunConfig, TrainConfig
+from meshloom.config.run_config import RunConfig
+from meshloom.config.sections import EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
-from meshloom.decode.sampling import DecodeConfig
-from meshloom.models.gpt2 import SIZES
+from meshloom.decode.config import DecodeConfig
+from meshloom.models.registry import FAMILIES
 from meshloom.recipes.options import Options
-from meshloom.recipes.start import finish, is_tiny, starts_from
+from meshloom.recipes.start import finish, is_tiny, pretrained_config
 from meshloom.storage.paths import PathLike
 from meshloom.tasks.lm.task import LmConfig
 from meshloom.tasks.rag.config import RagConfig
@@ -23,34 +24,34 @@ def lm(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig
     # The optimizer of GPT-3's smallest model (Brown et al., 2020), which has this size.
     config = RunConfig(
         recipe="lm",
-        model=replace(SIZES["small"], dropout=0.0),
+        model=replace(FAMILIES["gpt2"].sizes["small"], dropout=0.0),
         data=DataConfig(length=1024, vocab_size=50_257, verbatim=True),
         task=LmConfig(),
         optimizer=OptimizerConfig(lr=6e-4, schedule="cosine"),
         train=TrainConfig(steps=100_000, batch=512),
         eval=EvalConfig(every=1000),
     )
-    if model := starts_from(options):
+    if model := pretrained_config(options):
         optimizer = OptimizerConfig(lr=5e-5, warmup=0.06)
         train = TrainConfig(epochs=3, batch=8)
         config = replace(config, model=model, optimizer=optimizer, train=train, eval=EvalConfig(every="auto"))
     elif is_tiny(size):
         config = replace(
             config,
-            model=SIZES["small"],
+            model=FAMILIES["gpt2"].sizes["small"],
             data=replace(config.data, length=128, vocab_size=4096),
             optimizer=OptimizerConfig(lr=2e-3, warmup=0.05, schedule="cosine"),
             train=TrainConfig(steps=2000, batch=32),
             eval=EvalConfig(every=500),
         )
-    return finish(config, options, size=size, sizes=SIZES)
+    return finish(config, options, size=size)
 
 
 def rag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Fine-tune GPT-2 to answer questions, with passages from an `index` in front of each."""
     config = RunConfig(
         recipe="rag",
-        model=SIZES["small"],
+        model=FAMILIES["gpt2"].sizes["small"],
         data=DataConfig(length=512, vocab_size=50_257, verbatim=True),
         task=RagConfig(),
         optimizer=OptimizerConfig(lr=5e-5, warmup=0.06),
@@ -58,9 +59,9 @@ def rag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfi
         eval=EvalConfig(every="auto"),
         decode=DecodeConfig(max_new_tokens=128),
     )
-    if model := starts_from(options):
+    if model := pretrained_config(options):
         config = replace(config, model=model)
     else:
         data = replace(config.data, length=256, vocab_size=4096) if is_tiny(size) else config.data
         config = replace(config, data=data, optimizer=OptimizerConfig(lr=2e-3 if is_tiny(size) else 6e-4))
-    return finish(config, options, size=size, sizes=SIZES)
+    return finish(config, options, size=size)

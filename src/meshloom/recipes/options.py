@@ -1,13 +1,14 @@
 """The options that every recipe takes, which are the command line's flags."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict
 
-from meshloom.config.files import read_settings
+from meshloom.config.files import read_config_file
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require, unknown
-from meshloom.settings import flatten
+from meshloom.rundir.formats import migrated_settings
+from meshloom.settings import flatten, is_none
 from meshloom.storage.paths import PathLike, locate
 
 
@@ -81,10 +82,10 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
         not {"batch", "batch_tokens"} <= set(given), "Give one of --batch and --batch-tokens, and not both."
     )
     for name in {"out", "index"} & set(given):  # As a setting, that word would mean no folder.
-        given[name] = f"./{given[name]}" if str(given[name]).lower() in ("none", "null") else given[name]
+        given[name] = f"./{given[name]}" if is_none(given[name]) else given[name]
     changes = flatten(given.pop("set", {}))
     if file := given.pop("config", None):
-        from_file = read_settings(locate(os.fspath(file)), confirmed=changes)
+        from_file = _read_settings(file, confirmed=changes)
         try:
             defaults = defaults.override(from_file)
         except InputError as error:
@@ -97,9 +98,18 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
 
 def init_of(options: Options) -> str | None:
     """The model to start from, which the recipe's other defaults depend on."""
-    file = options.get("config")
-    given = {"init": options["init"]} if options.get("init") is not None else {}
+    init = stated_setting(options, "init")
+    return None if is_none(init) else str(init)
+
+
+def stated_setting(options: Options, key: str) -> Any:
+    """What the options make of one setting, for a recipe that must know before it chooses its defaults."""
     changes = flatten(options.get("set") or {})
-    from_file = read_settings(locate(os.fspath(file)), confirmed=changes) if file else {}
-    init = (from_file | given | changes).get("init")
-    return None if str(init).lower() == "none" else str(init)
+    flags = {KEYS[name]: value for name, value in options.items() if name in KEYS and value is not None}
+    from_file = _read_settings(options["config"], confirmed=changes) if options.get("config") else {}
+    return (from_file | flags | changes).get(key)
+
+
+def _read_settings(file: PathLike, *, confirmed: Collection[str]) -> dict[str, Any]:
+    path = locate(os.fspath(file))
+    return migrated_settings(read_config_file(path, confirmed=confirmed), source=path)

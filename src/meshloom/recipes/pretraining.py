@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Unpack
 
-from meshloom.config.run_config import EvalConfig, RunConfig, TrainConfig
+from meshloom.config.run_config import RunConfig
+from meshloom.config.sections import EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
-from meshloom.models.bert import SIZES
+from meshloom.models.registry import FAMILIES, family_of
 from meshloom.recipes.options import Options
-from meshloom.recipes.start import finish, is_tiny, starts_from
+from meshloom.recipes.start import finish, is_tiny, pretrained_config
 from meshloom.storage.paths import PathLike
 from meshloom.tasks.pretraining.masking import PretrainingConfig
 from meshloom.training.optimizers import OptimizerConfig
@@ -21,31 +22,29 @@ def bert_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -
     # The schedule of Devlin et al. (2019).
     config = RunConfig(
         recipe="bert-pretrain",
-        model=SIZES["base"],
+        model=FAMILIES["bert"].sizes["base"],
         data=DataConfig(),
         task=PretrainingConfig(),
         optimizer=OptimizerConfig(lr=1e-4, warmup=0.01),
         train=TrainConfig(steps=1_000_000, batch=256),
         eval=EvalConfig(every=10_000),
     )
-    if model := starts_from(options):
+    if model := pretrained_config(options):
         config = replace(
             config,
             model=model,
-            # RoBERTa's tokens hold the spaces between words and lines.
-            data=DataConfig(verbatim=model.architecture == "roberta"),
-            task=PretrainingConfig(next_sentence=model.architecture == "bert"),
+            data=DataConfig(verbatim=family_of(model).keeps_whitespace),
+            task=PretrainingConfig(next_sentence="pretraining" in family_of(model).classes),
             optimizer=OptimizerConfig(lr=5e-5, warmup=0.06),
             train=TrainConfig(epochs=3, batch=32),
             eval=EvalConfig(every="auto"),
         )
     elif is_tiny(size):
         config = replace(
-            config,
-            model=replace(SIZES["base"], init="neighbours", init_std=0.04),
+            config.override({"model.init": "neighbours", "model.init_std": 0.04}),
             data=DataConfig(vocab_size=8192),
             optimizer=OptimizerConfig(lr=1.5e-3, warmup=0.05),
             train=TrainConfig(steps=3000, batch=32),
             eval=EvalConfig(every=500),
         )
-    return finish(config, options, size=size, sizes=SIZES)
+    return finish(config, options, size=size)

@@ -8,40 +8,40 @@ from typing import Any
 
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require, unknown
-from meshloom.jobs.pretrained import open_model
-from meshloom.models.heads import ModelConfig
-from meshloom.pretrained.configs import stated_settings
-from meshloom.recipes.options import Options, apply_options, init_of
+from meshloom.jobs.pretrained import open_pretrained
+from meshloom.models.config import ModelConfig
+from meshloom.models.registry import family_of, with_architecture
+from meshloom.pretrained.configs import read_settings
+from meshloom.recipes.options import Options, apply_options, init_of, stated_setting
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import PathLike
 
-_EXAMPLE_STEPS = 200
+_SAMPLE_DATA_STEPS = 200
 
 
 def is_tiny(size: PathLike | None) -> bool:
     return size is not None and os.fspath(size).lower() == "tiny"
 
 
-def starts_from(options: Options) -> ModelConfig | None:
-    """The model that `--init` names, in whichever way that was given."""
+def pretrained_config(options: Options) -> ModelConfig | None:
+    """Of the model that `--init` names, in whichever way that was given."""
     init = init_of(options)
-    return None if init is None else open_model(init).model
+    return None if init is None else open_pretrained(init).model
 
 
-def finish(
-    config: RunConfig, options: Options, *, size: PathLike | None, sizes: Mapping[str, ModelConfig]
-) -> RunConfig:
+def finish(config: RunConfig, options: Options, *, size: PathLike | None) -> RunConfig:
     """A recipe's defaults with the user's options. The default length yields to a shorter model."""
     require(size is None or not init_of(options), "--init brings its own size. Leave out --size.")
-    sized = {} if size is None else _sized(os.fspath(size), sizes, config)
+    sized = {} if size is None else _size_settings(os.fspath(size), config, options)
     chosen = apply_options(config, options, sized=sized)
     if chosen.wants_sample_data and config.train.steps:
-        config = config.override({"train.steps": _EXAMPLE_STEPS})
+        config = config.override({"train.steps": _SAMPLE_DATA_STEPS})
     data = replace(config.data, length=max(min(config.data.length, chosen.model.max_length), 8))
     return apply_options(replace(config, data=data), options, sized=sized)
 
 
-def _sized(name: str, sizes: Mapping[str, ModelConfig], config: RunConfig) -> dict[str, Any]:
+def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, Any]:
+    sizes = _sizes(config, options)
     if name.lower() in sizes:
         model = sizes[name.lower()]
         return {f"model.{key}": getattr(model, key) for key in model.sized}
@@ -51,10 +51,18 @@ def _sized(name: str, sizes: Mapping[str, ModelConfig], config: RunConfig) -> di
     if not path.is_file():
         require("/" not in name and "." not in name, f"{name}: no model's config.json there. Check the path.")
         raise unknown("size", name, sizes)
-    shape = stated_settings(read_json_object(path), source=path)
+    shape = read_settings(read_json_object(path), source=path)
     try:
         vocab = config.override(shape).model.vocab
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     # A tokenizer that is trained on the spot fills the model's vocabulary.
     return shape | ({"data.vocab_size": max(vocab, 100)} if vocab else {})
+
+
+def _sizes(config: RunConfig, options: Options) -> Mapping[str, ModelConfig]:
+    """Those of the chosen architecture. The recipe's own come first, if they set the same things."""
+    chosen = with_architecture(config.model, str(stated_setting(options, "model.architecture")))
+    if chosen.sized == config.model.sized:
+        return {**family_of(chosen).sizes, **family_of(config.model).sizes}
+    return family_of(chosen).sizes

@@ -31,7 +31,7 @@ def store_passages(
 ) -> None:
     """Or if they are there already, check that they are these, and meant for these encoders."""
     described = {
-        role: {"name": each.name, "habits": asdict(each.habits), "fingerprint": each.fingerprint}
+        role: {"name": each.name, "habits": asdict(each.config), "fingerprint": each.fingerprint}
         for role, each in encoders.items()
     }
 

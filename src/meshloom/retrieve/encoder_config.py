@@ -43,14 +43,14 @@ def read_encoder_config(name: str, role: Role, chosen: Mapping[str, Any], *, lon
     names = (name.rstrip("/").rpartition("/")[2], str(stated("config.json").get("_name_or_path")))
     is_e5 = any(re.search(r"(^|[/_-])e5[_-](small|base|large)", each, re.IGNORECASE) for each in names)
     pools = "Pooling" in modules and "pooling" not in chosen
-    habits = EncoderConfig(
+    config = EncoderConfig(
         pooling=_pooling(stated(f"{modules['Pooling']}/config.json"), name) if pools else "mean",
         normalize="Normalize" in modules,
         prefix=str(next(filter(None, prefixes), _E5[role] * is_e5)),
         length=int(min(length, longest)) if isinstance(length, int | float) else longest,
         lowercase=reading.get("do_lower_case") is True,
     )
-    return replace(habits, **chosen)
+    return replace(config, **chosen)
 
 
 def _modules(name: str) -> dict[str, str]:

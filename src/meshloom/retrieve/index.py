@@ -36,7 +36,7 @@ class Record:
     skipped: int
     width: int
     encoders: dict[str, dict[str, Any]]
-    """For questions and for passages: the name, the habits, and the fingerprint."""
+    """For questions and for passages: the name, the encoder config (as "habits"), and the fingerprint."""
     embedded: int = 0
     truncated: int = 0
 

@@ -43,13 +43,13 @@ def start_writing(folder: Path, tree: Any, layout: Layout, *, dtype: str | None)
     return wait
 
 
-def read(folder: Path, like: Any, layout: Layout) -> Any:
+def read(folder: Path, like: Any, layout: Layout, *, stored_name: Callable[[str], str]) -> Any:
     """The arrays that the abstract tree `like` names, each device reading only its own part."""
     unpadded = jax.eval_shape(
         lambda tree: map_params(lambda x: x.with_padding(0) if is_param(x) else x, tree), like
     )
-    wanted = named_arrays(unpadded)
-    shardings = named_arrays(stored_shardings(layout, unpadded))
+    wanted = {stored_name(name): x for name, x in named_arrays(unpadded).items()}
+    shardings = dict(zip(wanted, jax.tree.leaves(stored_shardings(layout, unpadded)), strict=True))
     with _checkpointer() as checkpointer:
         found = checkpointer.metadata(folder).item_metadata.tree
         for name, array in wanted.items():

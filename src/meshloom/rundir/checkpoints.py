@@ -14,6 +14,7 @@ from pathlib import Path
 import google_crc32c
 
 from meshloom.errors import InputError, require
+from meshloom.rundir.formats import FORMAT
 from meshloom.rundir.logs import Row
 from meshloom.storage.files import sync, write_atomically
 from meshloom.storage.json_files import strict_json
@@ -36,6 +37,7 @@ class Record:
     """Each dataset's latest evaluation, which may be of an earlier step."""
     stale: int = 0
     """How many evaluations there have been since the best."""
+    format: int = FORMAT
 
 
 def score(scores: dict[str, Row], metric: str | None, *, step: int) -> float | None:
@@ -80,7 +82,7 @@ class Checkpoints:
 
     def record(self, step: int) -> Record:
         with self._noticing_damage(step, RECORD) as path:
-            return Record(**json.loads(path.read_bytes()))
+            return Record(**{"format": 1, **json.loads(path.read_bytes())})  # The first was not stated.
 
     def records(self) -> list[Record]:
         found = []

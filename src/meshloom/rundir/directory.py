@@ -5,20 +5,37 @@ import functools
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshloom.config.files import load_config
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require
 from meshloom.mesh import processes
+from meshloom.mesh.layout import Layout
+from meshloom.rundir import arrays
 from meshloom.rundir.checkpoints import Checkpoints, DamagedError, Record
+from meshloom.rundir.formats import array_name, load_config
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import children, locate
 from meshloom.tokenization.loading import load_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One that has been verified, in a local folder."""
+
+    record: Record
+    folder: Path
+    config: RunConfig
+
+    def read(self, like: Any, layout: Layout) -> Any:
+        """The arrays that the abstract tree `like` names, on the devices."""
+        stored_name = functools.partial(array_name, checkpoint_format=self.record.format, config=self.config)
+        return arrays.read(self.folder, like, layout, stored_name=stored_name)
 
 
 class RunDirectory:
@@ -63,7 +80,7 @@ class RunDirectory:
         return load_tokenizer(str(self.path / "tokenizer"))
 
     @contextlib.contextmanager
-    def checkpoint(self, *, scratch: Path) -> Iterator[tuple[Record, Path] | None]:
+    def checkpoint(self, *, scratch: Path) -> Iterator[Checkpoint | None]:
         """The checkpoint that was named, or else the newest that is intact; None if there are none at all."""
         steps = processes.on_leader(self._candidates)
         for step in steps:
@@ -74,7 +91,7 @@ class RunDirectory:
                 except DamagedError as error:
                     damage = str(error)
                 if not (damage := next(filter(None, processes.gather(damage)), None)):
-                    yield self.checkpoints.record(step), folder
+                    yield Checkpoint(self.checkpoints.record(step), folder, self.config)
                     return
             if step == steps[-1]:
                 advice = "Name another step." if self.which else "No earlier one is intact. Restore a copy."

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from meshloom.config.periods import Period
-from meshloom.jobs.job import Work
+from meshloom.jobs.job import Job
 from meshloom.mesh.local import any_process
 from meshloom.runs.watch import Signals
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 class Cadence:
     """Steps are known to all processes alike. Clocks and signals are not, so those are put to a poll."""
 
-    def __init__(self, job: Work, signals: Signals, *, stop_after: Period, began: float) -> None:
+    def __init__(self, job: Job, signals: Signals, *, stop_after: Period, began: float) -> None:
         self._job = job
         self._signals = signals
         self._stop_after = stop_after

@@ -1,29 +1,44 @@
 """A run's evaluations. The devices' part is done at once, and the scoring on a thread of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from meshloom.jobs.job import Work
-from meshloom.jobs.scorer import Scored
+from meshloom.inference.scorer import Scored, Scorer, UserMetric
+from meshloom.jobs.job import Job
+from meshloom.jobs.task_job import TaskJob
 from meshloom.rundir.logs import Row
 
 
 class Evaluations:
-    def __init__(self, job: Work) -> None:
-        self._job = job
-        self._pending = list[tuple[Row, Future[Scored]]]()
+    def __init__(
+        self,
+        job: Job,
+        metrics: Mapping[str, UserMetric] | None,
+        *,
+        on_batch: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
+        self._splits = job.held_out
+        self._pending: list[tuple[Row, Future[Scored]]] = []
+        if isinstance(job, TaskJob):  # No other job has held-out data.
+            self._scorer = Scorer(job.setup, metrics)
+            self._scorer.on_batch = on_batch
+        for split in self._splits.values():
+            self._scorer.check(split)
 
     def compile(self, model: Any) -> None:
-        for split in self._job.held_out.values():
-            self._job.scorer.compile(model, split)
+        for split in self._splits.values():
+            self._scorer.compile(model, split)
+
+    def scores(self, model: Any) -> dict[str, Row]:
+        return {name: self._scorer.scores(model, split) for name, split in self._splits.items()}
 
     def start(self, model: Any, step: int) -> None:
         """Returns when the model is no longer needed."""
         scoring = ThreadPoolExecutor(1, thread_name_prefix="scoring")
         try:
-            for name, split in self._job.held_out.items():
-                loss, finish = self._job.scorer.measure(model, split)
+            for name, split in self._splits.items():
+                loss, finish = self._scorer.start(model, split)
                 self._pending.append(({"step": step, "dataset": name, "loss": loss}, scoring.submit(finish)))
         finally:
             scoring.shutdown(wait=False)

@@ -5,7 +5,7 @@ import re
 import jax
 
 from meshloom.errors import InputError, RunError
-from meshloom.jobs.job import Work
+from meshloom.jobs.job import Job
 from meshloom.mesh import processes
 from meshloom.storage.paths import is_store_failure
 from meshloom.training.loop import Step
@@ -13,7 +13,7 @@ from meshloom.training.loop import Step
 _LOST_PEER = "gloo|nccl|unavailable|coordination|connected state"
 
 
-def explain(error: BaseException, job: Work) -> RunError | None:
+def explain(error: BaseException, job: Job) -> RunError | None:
     """A library's error in the user's terms, if it is one that a user can act on."""
     cause = str(error).strip().partition("\n")[0]
     from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not isinstance(
@@ -33,7 +33,7 @@ def explain(error: BaseException, job: Work) -> RunError | None:
     return None
 
 
-def divergence(step: Step, job: Work) -> RunError:
+def divergence(step: Step, job: Job) -> RunError:
     return RunError(
         f"{step.bad_in_a_row} steps in a row were not finite, and were skipped. In the last, step "
         f"{step.number}, the first bad tensor was {step.first_bad_tensor}, and the examples were "

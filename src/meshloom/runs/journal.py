@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.config.changes import Change
-from meshloom.jobs.job import Work
+from meshloom.jobs.job import Job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.placement import bytes_per_device
@@ -27,7 +27,7 @@ class Journal:
 
 
 class WritingJournal(Journal):
-    def __init__(self, out: Path, job: Work, *, step: int, changes: dict[str, Change] | None) -> None:
+    def __init__(self, out: Path, job: Job, *, step: int, changes: dict[str, Change] | None) -> None:
         """`changes` is None for a new run."""
         self._path = out / "status.json"
         previous = read_json_object(self._path) if self._path.exists() else {}

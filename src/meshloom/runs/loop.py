@@ -5,22 +5,26 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from meshloom.config.run_config import RunConfig
-from meshloom.jobs import setup as fitting
-from meshloom.jobs.export import free_folder
-from meshloom.jobs.scorer import Metric
+from meshloom.inference.export import free_folder
+from meshloom.inference.scorer import UserMetric
+from meshloom.jobs.setup import keep_compiled_programs
+from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
-from meshloom.planning.opening import open_work
+from meshloom.planning.search import with_planned_mesh
+from meshloom.runs.evaluations import Evaluations
 from meshloom.training.loop import Step
 
 
 class Loop:
     """`for step in Loop(config)` takes the very steps that `run(config)` would."""
 
-    def __init__(self, config: RunConfig, *, metrics: Mapping[str, Metric] | None = None) -> None:
+    def __init__(self, config: RunConfig, *, metrics: Mapping[str, UserMetric] | None = None) -> None:
         processes.join(deadline=config.execution.deadline_seconds)
-        fitting.keep_compiled_programs(config.cache)
+        keep_compiled_programs(config.cache)
         # One step to a dispatch, so that the state is always that of the step just yielded.
-        self._job = open_work(config.override({"execution.steps_per_dispatch": 1}), metrics=metrics)
+        config = config.override({"execution.steps_per_dispatch": 1})
+        self._job = open_job(with_planned_mesh(config), metric_names=list(metrics or {}))
+        self._evaluations = Evaluations(self._job, metrics)
         self._job.introduce()
         self._trainer = self._job.trainer()
         self.state = self._job.initial_state()
@@ -36,8 +40,7 @@ class Loop:
 
     def evaluate(self) -> dict[str, dict[str, Any]]:
         """The scores on each held-out dataset."""
-        job = self._job
-        return {name: job.scorer.scores(self.state.model, split) for name, split in job.held_out.items()}
+        return self._evaluations.scores(self.state.model)
 
     def export(self, out: str | os.PathLike[str]) -> None:
         self._job.export(self.state.model, free_folder(out))

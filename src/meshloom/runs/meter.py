@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from meshloom.jobs.job import Work
+from meshloom.jobs.job import Job
 from meshloom.planning.hardware import peak_flops, peak_memory
 from meshloom.rundir.logs import Row
 from meshloom.storage.files import write_atomically
@@ -16,7 +16,7 @@ from meshloom.training.loop import Step
 
 
 class Meter:
-    def __init__(self, job: Work) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
         devices = job.layout.size
         self._peak = peak_flops(tflops_per_device=job.config.execution.peak_tflops, devices=devices)

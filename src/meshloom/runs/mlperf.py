@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.errors import from_extra
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.task_job import TaskJob
 from meshloom.rundir.logs import Row
 
 
 class MlperfLog(logging.Handler):
     """The library words each event, and `write` is given the line."""
 
-    def __init__(self, job: Job, write: Callable[[str], None]) -> None:
+    def __init__(self, job: TaskJob, write: Callable[[str], None]) -> None:
         super().__init__()
         self._job = job
         self._write = write
@@ -36,7 +36,7 @@ class MlperfLog(logging.Handler):
             "opt_name": config.optimizer.name,
             "opt_base_learning_rate": config.optimizer.lr,
             "opt_learning_rate_warmup_steps": config.optimizer.warmup,
-            "train_samples": job.data.first,
+            "train_samples": job.train.size,
             "eval_samples": sum(split.sampled for split in job.held_out.values()),
         }
         for key, value in stated.items():
@@ -56,7 +56,7 @@ class MlperfLog(logging.Handler):
 
     def _at(self, step: int) -> Row:
         examples = self._job.batches.steps.span(step - 1)[1] if step else 0
-        return {"step_num": step, "samples_count": examples, "epoch_num": examples / self._job.data.first}
+        return {"step_num": step, "samples_count": examples, "epoch_num": examples / self._job.train.size}
 
     def _log(self, kind: str, key: str, value: Any = None, **metadata: Any) -> None:
         getattr(self._events, kind)(key, value, metadata)

@@ -16,15 +16,14 @@ import jax
 from meshloom.config.periods import parse_period
 from meshloom.config.run_config import OWN, RunConfig
 from meshloom.errors import Stopped, require
-from meshloom.jobs import setup as fitting
+from meshloom.inference.scorer import UserMetric
 from meshloom.jobs.own_job import Problem
-from meshloom.jobs.scorer import Metric
+from meshloom.jobs.setup import keep_compiled_programs
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.param import LAYER
 from meshloom.mesh.placement import as_params, has_pipeline
-from meshloom.models.heads import Model
-from meshloom.rundir import arrays
+from meshloom.models.config import Model
 from meshloom.rundir.checkpoints import Record, is_best_low
 from meshloom.rundir.directory import RunDirectory
 from meshloom.rundir.lock import lock_for_all, try_briefly
@@ -37,7 +36,7 @@ from meshloom.runs.meter import Meter, traced
 from meshloom.runs.saver import Saver
 from meshloom.runs.watch import Signals, Watchdog
 from meshloom.settings import flatten, keys
-from meshloom.tasks.user_code import require_confirmed
+from meshloom.tasks.shared.user_code import require_confirmed
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.loop import Step
 from meshloom.training.state import State
@@ -64,7 +63,7 @@ def run(
     config: RunConfig,
     *,
     stop_after: int | str | None = None,
-    metrics: Mapping[str, Metric] | None = None,
+    metrics: Mapping[str, UserMetric] | None = None,
     on_step: Listener | None = None,
     on_eval: Listener | None = None,
 ) -> Result:
@@ -82,7 +81,7 @@ def resume(
     set: Mapping[str, Any] | None = None,
     problem: Problem | None = None,
     stop_after: int | str | None = None,
-    metrics: Mapping[str, Metric] | None = None,
+    metrics: Mapping[str, UserMetric] | None = None,
     on_step: Listener | None = None,
     on_eval: Listener | None = None,
 ) -> Result:
@@ -107,14 +106,17 @@ class Run:
         *,
         stop_after: int | str | None = None,
         resuming: RunDirectory | None = None,
-        metrics: Mapping[str, Metric] | None = None,
+        metrics: Mapping[str, UserMetric] | None = None,
     ) -> None:
         began = time.monotonic()
         limit = parse_period("--stop-after", stop_after)
         processes.join(deadline=config.execution.deadline_seconds)
         directory = resuming or start.given_directory(config)
-        self.job, self._changes = start.plan(
-            config, directory, on_purpose=resuming is not None, metrics=metrics
+        self.job, self._changes = start.prepare_job(
+            config, directory, on_purpose=resuming is not None, metric_names=list(metrics or {})
+        )
+        self._evaluations = Evaluations(
+            self.job, metrics, on_batch=lambda *_: self._watchdog.note("evaluating")
         )
         self.directory = directory or start.new_directory(config.recipe)
         self.step = 0
@@ -123,7 +125,6 @@ class Run:
         self.scores: dict[str, Row] = {}
         self._journal = Journal()
         self._signals = Signals()
-        self._evaluations = Evaluations(self.job)
         self._cadence = Cadence(self.job, self._signals, stop_after=limit, began=began)
         self._check_lock: Callable[[], None] = lambda: None
         self._watchdog = Watchdog(config.execution.deadline_seconds, last_words=self._note_failure)
@@ -186,7 +187,7 @@ class Run:
     def _open(self) -> None:
         job = self.job
         checkpoints = self.directory.checkpoints
-        fitting.keep_compiled_programs(job.config.cache)
+        keep_compiled_programs(job.config.cache)
         self.state, record = start.first_state(job, self.directory)
         if record:
             self.step = record.step
@@ -207,8 +208,6 @@ class Run:
         jax.block_until_ready(self.state)  # The meter measures the devices, which must be idle.
         self._trainer = job.trainer()
         self._meter = Meter(job)
-        if job.held_out:
-            job.scorer.on_batch = lambda done, total: self._watchdog.note("evaluating")
         weights = sum(math.prod(param.shape) for param in as_params(job.layout, self.state.model).values())
         mesh = format_mesh(job.layout.sizes)
         log.info("%s weights on the mesh %s, for %s steps.", f"{weights:,}", mesh, f"{job.steps:,}")
@@ -342,10 +341,12 @@ class Run:
         config = self.job.config
         if not (config.exports_best and self._saver.has_best):  # A score may never have been a number.
             return self.step, self.state.model
-        with RunDirectory(self.directory.path, "best").checkpoint(scratch=job.cache / "scratch") as found:
-            assert found is not None
-            record, folder = found
-            read = arrays.read(folder, {"model": job.abstract_state().model}, job.layout)
+        with RunDirectory(self.directory.path, "best").checkpoint(
+            scratch=job.cache / "scratch"
+        ) as checkpoint:
+            assert checkpoint is not None
+            record = checkpoint.record
+            read = checkpoint.read({"model": job.abstract_state().model}, job.layout)
         metric = config.checkpoint.best or ""
         best = f"{self.directory.path}@best"
         extreme = f"{'lowest' if is_best_low(metric) else 'highest'} {metric.removeprefix('-')}"

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from meshloom.config.run_config import CheckpointConfig
+from meshloom.config.sections import CheckpointConfig
 from meshloom.errors import RunError
 from meshloom.mesh import processes
 from meshloom.mesh.devices import on_accelerator

@@ -4,21 +4,19 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection
 from pathlib import Path
 
-from meshloom.config.changes import Change, compare
+from meshloom.config.changes import Change, compare, with_earlier_decisions
 from meshloom.config.run_config import RunConfig
-from meshloom.errors import require
-from meshloom.jobs.job import Work
-from meshloom.jobs.scorer import Metric
+from meshloom.errors import InputError, require
+from meshloom.jobs.job import Job
+from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
-from meshloom.planning.opening import open_work
-from meshloom.rundir import arrays
+from meshloom.planning.search import with_planned_mesh
 from meshloom.rundir.checkpoints import Record
 from meshloom.rundir.directory import RunDirectory
 from meshloom.runs import mlperf
-from meshloom.settings import keys
 from meshloom.storage.paths import locate
 from meshloom.training.state import State
 
@@ -48,18 +46,18 @@ def new_directory(recipe: str) -> RunDirectory:
     return RunDirectory(Path(processes.on_leader(reserve)))
 
 
-def plan(
+def prepare_job(
     config: RunConfig,
     directory: RunDirectory | None,
     *,
     on_purpose: bool,
-    metrics: Mapping[str, Metric] | None,
-) -> tuple[Work, dict[str, Change] | None]:
+    metric_names: Collection[str],
+) -> tuple[Job, dict[str, Change] | None]:
     """The job, and how its settings differ from those of the run in the directory, if there is one."""
     if config.execution.mlperf:
         mlperf.library()
     if directory is None or not directory.holds_run():
-        job = open_work(config, metrics=metrics)
+        job = open_job(with_planned_mesh(config), metric_names=metric_names)
         changes = None
         job.introduce()
     else:
@@ -69,27 +67,14 @@ def plan(
             stored.recipe == config.recipe,
             f"The run in {where} is one of {stored.recipe}, and not {config.recipe}. Choose another --out.",
         )
-        # What other hardware chose stays, and so does the search of an index that has since got another.
-        given = keys(config)
-        then = keys(stored)
-        config = config.override(
-            {k: then[k] for k in ("train.dtype", "task.search") if given.get(k) == "auto"}
+        job = open_job(
+            with_planned_mesh(with_earlier_decisions(config, stored)),
+            run_tokenizer=None if config.is_own else directory.tokenizer,
+            resuming=on_purpose,
+            metric_names=metric_names,
         )
-        tokenizer = None if config.is_own else directory.tokenizer
-        job = open_work(config, tokenizer=tokenizer, resuming=on_purpose, metrics=metrics)
         changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
-        suspects = [key for key in changes if key.startswith(("data.", "task.")) and key != "data.paths"]
-        require(
-            not config.is_own or job.fingerprints == directory.description["fingerprints"],
-            f"The first batch is not that of the run in {where}. Restore the data, or choose another --out.",
-        )
-        require(
-            job.fingerprints["data"] == directory.description["fingerprints"]["data"],
-            f"The data has changed: {', '.join(job.config.data.paths)} does not give the tokens that the run "
-            f"in {where} was trained on. Restore it, or start a new run from these weights with --init."
-            + f" These settings differ: {', '.join(suspects)}."
-            * bool(suspects),
-        )
+        _require_same_data(job, directory, changes)
     # This is also where processes wait for the slowest to prepare, with no deadline running.
     views = processes.gather([job.fingerprints["data"], job.steps, changes is None])
     odd = next((process for process, view in enumerate(views) if view != views[0]), None)
@@ -97,15 +82,32 @@ def plan(
     return job, changes
 
 
-def first_state(job: Work, directory: RunDirectory) -> tuple[State, Record | None]:
-    scratch = job.cache / "scratch"
-    with directory.checkpoint(scratch=scratch) as found:
-        if found is not None:
-            record, folder = found
+def first_state(job: Job, directory: RunDirectory) -> tuple[State, Record | None]:
+    with directory.checkpoint(scratch=job.cache / "scratch") as checkpoint:
+        if checkpoint is not None:
+            step = checkpoint.record.step
             require(
-                record.step <= job.steps,
-                f"The run in {directory.path} is at step {record.step:,}, so it cannot end at {job.steps:,}.",
+                step <= job.steps,
+                f"The run in {directory.path} is at step {step:,}, so it cannot end at {job.steps:,}.",
             )
-            log.info("Resuming from step %s.", f"{record.step:,}")
-            return arrays.read(folder, job.abstract_state(), job.layout), record
+            log.info("Resuming from step %s.", f"{step:,}")
+            return checkpoint.read(job.abstract_state(), job.layout), checkpoint.record
     return job.initial_state(), None
+
+
+def _require_same_data(job: Job, directory: RunDirectory, changes: Collection[str]) -> None:
+    if job.fingerprints["data"] == directory.description["fingerprints"]["data"]:
+        return
+    where = directory.path
+    if job.config.is_own:
+        raise InputError(
+            f"The first batch is not that of the run in {where}. Restore the data, or choose another --out."
+        )
+    message = (
+        f"The data has changed: {', '.join(job.config.data.paths)} does not give the tokens that the run "
+        f"in {where} was trained on. Restore it, or start a new run from these weights with --init."
+    )
+    suspects = [key for key in changes if key.startswith(("data.", "task.")) and key != "data.paths"]
+    if suspects:
+        message += f" These settings differ: {', '.join(suspects)}."
+    raise InputError(message)

@@ -3,8 +3,8 @@
 import logging
 import time
 
-from meshloom.jobs.job import Work
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.job import Job
+from meshloom.jobs.task_job import TaskJob
 from meshloom.rundir.checkpoints import is_best_low, score
 from meshloom.rundir.logs import Row
 from meshloom.runs.journal import Journal
@@ -13,7 +13,7 @@ from meshloom.runs.mlperf import MlperfLog
 log = logging.getLogger(__name__)
 
 
-def is_reached(job: Work, scores: dict[str, Row], *, step: int) -> bool:
+def is_reached(job: Job, scores: dict[str, Row], *, step: int) -> bool:
     if (target := job.config.eval.target) is None or step == 0:
         return False
     metric, value = target
@@ -22,12 +22,12 @@ def is_reached(job: Work, scores: dict[str, Row], *, step: int) -> bool:
 
 
 class Stopwatch:
-    def __init__(self, job: Work, journal: Journal) -> None:
+    def __init__(self, job: Job, journal: Journal) -> None:
         self._job = job
         self._journal = journal
         self._started = time.monotonic()
         logs_events = job.config.execution.mlperf
-        self._mlperf = MlperfLog(job, journal.mlperf) if logs_events and isinstance(job, Job) else None
+        self._mlperf = MlperfLog(job, journal.mlperf) if logs_events and isinstance(job, TaskJob) else None
         self._metric = (job.config.eval.target or [job.config.checkpoint.best or "loss"])[0]
 
     def start(self) -> None:

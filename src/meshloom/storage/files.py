@@ -1,21 +1,30 @@
 """Finding the files that a user named, opening them, and writing files that appear whole or not at all."""
 
 import glob
-import gzip
 import io
 import os
+import re
 import shutil
 import uuid
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from xopen import xopen
 
 from meshloom.errors import InputError, require
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.paths import children, is_remote, locate, matching, put, stamp
 
-_GZIP_MAGIC = b"\x1f\x8b\x08"
+# By xopen's name for each, which is also its extension. Left to itself, xopen would go by the file's name,
+# or by so few bytes that it takes a text that starts with "BZh", or a TFRecord of 35,615 bytes, for one.
+_COMPRESSIONS = {
+    "gz": ("gzip", rb"\x1f\x8b\x08"),
+    "bz2": ("bzip2", rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": ("xz", rb"\xfd7zXZ\x00"),
+    "zst": ("zstd", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+}
 
 
 def expand(patterns: Iterable[str]) -> list[Path]:
@@ -59,38 +68,66 @@ def _files_in(path: Path) -> Iterator[Path]:
         yield path
 
 
+def suffix(path: Path) -> str:
+    """A file's extension, in lower case and before that of any compression: csv for a.CSV.zst."""
+    name = re.sub(rf"\.({'|'.join(_COMPRESSIONS)})\Z", "", path.name.lower())
+    return name.rpartition(".")[2]
+
+
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
-    """A file's bytes, decompressed if they are gzip, whatever the file is called."""
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """A file's bytes, decompressed if they are gzip, bzip2, xz or zstd, whatever the file is called."""
     try:
-        with path.open("rb") as raw:
-            compressed = raw.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
-            raw.seek(0)
-            try:
-                yield gzip.GzipFile(fileobj=raw) if compressed else raw
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise InputError(
-                    f"{path}: the gzip data is truncated or corrupt before byte {raw.tell():,} ({error}). "
-                    "Copy or compress the file again."
-                ) from None
+        with path.open("rb") as raw, _decompressed(raw, path) as file:
+            yield file
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
+
+
+@contextmanager
+def _decompressed(raw: BinaryIO, path: Path) -> Iterator[BinaryIO]:
+    head = raw.read(10)
+    raw.seek(0)
+    extension = next((key for key, (_, magic) in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    if extension is None:
+        yield raw
+        return
+    try:
+        with xopen(raw, "rb", format=extension, threads=0) as file:  # With threads, it runs other programs.
+            if extension in ("bz2", "xz"):
+                # Python's readers take a damaged later member for the end, and have no public strict mode.
+                cast(Any, file)._buffer.raw._trailing_error = ()
+            yield file
+    except Exception as error:
+        if not _is_corruption(error):
+            raise
+        name, _ = _COMPRESSIONS[extension]
+        raise InputError(
+            f"{path}: the {name} data is truncated or corrupt before byte {raw.tell():,} ({error}). "
+            "Copy or compress the file again."
+        ) from None
+
+
+def _is_corruption(error: Exception) -> bool:
+    """By name, since xopen's decompressors differ by platform. That of bzip2 raises a bare OSError."""
+    names = ("EOFError", "BadGzipFile", "IsalError", "LZMAError", "ZstdError", "error")
+    return type(error).__name__ in names or str(error) == "Invalid data stream"
 
 
 @contextmanager
 def open_atomically(path: Path) -> Iterator[io.BufferedIOBase]:
     """A local file that takes the place of `path` once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("w+b") as file:
+        with temporary.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
         sync(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -135,7 +172,8 @@ def local_copy(path: Path, *, cache: Path) -> Path:
 
 
 def cache_folder(chosen: str | None) -> Path:
-    if chosen := chosen or os.environ.get("MESHLOOM_CACHE"):
+    chosen = chosen or os.environ.get("MESHLOOM_CACHE")
+    if chosen:
         require("://" not in chosen, f"The cache is {chosen}, but must be a local folder.")
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshloom"

@@ -1,31 +1,34 @@
 """Files of a model that is named by a folder or by its name on the Hugging Face hub."""
 
+import logging
 import re
 from pathlib import Path
 
 from meshloom.errors import InputError, require
 from meshloom.storage.paths import locate
 
-# Files that a model can do without, if it has one of these.
-_ALSO_CACHED = {
-    "tokenizer.json": ("vocab.txt", "vocab.json"),
-    "vocab.txt": ("vocab.json",),
-    "added_tokens.json": ("vocab.txt", "vocab.json"),
-    "model.safetensors": ("model.safetensors.index.json",),
-}
+log = logging.getLogger(__name__)
 
 
 def model_file(model: str, name: str) -> Path | None:
-    """One of a model's files, or None if the model has no such file."""
+    """One of a model's files, or None if the model has no such file.
+
+    With the hub out of reach, a model that is in the cache has just the files that are there.
+    """
     folder = locate(model)
     if folder.is_dir():
         return next((file for file in (folder / name, folder / "tokenizer" / name) if file.is_file()), None)
     # What can only be a path is not sent to the hub.
-    is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not model.endswith(
-        (".txt", ".json", ".model")
+    is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)
+    is_file = model.endswith((".txt", ".json", ".model"))
+    require(
+        is_name and not is_file,
+        f"{model}: no such file or folder. Check the path, or give a name on the hub.",
     )
-    require(is_name, f"{model}: no such file or folder. Check the path, or give a name on the hub.")
+    return _download(model, name)
 
+
+def _download(model: str, name: str) -> Path | None:
     import huggingface_hub  # Slow to import, and a local run never needs it.
     from huggingface_hub import errors
 
@@ -34,12 +37,32 @@ def model_file(model: str, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        # A mirror's 404 does not say what is missing. With the hub out of reach, the cache is all there is.
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        witnesses = (name, *_ALSO_CACHED.get(name, ()))
-        if status == 404 or any(huggingface_hub.try_to_load_from_cache(model, each) for each in witnesses):
+        if _status(error.__cause__) == 404:  # A mirror's does not say what is missing.
+            return None
+        if huggingface_hub.try_to_load_from_cache(model, name):  # The cache has noted that there is none.
+            return None
+        is_out_of_reach = isinstance(error, errors.LocalEntryNotFoundError) or _status(error) == 401
+        if is_out_of_reach and _has_snapshot(model, name):
+            if not isinstance(error.__cause__, errors.OfflineModeIsEnabled):
+                log.warning("%s: the hub is out of reach, so it is taken to have no %s.", model, name)
             return None
         raise InputError(
             f"{model}: not a local folder, and the hub did not supply it ({type(error).__name__}). "
             "Check the name and the connection, or give a local folder."
         ) from None
+
+
+def _status(error: BaseException | None) -> int | None:
+    response = getattr(error, "response", None)
+    return None if response is None else response.status_code
+
+
+def _has_snapshot(model: str, name: str) -> bool:
+    """Whether the model is in the cache, and no listing of its files there says that it has `name`."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.snapshot_download(model, allow_patterns=name, local_files_only=True)
+    except huggingface_hub.errors.LocalEntryNotFoundError:
+        return False
+    return True

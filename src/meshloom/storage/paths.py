@@ -20,7 +20,8 @@ _STORES: dict[str, tuple[str, dict[str, Any]]] = {
 
 def locate(name: str) -> Path:
     """A local path, or for s3:// and gs:// a UPath, which has the same methods."""
-    if not (scheme := re.match(r"(\w+)://", name)):
+    scheme = re.match(r"(\w+)://", name)
+    if not scheme:
         return Path(name).expanduser()
     if scheme[1] not in _STORES:
         raise InputError(
@@ -61,13 +62,8 @@ def matching(pattern: str) -> list[Path]:
 
 def is_store_failure(error: BaseException) -> bool:
     """Whether an object store's client raised this, which it does only once its own retries are spent."""
-    return type(error).__module__.partition(".")[0] in (
-        "botocore",
-        "aiobotocore",
-        "aiohttp",
-        "gcsfs",
-        "google",
-    )
+    package, _, _ = type(error).__module__.partition(".")
+    return package in ("botocore", "aiobotocore", "aiohttp", "gcsfs", "google")
 
 
 def children(folder: Path) -> list[Path]:

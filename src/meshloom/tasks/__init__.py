@@ -1,1 +1,1 @@
-"""For each job: its examples, its loss and its metrics."""
+"""The tasks. `task.py` says what one consists of, and `registry.py` lists them."""

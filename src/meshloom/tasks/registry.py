@@ -1,33 +1,18 @@
-"""The task behind each recipe."""
+"""The list of tasks."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from meshloom.models.heads import Kind
-from meshloom.tasks.classify import Classify
-from meshloom.tasks.lm.task import Lm
-from meshloom.tasks.pretraining.task import Pretraining
-from meshloom.tasks.qa.task import Qa
-from meshloom.tasks.rag.task import Rag
-from meshloom.tasks.seq2seq.mixture import Seq2Seq
-from meshloom.tasks.seq2seq.pairs import Translate
-from meshloom.tasks.seq2seq.task import T5Pretrain
-from meshloom.tasks.tag import Tag
+from meshloom.tasks.classify import CLASSIFY
+from meshloom.tasks.lm.task import LM
+from meshloom.tasks.pretraining.task import BERT_PRETRAIN
+from meshloom.tasks.qa.task import QA
+from meshloom.tasks.rag.task import RAG
+from meshloom.tasks.seq2seq.mixture import SEQ2SEQ
+from meshloom.tasks.seq2seq.pairs import TRANSLATE
+from meshloom.tasks.seq2seq.task import T5_PRETRAIN
+from meshloom.tasks.tag import TAG
 from meshloom.tasks.task import Task
 
-TASKS: Mapping[str, type[Task[Any]]] = {
-    "bert-pretrain": Pretraining,
-    "classify": Classify,
-    "qa": Qa,
-    "tag": Tag,
-    "lm": Lm,
-    "translate": Translate,
-    "t5-pretrain": T5Pretrain,
-    "seq2seq": Seq2Seq,
-    "rag": Rag,
+TASKS: Mapping[str, Task] = {
+    task.name: task for task in (BERT_PRETRAIN, CLASSIFY, QA, TAG, LM, TRANSLATE, T5_PRETRAIN, SEQ2SEQ, RAG)
 }
-
-
-def kind_of(recipe: Any) -> Kind | None:
-    """Of a recipe's head, if that is one of these recipes."""
-    return TASKS[str(recipe)].kind if str(recipe) in TASKS else None

@@ -6,7 +6,7 @@ from pathlib import Path
 import tokenizers
 
 from meshloom.errors import InputError, require
-from meshloom.readers.encoding import detect_encoding, read_lines
+from meshloom.readers.text import read_lines
 from meshloom.storage.hub import model_file
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import locate
@@ -76,7 +76,7 @@ def _owner(name: str) -> str:
 
 
 def _from_vocab_file(file: Path, lowercase: bool | None) -> tokenizers.Tokenizer:
-    tokens = [line.strip(" \t") for _, line in read_lines(file, detect_encoding(file))]
+    tokens = [line.strip(" \t") for _, line in read_lines(file)]
     while tokens and not tokens[-1]:
         tokens.pop()
     fix = "A vocab.txt has one token on each line, and a token's id is the number of lines above it."

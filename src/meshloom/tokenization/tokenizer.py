@@ -58,6 +58,11 @@ class Tokenizer:
         return self.special("sep" if "sep" in self.specials and "eos" not in self.specials else "eos")
 
     @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens after which a generated text ends."""
+        return (self.special("eos"),) if "eos" in self.specials else ()
+
+    @property
     def sentinels(self) -> list[int]:
         """The ids that stand for dropped spans, first to last."""
         return [self.ids[token] for token in _SENTINELS if token in self.ids]
@@ -118,7 +123,7 @@ class Tokenizer:
         """A token as the vocabulary has it."""
         return self.backend.id_to_token(int(id_)) or f"<{id_}>"
 
-    def for_words(self) -> "Tokenizer":
+    def with_prefix_space(self) -> "Tokenizer":
         """One that reads a lone word as it would inside a sentence, which for bytes is after a space."""
         if not isinstance(self.backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
             return self

@@ -1,5 +1,6 @@
 """Running a model over every example of some batches, once each."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ from meshloom.training.metrics import Metrics, report
 
 
 class Outputs(NamedTuple):
-    """What a model says at the places of a batch that are read. Both start with [rows, places]."""
+    """What a model says for each label of a batch. All start with [rows, labels]."""
 
-    numbers: jax.Array
-    """Each place's number in the whole dataset, from 1. With 0, there is nothing there."""
     values: jax.Array
+    numbers: jax.Array
+    """Each label's number in the whole dataset."""
+    mask: jax.Array
 
 
 Forward = Callable[[Any, Any, Context], tuple[Metrics, Outputs | None]]
@@ -28,7 +30,7 @@ Forward = Callable[[Any, Any, Context], tuple[Metrics, Outputs | None]]
 class Evaluation(NamedTuple):
     figures: dict[str, Any]
     outputs: np.ndarray
-    """The values of all places, in the order of their numbers. Every process has them."""
+    """The values for all labels, in the order of their numbers. Every process has them."""
 
 
 class Evaluator:
@@ -60,8 +62,8 @@ class Evaluator:
                 sums = jax.tree.map(_widen, metrics)
                 total = sums if total is None else jax.tree.map(np.add, total, sums)
                 if outputs is not None:
-                    numbers.append(outputs.numbers[outputs.numbers > 0])
-                    values.append(outputs.values[outputs.numbers > 0])
+                    numbers.append(outputs.numbers[outputs.mask])
+                    values.append(outputs.values[outputs.mask])
             if on_batch:
                 on_batch(done, len(batches))
         assert total is not None
@@ -69,9 +71,9 @@ class Evaluator:
         return Evaluation(report(total), in_order)
 
     def _feed(self, batch: Microbatches) -> list[Any]:
-        arrays = batch.arrays
-        passes = zip(*arrays.values(), strict=True)
-        return [place_batch(self._layout, dict(zip(arrays, rows, strict=True)), axis=0) for rows in passes]
+        count = len(jax.tree.leaves(batch.arrays)[0])
+        microbatches = [jax.tree.map(operator.itemgetter(n), batch.arrays) for n in range(count)]
+        return [place_batch(self._layout, microbatch, axis=0) for microbatch in microbatches]
 
 
 def _widen(x: np.ndarray) -> np.ndarray:

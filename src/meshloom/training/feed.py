@@ -32,22 +32,24 @@ def prefetched(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def stack_steps(batches: Sequence[Any], *, passes: int, shards: int, own: Sequence[int]) -> Any:
-    """The batches of one dispatch, as [steps, passes, rows], with the rows of the shards in `own`."""
+def stack_steps(
+    batches: Sequence[Any], *, microbatches: int, shards: int, local_shards: Sequence[int]
+) -> Any:
+    """The batches of one dispatch, as [steps, microbatches, rows], with the rows of the `local_shards`."""
     if isinstance(batches[0], Microbatches):
         return jax.tree.map(_stack_padded, *(batch.arrays for batch in batches))
     rows = {np.shape(x)[0] if np.ndim(x) else 0 for x in jax.tree.leaves(batches)}
     require(
-        len(rows) == 1 and min(rows) > 0 and min(rows) % (passes * shards) == 0,
+        len(rows) == 1 and min(rows) > 0 and min(rows) % (microbatches * shards) == 0,
         f"A batch's arrays have {' and '.join(map(str, sorted(rows)))} rows. They must all have the same "
-        f"number, a multiple of {passes * shards} ({passes} microbatches on {shards} shards). Choose such a "
-        "--batch, or pad with rows of weight 0.",
+        f"number, a multiple of {microbatches * shards} ({microbatches} microbatches on {shards} shards). "
+        "Choose such a --batch, or pad with rows of weight 0.",
     )
 
     def stack(*arrays: np.ndarray) -> np.ndarray:
         rest = np.shape(arrays[0])[1:]
-        mine = np.stack(arrays).reshape(len(arrays), passes, shards, -1, *rest)[:, :, list(own)]
-        return mine.reshape(len(arrays), passes, -1, *rest)
+        by_shard = np.stack(arrays).reshape(len(arrays), microbatches, shards, -1, *rest)
+        return by_shard[:, :, list(local_shards)].reshape(len(arrays), microbatches, -1, *rest)
 
     return jax.tree.map(stack, *batches)
 

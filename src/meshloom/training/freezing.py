@@ -1,11 +1,13 @@
-"""Leaving weights, or some layers of a stacked weight, out of the gradient and of the optimizer."""
+"""A model's weights are trainable or frozen. Frozen ones have no gradient and no optimizer state."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
-from meshloom.mesh.param import LAYER, named_params, with_params
+from meshloom.mesh.param import LAYER, dotted, named_params, with_params
+from meshloom.nn.stack import Stack
 
 
 @dataclass(frozen=True)
@@ -13,30 +15,47 @@ class Frozen:
     layers: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """Paths, each with its frozen layers. A weight that is not stacked has only layer 0."""
 
-    def trained(self, model: Any) -> Any:
+    def trainable(self, model: Any) -> Any:
         """The model itself if nothing is frozen, and otherwise what is left of its Params, by path."""
         if not self.layers:
             return model
         params = named_params(model)
-        for path, kept in self._kept(model).items():
+        for path, layers in self._trainable_layers(model).items():
             param = params.pop(path)
-            if kept.size:
-                params[path] = replace(param, value=param.value[kept])
+            if layers.size:
+                params[path] = replace(param, value=param.value[layers])
         return params
 
-    def merged(self, model: Any, trained: Any) -> Any:
-        """The model with other values for what is trained."""
+    def merged(self, model: Any, trainable: Any) -> Any:
+        """The model with other values for what is trainable."""
         if not self.layers:
-            return trained
+            return trainable
         params = named_params(model)
-        changed = dict(trained)
-        for path, kept in self._kept(model).items():
-            if kept.size:
-                whole = params[path].value
-                part = trained[path].value
-                changed[path] = replace(params[path], value=whole.astype(part.dtype).at[kept].set(part))
+        changed = dict(trainable)
+        for path, layers in self._trainable_layers(model).items():
+            if layers.size:
+                part = trainable[path].value
+                whole = params[path].value.astype(part.dtype)
+                changed[path] = replace(params[path], value=whole.at[layers].set(part))
         return with_params(model, changed)
 
-    def _kept(self, model: Any) -> dict[str, np.ndarray]:
+    def marked(self, model: Any) -> Any:
+        """The model with each stack told of its frozen layers, so that the backward pass can skip them."""
+
+        def mark(path: Any, node: Any) -> Any:
+            if not isinstance(node, Stack):
+                return node
+            prefix = f"{dotted(path)}.blocks."
+            inside = [
+                (name.removeprefix(prefix), layers) for name, layers in self.layers if name.startswith(prefix)
+            ]
+            return replace(node, frozen=tuple(inside))
+
+        if not self.layers:
+            return model
+        return jax.tree.map_with_path(mark, model, is_leaf=lambda node: isinstance(node, Stack))
+
+    def _trainable_layers(self, model: Any) -> dict[str, np.ndarray]:
         params = named_params(model)
-        return {path: np.setdiff1d(range(params[path].sizes.get(LAYER, 1)), of) for path, of in self.layers}
+        depths = {path: params[path].sizes.get(LAYER, 1) for path, _ in self.layers}
+        return {path: np.setdiff1d(range(depths[path]), frozen) for path, frozen in self.layers}

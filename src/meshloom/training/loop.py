@@ -1,15 +1,16 @@
 """The training loop. It is a generator: logging, saving and stopping are ordinary code in the caller."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from meshloom.errors import require
+from meshloom.errors import require, unknown
 from meshloom.mesh.compiler import compiler_options
 from meshloom.mesh.local import local_shards, place_batch
 from meshloom.mesh.param import named_arrays
@@ -20,6 +21,8 @@ from meshloom.training.guard import Guard
 from meshloom.training.metrics import LossFunction, report
 from meshloom.training.state import State
 from meshloom.training.step import Outcome, take_step
+
+log = logging.getLogger(__name__)
 
 
 class Indexed(Protocol):
@@ -61,8 +64,8 @@ class Step:
     @property
     def first_bad_tensor(self) -> str:
         """Where a step that was not finite shows it first."""
-        trained = named_arrays(jax.eval_shape(self.state.frozen.trained, self.state.model))
-        names = [f"the {kind} of {name}" for kind in ("gradient", "update") for name in trained]
+        trainable = named_arrays(jax.eval_shape(self.state.frozen.trainable, self.state.model))
+        names = [f"the {kind} of {name}" for kind in ("gradient", "update") for name in trainable]
         return next(
             (name for name, ok in zip(names, self._outcome.finite.ravel(), strict=True) if not ok), "the loss"
         )
@@ -111,7 +114,10 @@ class Trainer:
 
     def feed(self, batches: Sequence[Any]) -> Any:
         stacked = stack_steps(
-            batches, passes=self.microbatches, shards=self.layout.batch_shards, own=local_shards(self.layout)
+            batches,
+            microbatches=self.microbatches,
+            shards=self.layout.batch_shards,
+            local_shards=local_shards(self.layout),
         )
         return place_batch(self.layout, stacked, axis=2)
 
@@ -163,11 +169,37 @@ def train(
     """Train until `steps` steps are done in all, and yield each one. The `state` passed in is used up.
 
     `batches[i]` is the batch of step `i + 1`: a pytree of host arrays whose first dimension is the rows.
+    `remat` applies to the layers that the loss wraps in `ctx.checkpoint`.
     """
     require(clip is None or clip > 0, f"The clipping norm is {clip}. It must be above 0, or None.")
+    if remat not in get_args(Remat):
+        raise unknown("remat", remat, get_args(Remat))
+    if remat != "none":
+        loss = _with_remat_check(loss)
     guard = Guard(clip=clip, loss_scale="dynamic" if jnp.dtype(dtype) == jnp.float16 else 1)
     ctx = Context(state.layout, dtype=jnp.dtype(dtype), remat=remat)
     trainer = Trainer(
         loss, ctx, guard=guard, microbatches=microbatches, steps_per_dispatch=steps_per_dispatch
     )
     return trainer.steps(state, batches, until=steps)
+
+
+def _with_remat_check(loss: LossFunction) -> LossFunction:
+    """Says so if `remat` leaves the loss as it is. A checkpoint around all of it would save nothing."""
+    is_checked = False
+
+    def checked(model: Any, batch: Any, ctx: Context) -> Any:
+        def checkpoints(ctx: Context) -> int:
+            program = jax.make_jaxpr(lambda: loss(model, batch, ctx))()
+            return str(program).count("prevent_cse=")  # Each checkpoint states it once.
+
+        nonlocal is_checked
+        if not is_checked and checkpoints(ctx) == checkpoints(replace(ctx, remat="none")):
+            log.warning(
+                "remat=%r saves nothing, as the loss wraps no layer in ctx.checkpoint. Wrap each.",
+                ctx.remat,
+            )
+        is_checked = True
+        return loss(model, batch, ctx)
+
+    return checked

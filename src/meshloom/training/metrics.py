@@ -35,7 +35,8 @@ class Count:
     total: jax.Array
 
 
-Metrics = Mapping[str, Loss | Mean | Count]
+Metric = Loss | Mean | Count
+Metrics = Mapping[str, Metric]
 LossFunction = Callable[[Any, Any, Context], Loss | Metrics]
 """Takes the model, a microbatch and the context."""
 

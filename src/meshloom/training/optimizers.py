@@ -1,7 +1,8 @@
 """Optimizers and learning-rate schedules, from their settings."""
 
+import logging
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,12 @@ import optax
 
 from meshloom.errors import require
 from meshloom.mesh.param import map_params
+from meshloom.settings import ADJUSTABLE
 from meshloom.training.layerwise import scale_by_adafactor, scale_by_trust_ratio
 
+log = logging.getLogger(__name__)
+
+_DEFAULT_POWER = 2.0
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-6}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {**_ADAM, "weight_decay": 0.01},
@@ -24,20 +29,23 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     name: Literal["adamw", "adam", "lamb", "adafactor", "sgd"] = "adamw"
-    lr: float = 1e-4
-    schedule: Literal["linear", "polynomial", "cosine", "inverse-sqrt", "constant"] = "linear"
-    warmup: float = 0.01
+    lr: Annotated[float, ADJUSTABLE] = 1e-4
+    schedule: Annotated[Literal["linear", "polynomial", "cosine", "inverse-sqrt", "constant"], ADJUSTABLE] = (
+        "linear"
+    )
+    warmup: Annotated[float, ADJUSTABLE] = 0.01
     """Steps, or if below 1 a fraction of the run."""
-    end_lr: float = 0.0
-    power: float = 2.0
-    clip: float | None = 1.0
+    end_lr: Annotated[float, ADJUSTABLE] = 0.0
+    power: Annotated[float | None, ADJUSTABLE] = None
+    """Of the polynomial schedule, whose default is 2."""
+    clip: Annotated[float | None, ADJUSTABLE] = 1.0
     # Each optimizer has its own defaults for those of these that it takes.
-    weight_decay: float | None = None
-    beta1: float | None = None
-    beta2: float | None = None
-    epsilon: float | None = None
+    weight_decay: Annotated[float | None, ADJUSTABLE] = None
+    beta1: Annotated[float | None, ADJUSTABLE] = None
+    beta2: Annotated[float | None, ADJUSTABLE] = None
+    epsilon: Annotated[float | None, ADJUSTABLE] = None
     momentum: float | None = None
-    decay: float | None = None
+    decay: Annotated[float | None, ADJUSTABLE] = None
     step_offset: int | None = None
 
     def __post_init__(self) -> None:
@@ -67,6 +75,20 @@ class OptimizerConfig:
         own: Any = self.with_defaults()
         return not (self.name == "adamw" and max(own.lr, own.weight_decay) <= 1 and own.epsilon >= 1e-10)
 
+    def resolved(self, steps: int) -> Self:
+        """As a run records it. The warm-up is in steps, so that a longer run does not bring it back."""
+        is_polynomial = self.schedule == "polynomial"
+        if self.power is not None and not is_polynomial:
+            log.warning(
+                "optimizer.power is ignored, as the schedule is %s. "
+                "For it to count, --set optimizer.schedule=polynomial.",
+                self.schedule,
+            )
+        if self.end_lr and self.schedule == "constant":
+            log.warning("optimizer.end_lr is ignored, as the schedule is constant.")
+        power = (self.power or _DEFAULT_POWER) if is_polynomial else None
+        return replace(self.with_defaults(), warmup=self.warmup_steps(steps), power=power)
+
     def with_defaults(self) -> Self:
         return replace(self, **{k: v for k, v in _DEFAULTS[self.name].items() if getattr(self, k) is None})
 
@@ -81,7 +103,7 @@ def make_schedule(config: OptimizerConfig, *, steps: int) -> optax.Schedule:
             case "linear":
                 left = 1 - progress
             case "polynomial":
-                left = (1 - progress) ** config.power
+                left = (1 - progress) ** (config.power or _DEFAULT_POWER)
             case "cosine":
                 left = (1 + jnp.cos(jnp.pi * progress)) / 2
             case "constant":

@@ -13,7 +13,7 @@ from meshloom.mesh.placement import weight_axes
 
 
 def per_replica(function: Callable[[Layout, Any], Any], batch: Any, layout: Layout, model: Any) -> Any:
-    """Sum `function(layout, rows)` over the replicas, for a batch of [passes, rows].
+    """Sum `function(layout, rows)` over the replicas, for a batch of [microbatches, rows].
 
     Left to itself, the partitioner would reduce gradients over the replicas in every pass, where once a step
     is enough. The replicas lie along those outer axes of the batch that split no weight.

@@ -128,7 +128,7 @@ class Blueprint:
     def _create(self, seed: jax.Array, given: Mapping[str, Param]) -> State:
         model = with_params(pad_vocab(self.layout, self.make_model(jax.random.key(seed))), given)
         # In float32 also when the weights are narrower.
-        optimizer_state = self.optimizer.init(cast(self.frozen.trained(model), jnp.float32))
+        optimizer_state = self.optimizer.init(cast(self.frozen.trainable(model), jnp.float32))
         step = jnp.zeros((), jnp.int32)
         seed = jnp.asarray(seed)
         health = Health.init()

@@ -34,13 +34,14 @@ class Outcome:
 def take_step(
     state: State, batch: Any, *, loss: LossFunction, ctx: Context, guard: Guard
 ) -> tuple[State, Outcome]:
-    """`batch` is a pytree of arrays that start with [passes, rows]."""
+    """`batch` is a pytree of arrays that start with [microbatches, rows]."""
     ctx = replace(ctx, step_bits=mix(state.seed, state.step))
     scale = guard.scale(state.health)
-    weights = cast(state.frozen.trained(state.model), jnp.float32)
+    weights = cast(state.frozen.trainable(state.model), jnp.float32)
 
     def loss_of(weights: Any, microbatch: Any, ctx: Context) -> Loss | Metrics:
-        return loss(state.frozen.merged(state.model, weights), microbatch, ctx)
+        model = state.frozen.merged(state.model, weights)
+        return loss(state.frozen.marked(model), microbatch, ctx)
 
     poisoned = jnp.where(among(state.step + 1, guard.inject_nan), jnp.nan, scale)
     grads, metrics = gradient(weights, batch, loss=loss_of, ctx=ctx, scale=poisoned)
@@ -52,8 +53,8 @@ def _update(
     state: State, grads: Any, metrics: Metrics, *, scale: jax.Array, guard: Guard
 ) -> tuple[State, Outcome]:
     number = state.step + 1
-    trained = state.frozen.trained(state.model)
-    weights = cast(trained, jnp.float32)
+    trainable = state.frozen.trainable(state.model)
+    weights = cast(trainable, jnp.float32)
     squares = jnp.stack([jnp.square(grad / scale).sum() for grad in jax.tree.leaves(grads)])
     norm = jnp.sqrt(squares.sum())
     clipping = 1 if guard.clip is None else guard.clip / jnp.maximum(norm, guard.clip)
@@ -62,7 +63,7 @@ def _update(
     # The schedule is given the step. The optimizer's own count stands still when a step is skipped.
     optimizer = optax.with_extra_args_support(state.optimizer)
     updates, optimizer_state = optimizer.update(grads, state.optimizer_state, weights, step=state.step)
-    updated = optax.tree.cast_like(optax.apply_updates(weights, updates), trained)
+    updated = optax.tree.cast_like(optax.apply_updates(weights, updates), trainable)
 
     results = [jnp.isfinite(x).all() if guard.may_overflow else True for x in jax.tree.leaves(updated)]
     finite = jnp.stack([jnp.isfinite(squares), jnp.array(results)])
@@ -70,7 +71,7 @@ def _update(
     all_finite = finite.all() & jnp.isfinite(total).all()
     wanted = ~among(number, guard.skip)
     applied = all_finite & wanted
-    kept = optax.tree.where(applied, (updated, optimizer_state), (trained, state.optimizer_state))
+    kept = optax.tree.where(applied, (updated, optimizer_state), (trainable, state.optimizer_state))
     model = state.frozen.merged(state.model, kept[0])
     health = guard.advance(state.health, finite=all_finite, wanted=wanted)
     return (
@@ -100,9 +101,9 @@ def gradient(
             for name, term in loss_terms(measure(loss, for_loss(ctx.layout, model), microbatch, ctx)).items()
         }
 
-    weights = _sum_passes(jax.vmap(weights_in)(batch))
+    weights = _sum_microbatches(jax.vmap(weights_in)(batch))
 
-    def one_pass(layout: Layout, microbatch: Any) -> tuple[Any, Metrics]:
+    def of_microbatch(layout: Layout, microbatch: Any) -> tuple[Any, Metrics]:
         def share_of_loss(model: Any) -> tuple[jax.Array, Metrics]:
             metrics = measure(loss, for_loss(layout, model), microbatch, replace(ctx, layout=layout))
             terms = loss_terms(metrics)
@@ -117,24 +118,24 @@ def gradient(
 
     def accumulate(layout: Layout, batch: Any) -> tuple[Any, Metrics]:
         def add(total: Any, microbatch: Any) -> tuple[Any, Metrics]:
-            grads, metrics = one_pass(layout, microbatch)
+            grads, metrics = of_microbatch(layout, microbatch)
             return optax.tree.add(total, grads), metrics
 
         grads, metrics = jax.lax.scan(add, constrain_stored(layout, optax.tree.zeros_like(model)), batch)
-        return grads, _sum_passes(metrics)
+        return grads, _sum_microbatches(metrics)
 
     def pipelined(layout: Layout, batch: Any) -> tuple[Any, Metrics]:
         """The model gets all microbatches together, and its stack cuts them apart again."""
-        return one_pass(layout, jax.tree.map(lambda x: joined(x, layout.batch_shards), batch))
+        return of_microbatch(layout, jax.tree.map(lambda x: joined(x, layout.batch_shards), batch))
 
-    passes = len(jax.tree.leaves(batch)[0])
+    microbatches = len(jax.tree.leaves(batch)[0])
     if has_pipeline(ctx.layout):
-        ctx = replace(ctx, microbatches=passes)
+        ctx = replace(ctx, microbatches=microbatches)
         return per_replica(pipelined, batch, ctx.layout, model)
-    if passes == 1:
-        return one_pass(ctx.layout, jax.tree.map(lambda x: x[0], batch))
+    if microbatches == 1:
+        return of_microbatch(ctx.layout, jax.tree.map(lambda x: x[0], batch))
     return per_replica(accumulate, batch, ctx.layout, model)
 
 
-def _sum_passes(tree: Any) -> Any:
+def _sum_microbatches(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.sum(axis=0), tree)

@@ -1,24 +1,28 @@
-"""The task: which of the two kinds of data some files hold, and the loss on either."""
+"""The task: which of the two kinds of data some files hold, and the examples of either."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
-from meshloom.data.batches import Arrays
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.data.store import is_store
 from meshloom.errors import InputError, require
+from meshloom.models.registry import FAMILIES
 from meshloom.readers.rows import Column
 from meshloom.readers.tables import Table, TableFile
+from meshloom.settings import FREE
 from meshloom.storage.files import expand
 from meshloom.storage.paths import locate
-from meshloom.tasks.lm.causal import Causal, require_text
+from meshloom.tasks.lm.causal import NextTokenObjective, predicted_tokens, require_text
 from meshloom.tasks.lm.windows import Windows
-from meshloom.tasks.sequences import Example, Sequences
-from meshloom.tasks.task import Dataset, Prediction, Raw
+from meshloom.tasks.shared.batches import Batch, blank_row, blank_tokens
+from meshloom.tasks.shared.metrics import perplexity
+from meshloom.tasks.shared.sequences import Example, Sequences
+from meshloom.tasks.task import Dataset, Features, Generation, Mode, Prediction, Prompt, Records, Scores, Task
+from meshloom.tokenization.tokenizer import Tokenizer
+from meshloom.training.evaluation import Evaluation
 
 _PROMPTS = ("prompt", "input", "question", "instruction", "source", "text")
 _COMPLETIONS = ("completion", "output", "target", "response", "answer")
@@ -26,7 +30,7 @@ _COMPLETIONS = ("completion", "output", "target", "response", "answer")
 
 @dataclass(frozen=True, kw_only=True)
 class LmConfig:
-    stride: int | None = None
+    stride: Annotated[int | None, FREE] = None
     """Of the windows that are evaluated. Those that are trained on never overlap."""
 
     def __post_init__(self) -> None:
@@ -35,103 +39,133 @@ class LmConfig:
         )
 
 
-class Lm(Causal[LmConfig]):
-    Config = LmConfig
+class LmFeatures(Features[LmConfig]):
+    def read(self, data: DataConfig, mode: Mode) -> Records:
+        if mode == "predict" or (data.paths and _holds_completions(data.paths[0], data)):
+            return Table.read(data.paths, data)
+        return Corpus(data.paths, data, cache=self.cache)
 
-    @classmethod
-    def open(cls, paths: Sequence[str], data: DataConfig, *, cache: Path, labelled: bool = True) -> Raw:
-        if not labelled or (paths and _holds_pairs(paths[0], data)):
-            return Table.read(paths, data)
-        return Corpus(paths, data, cache=cache)
+    def texts(self, table: Table) -> Iterator[str]:
+        return (row.text(column) for row in table.rows for column in _columns(self.data))
 
-    @classmethod
-    def texts(cls, table: Table, data: DataConfig) -> Iterator[str]:
-        return (row.text(column) for row in table.rows for column in _columns(data))
+    def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
+        if isinstance(records, Corpus):
+            return self._running_text(records, tokenizer, mode)
+        assert isinstance(records, Table)
+        return self._completions(records, tokenizer, labelled=mode != "predict")
 
-    @property
-    def score_names(self) -> Sequence[str]:
-        return ("loss", "perplexity", "accuracy")
-
-    def for_training(self) -> Self:
-        return self.with_config(LmConfig())
-
-    def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
-        if isinstance(raw, Corpus):
-            return self._running_text(raw)
-        assert isinstance(raw, Table)
-        return self._pairs(raw, labelled=labelled)
-
-    def blank_row(self) -> Arrays:
-        row = super().blank_row()
-        return {name: row[name] for name in row if name != "at"} | {"numbers": row["numbers"].astype(bool)}
-
-    def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
-        return [{"prediction": self.tokenizer.decode(ids)} for ids in outputs]
-
-    def prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
-        """An empty one is the end token, after which a document starts."""
-        require_text(texts, places)
-        prompts = [ids or [self.tokenizer.special("eos")] for ids in self.tokenizer.encode(texts)]
-        for ids, place in zip(prompts, places, strict=True):
-            require(
-                len(ids) < self.model.max_length,
-                f"{place}: this prompt has {len(ids):,} tokens, which leaves none of the model's "
-                f"{self.model.max_length:,} positions to write in. Shorten it.",
-            )
-        return prompts
-
-    def _running_text(self, corpus: Corpus) -> Dataset:
-        store = corpus.store(self.tokenizer)
+    def blank_row(self) -> Batch:
         length = self.data.length
-        end = self.tokenizer.special("eos")
+        return replace(
+            blank_row(length, labels=length), tokens=blank_tokens(length), indices=None, label_numbers=None
+        )
+
+    def shown_labels(self, row: Batch, tokenizer: Tokenizer) -> Mapping[int, str]:
+        return predicted_tokens(row)
+
+    def encode_prompts(self, texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
+        """An empty one is the end token, after which a document starts."""
+        return [ids or [tokenizer.special("eos")] for ids in tokenizer.encode(texts)]
+
+    def _running_text(self, corpus: Corpus, tokenizer: Tokenizer, mode: Mode) -> Dataset:
+        store = corpus.store(tokenizer)
         require(
             store.kind == "verbatim",
             f"{store.folders[0]} holds TFRecords, or text without its line breaks. A language model needs "
             "text that was prepared with data.verbatim=true.",
         )
-        stride = self.config.stride or length
+        length = self.data.length
+        stride = length if mode == "train" else self.config.stride or length
         require(
             stride <= length, f"task.stride is {stride}, so windows of {length} would leave gaps. Lower it."
         )
-        windows = Windows(store, length=length, stride=stride, end=end, cache=self.cache)
+        windows = Windows(store, length=length, stride=stride, end=tokenizer.special("eos"), cache=self.cache)
         summary = f"{len(windows):,} windows of {windows.tokens:,} tokens in {store.documents:,} documents"
         notes = Counter({"skipped as empty": windows.empty_documents})
         return Dataset(windows, store.fingerprint, summary, notes=notes)
 
-    def _pairs(self, table: Table, *, labelled: bool) -> Dataset:
-        prompt, completion = _columns(self.data)
-        texts = [row.text(prompt) for row in table.rows]
-        end = self.tokenizer.special("eos")
-        references = [row.text(completion) if labelled else "" for row in table.rows]
-        if labelled:
-            prompts = [ids or [end] for ids in self.tokenizer.encode(texts)]
-        else:
-            prompts = self.prompts(texts, [row.place for row in table.rows])
+    def _completions(self, table: Table, tokenizer: Tokenizer, *, labelled: bool) -> Dataset:
+        prompt_column, completion_column = _columns(self.data)
+        prompts = self.encode_prompts([row.text(prompt_column) for row in table.rows], tokenizer)
+        references = [row.text(completion_column) if labelled else "" for row in table.rows]
+        if not labelled:
+            _require_space(prompts, [row.place for row in table.rows], self.model.max_length)
+        end = tokenizer.special("eos")
         length = self.data.length
         notes = Counter[str]()
 
-        def example(asked: list[int], written: list[int]) -> Example:
+        def example(prompt: list[int], completion: list[int]) -> Example:
             """A prompt loses its start, but keeps half the length. Then the completion loses its end."""
-            kept = asked[-max(length - len(written) - 1, length // 2) :]
-            tokens = [*kept, *written, end][:length]
-            notes["with the prompt truncated"] += labelled and len(kept) < len(asked)
-            notes["with the completion truncated"] += len(kept) + len(written) >= length
-            return Example(tokens, [], range(len(kept) - 1, len(tokens) - 1), tokens[len(kept) :])
+            kept = prompt[-max(length - len(completion) - 1, length // 2) :]
+            ids = [*kept, *completion, end][:length]
+            notes["with the prompt truncated"] += labelled and len(kept) < len(prompt)
+            notes["with the completion truncated"] += len(kept) + len(completion) >= length
+            return Example(ids, [], range(len(kept) - 1, len(ids) - 1), ids[len(kept) :])
 
-        examples = Sequences(map(example, prompts, self.tokenizer.encode(references)), length=length)
-        summary = f"{len(examples):,} prompts{' with their completions' * labelled}"
-        prompts = [ids[1 - length :] for ids in prompts] if labelled else prompts
+        examples = Sequences(map(example, prompts, tokenizer.encode(references)), length=length)
+        summary = f"{len(examples):,} prompts"
+        if labelled:
+            summary += " with their completions"
+            prompts = [ids[1 - length :] for ids in prompts]
         return Dataset(examples, examples.fingerprint, summary, (), references, prompts, notes=notes)
+
+
+class LmScores(Scores[LmConfig]):
+    @property
+    def names(self) -> Sequence[str]:
+        return ("loss", "perplexity", "accuracy")
+
+    def compute(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
+        return {"perplexity": perplexity(evaluation.figures["loss"])}
+
+    def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
+        return [{"prediction": self.tokenizer.decode(ids)} for ids in outputs]
+
+
+class LmGeneration(Generation[LmFeatures]):
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self.tokenizer.stop_ids
+
+    def prompts(self, texts: Sequence[str], locations: Sequence[str]) -> list[Prompt]:
+        require_text(texts, locations)
+        prompts = self.features.encode_prompts(texts, self.tokenizer)
+        _require_space(prompts, locations, self.features.model.max_length)
+        return [Prompt(ids) for ids in prompts]
+
+
+LM = Task(
+    name="lm",
+    head="lm",
+    config=LmConfig,
+    features=LmFeatures,
+    objective=NextTokenObjective,
+    scores=LmScores,
+    generation=LmGeneration,
+    default_model=FAMILIES["gpt2"].sizes["small"],
+)
+
+
+def _require_space(prompts: Sequence[list[int]], locations: Sequence[str], max_length: int) -> None:
+    for ids, location in zip(prompts, locations, strict=True):
+        require(
+            len(ids) < max_length,
+            f"{location}: this prompt has {len(ids):,} tokens, which leaves none of the model's "
+            f"{max_length:,} positions to generate in. Shorten it.",
+        )
 
 
 def _columns(data: DataConfig) -> tuple[Column, Column]:
     return data.text_column("prompt", _PROMPTS), data.label_column("completion", _COMPLETIONS)
 
 
-def _holds_pairs(path: str, data: DataConfig) -> bool:
-    if data.label_field is not None or is_store(locate(path)):
-        return data.label_field is not None
+def _holds_completions(path: str, data: DataConfig) -> bool:
+    if data.label_field is not None:
+        return True
+    if is_store(locate(path)):
+        return False
+    _, completion = _columns(data)
     with contextlib.suppress(InputError):  # Whatever is wrong is reported when the file is read as text.
         first = TableFile(expand([path])[0], data).first_row()
-        return first is not None and first.has(_columns(data)[1])
+        return first is not None and first.has(completion)
     return False

@@ -5,24 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
-from meshloom.data.batches import Arrays
 from meshloom.data.hashing import Ints
-from meshloom.data.order import Picks
-from meshloom.data.packing import Packing
+from meshloom.data.order import Selection
 from meshloom.data.store import Store, stored_table
-from meshloom.tasks.pretraining.rows import Masked, row_room, to_rows
+from meshloom.tasks.pretraining.batches import Masked, MaskedExamples, row_capacity
 from meshloom.tokenization.tokenizer import Tokenizer
 
 
-class RecordExamples:
+class RecordExamples(MaskedExamples):
     def __init__(self, store: Store, tokenizer: Tokenizer, *, length: int, cache: Path) -> None:
         self.store = store
         self.length = length
-        self.mask = tokenizer.special("mask")
+        self.mask_id = tokenizer.special("mask")
         path = cache / "indexes" / f"{store.fingerprint}-records-{length}.bin"
         table = stored_table(path, width=5, build=self._index)
         self._starts, self._lengths, self._predictions, self._truncated, self._dropped = table.T
-        self.room = row_room(length=length, predictions=max(int(self._predictions.max()), 1))
+        self.capacity = row_capacity(length=length, predictions=max(int(self._predictions.max()), 1))
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -35,19 +33,16 @@ class RecordExamples:
             )
         return summary
 
-    def sizes(self, picks: Picks) -> Ints:
-        index = picks.index
+    def sizes(self, selection: Selection) -> Ints:
+        index = selection.index
         return np.stack([self._lengths[index], self._predictions[index], np.ones_like(index)], axis=1)
 
-    def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
-        return to_rows(self.read(picks), picks, packing, rows=rows, room=self.room, mask_id=self.mask)
-
-    def read(self, picks: Picks) -> Masked:
-        starts = self._starts[picks.index]
-        lengths = self._lengths[picks.index]
+    def read(self, selection: Selection) -> Masked:
+        starts = self._starts[selection.index]
+        lengths = self._lengths[selection.index]
 
         def column(name: str, dtype: type) -> np.ndarray:
-            values: np.ndarray = np.zeros((len(picks), self.length), dtype)
+            values: np.ndarray = np.zeros((len(selection), self.length), dtype)
             for row, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
                 values[row, :length] = self.store.read(name, start, start + length)
             return values
@@ -65,5 +60,5 @@ class RecordExamples:
         for starts, stops in self.store.document_bounds():
             cuts = np.minimum(stops, starts + self.length)
             before = np.concatenate([[0], self.store.read("predicted", starts[0], stops[-1]).cumsum()])
-            at_start, at_cut, at_stop = (before[places - starts[0]] for places in (starts, cuts, stops))
+            at_start, at_cut, at_stop = (before[ends - starts[0]] for ends in (starts, cuts, stops))
             yield np.stack([starts, cuts - starts, at_cut - at_start, cuts < stops, at_stop - at_cut], axis=1)

@@ -11,30 +11,28 @@ from pathlib import Path
 
 import numpy as np
 
-from meshloom.data.batches import Arrays
 from meshloom.data.hashing import Ints, below, hashed
-from meshloom.data.order import Picks
-from meshloom.data.packing import Packing
+from meshloom.data.order import Selection
 from meshloom.data.store import Store, stored_table
+from meshloom.tasks.pretraining.batches import Masked, MaskedExamples, row_capacity
 from meshloom.tasks.pretraining.masking import Flags, PretrainingConfig, choose, choose_words, hide
-from meshloom.tasks.pretraining.rows import Masked, row_room, to_rows
 from meshloom.tokenization.tokenizer import Tokenizer
 
-_STRANGERS = 8
+_RANDOM_TRIES = 8
 
 
-class TextExamples:
+class TextExamples(MaskedExamples):
     def __init__(
         self, store: Store, tokenizer: Tokenizer, config: PretrainingConfig, *, length: int, cache: Path
     ) -> None:
         self.store = store
         self.tokenizer = tokenizer
         self.config = config
-        self.cls, self.sep, self.mask = map(tokenizer.special, ("cls", "sep", "mask"))
+        self.cls, self.sep, self.mask_id = map(tokenizer.special, ("cls", "sep", "mask"))
         self.continues_word = tokenizer.continues_word if config.whole_word else None
         self.specials = 3 if config.next_sentence else 2
         self.span = length - self.specials
-        self.room = row_room(length=length, predictions=config.predictions_per_row(length))
+        self.capacity = row_capacity(length=length, predictions=config.predictions_per_row(length))
         path = cache / "indexes" / f"{store.fingerprint}-spans-{self.span}.bin"
         self._first_token, self._first_span = stored_table(path, width=2, build=self._index).T
 
@@ -48,8 +46,8 @@ class TextExamples:
         )
         return summary + (f"; {empty:,} skipped as empty" if empty else "")
 
-    def sizes(self, picks: Picks) -> Ints:
-        start, stop, _ = self._spans(picks.index)
+    def sizes(self, selection: Selection) -> Ints:
+        start, stop, _ = self._spans(selection.index)
         tokens = stop - start
         if self.config.next_sentence:
             tokens = np.maximum(tokens, 2)  # A lone token is always given a random second part.
@@ -57,30 +55,27 @@ class TextExamples:
             [tokens + self.specials, self.config.predictions(tokens), np.ones_like(tokens)], axis=1
         )
 
-    def lay_out(self, picks: Picks, packing: Packing, rows: int) -> Arrays:
-        return to_rows(self.read(picks), picks, packing, rows=rows, room=self.room, mask_id=self.mask)
-
-    def read(self, picks: Picks) -> Masked:
-        lengths, counts, _ = self.sizes(picks).T
-        tokens = np.zeros((len(picks), self.room[0]), np.int64)
+    def read(self, selection: Selection) -> Masked:
+        lengths, counts, _ = self.sizes(selection).T
+        tokens = np.zeros((len(selection), self.capacity[0]), np.int64)
         first_sep = lengths - 1
-        random_next = np.zeros(len(picks), bool)
+        random_next = np.zeros(len(selection), bool)
         if self.config.next_sentence:
-            for row, (a, b, swapped) in enumerate(self._pairs(picks)):
+            for row, (a, b, swapped) in enumerate(self._pairs(selection)):
                 first_sep[row] = len(a) + 1
                 random_next[row] = swapped
                 tokens[row, 1 : len(a) + 1] = a
                 tokens[row, len(a) + 2 : lengths[row] - 1] = b
         else:
-            for row, (start, stop, _) in enumerate(zip(*self._spans(picks.index), strict=True)):
+            for row, (start, stop, _) in enumerate(zip(*self._spans(selection.index), strict=True)):
                 tokens[row, 1 : lengths[row] - 1] = self.store.read("tokens", start, stop)
 
-        position = np.arange(self.room[0])
+        position = np.arange(self.capacity[0])
         is_sep: Flags = (position == first_sep[:, None]) | (position == lengths[:, None] - 1)
         tokens[:, 0] = self.cls
         tokens[is_sep] = self.sep
         candidates = (position > 0) & (position < lengths[:, None]) & ~is_sep
-        bits = picks.bits("masks")
+        bits = selection.bits("masks")
         if self.continues_word is None:
             predicted = choose(bits, candidates, counts)
         else:
@@ -88,13 +83,13 @@ class TextExamples:
         inputs = hide(bits, tokens, predicted, self.tokenizer)
         return Masked(inputs, tokens, predicted, position > first_sep[:, None], lengths, random_next)
 
-    def _pairs(self, picks: Picks) -> Iterator[tuple[Ints, Ints, bool]]:
-        bits = picks.bits("pairs")
-        spans = np.stack(self._spans(picks.index), axis=-1).tolist()
-        strangers = np.stack(self._spans(picks.strangers(_STRANGERS)), axis=-1).tolist()
+    def _pairs(self, selection: Selection) -> Iterator[tuple[Ints, Ints, bool]]:
+        bits = selection.bits("pairs")
+        spans = np.stack(self._spans(selection.index), axis=-1).tolist()
+        random_others = np.stack(self._spans(selection.random_others(_RANDOM_TRIES)), axis=-1).tolist()
         swaps = below(hashed(bits, "swap"), 2).tolist()
         draws = below(hashed(bits, "split"), 1 << 62).tolist()
-        for (start, stop, end), others, swap, draw in zip(spans, strangers, swaps, draws, strict=True):
+        for (start, stop, end), others, swap, draw in zip(spans, random_others, swaps, draws, strict=True):
             # Lines are taken for sentences. A span inside one long line is split anywhere.
             lines = self._line_starts(start + 1, stop)
             split = lines[draw % len(lines)] if lines else start + 1 + draw % max(stop - start - 1, 1)
@@ -103,25 +98,24 @@ class TextExamples:
                 size = max(stop - split, 1)
                 # With one document, any other span has to do.
                 others = [o for o in others if (o[2] != end if len(self._first_span) > 2 else o[0] != start)]
-                place = self._stranger(others, size, at_line=bool(lines), draw=draw >> 20)
-                yield a, self.store.read("tokens", place, place + size), True
+                other_start = self._random_start(others, size, at_line=bool(lines), draw=draw >> 20)
+                yield a, self.store.read("tokens", other_start, other_start + size), True
             else:
                 yield a, self.store.read("tokens", split, stop), False
 
-    def _stranger(self, spans: list[list[int]], size: int, *, at_line: bool, draw: int) -> int:
+    def _random_start(self, spans: list[list[int]], size: int, *, at_line: bool, draw: int) -> int:
         """Where to take `size` tokens from. They start as the true ones do, or that would give them away."""
         for start, stop, end in spans:
             stop = min(stop, end - size + 1)
-            if places := self._line_starts(start, stop) if at_line else range(start, stop):
-                return places[draw % len(places)]
+            starts = self._line_starts(start, stop) if at_line else range(start, stop)
+            if starts:
+                return starts[draw % len(starts)]
         return min(spans[0][0] if spans else 0, self.store.tokens - size)
 
     def _line_starts(self, start: int, stop: int) -> list[int]:
-        return (
-            (start + self.store.read("starts_line", start, stop).nonzero()[0]).tolist()
-            if start < stop
-            else []
-        )
+        if start >= stop:
+            return []
+        return (start + np.flatnonzero(self.store.read("starts_line", start, stop))).tolist()
 
     def _spans(self, index: Ints) -> tuple[Ints, Ints, Ints]:
         """Where each span starts and stops in the store, and where its document ends."""

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 
 from meshloom.data.hashing import Bits, Ints, below, hashed, uniform
 from meshloom.errors import require
+from meshloom.settings import ADJUSTABLE
 from meshloom.tokenization.tokenizer import Tokenizer
 
 Flags = NDArray[np.bool_]
@@ -16,9 +18,9 @@ Flags = NDArray[np.bool_]
 @dataclass(frozen=True, kw_only=True)
 class PretrainingConfig:
     next_sentence: bool = True
-    mask_rate: float = 0.15
-    max_predictions: int | None = None
-    whole_word: bool = False
+    mask_rate: Annotated[float, ADJUSTABLE] = 0.15
+    max_predictions: Annotated[int | None, ADJUSTABLE] = None
+    whole_word: Annotated[bool, ADJUSTABLE] = False
 
     def __post_init__(self) -> None:
         require(
@@ -47,17 +49,17 @@ def choose_words(bits: Bits, candidates: Flags, counts: Ints, continues: Flags) 
     size, length = candidates.shape
     example = np.arange(size)
     joined = continues & np.roll(candidates, 1, axis=1)
-    word = np.maximum.accumulate(
-        np.where(joined, 0, np.arange(length)), axis=1
-    )  # Named by its first position.
+    # A word is known by its first position.
+    word = np.maximum.accumulate(np.where(joined, 0, np.arange(length)), axis=1)
     pieces = np.zeros(candidates.shape, np.int64)
     np.add.at(pieces, (example[:, None], word), candidates)
 
     chosen = np.zeros_like(candidates)
     left = counts.copy()
     for first in _per_token(bits, "choose", length).argsort(axis=1, kind="stable").T:
-        chosen[example, first] = fits = pieces[example, first] <= left
-        left -= pieces[example, first] * fits
+        fits = pieces[example, first] <= left
+        chosen[example, first] = fits
+        left -= np.where(fits, pieces[example, first], 0)
         if not left.any():
             break
     return candidates & np.take_along_axis(chosen, word, axis=1)

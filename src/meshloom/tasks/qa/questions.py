@@ -8,7 +8,7 @@ import numpy as np
 
 from meshloom.data.corpus import DataConfig
 from meshloom.readers.rows import Column, Row
-from meshloom.tasks import bert_features
+from meshloom.tasks.shared import bert_features
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _ID = Column("id", "", ("id",))
@@ -47,7 +47,8 @@ def _answers(row: Row, data: DataConfig, context: str, may_be_blank: bool) -> It
     given: Any = row.get(data.label_column("answers", ("answers", "answer", "answer_text")))
     if row.find(_IMPOSSIBLE) and str(row.fields.get(row.find(_IMPOSSIBLE) or "")).lower() in ("true", "1"):
         return
-    if isinstance(given, dict) and isinstance(texts := given.get("text"), list):  # As `datasets` has them.
+    if isinstance(given, dict) and isinstance(given.get("text"), list):  # As `datasets` has them.
+        texts = given["text"]
         starts = given.get("answer_start")
         starts = starts if isinstance(starts, list) and len(starts) == len(texts) else [None] * len(texts)
         given = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=True)]
@@ -81,8 +82,8 @@ def _locate(row: Row, text: str, stated: Any, context: str) -> int:
 
 class Tokenised(NamedTuple):
     question: Question
-    asked: list[int]
-    context: list[int]
+    question_ids: list[int]
+    context_ids: list[int]
     offsets: np.ndarray
     """The first character of each of the context's tokens, and the one after its last."""
 
@@ -91,13 +92,16 @@ def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool
     """A record is one window, without text. It counts as a question, whose context its tokens spell."""
     tokens, types = bert_features.tokens_and_types(row, tokenizer)
     first = types.index(1) if 1 in types else len(tokens)
-    asked = tokens[1 : first - 1]
+    question_ids = tokens[1 : first - 1]
     context = tokens[first:-1]
     text = ""
     offsets = []
     for piece in map(tokenizer.spell, context):
-        text += " " * (bool(text) and not piece.startswith("##"))
-        offsets.append((len(text), len(text := text + piece.removeprefix("##"))))
+        if text and not piece.startswith("##"):
+            text += " "
+        piece = piece.removeprefix("##")
+        offsets.append((len(text), len(text) + len(piece)))
+        text += piece
     answers = []
     if labelled:
         start, end = (int(bert_features.single(row, f"{side}_positions")) for side in ("start", "end"))
@@ -111,5 +115,8 @@ def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool
             answers = [Answer(text[left:right], left)]
     name = str(int(bert_features.single(row, "unique_ids", default=number)))
     return Tokenised(
-        Question(name, tokenizer.decode(asked), text, answers), asked, context, np.reshape(offsets, (-1, 2))
+        Question(name, tokenizer.decode(question_ids), text, answers),
+        question_ids,
+        context,
+        np.reshape(offsets, (-1, 2)),
     )

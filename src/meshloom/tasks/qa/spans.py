@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshloom.tasks.scores import answer_scores
+from meshloom.tasks.shared.metrics import answer_scores
 
 
 class Window(NamedTuple):
@@ -53,12 +53,12 @@ def squad_scores(
         return scores
     for prefix, among in (("has_answer_", answerable), ("no_answer_", ~answerable)):
         scores |= named(actual[among].mean(axis=0), prefix) if among.any() else {}
-    # Raising the threshold turns the questions from silence to their best span, one after another.
+    # Raising the threshold turns the questions from no answer to their best span, one after another.
     odds = np.array([each["no_answer_odds"] for each in predictions])
     spans = scored([next((a["text"] for a in each["answers"] if a["text"]), "") for each in predictions])
-    silent = scored([""] * len(predictions))
+    unanswered = scored([""] * len(predictions))
     order = odds.argsort(kind="stable")
-    totals = silent.sum(axis=0) + np.vstack([[0, 0], (spans - silent)[order].cumsum(axis=0)])
+    totals = unanswered.sum(axis=0) + np.vstack([[0, 0], (spans - unanswered)[order].cumsum(axis=0)])
     thresholds = np.concatenate([[odds.min() - 1], odds[order]])
     totals[:-1][thresholds[:-1] == thresholds[1:]] = -1  # No threshold falls between equal odds.
     best = named(totals.max(axis=0) / len(odds), "best_")

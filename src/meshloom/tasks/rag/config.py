@@ -1,22 +1,23 @@
 """The settings of the rag recipe."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from meshloom.errors import require
+from meshloom.settings import DECIDED_ONCE, FREE, NOT_EXPORTED
 
 MAX_CANDIDATES = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class RagConfig:
-    index: str | None = None
-    retrieval: Literal["live", "cached", "random"] | None = "live"
-    retrieved: str | None = None
+    index: Annotated[str | None, FREE] = None
+    retrieval: Annotated[Literal["live", "cached", "random"] | None, FREE] = "live"
+    retrieved: Annotated[str | None, FREE, NOT_EXPORTED] = None
     """The HDF5 file of the training questions, if it is not to be in the cache."""
-    encoder: str | None = None
+    encoder: Annotated[str | None, FREE] = None
     """Where the index's question encoder is, if it has moved."""
-    search: Literal["auto", "exact", "approximate"] = "auto"
+    search: Annotated[Literal["auto", "exact", "approximate"], DECIDED_ONCE] = "auto"
     probes: int = 32
     k: int = 3
     candidates: int = 10
@@ -27,7 +28,7 @@ class RagConfig:
     answer_room: int | None = None
     """A quarter of the length, unless set."""
     answers: Literal["all", "first"] = "all"
-    rouge: bool = True
+    rouge: Annotated[bool, FREE] = True
 
     def __post_init__(self) -> None:
         for name in ("k", "candidates", "probes", "answer_room"):

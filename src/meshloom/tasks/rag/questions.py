@@ -14,7 +14,7 @@ from meshloom.retrieve.passages import Passage
 
 _QUESTIONS = ("question", "input", "query", "prompt")
 _ANSWERS = ("answers", "answer", "output", "long_answer", "completion", "response", "target")
-_RIGHT = ("passage_ids", "passage_id", "doc-id-list", "doc_ids", "doc_id", "gold_ids", "gold")
+_GOLD = ("passage_ids", "passage_id", "doc-id-list", "doc_ids", "doc_id", "gold_ids", "gold")
 _IDS = ("id", "question_id", "q_id")
 
 
@@ -24,14 +24,14 @@ class Question:
     text: str
     id: str | None = None
     answers: Sequence[str] = ()
-    right: frozenset[str] = frozenset()
+    gold_ids: frozenset[str] = frozenset()
     """The ids of passages, or of KILT's pages."""
-    right_titles: frozenset[str] = frozenset()
+    gold_titles: frozenset[str] = frozenset()
     """Of those pages, for collections such as DPR's, which have no ids of pages."""
 
     def is_answered_by(self, passage: Passage) -> bool:
-        by_page = passage.page in self.right if passage.page else passage.title in self.right_titles
-        return by_page or (passage.id in self.right and not self.right_titles)
+        by_page = passage.page in self.gold_ids if passage.page else passage.title in self.gold_titles
+        return by_page or (passage.id in self.gold_ids and not self.gold_titles)
 
 
 def read_question(row: Row, reading: ReaderConfig, *, labelled: bool) -> Question:
@@ -44,14 +44,14 @@ def read_question(row: Row, reading: ReaderConfig, *, labelled: bool) -> Questio
         return Question(row.place, text, id_)
     outputs = _items(row, reading.label_column("answers", _ANSWERS))
     pages = [page for each in outputs if isinstance(each, dict) for page in _listed(each.get("provenance"))]
-    named = _items(row, reading.pair_column("ids of the right passages", _RIGHT), split=True)
+    named = _items(row, reading.pair_column("ids of the right passages", _GOLD), split=True)
     return Question(
         row.place,
         text,
         id_,
         answers=list(_texts(row, outputs, "answer", "text")),
-        right=frozenset([*_texts(row, named, "id", "doc_id"), *_texts(row, pages, "wikipedia_id")]),
-        right_titles=frozenset(_texts(row, pages, "title")),
+        gold_ids=frozenset([*_texts(row, named, "id", "doc_id"), *_texts(row, pages, "wikipedia_id")]),
+        gold_titles=frozenset(_texts(row, pages, "title")),
     )
 
 

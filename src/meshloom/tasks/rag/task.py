@@ -4,15 +4,15 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from meshloom.data.batches import Arrays
-from meshloom.data.corpus import DataConfig
 from meshloom.errors import InputError, require
-from meshloom.models.heads import Head, Headed
+from meshloom.models.config import Head
+from meshloom.models.decoder import CausalLM
+from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
 from meshloom.readers.tables import Table
 from meshloom.retrieve.index import APPROXIMATE, Index, local_folder
@@ -20,197 +20,160 @@ from meshloom.retrieve.passages import Passage
 from meshloom.retrieve.retriever import Retriever
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.paths import absolute, locate
-from meshloom.tasks.lm.causal import Causal, require_text
-from meshloom.tasks.rag import drawing
+from meshloom.tasks.lm.causal import NextTokenObjective, predicted_tokens, require_text
+from meshloom.tasks.rag import sampling
 from meshloom.tasks.rag.config import RagConfig
-from meshloom.tasks.rag.prompts import Answers, Budget
+from meshloom.tasks.rag.prompts import Answers, PromptBuilder, RagBatch
 from meshloom.tasks.rag.questions import Question, read_question
-from meshloom.tasks.scores import rouge
-from meshloom.tasks.task import Dataset, Prediction, Raw, Rows, blank_row, perplexity
+from meshloom.tasks.shared.batches import Batch, blank_row
+from meshloom.tasks.shared.metrics import perplexity, rouge
+from meshloom.tasks.task import Dataset, Features, Generation, Mode, Prediction, Prompt, Records, Scores, Task
+from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation
 from meshloom.training.metrics import Count, Metrics
 
 _AVERAGED_STEPS = 20
 
 
-class Asked(NamedTuple):
+class Retrieved(NamedTuple):
     question: Question
     prompt: list[int]
     passages: Sequence[tuple[Passage, float]]
     """The best `k` with their scores."""
     used: int
-    """How many of those the prompt has room for."""
+    """How many of those fit in the prompt."""
+
+    def shown_passages(self) -> list[dict[str, Any]]:
+        return [
+            {"id": passage.id, "title": passage.title, "text": passage.text, "score": score}
+            | ({"wikipedia_id": passage.page} if passage.page else {})
+            | dict(zip(("start_paragraph_id", "end_paragraph_id"), passage.paragraphs, strict=False))
+            for passage, score in self.passages[: self.used]
+        ]
 
 
-@dataclass(frozen=True)
-class Rag(Causal[RagConfig]):
-    training: bool = False
-    """Only training draws its passages. Otherwise a question gets the best."""
-    lent: Retriever | None = None
-
-    Config = RagConfig
-    length = 512
-
-    @classmethod
-    def texts(cls, table: Table, data: DataConfig) -> Iterator[str]:
+class RagFeatures(Features[RagConfig]):
+    def texts(self, table: Table) -> Iterator[str]:
         for row in table.rows:
-            question = read_question(row, data, labelled=True)
+            question = read_question(row, self.data, labelled=True)
             yield from (question.text, *question.answers)
 
-    @property
-    def score_names(self) -> Sequence[str]:
-        return ("loss", "perplexity", "accuracy", *["rouge_l"] * self.config.rouge)
-
-    def settled(self, raw: Raw, head: Head | None) -> Self:
-        index, retrieved = (path and absolute(path) for path in (self.config.index, self.config.retrieved))
-        encoder = self.config.encoder
-        encoder = absolute(encoder) if encoder and locate(encoder).exists() else encoder
-        config = replace(self.config, index=index, retrieved=retrieved, encoder=encoder)
+    def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
+        config = self.config
+        config = replace(
+            config,
+            index=config.index and absolute(config.index),
+            retrieved=config.retrieved and absolute(config.retrieved),
+        )
+        if config.encoder and locate(config.encoder).exists():
+            config = replace(config, encoder=absolute(config.encoder))
         if config.retrieval and config.index:
             config = replace(config, search="exact" if self._probes is None else "approximate")
         return self.with_config(config)
 
-    def for_training(self) -> Self:
-        return replace(self, training=True, lent=self._retriever)
-
-    def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
-        assert isinstance(raw, Table)
+    def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
+        assert isinstance(records, Table)
         config = self.config
         notes = Counter[str]()
-        questions = [read_question(row, self.data, labelled=labelled) for row in raw.rows]
-        if labelled:
+        questions = [read_question(row, self.data, labelled=mode != "predict") for row in records.rows]
+        if mode != "predict":
             notes["skipped for having no answer"] = sum(not each.answers for each in questions)
             questions = [each for each in questions if each.answers]
             if not questions:
-                raise raw.rows[0].error(
+                raise records.rows[0].error(
                     "no question here has an answer. Name their column with --set data.label_field=NAME. "
                     "For a test file, use `meshloom predict`."
                 )
-        asked = self._budget.questions(questions)
-        answers = self._answers(questions, asked, notes)
-        candidates = self._candidates(questions)
-        temperature = config.temperature if self.training else 0
-        examples = Answers(asked, answers, candidates, self._budget, k=config.k, temperature=temperature)
-        summary = f"{len(answers):,} answers to " * labelled + f"{len(questions):,} questions"
-        if self.training:
+        builder = self.prompt_builder(tokenizer)
+        question_ids = builder.questions(questions)
+        answers = self._answers(questions, question_ids, builder, notes)
+        candidates = self.candidates(questions, training=mode == "train", cacheable=True)
+        # Only training draws its passages. Otherwise a question gets the best.
+        temperature = config.temperature if mode == "train" else 0
+        examples = Answers(question_ids, answers, candidates, builder, k=config.k, temperature=temperature)
+        summary = f"{len(questions):,} questions"
+        if mode != "predict":
+            summary = f"{len(answers):,} answers to {summary}"
+        if mode == "train":
             source = self._retriever and [config.retrieval == "random", self._retriever.fingerprint]
-            return Dataset(examples, fingerprint(asked, answers, source), summary, notes=notes)
-        records = self._asked(questions, asked, candidates)
+            return Dataset(examples, fingerprint(question_ids, answers, source), summary, notes=notes)
+        retrieved = self.retrieve(questions, question_ids, candidates, builder)
         references = [list(each.answers) for each in questions]
-        return Dataset(examples, "", summary, records, references, [x.prompt for x in records], notes=notes)
+        prompts = [each.prompt for each in retrieved]
+        return Dataset(examples, "", summary, retrieved, references, prompts, notes=notes)
 
-    def prepare(
-        self, texts: Sequence[str], places: Sequence[str]
-    ) -> tuple[list[list[int]], list[dict[str, Any]]]:
-        require_text(texts, places)
-        questions = [Question(place, text.strip()) for text, place in zip(texts, places, strict=True)]
-        records = self._asked(
-            questions, self._budget.questions(questions), self._candidates(questions, keep=False)
-        )
-        return [each.prompt for each in records], [{"passages": _shown(each)} for each in records]
-
-    def forward(self, model: Headed, rows: Rows, ctx: Context) -> tuple[Metrics, None]:
-        return {**super().forward(model, rows, ctx)[0], "trimmed": Count(rows["trimmed"].sum())}, None
-
-    def blank_row(self) -> Arrays:
+    def blank_row(self) -> RagBatch:
         length = self.data.length
-        return blank_row(length, places=self.data.target_length or length) | {
-            "trimmed": np.zeros(length, bool)
-        }
+        row = blank_row(length, labels=self.data.target_length or length)
+        return RagBatch(**vars(row), is_trimmed=np.zeros(length, bool))
 
-    def running(self, row: Mapping[str, Any], previous: Mapping[str, Any]) -> dict[str, Any]:
-        """The plain mean at first, and then an exponential one, which a resume can take up from the log."""
-        loss = row["loss"]
-        average = previous.get("average_loss")
-        if average is None or not math.isfinite(average):
-            average = loss
-        elif math.isfinite(loss):
-            average += (loss - average) / min(row["step"], _AVERAGED_STEPS)
-        return {
-            "perplexity": perplexity(loss),
-            "average_loss": average,
-            "average_perplexity": perplexity(average),
-        }
+    def shown_labels(self, row: Batch, tokenizer: Tokenizer) -> Mapping[int, str]:
+        return predicted_tokens(row)
 
-    def scores(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
-        scores = {**super().scores(dataset, evaluation), "questions": len(dataset.records)}
-        found = [
-            any(question.is_answered_by(passage) for passage, _ in passages)
-            for question, _, passages, _ in dataset.records
-            if question.right or question.right_titles
-        ]
-        return scores | ({"recall": float(np.mean(found))} if found and self.config.retrieval else {})
+    def prompt_builder(self, tokenizer: Tokenizer) -> PromptBuilder:
+        index = self._retriever.index if self._retriever else None
+        return PromptBuilder(self.config, tokenizer, index, length=self.data.length)
 
-    def scores_writing(self, dataset: Dataset) -> bool:
-        return self.config.rouge
-
-    def written_scores(self, dataset: Dataset, predictions: Sequence[Prediction]) -> dict[str, Any]:
-        return rouge([each["prediction"] for each in predictions], dataset.references, kinds="L")
-
-    def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
-        return [
-            {
-                **({} if asked.question.id is None else {"id": asked.question.id}),
-                "question": asked.question.text,
-                "prediction": self.tokenizer.decode(ids).strip(),
-                "passages": _shown(asked),
-            }
-            for asked, ids in zip(dataset.records, outputs, strict=True)
-        ]
-
-    def _answers(
-        self, questions: Sequence[Question], asked: Sequence[list[int]], notes: Counter[str]
-    ) -> list[tuple[int, list[int]]]:
-        """They are cut alike with passages and without, so that perplexities compare."""
-        most = None if self.config.answers == "all" else 1
-        answers = []
-        owners = [number for number, each in enumerate(questions) for _ in each.answers[:most]]
-        encoded = self._budget.answers([text for each in questions for text in each.answers[:most]])
-        for number, tokens in zip(owners, encoded, strict=True):
-            room = min(self.data.length - len(asked[number]), self.data.target_length or len(tokens))
-            notes["with the answer truncated"] += len(tokens) > room
-            answers.append((number, tokens[:room]))
-        return answers
-
-    def _candidates(self, questions: Sequence[Question], *, keep: bool = True) -> drawing.Candidates | None:
-        if (retriever := self._retriever) is None:
+    def candidates(
+        self, questions: Sequence[Question], *, training: bool, cacheable: bool
+    ) -> sampling.Candidates | None:
+        retriever = self._retriever
+        if retriever is None:
             return None
         config = self.config
         texts = [each.text for each in questions]
-        passages = len(retriever.index)
-        count = min(config.candidates if self.training else config.k, passages)
+        count = min(config.candidates if training else config.k, len(retriever.index))
         if config.retrieval == "random":
-            return drawing.from_hits(drawing.at_random(texts, count, passages=passages))
-        if config.retrieval == "live" or not keep:
-            return drawing.when_needed(retriever, texts, count)
-        file = local_folder(config.retrieved) if self.training and config.retrieved else None
+            return sampling.from_hits(sampling.at_random(texts, count, passages=len(retriever.index)))
+        if config.retrieval == "live" or not cacheable:
+            return sampling.when_needed(retriever, texts, count)
+        file = local_folder(config.retrieved) if training and config.retrieved else None
         hits = retriever.cached(texts, count, file)
         retriever.release()
-        return drawing.from_hits(hits)
+        return sampling.from_hits(hits)
 
-    def _asked(
-        self, questions: Sequence[Question], asked: Sequence[list[int]], candidates: drawing.Candidates | None
-    ) -> list[Asked]:
+    def retrieve(
+        self,
+        questions: Sequence[Question],
+        question_ids: Sequence[list[int]],
+        candidates: sampling.Candidates | None,
+        builder: PromptBuilder,
+    ) -> list[Retrieved]:
         nothing = np.zeros((2, len(questions), 0), int)
-        numbers, scores = candidates(np.arange(len(questions))) if candidates else nothing
-        records = []
-        for question, tokens, best, of_best in zip(questions, asked, numbers, scores, strict=True):
-            prompt = self._budget.prompt(tokens, best.tolist())
-            passages = self._retriever.index.at(best) if self._retriever else []
-            scored = list(zip(passages, of_best.tolist(), strict=True))
-            records.append(Asked(question, prompt.tokens, scored, prompt.passages))
-        return records
+        all_numbers, all_scores = candidates(np.arange(len(questions))) if candidates else nothing
+        retrieved = []
+        for question, ids, numbers, scores in zip(
+            questions, question_ids, all_numbers, all_scores, strict=True
+        ):
+            prompt = builder.prompt(ids, numbers.tolist())
+            passages = self._retriever.index.at(numbers) if self._retriever else []
+            scored = list(zip(passages, scores.tolist(), strict=True))
+            retrieved.append(Retrieved(question, prompt.ids, scored, prompt.passages))
+        return retrieved
 
-    @functools.cached_property
-    def _budget(self) -> Budget:
-        index = self._retriever.index if self._retriever else None
-        return Budget(self.config, self.tokenizer, index, length=self.data.length)
+    def _answers(
+        self,
+        questions: Sequence[Question],
+        question_ids: Sequence[list[int]],
+        builder: PromptBuilder,
+        notes: Counter[str],
+    ) -> list[tuple[int, list[int]]]:
+        """They are truncated alike with passages and without, so that perplexities compare."""
+        limit = None if self.config.answers == "all" else 1
+        owners = [number for number, each in enumerate(questions) for _ in each.answers[:limit]]
+        encoded = builder.answers([text for each in questions for text in each.answers[:limit]])
+        answers = []
+        for number, ids in zip(owners, encoded, strict=True):
+            capacity = min(self.data.length - len(question_ids[number]), self.data.target_length or len(ids))
+            notes["with the answer truncated"] += len(ids) > capacity
+            answers.append((number, ids[:capacity]))
+        return answers
 
     @functools.cached_property
     def _retriever(self) -> Retriever | None:
         config = self.config
-        if self.lent or config.retrieval is None:
-            return self.lent
+        if config.retrieval is None:
+            return None
         if config.index is None:
             raise InputError("Retrieval needs --index DIR. To do without, add --set task.retrieval=none.")
         require(
@@ -231,13 +194,89 @@ class Rag(Causal[RagConfig]):
         return self.config.probes if search == "approximate" or (search == "auto" and has_cells) else None
 
 
-def _shown(asked: Asked) -> list[dict[str, Any]]:
-    return [
-        {"id": passage.id, "title": passage.title, "text": passage.text, "score": score}
-        | ({"wikipedia_id": passage.page} if passage.page else {})
-        | dict(zip(("start_paragraph_id", "end_paragraph_id"), passage.paragraphs, strict=False))
-        for passage, score in asked.passages[: asked.used]
-    ]
+class RagObjective(NextTokenObjective):
+    def __call__(self, model: CausalLM, batch: Batch, ctx: Context) -> tuple[Metrics, None]:
+        assert isinstance(batch, RagBatch)
+        metrics, _ = super().__call__(model, batch, ctx)
+        return {**metrics, "trimmed": Count(batch.is_trimmed.sum())}, None
+
+
+class RagScores(Scores[RagConfig]):
+    @property
+    def names(self) -> Sequence[str]:
+        of_texts = ("rouge_l",) if self.config.rouge else ()
+        return ("loss", "perplexity", "accuracy", *of_texts)
+
+    def compute(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
+        scores = {"perplexity": perplexity(evaluation.figures["loss"]), "questions": len(dataset.records)}
+        found = [
+            any(question.is_answered_by(passage) for passage, _ in passages)
+            for question, _, passages, _ in dataset.records
+            if question.gold_ids or question.gold_titles
+        ]
+        if found and self.config.retrieval:
+            scores["recall"] = float(np.mean(found))
+        return scores
+
+    def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
+        return [
+            {
+                **({} if retrieved.question.id is None else {"id": retrieved.question.id}),
+                "question": retrieved.question.text,
+                "prediction": self.tokenizer.decode(ids).strip(),
+                "passages": retrieved.shown_passages(),
+            }
+            for retrieved, ids in zip(dataset.records, outputs, strict=True)
+        ]
+
+    def running(self, row: Mapping[str, Any], previous: Mapping[str, Any]) -> dict[str, Any]:
+        """The plain mean at first, and then an exponential one, which a resume can take up from the log."""
+        loss = row["loss"]
+        average = previous.get("average_loss")
+        if average is None or not math.isfinite(average):
+            average = loss
+        elif math.isfinite(loss):
+            average += (loss - average) / min(row["step"], _AVERAGED_STEPS)
+        return {
+            "perplexity": perplexity(loss),
+            "average_loss": average,
+            "average_perplexity": perplexity(average),
+        }
+
+
+class RagGeneration(Generation[RagFeatures]):
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self.tokenizer.stop_ids
+
+    def prompts(self, texts: Sequence[str], locations: Sequence[str]) -> list[Prompt]:
+        require_text(texts, locations)
+        questions = [
+            Question(location, text.strip()) for text, location in zip(texts, locations, strict=True)
+        ]
+        builder = self.features.prompt_builder(self.tokenizer)
+        candidates = self.features.candidates(questions, training=False, cacheable=False)
+        retrieved = self.features.retrieve(questions, builder.questions(questions), candidates, builder)
+        return [Prompt(each.prompt, {"passages": each.shown_passages()}) for each in retrieved]
+
+    def is_scored(self, dataset: Dataset) -> bool:
+        return self.features.config.rouge
+
+    def scores(self, dataset: Dataset, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        return rouge([each["prediction"] for each in predictions], dataset.references, kinds="L")
+
+
+RAG = Task(
+    name="rag",
+    head="lm",
+    config=RagConfig,
+    features=RagFeatures,
+    objective=RagObjective,
+    scores=RagScores,
+    generation=RagGeneration,
+    default_model=FAMILIES["gpt2"].sizes["small"],
+    default_length=512,
+)
 
 
 def for_kilt(prediction: Prediction) -> dict[str, Any]:

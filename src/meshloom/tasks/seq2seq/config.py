@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
 
 from meshloom import settings
 from meshloom.errors import require, unknown
-from meshloom.tasks.user_code import is_function
+from meshloom.settings import ADJUSTABLE, FREE, NOT_EXPORTED
+from meshloom.tasks.shared.user_code import is_function
 
 METRICS = {
     "bleu": ("bleu",),
@@ -21,8 +22,8 @@ METRICS = {
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig:
-    label_smoothing: float = 0.0
-    z_loss: float = 0.0
+    label_smoothing: Annotated[float, ADJUSTABLE] = 0.0
+    z_loss: Annotated[float, ADJUSTABLE] = 0.0
 
     def __post_init__(self) -> None:
         smoothing = self.label_smoothing
@@ -45,19 +46,19 @@ class SpansConfig(LossConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wording:
-    """How records become pairs of texts, and how what the model writes is scored."""
+class TextConfig:
+    """How records become pairs of texts, and how what the model generates is scored."""
 
     prefix: str = ""
     template: str | None = None
     target_template: str | None = None
     classes: tuple[str, ...] = settings.words(())
     """The words for the targets 0, 1 and so on."""
-    preprocess: str | None = None
-    postprocess: str | None = None
-    metrics: tuple[str, ...] = settings.words(("exact_match", "f1", "rouge", "bleu"))
-    bleu_lowercase: bool = False
-    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    preprocess: Annotated[str | None, FREE] = None
+    postprocess: Annotated[str | None, FREE] = None
+    metrics: Annotated[tuple[str, ...], FREE] = settings.words(("exact_match", "f1", "rouge", "bleu"))
+    bleu_lowercase: Annotated[bool, FREE] = False
+    bleu_tokenizer: Annotated[Literal["13a", "intl", "zh", "char", "none"], FREE] = "13a"
 
     def __post_init__(self) -> None:
         for name in ("preprocess", "postprocess"):
@@ -88,28 +89,37 @@ def metric_named(name: str) -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairsConfig(Wording, LossConfig):
+class PairsConfig(TextConfig, LossConfig):
     overlong: Literal["truncate", "drop"] = "truncate"
     """In training. An evaluation always truncates, so that it scores every record."""
 
+    needs_both_sides: ClassVar[bool] = False
+    """Whether a pair with one empty side is a fault of the data, and not an example."""
+
     def __post_init__(self) -> None:
-        Wording.__post_init__(self)
+        TextConfig.__post_init__(self)
         LossConfig.__post_init__(self)
+
+    def text_config(self, part: str | None) -> TextConfig:
+        """Of one task of a mixture, or with None, of data from elsewhere."""
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
 class TranslateConfig(PairsConfig):
-    metrics: tuple[str, ...] = settings.words(("bleu",))
+    metrics: Annotated[tuple[str, ...], FREE] = settings.words(("bleu",))
+
+    needs_both_sides: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part(Wording):
+class Part(TextConfig):
     """One task of a mixture."""
 
-    data: tuple[str, ...] = ()
-    target_data: tuple[str, ...] = ()
-    eval_data: tuple[str, ...] = ()
-    eval_target_data: tuple[str, ...] = ()
+    data: Annotated[tuple[str, ...], FREE, NOT_EXPORTED] = ()
+    target_data: Annotated[tuple[str, ...], FREE, NOT_EXPORTED] = ()
+    eval_data: Annotated[tuple[str, ...], FREE, NOT_EXPORTED] = ()
+    eval_target_data: Annotated[tuple[str, ...], FREE, NOT_EXPORTED] = ()
     objective: Literal["pairs", "spans"] = "pairs"
     rate: float | None = None
 
@@ -136,3 +146,17 @@ class Seq2SeqConfig(PairsConfig, SpansConfig):
             )
         if self.only is not None and self.only not in self.mixture:
             raise unknown("task.only", self.only, self.mixture or ["none"])
+
+    @property
+    def chosen(self) -> str | None:
+        """The task that data from elsewhere belongs to."""
+        return next(iter(self.mixture)) if len(self.mixture) == 1 else self.only
+
+    @property
+    def drawn(self) -> dict[str, Part]:
+        """The tasks that are trained on."""
+        return {name: part for name, part in self.mixture.items() if part.rate != 0}
+
+    def text_config(self, part: str | None) -> TextConfig:
+        name = part or self.chosen
+        return self.mixture[name] if name else self

@@ -7,50 +7,55 @@ from typing import Any
 import numpy as np
 
 from meshloom.errors import require
-from meshloom.tasks.scores import answer_scores, class_scores, rouge
-from meshloom.tasks.seq2seq.config import Wording, metric_named
-from meshloom.tasks.user_code import call
+from meshloom.tasks.seq2seq.config import TextConfig, metric_named
+from meshloom.tasks.shared.metrics import answer_scores, class_scores, rouge
+from meshloom.tasks.shared.user_code import call
 
 
-def text_scores(written: Sequence[Any], targets: Sequence[Any], wording: Wording) -> dict[str, Any]:
+def text_scores(
+    predictions: Sequence[Any], targets: Sequence[Any], text_config: TextConfig
+) -> dict[str, Any]:
     scores: dict[str, Any] = {}
-    said, right = ([str(text) for text in texts] for texts in (written, targets))
-    pairs = list(zip(said, right, strict=True))
-    for metric in wording.metrics:
+    predicted, references = ([str(text) for text in texts] for texts in (predictions, targets))
+    pairs = list(zip(predicted, references, strict=True))
+    for metric in text_config.metrics:
         match name := metric_named(metric):
             case "bleu":
-                scores |= _bleu(said, right, wording)
+                scores |= _bleu(predicted, references, text_config)
             case "rouge":
-                scores |= rouge(said, [[target] for target in right])
+                scores |= rouge(predicted, [[target] for target in references])
             case "accuracy":
-                scores[name] = float(np.mean([a == b for a, b in zip(written, targets, strict=True)]))
-            case "f1" if wording.classes and set(right) <= set(wording.classes):
-                scores[name] = _class_f1(pairs, wording.classes)
+                scores[name] = float(np.mean([a == b for a, b in zip(predictions, targets, strict=True)]))
+            case "f1" if text_config.classes and set(references) <= set(text_config.classes):
+                scores[name] = _class_f1(pairs, text_config.classes)
             case "exact_match" | "f1":
                 scores[name] = float(np.mean([answer_scores(a, [b])[name == "f1"] for a, b in pairs]))
             case _:
-                scores |= _of_user(metric, written, targets)
+                scores |= _of_user(metric, predictions, targets)
     return scores
 
 
-def _bleu(said: Sequence[str], right: Sequence[str], wording: Wording) -> dict[str, Any]:
+def _bleu(predicted: Sequence[str], references: Sequence[str], text_config: TextConfig) -> dict[str, Any]:
     from sacrebleu.metrics.bleu import BLEU  # Slow to import.
 
-    bleu = BLEU(lowercase=wording.bleu_lowercase, tokenize=wording.bleu_tokenizer, force=True)
-    return {"bleu": bleu.corpus_score(said, [right]).score, "bleu_signature": str(bleu.get_signature())}
+    bleu = BLEU(lowercase=text_config.bleu_lowercase, tokenize=text_config.bleu_tokenizer, force=True)
+    return {
+        "bleu": bleu.corpus_score(predicted, [references]).score,
+        "bleu_signature": str(bleu.get_signature()),
+    }
 
 
 def _class_f1(pairs: Sequence[tuple[str, str]], classes: Sequence[str]) -> float:
     """As in T5's paper, a text that is no class counts as a wrong one."""
-    right = np.array([classes.index(target) for _, target in pairs])
-    said = np.array([classes.index(text) if text in classes else -1 for text, _ in pairs])
-    return class_scores(np.where(said < 0, (right + 1) % len(classes), said), right, classes=len(classes))[
-        "f1"
-    ]
+    references = np.array([classes.index(target) for _, target in pairs])
+    predicted = np.array([classes.index(text) if text in classes else -1 for text, _ in pairs])
+    return class_scores(
+        np.where(predicted < 0, (references + 1) % len(classes), predicted), references, classes=len(classes)
+    )["f1"]
 
 
-def _of_user(metric: str, written: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
-    result = call(metric, list(written), list(targets), place="Scoring")
+def _of_user(metric: str, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
+    result = call(metric, list(predictions), list(targets), place="Scoring")
     scores = result if isinstance(result, Mapping) else {metric.rpartition(":")[2]: result}
     require(
         all(isinstance(value, numbers.Real) for value in scores.values())

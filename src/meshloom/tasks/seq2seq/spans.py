@@ -9,7 +9,7 @@ import bisect
 import numpy as np
 
 from meshloom.data.hashing import Ints, hashed
-from meshloom.data.order import Picks
+from meshloom.data.order import Selection
 from meshloom.data.store import Store
 from meshloom.errors import require
 from meshloom.storage.checksums import fingerprint
@@ -19,7 +19,7 @@ from meshloom.tokenization.tokenizer import Tokenizer
 
 class Spans:
     def __init__(
-        self, store: Store, tokenizer: Tokenizer, config: SpansConfig, *, room: tuple[int, int]
+        self, store: Store, tokenizer: Tokenizer, config: SpansConfig, *, capacity: tuple[int, int]
     ) -> None:
         self._store = store
         self._config = config
@@ -27,9 +27,9 @@ class Spans:
         self._end = tokenizer.end
 
         def overflows(window: int) -> bool:
-            return bool((self._lengths(np.array([window]))[0] > room).any())
+            return bool((self._lengths(np.array([window]))[0] > capacity).any())
 
-        self.window = 1 + bisect.bisect_left(range(2, sum(room)), True, key=overflows)
+        self.window = 1 + bisect.bisect_left(range(2, sum(capacity)), True, key=overflows)
         require(self.window > 1, "--target-length leaves no room for a span. Make it 3 or more.")
         self.longest = self._lengths(np.array([min(self.window, max(store.tokens, 2))]))[0]
         self.fingerprint = fingerprint(store.fingerprint, self.window)
@@ -40,11 +40,11 @@ class Spans:
     def lengths(self, index: Ints) -> Ints:
         return self._lengths(self._windows(index))
 
-    def read(self, picks: Picks, index: Ints) -> tuple[Ints, Ints]:
+    def read(self, selection: Selection, index: Ints) -> tuple[Ints, Ints]:
         sources = [np.zeros(0, np.int64)]
         targets = [np.zeros(0, np.int64)]
         for start, size, bits in zip(
-            index * self.window, self._windows(index), picks.bits("spans"), strict=True
+            index * self.window, self._windows(index), selection.bits("spans"), strict=True
         ):
             tokens = self._store.read("tokens", start, start + size).astype(np.int64)
             dropped, spans = (int(count[0]) for count in self._counts(np.array([size])))
@@ -53,9 +53,9 @@ class Spans:
                 for total, use in ((size - dropped, "kept"), (dropped, "lost"))
             )
             is_lost = np.tile([False, True], spans).repeat(np.stack([kept, lost], axis=1).ravel())
-            marks = self._sentinels[:spans]
-            sources.append(np.append(np.insert(tokens[~is_lost], kept.cumsum(), marks), self._end))
-            targets.append(np.append(np.insert(tokens[is_lost], lost.cumsum() - lost, marks), self._end))
+            sentinels = self._sentinels[:spans]
+            sources.append(np.append(np.insert(tokens[~is_lost], kept.cumsum(), sentinels), self._end))
+            targets.append(np.append(np.insert(tokens[is_lost], lost.cumsum() - lost, sentinels), self._end))
         return np.concatenate(sources), np.concatenate(targets)
 
     def _windows(self, index: Ints) -> Ints:

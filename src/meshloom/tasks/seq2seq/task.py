@@ -1,28 +1,28 @@
-"""The loss of an encoder-decoder, and the task that needs no more than that: span corruption."""
+"""What the tasks of an encoder-decoder share, and the one that needs no more than that: span corruption."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 
-from meshloom.data.batches import Arrays
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.errors import require
-from meshloom.models import t5
+from meshloom.models.config import Head
 from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
-from meshloom.models.heads import ModelConfig
+from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
-from meshloom.nn.segments import Segments
-from meshloom.nn.vocab_loss import Penalties, vocab_loss
+from meshloom.nn.log_probs import NO_PENALTIES, Penalties, token_log_probs
 from meshloom.readers.tables import Table
 from meshloom.tasks.seq2seq import texts
+from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig
-from meshloom.tasks.seq2seq.rows import PairRows
 from meshloom.tasks.seq2seq.spans import Spans
-from meshloom.tasks.task import Dataset, Raw, Rows, Task, blank_row, counts, perplexity, token_metrics
+from meshloom.tasks.shared.batches import blank_tokens
+from meshloom.tasks.shared.losses import counts, next_token_metrics
+from meshloom.tasks.shared.metrics import perplexity
+from meshloom.tasks.task import Dataset, Features, Mode, Objective, Records, Scores, Task
 from meshloom.tokenization import bpe
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation
@@ -33,120 +33,114 @@ log = logging.getLogger(__name__)
 L = TypeVar("L", bound=LossConfig)
 
 
-@dataclass(frozen=True)
-class TextToText(Task[L]):
-    training: bool = False
-
-    kind = "seq2seq"
-    usual_model: ClassVar[ModelConfig] = t5.SIZES["small"]
-    sides = 2
-    length = 512
-
-    @classmethod
-    def new_tokenizer(cls, raw: Raw, data: DataConfig, config: L) -> Tokenizer:
-        for part in raw.values() if isinstance(raw, Mapping) else [raw]:
+class Seq2SeqFeatures(Features[L]):
+    def train_tokenizer(self, records: Records) -> Tokenizer:
+        for part in records.values() if isinstance(records, Mapping) else [records]:
             if isinstance(part, Corpus) and part.is_prepared:
                 return part.tokenizer()
-        log.info("Training a tokenizer of up to %s tokens.", f"{data.vocab_size:,}")
+        log.info("Training a tokenizer of up to %s tokens.", f"{self.data.vocab_size:,}")
         backend = bpe.train_for_pairs(
-            cls.all_texts(raw, data, config), size=data.vocab_size, lowercase=bool(data.lowercase)
+            self._texts(records, self.config), size=self.data.vocab_size, lowercase=bool(self.data.lowercase)
         )
         return Tokenizer(backend, name="the tokenizer trained on the data")
 
-    @classmethod
-    def all_texts(cls, raw: Raw, data: DataConfig, config: Any) -> Iterable[str]:
-        if isinstance(raw, Corpus):
-            return raw.texts()
-        assert isinstance(raw, Table)
-        # Joined, so that a sample of every other text still has both languages.
-        return (f"{p.source} {p.target}" for p in texts.pairs(raw, data, config, labelled=True) if p)
+    def blank_row(self) -> Seq2SeqBatch:
+        source, target = self.max_lengths
+        return Seq2SeqBatch(blank_tokens(source), blank_tokens(target), labels=np.zeros(target, np.int32))
+
+    def shown_labels(self, row: Seq2SeqBatch, tokenizer: Tokenizer) -> Mapping[int, str]:
+        return dict.fromkeys(range(row.source.mask.sum(), len(row.token_ids())), "")
 
     @property
-    def end(self) -> int:
-        return self.tokenizer.end
-
-    @property
-    def room(self) -> tuple[int, int]:
+    def max_lengths(self) -> tuple[int, int]:
+        """Of a source and of a target."""
         return self.data.length, self.data.target_length or self.data.length
 
+    def _texts(self, records: Records, config: Any) -> Iterable[str]:
+        if isinstance(records, Mapping):
+            return (
+                text for name, part in records.items() for text in self._texts(part, config.mixture[name])
+            )
+        if isinstance(records, Corpus):
+            return records.texts()
+        assert isinstance(records, Table)
+        # Joined, so that a sample of every other text still has both languages.
+        pairs = texts.pairs(records, self.data, config, labelled=True)
+        return (f"{pair.source} {pair.target}" for pair in pairs if pair)
+
+    def _corrupted_spans(self, corpus: Corpus, tokenizer: Tokenizer, config: SpansConfig) -> Dataset:
+        store = corpus.store(tokenizer)
+        require(store.kind != "bert-records", f"{store.folders[0]} holds BERT's TFRecords. Give raw text.")
+        spans = Spans(store, tokenizer, config, capacity=self.max_lengths)
+        summary = f"{len(spans):,} windows of {store.tokens:,} tokens in {store.documents:,} documents"
+        return Dataset(PairExamples(spans), spans.fingerprint, summary)
+
+
+class Seq2SeqObjective(Objective[L]):
     @property
-    def score_names(self) -> Sequence[str]:
-        return ("loss", "perplexity", "accuracy", "token_accuracy")
+    def head(self) -> Head:
+        return Head("seq2seq")
 
-    def for_training(self) -> Self:
-        return replace(self, training=True)
-
-    def forward(self, model: EncoderDecoder, rows: Rows, ctx: Context) -> tuple[Metrics, None]:
-        def side(prefix: str) -> tuple[Segments, Context]:
-            ids, positions, bits = (rows[prefix + name] for name in ("segments", "positions", "example_bits"))
-            return Segments(ids, positions), ctx.for_tokens(bits, positions)
-
-        segments, decoding = side("target_")
-        counted = rows["target_segments"] > 0
-        x = model.decode(rows["target_inputs"], segments, model.encode(rows["tokens"], *side("")), decoding)
+    def __call__(self, model: EncoderDecoder, batch: Seq2SeqBatch, ctx: Context) -> tuple[Metrics, None]:
+        hidden = model(batch.source, batch.target, ctx)
         # An evaluation's loss is the plain one, so that those of different runs compare.
         penalties = (
-            None if ctx.step_bits is None else Penalties(self.config.label_smoothing, self.config.z_loss)
+            Penalties(self.config.label_smoothing, self.config.z_loss) if ctx.is_training else NO_PENALTIES
         )
-        total, right = vocab_loss(x, model.output_words, rows["target_tokens"], counted, ctx, penalties)
-        tokens = (rows["segments"] > 0).sum() + counted.sum()
+        mask = batch.target.mask
+        result = token_log_probs(hidden, model.output_embeddings, batch.labels, mask, ctx, penalties)
+        tokens = batch.source.mask.sum() + mask.sum()
         metrics: Metrics = {
-            **counts(rows),
+            **counts(batch.source),
             "tokens": Count(tokens),
-            "fill": Mean(tokens, jnp.asarray(rows["segments"].size + counted.size)),
-            **token_metrics(total, right, counted=counted),
+            "fill": Mean(tokens, jnp.asarray(batch.source.mask.size + mask.size)),
+            **next_token_metrics(result, mask),
         }
         return metrics, None
-
-    def blank_row(self) -> Arrays:
-        source, target = map(blank_row, self.room)
-        del source["types"]
-        target["inputs"] = target.pop("types")
-        return source | {f"target_{name}": values for name, values in target.items()}
-
-    def tokens(self, row: Arrays) -> list[int]:
-        return super().tokens(row) + row["target_tokens"][row["target_segments"].astype(bool)].tolist()
-
-    def marks(self, row: Arrays) -> Mapping[int, str]:
-        return dict.fromkeys(range(len(super().tokens(row)), len(self.tokens(row))), "")
-
-    def scores(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
-        figures = evaluation.figures
-        return {"perplexity": perplexity(figures["loss"]), "token_accuracy": figures["accuracy"]}
 
     def flops(self, counts: Mapping[str, int]) -> float:
         assert isinstance(self.model, EncoderDecoderConfig)
         examples = max(counts["examples"], 1)
         targets = counts["predictions"]
-        blocks = self.model.flops_per_pair(
-            source=(counts["tokens"] - targets) / examples, target=targets / examples
-        )
-        return 3 * (examples * blocks + targets * 2 * self.model.embed * (self.model.vocab or 0))
-
-    def _spans(self, corpus: Corpus, config: SpansConfig) -> Dataset:
-        store = corpus.store(self.tokenizer)
-        require(store.kind != "bert-records", f"{store.folders[0]} holds BERT's TFRecords. Give raw text.")
-        spans = Spans(store, self.tokenizer, config, room=self.room)
-        summary = f"{len(spans):,} windows of {store.tokens:,} tokens in {store.documents:,} documents"
-        return Dataset(PairRows.of(spans), spans.fingerprint, summary)
+        sources = counts["tokens"] - targets
+        blocks = examples * self.model.flops_per_pair(source=sources / examples, target=targets / examples)
+        return 3 * (blocks + targets * 2 * self.model.embed * (self.model.vocab or 0))
 
 
-class T5Pretrain(TextToText[SpansConfig]):
-    Config = SpansConfig
+class Seq2SeqScores(Scores[L]):
+    @property
+    def names(self) -> Sequence[str]:
+        return ("loss", "perplexity", "accuracy", "token_accuracy")
 
-    @classmethod
-    def open(cls, paths: Sequence[str], data: DataConfig, *, cache: Path, labelled: bool = True) -> Raw:
+    def compute(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
+        figures = evaluation.figures
+        return {"perplexity": perplexity(figures["loss"]), "token_accuracy": figures["accuracy"]}
+
+
+class SpanCorruptionFeatures(Seq2SeqFeatures[SpansConfig]):
+    def read(self, data: DataConfig, mode: Mode) -> Records:
         require(
-            labelled,
-            "Span corruption has nothing to predict. To write after each text, add --recipe seq2seq.",
+            mode != "predict",
+            "Span corruption has nothing to predict. To generate after each text, add --recipe seq2seq.",
         )
         require(not data.target_paths, "Span corruption makes its own targets. Leave out the files of those.")
-        return Corpus(paths, data, cache=cache)
+        return Corpus(data.paths, data, cache=self.cache)
 
-    @classmethod
-    def adapt(cls, tokenizer: Tokenizer, config: SpansConfig) -> Tokenizer:
+    def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.with_sentinels()
 
-    def dataset(self, raw: Raw, *, labelled: bool = True) -> Dataset:
-        assert isinstance(raw, Corpus)
-        return self._spans(raw, self.config)
+    def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
+        assert isinstance(records, Corpus)
+        return self._corrupted_spans(records, tokenizer, self.config)
+
+
+T5_PRETRAIN = Task(
+    name="t5-pretrain",
+    head="seq2seq",
+    config=SpansConfig,
+    features=SpanCorruptionFeatures,
+    objective=Seq2SeqObjective,
+    scores=Seq2SeqScores,
+    default_model=FAMILIES["t5"].sizes["small"],
+    default_length=512,
+)

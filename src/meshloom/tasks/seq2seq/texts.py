@@ -12,8 +12,8 @@ from meshloom.readers.parallel import is_sgml, read_parallel, read_sources
 from meshloom.readers.rows import Column, Row
 from meshloom.readers.tables import Table, TableFile
 from meshloom.storage.files import expand, require_data
-from meshloom.tasks.seq2seq.config import Wording
-from meshloom.tasks.user_code import call
+from meshloom.tasks.seq2seq.config import TextConfig
+from meshloom.tasks.shared.user_code import call
 
 log = logging.getLogger(__name__)
 
@@ -102,22 +102,28 @@ def _columns(data: DataConfig) -> tuple[Column, Column]:
     return data.text_column("input", _SOURCES), data.label_column("target", _TARGETS)
 
 
-def pairs(table: Table, data: DataConfig, wording: Wording, *, labelled: bool) -> Iterator[Pair | None]:
+def pairs(
+    table: Table, data: DataConfig, text_config: TextConfig, *, labelled: bool
+) -> Iterator[Pair | None]:
     """One for each row, or None where the user's function leaves it out."""
     found: dict[tuple[str, ...], tuple[Column, Column]] = {}
     for row in table.rows:
-        if wording.preprocess:
-            fields = call(wording.preprocess, dict(row.fields), place=row.place)
+        if text_config.preprocess:
+            fields = call(text_config.preprocess, dict(row.fields), place=row.place)
             if fields is None:
                 yield None
                 continue
-            row = _processed(row, fields, wording.preprocess)
+            row = _processed(row, fields, text_config.preprocess)
         if row.columns not in found:
-            found[row.columns] = _find_columns(row, data, wording)
-        asked, wanted = found[row.columns]
-        source = _filled(wording.template, row, "template") if wording.template else row.text(asked)
-        target = _target(row, wanted, wording) if labelled else ""
-        yield Pair(wording.prefix + source.strip(), target.strip(), is_empty=not source.strip())
+            found[row.columns] = _find_columns(row, data, text_config)
+        source_column, target_column = found[row.columns]
+        source = (
+            _filled(text_config.template, row, "template")
+            if text_config.template
+            else row.text(source_column)
+        )
+        target = _target(row, target_column, text_config) if labelled else ""
+        yield Pair(text_config.prefix + source.strip(), target.strip(), is_empty=not source.strip())
 
 
 def _processed(row: Row, fields: object, function: str) -> Row:
@@ -128,28 +134,28 @@ def _processed(row: Row, fields: object, function: str) -> Row:
     return Row(row.place, fields, tuple(map(str, fields)))
 
 
-def _find_columns(row: Row, data: DataConfig, wording: Wording) -> tuple[Column, Column]:
+def _find_columns(row: Row, data: DataConfig, text_config: TextConfig) -> tuple[Column, Column]:
     if row.columns in (("source",), ("source", "target")) and data.text_field not in row.columns:
         data = replace(data, text_field=None, label_field=None)  # Those name the columns of other files.
-    asked, wanted = _columns(data)
-    if not row.has(wanted) and wanted.named is None:
-        wanted = replace(wanted, usual=("label",))
-    if len(row.columns) != 2 or wording.template or wording.target_template:
-        return asked, wanted
+    source_column, target_column = _columns(data)
+    if not row.has(target_column) and target_column.named is None:
+        target_column = replace(target_column, usual=("label",))
+    if len(row.columns) != 2 or text_config.template or text_config.target_template:
+        return source_column, target_column
     # Of two columns, one that is known leaves the other.
-    source = row.find(asked)
-    target = row.find(wanted)
-    if source is None and asked.named is None:
+    source = row.find(source_column)
+    target = row.find(target_column)
+    if source is None and source_column.named is None:
         source = next(name for name in row.columns if name != target)
-        asked = replace(asked, named=source)
-    if target is None and wanted.named is None:
-        wanted = replace(wanted, named=next(name for name in row.columns if name != source))
-    return asked, wanted
+        source_column = replace(source_column, named=source)
+    if target is None and target_column.named is None:
+        target_column = replace(target_column, named=next(name for name in row.columns if name != source))
+    return source_column, target_column
 
 
-def is_guessed(row: Row, data: DataConfig, wording: Wording) -> bool:
+def is_guessed(row: Row, data: DataConfig, text_config: TextConfig) -> bool:
     """Whether only their order says which of two named columns is the source."""
-    is_stated = data.text_field or data.label_field or wording.template or wording.preprocess
+    is_stated = data.text_field or data.label_field or text_config.template or text_config.preprocess
     return (
         len(row.columns) == 2
         and row.columns != ("1", "2")
@@ -157,41 +163,44 @@ def is_guessed(row: Row, data: DataConfig, wording: Wording) -> bool:
     )
 
 
-def with_direction(row: Row, data: DataConfig, wording: Wording) -> DataConfig:
+def with_direction(row: Row, data: DataConfig, text_config: TextConfig) -> DataConfig:
     """A guess goes in the settings, so that all later files are read the same way."""
-    if not is_guessed(row, data, wording):
+    if not is_guessed(row, data, text_config):
         return data
-    source, target = (row.find(column) for column in _find_columns(row, data, wording))
+    source, target = (row.find(column) for column in _find_columns(row, data, text_config))
     log.warning(
         "Going from %r to %r. For the other way, use --set data.text_field=%s.", source, target, target
     )
     return replace(data, text_field=source, label_field=target)
 
 
-def worded(prompt: str, wording: Wording) -> str:
+def with_template(prompt: str, text_config: TextConfig) -> str:
     """A prompt as a source. It fills a template that has one field."""
-    fields = {slot[1] for slot in _SLOT.finditer(wording.template or "") if slot[1]}
+    fields = {slot[1] for slot in _SLOT.finditer(text_config.template or "") if slot[1]}
     if len(fields) > 1:
-        log.warning("The prompt is used as it is. Word it as the model's inputs were: %s", wording.template)
-    elif fields and wording.template:
-        prompt = _SLOT.sub(lambda slot: prompt if slot[1] else slot[0][0], wording.template)
-    return wording.prefix + prompt
+        log.warning(
+            "The prompt is used as it is. Word it as the model's inputs were: %s", text_config.template
+        )
+    elif fields and text_config.template:
+        prompt = _SLOT.sub(lambda slot: prompt if slot[1] else slot[0][0], text_config.template)
+    return text_config.prefix + prompt
 
 
-def _target(row: Row, column: Column, wording: Wording) -> str:
+def _target(row: Row, column: Column, text_config: TextConfig) -> str:
     text = (
-        _filled(wording.target_template, row, "target_template")
-        if wording.target_template
+        _filled(text_config.target_template, row, "target_template")
+        if text_config.target_template
         else row.text(column)
     )
-    if not wording.classes or (text := text.strip()) in wording.classes:
+    text = text.strip()
+    if not text_config.classes or text in text_config.classes:
         return text
     number = re.fullmatch(r"(\d{1,6})(\.0*)?", text)
-    if not number or int(number[1]) >= len(wording.classes):
+    if not number or int(number[1]) >= len(text_config.classes):
         raise row.error(
             f"the target {text[:40]!r} is not one of the classes, nor the number of one. Add it to them."
         )
-    return wording.classes[int(number[1])]
+    return text_config.classes[int(number[1])]
 
 
 def _filled(template: str, row: Row, setting: str) -> str:

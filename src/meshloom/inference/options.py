@@ -1,0 +1,142 @@
+"""The config with which a pretrained model is used: what it was trained with, and then the user's options."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict
+
+from meshloom import settings
+from meshloom.config.run_config import RunConfig, blank_config
+from meshloom.errors import InputError, require, unknown
+from meshloom.pretrained.folder import PretrainedModel
+from meshloom.storage.paths import PathLike
+from meshloom.tasks.registry import TASKS
+from meshloom.tasks.shared.user_code import unconfirmed, without_code
+
+log = logging.getLogger(__name__)
+
+
+class Options(TypedDict, total=False):
+    recipe: str
+    """For a model whose config does not say what its head is for."""
+    batch: int
+    length: int
+    target_length: int
+    target_data: PathLike | Sequence[PathLike]
+    index: PathLike
+    dtype: str
+    mesh: str
+    devices: int
+    rules: str
+    microbatches: int
+    deterministic: bool
+    cache: PathLike
+    max_new_tokens: int
+    beams: int
+    length_penalty: float
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    set: Mapping[str, Any]
+
+
+_SAMPLING = ("temperature", "top_k", "top_p")
+KEYS = {
+    "batch": "eval.batch",
+    "length": "data.length",
+    "target_length": "data.target_length",
+    "target_data": "data.target_paths",
+    "index": "task.index",
+    "dtype": "train.dtype",
+    "cache": "cache",
+    **{name: f"execution.{name}" for name in ("mesh", "devices", "rules", "microbatches", "deterministic")},
+    **{name: f"decode.{name}" for name in ("max_new_tokens", "beams", "length_penalty", *_SAMPLING, "seed")},
+}
+_TOKENS_IN_A_BATCH = 1 << 13
+
+
+def as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None and name != "recipe"}
+    changes = settings.flatten(given.pop("set", {}))
+    for name in given:
+        if name not in KEYS:
+            raise unknown("option", name, Options.__annotations__)
+    changes = {KEYS[name]: value for name, value in given.items()} | changes
+    if "task.index" in changes:  # What a model records of its own index does not hold for another.
+        changes = {"task.search": "auto", "task.encoder": None} | changes
+    if any(f"decode.{name}" in changes for name in _SAMPLING):  # A model may record a beam search.
+        changes = {"decode.beams": 1} | changes
+    return changes
+
+
+def inference_config(
+    pretrained: PretrainedModel, changes: Mapping[str, Any], *, recipe: str | None, generates: bool
+) -> RunConfig:
+    flags = unconfirmed(pretrained.settings, changes)
+    if flags:
+        log.warning(
+            "%s names Python code, which is left out. If you trust it, add %s", pretrained.name, flags
+        )
+    config = _as_trained(pretrained, recipe, generates=generates)
+    for key in changes:
+        is_misspelt = key.partition(".")[0] not in RunConfig.__annotations__  # `override` will say so.
+        require(
+            is_misspelt or settings.INFERENCE in settings.traits(config, key),
+            f"{key} is a setting for training, and would do nothing here. Leave it out.",
+        )
+    return config.override(changes)
+
+
+def not_fine_tuned(pretrained: PretrainedModel) -> str:
+    return (
+        f"{pretrained.name} has no head for one class, tag, answer or next token. Fine-tune it first, as in "
+        f"`meshloom train classify --init {pretrained.name} --data FILE`."
+    )
+
+
+def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: bool) -> RunConfig:
+    """The settings that a model was trained with, as far as it says."""
+    head = pretrained.head
+    require(head.kind != "none", not_fine_tuned(pretrained))
+    own_recipe = _recipe_of(pretrained)
+    recipe = recipe or ("seq2seq" if generates and own_recipe == "t5-pretrain" else own_recipe)
+    if recipe not in TASKS:
+        raise unknown("recipe", recipe, TASKS)
+    config = replace(blank_config(recipe), model=pretrained.model)
+    require(
+        TASKS[recipe].head == TASKS[own_recipe].head or {recipe, own_recipe} == {"classify", "tag"},  # Alike.
+        f"{pretrained.name} has no head for {recipe}. "
+        f"Leave --recipe out, or fine-tune it with `train {recipe}`.",
+    )
+    max_length = pretrained.model.max_length
+    length = min(TASKS[recipe].default_length or max_length, max_length)
+    chosen: dict[str, Any] = {
+        "data.length": length,
+        "data.verbatim": head.kind == "lm",
+        "init": pretrained.name,
+    }
+    if head.labels and recipe in ("classify", "tag"):
+        chosen["task.labels"] = head.labels
+    if head.kind == "masked-lm" and recipe == own_recipe:
+        chosen["task.next_sentence"] = False
+    if recipe == own_recipe and pretrained.settings:
+        chosen |= without_code(config.exported(pretrained.settings))
+    elif head.kind == "seq2seq" and recipe != "t5-pretrain":
+        chosen["data.target_length"] = min(length, 256)
+    try:
+        config = config.override(chosen)
+    except InputError as error:
+        raise InputError(f"{pretrained.name}: {error}") from None
+    # A step of decoding reads all the weights, for however few rows.
+    smallest = 32 if head.kind == "seq2seq" else 8
+    return config.override({"eval.batch": min(max(_TOKENS_IN_A_BATCH // config.data.length, smallest), 64)})
+
+
+def _recipe_of(pretrained: PretrainedModel) -> str:
+    """The one that it records, if that goes with its head, or else the usual one for the head."""
+    kind = pretrained.head.kind
+    recorded = TASKS.get(str(pretrained.settings.get("recipe")))
+    if recorded and recorded.head == kind:
+        return recorded.name
+    return "bert-pretrain" if kind in ("pretraining", "masked-lm") else kind

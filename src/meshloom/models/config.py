@@ -1,0 +1,121 @@
+"""What the rest of meshloom knows of a model: its settings, its head, and what follows from them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import jax
+
+from meshloom.errors import require
+from meshloom.mesh.param import Param
+from meshloom.nn.attention.spec import Feature
+from meshloom.nn.mlp import Activation
+from meshloom.nn.module import Init
+from meshloom.settings import ADJUSTABLE
+
+HeadKind = Literal["none", "masked-lm", "pretraining", "classify", "tag", "qa", "lm", "seq2seq"]
+Model = Any
+"""A pytree of Params: one of the classes in heads.py, or an EncoderDecoder."""
+
+SHAPE = ("layers", "embed", "heads", "mlp")
+
+
+@dataclass(frozen=True)
+class Head:
+    kind: HeadKind
+    labels: tuple[str, ...] = ()
+    """For classify and tag. A single one means regression."""
+
+    @property
+    def is_named(self) -> bool:
+        """`transformers` makes up LABEL_0, LABEL_1 and so on for a model whose author gave no names."""
+        return self.labels != default_labels(len(self.labels))
+
+
+def default_labels(count: int) -> tuple[str, ...]:
+    return tuple(f"LABEL_{number}" for number in range(count))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(ABC):
+    architecture: str
+    """The `model_type` of `transformers`."""
+    layers: int
+    embed: int
+    heads: int
+    mlp: int
+    vocab: int | None = None
+    """The tokenizer's size, unless set."""
+    positions: int = 512
+    activation: Activation = "gelu"
+    dropout: Annotated[float, ADJUSTABLE] = 0.1
+    attention_dropout: Annotated[float, ADJUSTABLE] = 0.0
+    head_dropout: Annotated[float | None, ADJUSTABLE] = None
+    norm_epsilon: float = 1e-12
+    init_std: float = 0.02
+
+    structure: ClassVar[Literal["encoder", "decoder", "encoder-decoder"]]
+    sized: ClassVar[tuple[str, ...]] = SHAPE
+    """What `--size` sets."""
+
+    def __post_init__(self) -> None:
+        for name in (*SHAPE, "vocab", "positions", "norm_epsilon", "init_std"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"model.{name} is {value}. It must be above 0.")
+        for name, value in vars(self).items():
+            if name.endswith("dropout") and value is not None:
+                require(0 <= value < 1, f"model.{name} is {value}. It must be at least 0, and below 1.")
+        require(
+            self.head_size,
+            f"model.heads is {self.heads}, which does not divide model.embed, {self.embed}. Change either.",
+        )
+
+    @abstractmethod
+    def build(self, key: jax.Array, head: Head) -> Model:
+        """The model with random weights."""
+
+    def abstract(self, head: Head) -> Model:
+        """The weights' shapes, with no memory behind them."""
+        return jax.eval_shape(lambda: self.build(jax.random.key(0), head))
+
+    def embeddings(self, init: Init) -> Param:
+        assert self.vocab is not None, "the vocabulary's size comes from the tokenizer"
+        return init.normal(vocab=self.vocab, embed=self.embed)
+
+    @property
+    def head_size(self) -> int:
+        return 0 if self.embed % self.heads else self.embed // self.heads
+
+    @property
+    def group_size(self) -> int:
+        """How many query heads share one key-value head."""
+        return 1
+
+    @property
+    def mlp_matrices(self) -> int:
+        return 2
+
+    @property
+    def max_length(self) -> int:
+        return self.positions
+
+    @property
+    def uses_token_types(self) -> bool:
+        """Whether the two texts of a pair are told apart by their type ids."""
+        return False
+
+    def attention_features(self, *, training: bool) -> set[Feature]:
+        """What its layers' specs will ask of a kernel."""
+        features: set[Feature] = set()
+        if self.group_size > 1:
+            features.add("grouped_query")
+        if training and self.attention_dropout:
+            features.add("dropout")
+        return features
+
+    def flops_per_token(self, *, length: float) -> float:
+        """One stack's matrix products in a forward pass, as usually counted: attention with no mask."""
+        inner = self.heads * self.head_size
+        projections = 2 * self.embed * (inner + inner // self.group_size)
+        feed_forward = self.mlp_matrices * self.embed * self.mlp
+        return 2 * self.layers * (projections + feed_forward + 2 * inner * length)

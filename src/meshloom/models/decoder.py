@@ -1,0 +1,79 @@
+"""What the decoder-only families share: their heads."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import jax
+from jaxtyping import Array, Float, Integer
+
+from meshloom.mesh.param import Param
+from meshloom.models.config import Head, Model, ModelConfig
+from meshloom.models.generative import Prefill
+from meshloom.models.heads import BaseModel, Body, Classifier
+from meshloom.nn.block import Block
+from meshloom.nn.context import Context
+from meshloom.nn.embedding import vocab_logits
+from meshloom.nn.inputs import Tokens
+from meshloom.nn.linear import Linear
+from meshloom.nn.module import Init, module
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig(ModelConfig):
+    structure: ClassVar[Literal["encoder", "decoder", "encoder-decoder"]] = "decoder"
+
+    @abstractmethod
+    def body(self, init: Init) -> Body:
+        """Besides what every body has, it has `embed(ids, positions, ctx)` and a last `norm`."""
+
+    @property
+    def has_lm_head(self) -> bool:
+        """Otherwise the output is tied to the input embeddings."""
+        return False
+
+    def build(self, key: jax.Array, head: Head) -> Model:
+        init = Init(key, self.init_std)
+        body = self.body(init / "body")
+        if head.kind == "none":
+            return BaseModel(body)
+        if head.kind == "lm":
+            return CausalLM(body, self.embeddings(init / "lm_head") if self.has_lm_head else None)
+        outputs = {"classes": 2 if head.kind == "qa" else len(head.labels)}
+        classes = Linear.init(init / "classes", {"embed": self.embed}, outputs, bias=head.kind != "classify")
+        rate = self.dropout if self.head_dropout is None else self.head_dropout
+        return Classifier(body, pooler=None, classes=classes, dropout=0.0 if head.kind == "qa" else rate)
+
+
+@module
+class CausalLM:
+    body: Body
+    lm_head: Annotated[Param | None, "vocab embed"]
+
+    @property
+    def output_embeddings(self) -> Param:
+        return self.lm_head or self.body.words
+
+    def decoder_blocks(self) -> list[Block]:
+        return self.body.stack.unstacked()
+
+    def prefill(self, prompts: Tokens, ctx: Context) -> Prefill:
+        # The last token is left for the first step, in which every beam reads it.
+        earlier = jax.tree.map(lambda x: x[:, :-1], prompts)
+        x = self.embed(earlier.ids, earlier.positions, ctx)
+        cache = []
+        for block in self.decoder_blocks():
+            x, key_values = block.decode(x, earlier.segments, None, ctx)
+            cache.append(key_values)
+        return Prefill(prompts.ids[:, -1], cache, cross=[None] * len(cache))
+
+    def embed(
+        self, ids: Integer[Array, "batch n"], positions: Integer[Array, "batch n"], ctx: Context
+    ) -> Float[Array, "batch n embed"]:
+        return self.body.embed(ids, positions, ctx)
+
+    def position_bias(self, queries: jax.Array, keys: jax.Array, ctx: Context) -> None:
+        return None
+
+    def logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n vocab"]:
+        return vocab_logits(self.body.norm(x, ctx), self.output_embeddings, None, ctx)

@@ -1,0 +1,76 @@
+"""A family: its sizes, and how `transformers` stores its config and its weights."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshloom.models.config import HeadKind, ModelConfig
+
+Json = Mapping[str, Any]
+
+_CLASS_SUFFIXES: Mapping[HeadKind, str] = {
+    "none": "Model",
+    "masked-lm": "ForMaskedLM",
+    "pretraining": "ForPreTraining",
+    "classify": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+    "qa": "ForQuestionAnswering",
+    "lm": "ForCausalLM",
+    "seq2seq": "ForConditionalGeneration",
+}
+
+
+def class_names(title: str, *kinds: HeadKind) -> dict[HeadKind, str]:
+    return {kind: title + _CLASS_SUFFIXES[kind] for kind in kinds}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightNames:
+    """From the paths of our layers and tables to the names of their tensors. `{}` is a layer's number."""
+
+    prefix: str
+    """The start of the body's names, in a model that has a head."""
+    body: Mapping[str, str]
+    """Layers that have one name lie side by side in one tensor."""
+    heads: Mapping[HeadKind, Mapping[str, str]]
+    tied: Mapping[str, str] = field(default_factory=dict)
+    """Second names under which some files repeat a tensor."""
+    roots: tuple[str, ...] = ("body.", "encoder.")
+    """The start of the body's paths in our models."""
+    inputs_first: bool = False
+    """Whether the blocks' matrices are inputs by outputs, and not outputs by inputs as in torch.nn.Linear."""
+
+    def prefixed(self, name: str) -> str:
+        return f"{self.prefix}.{name}" if self.prefix else name
+
+
+def _nothing(_: Any) -> Json:
+    return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    defaults: ModelConfig
+    """What `transformers` takes for a key that a config.json lacks."""
+    sizes: Mapping[str, ModelConfig]
+    classes: Mapping[HeadKind, str]
+    """The heads that it can have, each with its class in `transformers`."""
+    config_keys: Mapping[str, str]
+    """Our settings, and what config.json calls them."""
+    fixed: Json
+    """Keys that would make it another model, with the only value that is supported."""
+    read_config: Callable[[Json], Json] = _nothing
+    """The settings that take more than a key to read."""
+    write_config: Callable[[Any], Json] = _nothing
+    """The keys that take more than a setting to write."""
+    weight_names: Callable[[Any], WeightNames]
+    """Given its config."""
+    released_vocabs: Mapping[int, int] = field(default_factory=dict)
+    """For a tokenizer's size, the larger vocabulary that the released models have."""
+    keeps_whitespace: bool = False
+    """Whether it is pretrained on text with its own spaces and line breaks."""
+    overflows_float16: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.defaults.architecture

@@ -1,0 +1,41 @@
+"""The list of families."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from meshloom.models import bert, gpt2, t5, transformer
+from meshloom.models.config import HeadKind, ModelConfig
+from meshloom.models.family import Family
+
+FAMILIES: Mapping[str, Family] = {
+    family.name: family
+    for family in (
+        bert.BERT,
+        bert.ROBERTA,
+        bert.XLM_ROBERTA,
+        bert.DISTILBERT,
+        gpt2.GPT2,
+        t5.T5,
+        transformer.TRANSFORMER,
+    )
+}
+
+
+def family_of(config: ModelConfig) -> Family:
+    return FAMILIES[config.architecture]
+
+
+def families_with(head: HeadKind) -> list[str]:
+    return [name for name, family in FAMILIES.items() if head in family.classes]
+
+
+def with_architecture(config: ModelConfig, architecture: str) -> ModelConfig:
+    """The config on which a new architecture's settings go: this one, if it has the same settings."""
+    family = FAMILIES.get(architecture)
+    if family is None or type(family.defaults) is type(config):
+        return config
+    other = replace(family.defaults, vocab=None)
+    if other.structure == "encoder-decoder":
+        # The recipe's dropout holds, and not that of the released models.
+        return replace(other, dropout=config.dropout, attention_dropout=config.attention_dropout)
+    return other

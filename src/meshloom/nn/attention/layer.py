@@ -1,0 +1,133 @@
+"""Multi-head attention that keeps the examples in a packed row apart."""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from meshloom.mesh.layout import ATTENTION_HEADS, Layout
+from meshloom.mesh.param import KV_HEADS
+from meshloom.nn.attention.kernels import KERNELS
+from meshloom.nn.attention.plain import PLAIN
+from meshloom.nn.attention.sequence_parallel import attend_by_heads
+from meshloom.nn.attention.spec import AttentionSpec, Bias
+from meshloom.nn.context import Context
+from meshloom.nn.dropout import mix
+from meshloom.nn.inputs import Segments
+from meshloom.nn.linear import Linear
+from meshloom.nn.module import Init, module, static
+
+
+@module
+class KeyValues:
+    """What queries attend to."""
+
+    keys: Float[Array, "batch kv_heads seq head"]
+    values: Float[Array, "batch kv_heads seq head"]
+    segments: Segments
+
+
+@module
+class Attention:
+    query: Linear
+    key: Linear
+    value: Linear
+    out: Linear
+    dropout: float = static()
+    causal: bool = static()
+    scaled: bool = static()
+    """Whether scores are divided by the root of a head's size. T5 has that in its weights."""
+
+    @classmethod
+    def init(
+        cls,
+        init: Init,
+        *,
+        embed: int,
+        heads: int,
+        head: int,
+        dropout: float,
+        causal: bool,
+        kv_heads: int | None = None,
+        bias: bool = True,
+        scaled: bool = True,
+    ) -> Self:
+        """With `kv_heads`, each key-value head serves a group of query heads (Ainslie et al., 2023)."""
+        model_dims = {"embed": embed}
+        query_dims = {"heads": heads, "head": head}
+        key_dims = query_dims if kv_heads is None else {KV_HEADS: kv_heads, "head": head}
+        query_init = init if scaled else init.for_inputs(head)
+        return cls(
+            query=Linear.init(query_init / "query", model_dims, query_dims, bias=bias),
+            key=Linear.init(init / "key", model_dims, key_dims, bias=bias),
+            value=Linear.init(init / "value", model_dims, key_dims, bias=bias),
+            out=Linear.init(init / "out", query_dims, model_dims, bias=bias),
+            dropout=dropout,
+            causal=causal,
+            scaled=scaled,
+        )
+
+    def key_values(self, x: Float[Array, "batch seq embed"], segments: Segments, ctx: Context) -> KeyValues:
+        heads_dim = self.key.weight.dims[1]
+        keys = ctx.constrain(self.key(x, ctx), f"batch seq {heads_dim} head")
+        values = ctx.constrain(self.value(x, ctx), f"batch seq {heads_dim} head")
+        repeats = kv_repeats(self.query.weight.sizes["heads"], keys.shape[2], ctx.layout)
+        if repeats > 1:
+            keys = ctx.constrain(keys.repeat(repeats, axis=2), "batch seq heads head")
+            values = ctx.constrain(values.repeat(repeats, axis=2), "batch seq heads head")
+        return KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2), segments)
+
+    def no_key_values(self, rows: int, ctx: Context) -> KeyValues:
+        """A cache that holds nothing yet."""
+        _, kv_heads, head = self.key.weight.shape
+        kv_heads *= kv_repeats(self.query.weight.sizes["heads"], kv_heads, ctx.layout)
+        vectors = jnp.zeros((rows, kv_heads, 0, head), ctx.dtype)
+        ids = jnp.zeros((rows, 0), jnp.int32)
+        return KeyValues(vectors, vectors, Segments(ids, ids))
+
+    def __call__(
+        self,
+        x: Float[Array, "batch n embed"],
+        segments: Segments,
+        key_values: KeyValues,
+        ctx: Context,
+        bias: Bias | None = None,
+    ) -> Float[Array, "batch n embed"]:
+        query = ctx.constrain(self.query(x, ctx), "batch seq heads head")
+        _, _, heads, head = query.shape
+        if self.scaled:
+            query *= head**-0.5
+        dropout_bits = None
+        if self.dropout and ctx.noise:
+            dropout_bits = mix(ctx.noise.bits[:, None], jnp.arange(heads)[None, :, None])
+        spec = AttentionSpec(
+            queries=segments,
+            keys=key_values.segments,
+            causal=self.causal,
+            bias=bias,
+            group_size=heads // key_values.keys.shape[1],
+            dropout=self.dropout,
+            dropout_bits=dropout_bits,
+        )
+        attended = attend(query, key_values, spec, ctx)
+        return self.out(ctx.constrain(attended, "batch seq heads head"), ctx)
+
+
+@jax.named_scope("attention")
+def attend(
+    query: Float[Array, "batch n heads head"], key_values: KeyValues, spec: AttentionSpec, ctx: Context
+) -> Float[Array, "batch n heads head"]:
+    """In the context's kernel if that takes the spec, and otherwise in plain XLA."""
+    backend = KERNELS[ctx.kernel] if ctx.kernel and KERNELS[ctx.kernel].takes(spec) else PLAIN
+    if ctx.layout.ways("seq") > 1:
+        return attend_by_heads(backend.attend, query, key_values.keys, key_values.values, spec, ctx.layout)
+    return backend.attend(query, key_values.keys, key_values.values, spec, ctx.layout)
+
+
+def kv_repeats(heads: int, kv_heads: int, layout: Layout) -> int:
+    """How many copies of each key-value head it takes for every device to hold those of its query heads."""
+    ways = layout.ways(ATTENTION_HEADS)
+    needed = heads if heads % ways else math.lcm(kv_heads, ways)
+    return needed // kv_heads

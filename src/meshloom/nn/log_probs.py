@@ -1,0 +1,160 @@
+"""Each label's log-probability, a chunk of positions at a time, so that the full logits never exist."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jaxtyping import Array, Bool, Float, Integer
+
+from meshloom.mesh.param import VOCAB, Param
+from meshloom.nn.context import Context
+from meshloom.nn.embedding import cross_entropy, vocab_logits
+
+LOGITS_AT_ONCE = 1 << 26  # On one shard of the batch. Each further chunk is a pass over the table's gradient.
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """What training adds to the plain cross-entropy."""
+
+    label_smoothing: float = 0.0
+    """The share of each label that is spread evenly over the vocabulary."""
+    z_loss: float = 0.0
+    """Times the squared logarithm of the softmax's denominator, which keeps logits from drifting."""
+
+
+NO_PENALTIES = Penalties()
+
+
+class TokenLogProbs(NamedTuple):
+    """Positions outside the mask have a log-probability of 0, and are not top."""
+
+    log_probs: jax.Array
+    is_top: jax.Array
+    """Whether each label has the highest logit."""
+    loss: jax.Array
+    """The sum of the cross-entropies and their penalties."""
+
+
+def token_log_probs(
+    hidden: Float[Array, "batch seq embed"],
+    table: Param,
+    labels: Integer[Array, "batch seq"],
+    mask: Bool[Array, "batch seq"],
+    ctx: Context,
+    penalties: Penalties = NO_PENALTIES,
+) -> TokenLogProbs:
+    """Under the softmax of `hidden` times the output embeddings in `table`.
+
+    The gradient of `loss` is taken in the forward pass, while a chunk's logits are at hand. That of anything
+    else that is made of `log_probs` computes the logits a second time.
+    """
+    rows, length = labels.shape
+    shards = ctx.layout.ways("seq")
+    local_rows = max(rows // ctx.layout.row_shards(rows), 1)
+    chunks = chunks_for(local_rows, -(-length // shards), len(table.value))
+
+    def split(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, -length % (chunks * shards) if axis == 1 else 0) for axis in range(x.ndim)])
+        # Where the sequence is split, a chunk takes some positions from each device.
+        by_device = jnp.moveaxis(x.reshape(rows, shards, chunks, -1, *x.shape[2:]), 2, 0)
+        return by_device.reshape(chunks, rows, -1, *x.shape[2:])
+
+    def join(x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x.reshape(chunks, rows, shards, -1), 0, 2).reshape(rows, -1)[:, :length]
+
+    with jax.named_scope("vocabulary"):
+        result = _chunked(ctx.untraced, penalties, split(hidden), table, split(labels), split(mask))
+    return TokenLogProbs(join(result.log_probs), join(result.is_top), result.loss)
+
+
+def chunks_for(rows: int, length: int, vocab: int) -> int:
+    return min(-(-rows * length * vocab // LOGITS_AT_ONCE), length)
+
+
+def _of_logits(
+    logits: jax.Array, labels: jax.Array, weights: jax.Array, penalties: Penalties, vocab: int
+) -> tuple[jax.Array, TokenLogProbs]:
+    """Of one chunk, with each position's loss times its weight."""
+    losses, is_top = cross_entropy(logits, labels)
+    mask = weights != 0
+    log_probs = jnp.where(mask, -losses, 0)
+    if penalties != NO_PENALTIES:
+        ids = jax.lax.broadcasted_iota(int, logits.shape, 2)
+        label_logits = jnp.where(ids == labels[..., None], logits, 0).sum(axis=-1)
+        mean_logits = jnp.where(ids < vocab, logits, 0).sum(axis=-1) / vocab
+        log_denominators = losses + label_logits
+        losses += penalties.label_smoothing * (label_logits - mean_logits)
+        losses += penalties.z_loss * log_denominators**2
+    loss = jnp.where(mask, weights * losses, 0).sum()
+    return loss, TokenLogProbs(log_probs, is_top & mask, loss)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked(
+    ctx: Context, penalties: Penalties, hidden: jax.Array, table: Param, labels: jax.Array, mask: jax.Array
+) -> TokenLogProbs:
+    def of_chunk(chunk: Any) -> TokenLogProbs:
+        hidden, labels, weights = chunk
+        logits = vocab_logits(hidden, table, None, ctx)
+        return _of_logits(logits, labels, weights, penalties, table.sizes[VOCAB])[1]
+
+    result = jax.lax.map(of_chunk, (hidden, labels, mask.astype(jnp.float32)))
+    return result._replace(loss=result.loss.sum())
+
+
+def _with_gradients(
+    ctx: Context, penalties: Penalties, hidden: jax.Array, table: Param, labels: jax.Array, weights: jax.Array
+) -> tuple[TokenLogProbs, tuple[jax.Array, Param]]:
+    """The gradients are those of the weighted loss, for `hidden` and `table`."""
+    row_shards = math.gcd(hidden.shape[1], ctx.layout.row_shards(hidden.shape[1]))
+    sequence_shards = ctx.layout.ways("seq")
+
+    def by_device(x: jax.Array) -> jax.Array:
+        return x.reshape(row_shards, -1, sequence_shards, x.shape[1] // sequence_shards, x.shape[2])
+
+    def add_chunk(dtable: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
+        hidden, labels, weights = chunk
+        logits = vocab_logits(hidden, table, None, ctx)
+        differentiate = jax.grad(_of_logits, has_aux=True)
+        dlogits, result = differentiate(logits, labels, weights, penalties, table.sizes[VOCAB])
+        dlogits = dlogits.astype(hidden.dtype)
+        dhidden = ctx.constrain(jnp.einsum("bsv,ve->bse", dlogits, ctx.weight(table)), "batch seq embed")
+        # Embed by vocab, so that the small operand is the one that the CPU has to transpose.
+        dtable += jnp.einsum(
+            "gbwse,gbwsv->gwev", by_device(hidden), by_device(dlogits), preferred_element_type=jnp.float32
+        )
+        return ctx.constrain(dtable, "batch seq embed vocab"), (result, dhidden)
+
+    # Each device adds up its own part of the gradient, so that they talk once, and not for each chunk.
+    zeros = jnp.zeros((row_shards, sequence_shards, *table.value.shape[::-1]), jnp.float32)
+    dtable, (result, dhidden) = jax.lax.scan(add_chunk, zeros, (hidden, labels, weights))
+    dtable = jax.lax.optimization_barrier(dtable.sum(axis=(0, 1))).T.astype(table.value.dtype)
+    return result._replace(loss=result.loss.sum()), (dhidden, replace(table, value=dtable))
+
+
+def _forward(ctx: Context, penalties: Penalties, *primals: Any) -> tuple[TokenLogProbs, Any]:
+    inputs = custom_vjp_primal_tree_values(primals)
+    hidden, table, labels, mask = inputs
+    result, loss_gradients = _with_gradients(ctx, penalties, hidden, table, labels, mask.astype(jnp.float32))
+    return result, (loss_gradients, inputs)
+
+
+def _backward(ctx: Context, penalties: Penalties, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+    """An output that the caller does not use has a symbolic zero, and the compiler drops its work."""
+    loss_gradients, (hidden, table, labels, mask) = residuals
+    terms = []
+    if not isinstance(cotangents.loss, SymbolicZero):
+        terms.append(jax.tree.map(lambda x: (cotangents.loss * x).astype(x.dtype), loss_gradients))
+    if not isinstance(cotangents.log_probs, SymbolicZero):
+        weights = jnp.where(mask, -cotangents.log_probs, 0)
+        terms.append(_with_gradients(ctx, NO_PENALTIES, hidden, table, labels, weights)[1])
+    dhidden, dtable = jax.tree.map(lambda *parts: sum(parts), *terms) if terms else (None, None)
+    return dhidden, dtable, None, None
+
+
+_chunked.defvjp(_forward, _backward, symbolic_zeros=True)

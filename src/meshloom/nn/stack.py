@@ -1,0 +1,144 @@
+"""A model's blocks, with their weights stacked along `layer`: scanned, unrolled or pipelined."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
+
+from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import LAYER, map_params, named_params, with_params
+from meshloom.mesh.pipeline import pipeline
+from meshloom.nn.attention.spec import Bias
+from meshloom.nn.block import Block, EncoderOutput
+from meshloom.nn.context import Context, gather
+from meshloom.nn.inputs import Segments
+from meshloom.nn.linear import PRODUCT
+from meshloom.nn.module import Init, module, static
+
+_SHALLOW = 6  # In a deeper stack, cutting off the last layer saves too little to pay for copying the rest.
+# JAX's own policy for dots would also keep attention's scores, which grow with the square of the length.
+_REMAT_POLICIES = {
+    "dots": jax.checkpoint_policies.save_only_these_names(PRODUCT),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+Layers = tuple[jax.Array, Block]
+"""Blocks with their numbers, from which their dropout follows."""
+
+
+def trims_last_layer(depth: int, outputs: int, length: int, sequence_shards: int) -> bool:
+    """No later layer reads the last one's output, so it can leave out the positions that the task does."""
+    return 1 < depth <= _SHALLOW and 2 * outputs <= length and sequence_shards == 1
+
+
+@module
+class Stack:
+    blocks: Block
+    frozen: tuple[tuple[str, tuple[int, ...]], ...] = static(default=())
+    """Paths in a block, each with the layers in which that weight needs no gradient."""
+
+    @classmethod
+    def init(cls, init: Init, make_block: Callable[[Init], Block], *, layers: int) -> Self:
+        blocks = jax.vmap(lambda layer: make_block(init / layer))(jnp.arange(layers))
+        return cls(map_params(lambda param: replace(param, dims=(LAYER, *param.dims)), blocks))
+
+    def __call__(
+        self,
+        x: Float[Array, "batch seq embed"],
+        segments: Segments,
+        ctx: Context,
+        indices: Integer[Array, "batch n"] | None = None,
+        *,
+        bias: Bias | None = None,
+        encoded: EncoderOutput | None = None,
+    ) -> Float[Array, "batch n embed"]:
+        """The output at some `indices` of each row, or at all of them."""
+        layout = ctx.layout
+        if layout.ways(LAYER) > 1:
+
+            def stage(layout: Layout, layers: Layers, x: jax.Array, per_token: Any) -> jax.Array:
+                segments, noise, encoded = per_token
+                inside = replace(ctx, layout=layout, noise=noise)
+                return _scan(_layer_function(segments, inside, bias, encoded), x, layers)
+
+            per_token = (segments, ctx.noise, encoded)
+            x = pipeline(stage, self._layers, x, per_token, layout=layout, microbatches=ctx.microbatches)
+        else:
+            apply = _layer_function(segments, ctx, bias, encoded)
+            if indices is not None and trims_last_layer(
+                self.depth, indices.shape[1], x.shape[1], layout.ways("seq")
+            ):
+                return self._with_last_layer_trimmed(apply, x, indices, ctx)
+            for layers in self._groups():
+                x = _scan(apply, x, layers)
+        return ctx.constrain(gather(x, indices), "batch seq embed" if indices is None else "batch n embed")
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks.mlp_norm.scale.value)
+
+    def unstacked(self) -> list[Block]:
+        return _unstack(self._layers[1])
+
+    def _with_last_layer_trimmed(
+        self, apply: Callable[..., jax.Array], x: jax.Array, indices: jax.Array, ctx: Context
+    ) -> jax.Array:
+        # A scan of all layers but one copies their weights. But without it, XLA would keep whatever the
+        # backward pass is meant to compute or gather again.
+        if ctx.remat == "none" and ctx.layout.ways("embed", stored=True) == 1:
+            *earlier, last = (layer for layers in self._groups() for layer in _unstack(layers))
+            apply = jax.jit(apply)
+            return apply(functools.reduce(apply, earlier, x), last, indices)
+        *earlier, last = self._groups(self.depth - 1)
+        for layers in earlier:
+            x = _scan(apply, x, layers)
+        return apply(x, _unstack(last)[0], indices)
+
+    def _groups(self, *boundaries: int) -> list[Layers]:
+        """Runs of layers in which the same weights are frozen, cut at any further `boundaries`.
+
+        A scan differentiates all its layers alike, so frozen ones save work only in a scan of their own.
+        """
+        frozen = [[path for path, layers in self.frozen if layer in layers] for layer in range(self.depth)]
+        changes = [layer for layer in range(1, self.depth) if frozen[layer] != frozen[layer - 1]]
+        groups = []
+        for start, stop in itertools.pairwise(sorted({0, *changes, *boundaries, self.depth})):
+            numbers, blocks = jax.tree.map(operator.itemgetter(slice(start, stop)), self._layers)
+            params = named_params(blocks)
+            constants = {path: jax.lax.stop_gradient(params[path]) for path in frozen[start]}
+            groups.append((numbers, with_params(blocks, constants)))
+        return groups
+
+    @property
+    def _layers(self) -> Layers:
+        """With the dimension names that one block has, as a scan will see them."""
+        blocks = map_params(lambda param: replace(param, dims=param.dims[1:]), self.blocks)
+        return jnp.arange(self.depth), blocks
+
+
+def _layer_function(
+    segments: Segments, ctx: Context, bias: Bias | None, encoded: EncoderOutput | None
+) -> Callable[..., jax.Array]:
+    def apply(x: jax.Array, layer: Layers, indices: jax.Array | None = None) -> jax.Array:
+        number, block = layer
+        return block(x, segments, ctx / number, indices, bias=bias, encoded=encoded)
+
+    if ctx.remat == "none":
+        return apply
+    return jax.checkpoint(apply, policy=_REMAT_POLICIES[ctx.remat], prevent_cse=False)
+
+
+def _scan(apply: Callable[..., jax.Array], x: jax.Array, layers: Layers) -> jax.Array:
+    """So that depth costs no compile time."""
+    return jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, layers)[0]
+
+
+def _unstack(tree: Any) -> list[Any]:
+    leaves, structure = jax.tree.flatten(tree)
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]

@@ -1,0 +1,66 @@
+"""The formats of a run directory, and the migrations that let an older run go on as it began.
+
+| format | differs from the one before in                                                           |
+| ------ | ---------------------------------------------------------------------------------------- |
+| 1      |                                                                                          |
+| 2      | A gated feed-forward's arrays are `gate` and `up`, where they were `up` and `gated`.     |
+|        | `optimizer.power` is null unless the schedule is polynomial.                             |
+
+config.json and each checkpoint state their own format, as a resumed run keeps its older checkpoints.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, make_dataclass
+from pathlib import Path
+from typing import Any
+
+from meshloom import settings
+from meshloom.config.run_config import OWN, RunConfig, blank_config, own_config
+from meshloom.errors import InputError, require
+
+FORMAT = 2
+_NOT_SETTINGS = ("format", "versions", "fingerprints")
+
+
+def describe(config: RunConfig) -> dict[str, Any]:
+    """A config as JSON. It leaves out `out`, so that repeating a run does not write over it."""
+    return {"format": FORMAT, **{key: value for key, value in asdict(config).items() if key != "out"}}
+
+
+def migrated_settings(description: Mapping[str, Any], *, source: Path) -> dict[str, Any]:
+    """The dotted keys of a config file, as they are in today's format."""
+    stored_format = description.get("format", FORMAT)
+    require(
+        stored_format in range(1, FORMAT + 1),
+        f"{source}: a run of format {stored_format}, and the newest known is {FORMAT}. Upgrade meshloom.",
+    )
+    stored = settings.flatten({key: value for key, value in description.items() if key not in _NOT_SETTINGS})
+    if stored_format < 2 and stored.get("optimizer.schedule") != "polynomial":
+        stored.pop("optimizer.power", None)
+    return stored
+
+
+def load_config(description: Mapping[str, Any], *, source: Path) -> RunConfig:
+    """The config that a run's config.json describes. A key that it lacks is newer, and has its default."""
+    stored = migrated_settings(description, source=source)
+    try:
+        if stored.get("recipe") != OWN:
+            return blank_config(str(stored.get("recipe"))).override(stored)
+        # The model's class is in the user's program, so only its fields are here.
+        fields = {
+            key.removeprefix("model."): stored.pop(key) for key in list(stored) if key.startswith("model.")
+        }
+        stand_in = make_dataclass("Stored", [(name, object) for name in fields], frozen=True)
+        return own_config(stand_in(**fields)).override(stored)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def array_name(name: str, *, checkpoint_format: int, config: RunConfig) -> str:
+    """What a checkpoint calls the array that has this name today."""
+    if checkpoint_format < 2 and not config.is_own and getattr(config.model, "gated", False):
+        return re.sub(
+            r"\.mlp\.(gate|up)\.", lambda old: ".mlp.up." if old[1] == "gate" else ".mlp.gated.", name
+        )
+    return name

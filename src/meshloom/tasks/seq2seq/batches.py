@@ -1,0 +1,164 @@
+"""Examples with a source and a target, and rows that pack both. A pair has one segment id on both sides."""
+
+import copy
+import hashlib
+import itertools
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Protocol, Self
+
+import numpy as np
+
+from meshloom.data.batches import Examples
+from meshloom.data.hashing import Ints
+from meshloom.data.order import Order, Selection
+from meshloom.data.packing import Packing, pack, ragged_indices
+from meshloom.models.encoder_decoder import DECODER_START_ID
+from meshloom.nn.inputs import Rows, Tokens
+from meshloom.nn.module import module
+from meshloom.tasks.shared.batches import pack_tokens
+
+
+@module
+class Seq2SeqBatch:
+    source: Tokens
+    target: Tokens
+    """The decoder's inputs: the start token, and all labels but the last."""
+    labels: Rows
+    parts: Rows | None = None
+    """For each token of a source, which task of a mixture it is from."""
+
+    def token_ids(self) -> list[int]:
+        """Of a single row: its source, and then its target."""
+        return [*self.source.ids[self.source.mask].tolist(), *self.labels[self.target.mask].tolist()]
+
+
+class Source(Protocol):
+    @property
+    def longest(self) -> Ints: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def lengths(self, index: Ints) -> Ints:
+        """Of each example's source and target."""
+
+    def read(self, selection: Selection, index: Ints) -> tuple[Ints, Ints]:
+        """The sources end to end, and the targets. `index` counts within this source."""
+
+
+class TokenisedPairs:
+    """Held in memory as flat arrays."""
+
+    def __init__(self, pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> None:
+        sources = array("i")
+        targets = array("i")
+        lengths = array("q")
+        for source, target in pairs:
+            sources.extend(source)
+            targets.extend(target)
+            lengths.extend((len(source), len(target)))
+        self._tokens = (np.asarray(sources), np.asarray(targets))
+        self._lengths = np.asarray(lengths).reshape(-1, 2)
+        self._starts = self._lengths.cumsum(axis=0) - self._lengths
+        self.longest: Ints = self._lengths.max(axis=0, initial=1)
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(b"".join(x.tobytes() for x in (self._lengths, *self._tokens))).hexdigest()[:24]
+
+    def lengths(self, index: Ints) -> Ints:
+        return self._lengths[index]
+
+    def read(self, selection: Selection, index: Ints) -> tuple[Ints, Ints]:
+        def side(number: int) -> Ints:
+            example, position = ragged_indices(self._lengths[index, number])
+            return self._tokens[number][self._starts[index, number][example] + position]
+
+        return side(0), side(1)
+
+
+class PairExamples(Examples):
+    """The examples of some sources, numbered one source after another."""
+
+    sequences = 2
+
+    def __init__(self, *sources: Source) -> None:
+        self.sources = sources
+        self.starts = [0, *itertools.accumulate(map(len, sources))]
+        self.capacity = _capacity(*np.max([source.longest for source in sources], axis=0))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def sizes(self, selection: Selection) -> Ints:
+        index = selection.index
+        sizes = np.ones((len(index), 3), np.int64)
+        parts = self._source_numbers(index)
+        for number, source in enumerate(self.sources):
+            sizes[parts == number, :2] = source.lengths(index[parts == number] - self.starts[number])
+        return sizes
+
+    def with_best_capacity(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
+        """Of the widths at which both sides fill about as fast."""
+        steps = [self.sizes(order.take(n * batch, (n + 1) * batch)) for n in range(1 + 512 // batch)]
+        source_tokens, target_tokens, _ = np.concatenate(steps).sum(axis=0)
+        min_source, min_target, _ = self.capacity
+
+        def cost(capacity: Ints) -> float:
+            rows = sum(-(-pack(sizes, capacity).rows // shards) for sizes in steps)
+            source, target, _ = capacity
+            return (
+                rows * (source + 2 * target) * (1 + (source + target) / (8 * embed))
+            )  # A decoder costs double.
+
+        balanced = max(min_source, min_target * source_tokens / target_tokens)
+        widths = [max(balanced * factor, min_source) for factor in (0.5, 0.75, 1, 1.5, 2, 3)]
+        choices = [
+            _capacity(width, max(width * target_tokens / source_tokens * slack, min_target))
+            for width in widths
+            for slack in (1, 1.1)
+        ]
+        best = copy.copy(self)
+        best.capacity = min([self.capacity, *choices], key=cost)
+        return best
+
+    def collate(self, selection: Selection, packing: Packing, rows: int) -> Seq2SeqBatch:
+        by_source = np.argsort(self._source_numbers(selection.index), kind="stable")
+        selection = selection[by_source]
+        packing = Packing(packing.row[by_source], packing.offsets[by_source])
+        parts = self._source_numbers(selection.index)
+        read = []
+        for number, source in enumerate(self.sources):
+            of_source = selection[np.flatnonzero(parts == number)]
+            read.append(source.read(of_source, of_source.index - self.starts[number]))
+        source_ids, labels = (np.concatenate(side) for side in zip(*read, strict=True))
+        source_lengths, target_lengths, _ = self.sizes(selection).T
+        source_shape = (rows, self.capacity[0])
+        target_shape = (rows, self.capacity[1])
+
+        example, position = ragged_indices(target_lengths)
+        target_ids = np.where(position == 0, DECODER_START_ID, np.roll(labels, 1))
+        batch = Seq2SeqBatch(
+            source=pack_tokens(source_ids, source_lengths, selection, packing, shape=source_shape),
+            target=pack_tokens(target_ids, target_lengths, selection, packing, shape=target_shape, kind=1),
+            labels=packing.slots(1, target_shape, example, position).fill(labels),
+        )
+        if len(self.sources) == 1:
+            return batch
+        example, position = ragged_indices(source_lengths)
+        return replace(batch, parts=packing.slots(0, source_shape, example, position).fill(parts[example]))
+
+    def _source_numbers(self, index: Ints) -> Ints:
+        return np.searchsorted(self.starts, index, side="right") - 1
+
+
+def _capacity(source: float, target: float) -> Ints:
+    source, target = (-(-int(width) // 4) * 4 for width in (source, target))
+    return np.array([source, target, source])

@@ -1,0 +1,1 @@
+"""What several tasks use: batches, losses, metrics, labels and the preview."""

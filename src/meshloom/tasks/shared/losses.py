@@ -1,0 +1,40 @@
+"""The losses and counts that several objectives share. Each is a sum and a weight."""
+
+import jax
+import jax.numpy as jnp
+
+from meshloom.nn.embedding import cross_entropy
+from meshloom.nn.inputs import Tokens
+from meshloom.nn.log_probs import TokenLogProbs
+from meshloom.tasks.shared.batches import Batch
+from meshloom.training.metrics import Count, Loss, Mean, Metric
+
+
+def counts(tokens: Tokens) -> dict[str, Metric]:
+    """The metrics that every task has."""
+    return {
+        "examples": Count((tokens.mask & (tokens.positions == 0)).sum()),
+        "tokens": Count(tokens.mask.sum()),
+        "fill": Mean(tokens.mask.sum(), jnp.asarray(tokens.mask.size)),
+    }
+
+
+def masked_sum(values: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The total and its weight."""
+    return jnp.where(mask, values.astype(jnp.float32), 0).sum(), mask.sum(dtype=jnp.float32)
+
+
+def class_metrics(logits: jax.Array, batch: Batch) -> dict[str, Metric]:
+    losses, _ = cross_entropy(logits, batch.labels)
+    return {
+        "loss": Loss(*masked_sum(losses, batch.mask)),
+        "accuracy": Mean(*masked_sum(logits.argmax(axis=-1) == batch.labels, batch.mask)),
+    }
+
+
+def next_token_metrics(result: TokenLogProbs, mask: jax.Array) -> dict[str, Metric]:
+    return {
+        "predictions": Count(mask.sum()),
+        "loss": Loss(result.loss, mask.sum(dtype=jnp.float32)),
+        "accuracy": Mean(*masked_sum(result.is_top, mask)),
+    }

@@ -1,0 +1,116 @@
+"""Examples that are tokens with labels at some of their positions."""
+
+import copy
+import hashlib
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from meshloom.data.batches import Examples
+from meshloom.data.hashing import Ints
+from meshloom.data.order import Order, Selection
+from meshloom.data.packing import Packing, pack, ragged_indices
+from meshloom.tasks.shared.batches import Batch, pack_tokens
+
+
+class Example(NamedTuple):
+    ids: Sequence[int]
+    type_ids: Sequence[int]
+    """May be empty, for all zeros."""
+    label_positions: Sequence[int]
+    labels: Sequence[float]
+
+
+class Sequences(Examples):
+    """Held in memory as flat arrays. An example's sizes are its tokens, its labels, and 1."""
+
+    def __init__(self, examples: Iterable[Example], *, length: int, label_dtype: type = np.int32) -> None:
+        ids = array("i")
+        type_ids = array("b")
+        label_positions = array("i")
+        labels = array("d")
+        sizes = array("q")
+        for example in examples:
+            ids.extend(example.ids)
+            type_ids.extend(example.type_ids or bytes(len(example.ids)))
+            label_positions.extend(example.label_positions)
+            labels.extend(example.labels)
+            sizes.extend((len(example.ids), len(example.label_positions), 1))
+        self._ids = np.asarray(ids)
+        self._type_ids = np.asarray(type_ids)
+        self._label_positions = np.asarray(label_positions)
+        self.labels: np.ndarray = np.asarray(labels).astype(label_dtype)
+        self._sizes = np.asarray(sizes).reshape(-1, 3)
+        self._starts = self._sizes.cumsum(axis=0) - self._sizes
+        longest = int(self._sizes[:, 0].max(initial=0))
+        self.capacity = self._capacity_at(min(longest + -longest % 8, length))
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for values in (self._sizes, self._ids, self._type_ids, self._label_positions, self.labels):
+            digest.update(values.tobytes())
+        return digest.hexdigest()[:24]
+
+    def with_best_capacity(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
+        """Wide rows fill better, but cost attention more, and leave more of the last one empty."""
+        steps = [self._sizes[order.take(n * batch, (n + 1) * batch).index] for n in range(1 + 1024 // batch)]
+
+        def cost(capacity: Ints) -> float:
+            rows = sum(-(-pack(sizes, capacity).rows // shards) for sizes in steps)
+            return rows * capacity[0] * (1 + capacity[0] / (4 * embed))
+
+        narrowest = self.capacity[0]
+        widths = sorted({int(narrowest * factor) // 8 * 8 for factor in (1.25, 1.5, 2, 3)})
+        wider = [self._capacity_at(width) for width in widths if width > narrowest]
+        best = copy.copy(self)
+        best.capacity = min([self.capacity, *wider], key=cost)
+        return best
+
+    def by_example(self, outputs: np.ndarray) -> list[np.ndarray]:
+        return np.split(outputs, self._starts[1:, 1])
+
+    def sizes(self, selection: Selection) -> Ints:
+        return self._sizes[selection.index]
+
+    def collate(self, selection: Selection, packing: Packing, rows: int) -> Batch:
+        return self.collate_some(selection.index, selection, packing, rows, self.capacity)
+
+    def collate_some(
+        self, index: Ints, selection: Selection, packing: Packing, rows: int, capacity: Ints
+    ) -> Batch:
+        """`index` says which of these examples each of the selection is."""
+        sizes = self._sizes[index]
+        starts = self._starts[index]
+        example, position = ragged_indices(sizes[:, 0])
+        token = starts[example, 0] + position
+        tokens = pack_tokens(
+            self._ids[token],
+            sizes[:, 0],
+            selection,
+            packing,
+            shape=(rows, capacity[0]),
+            type_ids=self._type_ids[token],
+        )
+        example, number = ragged_indices(sizes[:, 1])
+        label = starts[example, 1] + number
+        slots = packing.slots(1, (rows, capacity[1]), example, number)
+        return Batch(
+            tokens=tokens,
+            indices=slots.fill(packing.offsets[example, 0] + self._label_positions[label]),
+            labels=slots.fill(self.labels[label]),
+            mask=slots.fill(True),
+            label_numbers=slots.fill(label),
+        )
+
+    def _capacity_at(self, width: int) -> Ints:
+        """A row holds as many labels as the densest quarter of the examples would have, if they filled it."""
+        tokens, labels, _ = self._sizes.T
+        needed = math.ceil(width * np.quantile(labels / tokens, 0.75)) if len(self) else 0
+        return np.array([width, min(max(needed, labels.max(initial=1)), width), width])

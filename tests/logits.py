@@ -1,0 +1,43 @@
+"""The logits of any MODEL, for one example."""
+
+import jax
+import numpy as np
+
+from meshloom.jobs.pretrained import open_pretrained
+from meshloom.jobs.weights import find_weights
+from meshloom.mesh.layout import OneDevice
+from meshloom.mesh.param import with_params
+from meshloom.nn.context import Context
+from meshloom.nn.embedding import vocab_logits
+from meshloom.nn.inputs import Tokens
+
+CTX = Context(OneDevice())
+
+
+def load_model(name):
+    pretrained = open_pretrained(str(name))
+    like = pretrained.model.abstract(pretrained.head)
+    weights = find_weights(pretrained, pretrained.model, like, pretrained.head, complete=True)
+    return with_params(like, weights.load(CTX.layout))
+
+
+@jax.jit
+def _of_decoder(model, tokens):
+    return vocab_logits(model.body(tokens, CTX), model.output_embeddings, None, CTX)[0]
+
+
+@jax.jit
+def _of_pair(model, source, target):
+    return vocab_logits(model(source, target, CTX), model.output_embeddings, None, CTX)[0]
+
+
+def _row(ids):
+    return Tokens.unpacked(np.array([ids]))
+
+
+def decoder_logits(name, ids):
+    return np.asarray(_of_decoder(load_model(name), _row(ids)))
+
+
+def pair_logits(name, source, target):
+    return np.asarray(_of_pair(load_model(name), _row(source), _row([0, *target[:-1]])))

@@ -1,0 +1,150 @@
+"""`explain`, `plan` and `--mesh auto`."""
+
+import json
+import math
+
+import jax
+import numpy as np
+import pytest
+from helpers import small_config
+from labelled import tiny_config
+
+import meshloom as ml
+from meshloom.jobs.task_job import task_job
+from meshloom.mesh.axes import parse_mesh
+from meshloom.mesh.collectives import collectives
+from meshloom.mesh.placement import as_params
+from meshloom.planning.search import with_planned_mesh
+from meshloom.planning.sketch import sketch
+
+
+def test_explain_counts_what_the_toy_must_hold_and_send(cli):
+    flags = ["toy", "--mesh", "data=2,all=4", "--rules", "hidden_odd=all", "--microbatches", 4, "--batch", 32]
+    report = json.loads(cli("explain", *flags, "--json")[1])
+    weights = 2 * 16 * 128 + 2 * 128 * 128
+    assert (report["parameters"], report["parameter_bytes_per_device"]) == (weights, weights)
+    assert report["tensors"][1] == {
+        "name": "dense.1",
+        "shape": [128, 128],
+        "dims": ["hidden_odd", "hidden_even"],
+        "axes": ["all", None],
+        "bytes_per_device": 128 * 128,
+    }
+    sent = {
+        axis: [each for each in report["collectives"] if each["axis"] == axis] for axis in ("data", "all")
+    }
+    assert {(each["kind"], each["count"]) for each in sent["data"]} == {("all-reduce", 1)}
+    assert sum(each["bytes"] for each in sent["data"]) == pytest.approx(weights, abs=16)
+    # Each of 4 microbatches has 4 rows here. It sums hidden_even going forward and back, and then the output.
+    assert sum(each["bytes"] for each in sent["all"]) == pytest.approx(4 * 4 * (2 * 128 + 16) * 4, abs=32)
+    assert "Compiled by the cpu back end" in cli("explain", *flags)[1]
+
+
+@pytest.mark.parametrize(
+    ("groups", "axes"),
+    [
+        ("replica_groups={{0,1},{2,3},{4,5},{6,7}}", ("tensor",)),
+        ("source_target_pairs={{0,2},{2,0}}", ("stage",)),
+        ("replica_groups=[4,2]<=[2,4]T(1,0), use_global_device_ids=true", ("data",)),
+        ("replica_groups=[2,4]<=[8], use_global_device_ids=true", ("stage", "tensor")),
+        ("replica_groups=mesh['axis_0'=4,'axis_1'=2] {'axis_0'}, x", ("data", "stage")),
+        ("replica_groups=mesh['axis_0'=4,'axis_1'=2], device_ids=([2,4]T(1,0)) {'axis_1'}, x", ("data",)),
+        ("replica_groups={}", ("data", "stage", "tensor")),
+    ],
+)
+def test_a_collectives_axes_and_loops_are_read_from_each_of_xlas_notations(groups, axes):
+    text = f"""%body (p: f32[]) -> f32[] {{
+  %a = (bf16[3,5]{{1,0}}, f32[]) all-reduce(%x, %y), {groups}
+}}
+ENTRY %main () -> f32[] {{
+  %w = f32[] while(%z), condition=%cond, body=%body, backend_config={{"known_trip_count":{{"n":"7"}}}}
+}}"""
+    found = collectives(text, parse_mesh("data=2,stage=2,tensor=2"))
+    assert [(each.axes, each.bytes, times) for each, times in found.items()] == [(axes, 34, 7)]
+
+
+@pytest.mark.parametrize("case", ["bert", "classify", "qa", "tag", "lm", "translate", "spans", "rag"])
+def test_a_job_without_its_data_has_the_arrays_of_one_with_it(corpus, labelled, case):
+    config = small_config(corpus) if case == "bert" else tiny_config(labelled, case)
+    sketched, real = (work.usual_batches()[0].arrays for work in (sketch(config), task_job(config)))
+    assert jax.tree.map(np.result_type, sketched) == jax.tree.map(np.result_type, real)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "size", "weights"),
+    [
+        ("lm", "xl", 1_557_611_200),
+        ("t5_pretrain", "11b", 11_307_321_344),
+        ("bert_pretrain", "base", 110_106_428),
+    ],
+)
+def test_without_data_a_size_has_its_published_number_of_weights(recipe, size, weights):
+    step = sketch(getattr(ml.recipes, recipe)(size=size))
+    assert (
+        sum(math.prod(p.shape) for p in as_params(step.layout, step.abstract_state().model).values())
+        == weights
+    )
+
+
+def test_plan_ranks_what_fits_and_its_flags_say_so(cli):
+    job = ["lm", "--size", "xl", "--hardware", "a100-40gb:8"]
+    report = json.loads(cli("plan", *job, "--json", "--top", 100)[1])
+    times = [each["step_seconds"] for each in report["layouts"]]
+    assert times == sorted(times)
+    assert times[0] > 6 * 1.5e9 * 512 * 1024 / (8 * 312e12)
+    for each in report["layouts"]:
+        sizes = parse_mesh(each["mesh"])
+        assert (math.prod(sizes.values()), sizes["tensor"]) == (8, 1)  # There are 25 heads.
+        assert 16 * 1.5e9 / 8 < each["peak_bytes_per_device"] <= report["usable_bytes_per_device"]
+        assert (each["idle_seconds"] > 0) == (sizes["stage"] > 1)
+        parts = sum(each[f"{part}_seconds"] for part in ("compute", "communication", "idle"))
+        assert parts == pytest.approx(each["step_seconds"])
+    best = report["layouts"][0]
+    assert json.loads(cli("plan", *job, *best["flags"], "--json")[1])["layouts"] == [best]
+    assert "estimates from published figures" in report["times"]
+
+
+def test_when_nothing_fits_plan_says_how_many_devices_would_do():
+    config = ml.recipes.t5_pretrain(size="11b", optimizer="adamw")
+    report = ml.plan(config, "v5e:2")
+    assert (report["layouts"], report["devices_needed"] >= 16) == ([], True)  # 181 GB, at 16 on each.
+    assert ml.plan(config, f"v5e:{report['devices_needed']}")["layouts"]
+    with pytest.raises(ml.InputError, match=r"Unknown hardware 'h10'.*h100"):
+        ml.plan(config, "h10:8")
+
+
+def test_an_auto_mesh_is_a_planned_one_of_the_devices_that_are_there(corpus):
+    config = small_config(corpus, {"execution.mesh": "auto", "execution.devices": 2, "train.steps": 1})
+    execution = with_planned_mesh(config).execution
+    (best, *_) = ml.plan(config.override({"data.paths": (), "eval.data": ()}))["layouts"]
+    assert (execution.mesh, execution.microbatches) == (best["mesh"], best["microbatches"])
+
+
+def explained(mesh, **options):
+    shape = {
+        "model.layers": 8,
+        "model.embed": 256,
+        "model.heads": 4,
+        "model.mlp": 1024,
+        "model.positions": 4096,
+    }
+    config = ml.recipes.lm(size="tiny", mesh=mesh, set=shape, **options)
+    return ml.explain(config), ml.plan(config)["layouts"][0]
+
+
+@pytest.mark.system
+def test_by_the_compilers_count_stages_hold_their_layers_and_sequence_its_part_of_the_activations():
+    (whole, _), (split, _) = both = [
+        explained(mesh, batch=1, length=4096) for mesh in ("data=1", "sequence=4")
+    ]
+    assert split["temporary_bytes_per_device"] <= 0.4 * whole["temporary_bytes_per_device"]
+    assert {each["kind"] for each in split["collectives"]} >= {"all-to-all"}
+
+    both.append(explained("stage=4", batch=16, length=256, microbatches=4))
+    staged = both[-1][0]
+    layers = sum(x["bytes_per_device"] for x in whole["tensors"] if "layer" in x["dims"])
+    arguments = [x["peak_bytes_per_device"] - x["temporary_bytes_per_device"] for x in (whole, staged)]
+    assert arguments[0] - arguments[1] >= 0.7 * 3 * layers  # With Adam's two moments.
+    for compiled, planned in both:
+        for key in ("peak_bytes_per_device", "communication_bytes"):
+            np.testing.assert_allclose(planned[key], compiled[key], rtol=0.15, err_msg=key)

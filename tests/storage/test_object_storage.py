@@ -1,0 +1,177 @@
+"""Runs and data on S3, against a SeaweedFS server that these tests start on loopback."""
+
+import gzip
+import json
+import shutil
+import socket
+import subprocess
+import time
+import uuid
+
+import numpy as np
+import pytest
+from helpers import (
+    THREE_EPOCHS,
+    assert_same_trees,
+    exported,
+    finish,
+    free_port,
+    losses,
+    small_config,
+    small_flags,
+    small_job,
+    spawn,
+    wait_until,
+)
+
+import meshloom as ml
+from meshloom.data import store
+from meshloom.rundir import checkpoints, lock
+from meshloom.storage import paths as locations
+from meshloom.storage.paths import children, locate
+
+pytestmark = pytest.mark.system
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder = folder
+        self.grpc = {}
+        self.ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+
+    def start(self):
+        flags = [f"-{name}.port={port}" for name, port in self.ports.items()]
+        flags += [f"-{name}.port.grpc={self.grpc.setdefault(name, free_port())}" for name in self.ports]
+        flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
+        flags += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=200"]
+        with (self.folder / "log").open("a") as log:
+            command = ["weed", "server", "-s3", f"-dir={self.folder}", *flags]
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+        wait_until(self.listens, timeout=90)
+        bucket = locate("s3://bucket")
+        bucket.fs.makedirs("bucket", exist_ok=True)
+        # A new server holds an early write for many seconds, which is longer than a lease lasts here.
+        for _ in range(4):
+            (bucket / "warm-up").write_bytes(b"x")
+            time.sleep(0.3)
+
+    def listens(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.ports["s3"])) == 0
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's weed on the PATH")
+    server = Server(tmp_path_factory.mktemp("weed"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.ports['s3']}")
+        patch.setenv("AWS_ACCESS_KEY_ID", "test-key")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setattr(lock, "RENEW_SECONDS", 0.3)
+        patch.setattr(lock, "LEASE_SECONDS", 2)
+        try:
+            server.start()
+            yield server
+        finally:
+            server.stop()
+
+
+@pytest.fixture
+def bucket(server):
+    return locate(f"s3://bucket/{uuid.uuid4().hex}")
+
+
+def remote_losses(out):
+    segments = [path for path in children(out) if path.name.startswith("metrics-")]
+    rows = [json.loads(line) for path in segments for line in path.read_text().splitlines()]
+    assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
+    return [row["loss"] for row in rows]
+
+
+def test_data_prepared_on_s3_reads_like_local_data(corpus, bucket, cli, monkeypatch):
+    monkeypatch.setattr(store, "PAGE", 100)
+    (bucket / "text/a.txt.gz").write_bytes(gzip.compress(corpus.text.read_bytes()))
+    (bucket / "vocab.txt").write_bytes(corpus.vocab.read_bytes())
+    assert (
+        cli(
+            "data",
+            "prepare",
+            bucket / "text/*.gz",
+            "--tokenizer",
+            bucket / "vocab.txt",
+            "--out",
+            bucket / "store",
+        )[0]
+        == 0
+    )
+    expected = small_job(corpus).batches[5].arrays
+    for data in ("text", "store"):
+        job = small_job(corpus, {"data.paths": str(bucket / data)})
+        assert_same_trees(job.batches[5].arrays, expected)
+    assert json.loads(cli("data", "count", bucket / "store", "--json")[1])["records"] == 40
+    assert cli("data", "count", bucket / "missing")[0] == 2
+
+
+def test_a_run_on_s3_resumes_goes_back_and_starts_another(corpus, unbroken, bucket, tmp_path):
+    config = small_config(corpus, THREE_EPOCHS | {"checkpoint.every": 2, "out": str(bucket)})
+    ml.run(config, stop_after=5)
+    ml.resume(f"{bucket}@4")
+    assert remote_losses(bucket) == losses(unbroken).tolist()
+    assert exported(bucket) == exported(unbroken)
+    assert checkpoints.Checkpoints(bucket / "checkpoints").steps() == [4, 6, 7]
+    assert bucket.fs.du(str(bucket / "checkpoints/2")) == 0
+
+    frozen = small_config(corpus, {"init": str(bucket), "optimizer.lr": 0, "train.steps": 1, "out": tmp_path})
+    assert exported(ml.run(frozen).out) == exported(unbroken)
+
+
+def test_two_processes_need_nothing_in_common_but_the_bucket(corpus, unbroken, bucket):
+    flags = small_flags(corpus, THREE_EPOCHS | {"execution.mesh": "fsdp=2"})
+    status, output = finish(
+        spawn("launch", "-n", 2, "--", "train", *flags, "--out", bucket, "--stop-after", 3)
+    )
+    assert status == 0, output
+    ml.resume(str(bucket), set={"execution.devices": 1})
+    np.testing.assert_allclose(remote_losses(bucket), losses(unbroken), rtol=1e-4)
+
+
+def test_a_lease_keeps_a_second_run_out_until_its_holder_dies(bucket):
+    first = lock.Lease(bucket)
+    with pytest.raises(ml.InputError, match="Another run is writing"):
+        lock.Lease(bucket)
+    first._released.set()  # It stops renewing and leaves the lease behind, as in a kill.
+    second = lock.Lease(bucket)
+    with pytest.raises(ml.RunError, match="taken over"):
+        first.check()
+    second.release()
+    assert not children(bucket)
+
+
+def test_a_server_that_stops_in_mid_save_fails_the_run_and_loses_nothing(
+    corpus, unbroken, server, bucket, cli, monkeypatch
+):
+    def upload(file, path):
+        if "/checkpoints/4/model.pooler" in str(path):
+            server.stop()
+        locations.upload(file, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "upload", upload)
+        status, _, err = cli(
+            "train", *small_flags(corpus, THREE_EPOCHS), "--out", bucket, "--checkpoint-every", 2
+        )
+    assert (status, "Saving step 4" in err) == (1, True), err
+    server.start()
+    status, _, err = cli("resume", bucket)
+    assert (status, "Resuming from step 2." in err) == (0, True), err
+    assert remote_losses(bucket) == losses(unbroken).tolist()
+    assert exported(bucket) == exported(unbroken)

@@ -1,0 +1,99 @@
+"""Optimizers on stacked, padded, sharded weights, against plain optax on the original matrices."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import bert_tensors, share_on_fullest_device
+
+import meshloom as ml
+from meshloom.mesh.param import map_params
+from meshloom.mesh.placement import pad_vocab
+from meshloom.models.bert import BertConfig
+from meshloom.models.config import Head
+from meshloom.training.optimizers import OptimizerConfig, make_optimizer, make_schedule
+
+# Wide enough for Adafactor to factor, but only if it takes `heads head` as one side.
+MODEL = BertConfig(layers=2, embed=128, heads=4, mlp=160, vocab=129, positions=16)
+LR = 0.01
+
+
+def matrices(tree):
+    return {name: value.ndim == 2 for name, value in tree.items()}
+
+
+PLAIN = {
+    "adamw": ({"beta2": 0.9}, optax.adamw(LR, b2=0.9, eps=1e-6, weight_decay=0.1, mask=matrices)),
+    "adam": (
+        {"beta1": 0.8},
+        optax.chain(optax.add_decayed_weights(0.1, matrices), optax.adam(LR, 0.8, eps=1e-6)),
+    ),
+    "lamb": ({"epsilon": 1e-4}, optax.lamb(LR, eps=1e-4, weight_decay=0.1, mask=matrices)),
+    "adafactor": (
+        {"decay": 0.7, "step_offset": -3},
+        optax.adafactor(
+            LR, decay_rate=0.7, decay_offset=-3, weight_decay_rate=LR * 0.1, weight_decay_mask=matrices
+        ),
+    ),
+    "sgd": ({"momentum": 0.9}, optax.chain(optax.add_decayed_weights(0.1, matrices), optax.sgd(LR, 0.9))),
+}
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_ten_updates_agree_with_plain_optax(name):
+    settings, plain = PLAIN[name]
+    config = OptimizerConfig(name=name, lr=LR, schedule="constant", warmup=0, weight_decay=0.1, **settings)
+    layout = ml.Layout("fsdp=2,tensor=2")
+    random = np.random.default_rng(0)
+    state = ml.init(
+        functools.partial(MODEL.build, head=Head("pretraining")), make_optimizer(config, steps=10), layout
+    )
+    assert state.model.encoder.words.padding == 1
+    assert share_on_fullest_device(state.optimizer_state) < 0.55
+
+    def noise(param):
+        shape = tuple(param.sizes.values())
+        # A scale for each layer or row, so that a statistic over the wrong dimensions shows.
+        scale = random.lognormal(size=(shape[0], *[1] * (len(shape) - 1)))
+        return ml.Param((scale * random.normal(size=shape)).astype("f4"), param.dims)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def update(optimizer, grads, moments, weights):
+        updates, moments = optax.with_extra_args_support(optimizer).update(grads, moments, weights, step=0)
+        return moments, optax.apply_updates(weights, updates)
+
+    ours = (state.optimizer_state, state.model)
+    theirs = (plain.init(start := bert_tensors(state.model, layout)), start)
+    for _ in range(10):
+        grads = map_params(noise, state.model)
+        ours = update(state.optimizer, jax.jit(functools.partial(pad_vocab, layout))(grads), *ours)
+        theirs = update(plain, bert_tensors(grads, layout), *theirs)
+    for key, value in bert_tensors(ours[1], layout).items():
+        moved = value - start[key]
+        expected = theirs[1][key] - start[key]
+        np.testing.assert_allclose(moved, expected, atol=1e-4 * np.abs(expected).max(), err_msg=key)
+    assert not np.asarray(ours[1].encoder.words.value)[-1].any()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "decay"),
+    [
+        ("linear", optax.linear_schedule(2, 0.5, 90)),
+        ("polynomial", optax.polynomial_schedule(2, 0.5, 2, 90)),
+        ("cosine", optax.cosine_decay_schedule(2, 90, alpha=0.25)),
+        ("constant", lambda after: np.full(90, 2)),
+        ("inverse-sqrt", lambda after: 2 * np.sqrt(10 / (after + 11))),
+    ],
+)
+@pytest.mark.parametrize("warmup", [10, 0.1])
+def test_a_schedule_warms_up_and_then_decays(schedule, decay, warmup):
+    rates = make_schedule(OptimizerConfig(lr=2, end_lr=0.5, schedule=schedule, warmup=warmup), steps=100)
+    np.testing.assert_allclose(rates(np.arange(10)), np.arange(1, 11) / 5, rtol=1e-6)
+    np.testing.assert_allclose(rates(np.arange(10, 100)), decay(np.arange(90)), rtol=1e-5)
+
+
+def test_inverse_square_root_stops_at_the_end_rate():
+    rates = make_schedule(OptimizerConfig(lr=2, end_lr=0.5, schedule="inverse-sqrt", warmup=1), steps=100)
+    assert rates(np.array(99)) == 0.5
