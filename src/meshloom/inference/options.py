@@ -9,6 +9,7 @@ from meshloom import settings
 from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.errors import InputError, require, unknown
 from meshloom.pretrained.folder import PretrainedModel
+from meshloom.rundir.formats import with_released_defaults
 from meshloom.storage.paths import PathLike
 from meshloom.tasks.registry import TASKS
 from meshloom.tasks.shared.user_code import unconfirmed, without_code
@@ -121,7 +122,7 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
     if head.kind == "masked-lm" and recipe == own_recipe:
         chosen["task.next_sentence"] = False
     if recipe == own_recipe and pretrained.settings:
-        chosen |= without_code(config.exported(pretrained.settings))
+        chosen |= without_code(config.exported(with_released_defaults(pretrained.settings)))
     elif head.kind == "seq2seq" and recipe != "t5-pretrain":
         chosen["data.target_length"] = min(length, 256)
     try:

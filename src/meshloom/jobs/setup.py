@@ -64,6 +64,10 @@ def set_up(
     task = TASKS[config.recipe]
     own_tokenizer = run_tokenizer or (pretrained.tokenizer if pretrained else None)
     tokenizer = _choose_tokenizer(config, features, records, own_tokenizer, training=training)
+    if run_tokenizer:  # It has the same ids, and the special tokens with which the run began.
+        tokenizer = features.adapt_tokenizer(run_tokenizer)
+    elif training:
+        tokenizer = tokenizer.stopping_at_eos()
     if records is not None:
         features = features.resolve(records, tokenizer, pretrained.head if pretrained else None)
     config = replace(config, task=features.config, data=features.data)

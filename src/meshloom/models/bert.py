@@ -182,6 +182,7 @@ _EMBEDDINGS = {
     "positions": "embeddings.position_embeddings.weight",
     "norm": "embeddings.LayerNorm",
 }
+_BUFFERS = (".position_ids", ".token_type_ids")
 _MASKED_WORDS = {
     "transform": "cls.predictions.transform.dense",
     "transform_norm": "cls.predictions.transform.LayerNorm",
@@ -191,6 +192,7 @@ _MASKED_WORDS = {
 
 _BERT_NAMES = WeightNames(
     prefix="bert",
+    buffers=_BUFFERS,
     body={
         **_EMBEDDINGS,
         "types": "embeddings.token_type_embeddings.weight",
@@ -241,6 +243,7 @@ _ROBERTA_NAMES = replace(
 )
 _DISTILBERT_NAMES = WeightNames(
     prefix="distilbert",
+    buffers=_BUFFERS,
     body={
         **_EMBEDDINGS,
         "stack.blocks.attention.query": "transformer.layer.{}.attention.q_lin",

@@ -35,6 +35,8 @@ class WeightNames:
     heads: Mapping[HeadKind, Mapping[str, str]]
     tied: Mapping[str, str] = field(default_factory=dict)
     """Second names under which some files repeat a tensor."""
+    buffers: tuple[str, ...] = ()
+    """The ends of the names of tensors that some files hold, and that are no weights."""
     roots: tuple[str, ...] = ("body.", "encoder.")
     """The start of the body's paths in our models."""
     inputs_first: bool = False

@@ -135,6 +135,7 @@ _WEIGHT_NAMES = WeightNames(
         "qa": {"classes": "qa_outputs"},
     },
     tied={"lm_head.weight": "transformer.wte.weight"},
+    buffers=(".attn.bias", ".attn.masked_bias"),
     inputs_first=True,
 )
 

@@ -202,6 +202,7 @@ def _weight_names(config: T5Config) -> WeightNames:
         body=body_names(gated=config.gated),
         heads={"none": {}, "seq2seq": {}},
         tied=dict.fromkeys(copies, "shared.weight"),
+        buffers=(".EncDecAttention.relative_attention_bias.weight",),
     )
 
 

@@ -56,5 +56,8 @@ def _special_ids(tokenizer: Tokenizer, head: Head) -> dict[str, Any]:
     pad = tokenizer.find("pad")
     if pad is None and head.kind != "lm":  # `transformers` needs one to classify a batch.
         pad = tokenizer.find("eos")
-    eos = tokenizer.end if head.kind == "seq2seq" else tokenizer.find("eos")
+    stop_ids = tokenizer.stop_ids
+    if head.kind == "seq2seq" and not stop_ids:
+        stop_ids = (tokenizer.end,)
+    eos = list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None)
     return {"pad_token_id": pad, "bos_token_id": tokenizer.find("bos"), "eos_token_id": eos}

@@ -25,10 +25,6 @@ from meshloom.tokenization.tokenizer import Tokenizer
 
 SETTINGS_KEY = "meshloom"
 """The key in config.json for settings that `transformers` has no word for."""
-_BUFFERS = (
-    r".*\.(position_ids|token_type_ids|attn\.bias|attn\.masked_bias|EncDecAttention\.relative_\w+\.weight)"
-)
-
 Wanted = Mapping[str, tuple[Param, TensorSlice]]
 """By path: an abstract weight, and the tensors that hold it."""
 
@@ -143,7 +139,7 @@ class ModelFolder:
             name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
             if name.partition(".")[0] in unprefixed:
                 name = self._names.prefixed(name)
-            if not re.fullmatch(_BUFFERS, name):
+            if not name.endswith(self._names.buffers):
                 tensors[name] = tensor
         for second, first in self._names.tied.items():
             if repeated := tensors.pop(second, None):

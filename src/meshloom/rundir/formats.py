@@ -5,6 +5,7 @@
 | 1      |                                                                                          |
 | 2      | A gated feed-forward's arrays are `gate` and `up`, where they were `up` and `gated`.     |
 |        | `optimizer.power` is null unless the schedule is polynomial.                             |
+|        | `task.add_bos` is there. An older `lm` or `rag` run goes on without a start token.       |
 
 config.json and each checkpoint state their own format, as a resumed run keeps its older checkpoints.
 """
@@ -38,7 +39,13 @@ def migrated_settings(description: Mapping[str, Any], *, source: Path) -> dict[s
     stored = settings.flatten({key: value for key, value in description.items() if key not in _NOT_SETTINGS})
     if stored_format < 2 and stored.get("optimizer.schedule") != "polynomial":
         stored.pop("optimizer.power", None)
-    return stored
+    return with_released_defaults(stored) if stored_format < 2 else stored
+
+
+def with_released_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a run or its export, with the earlier behaviour where it is too old to state one."""
+    is_decoder = stored.get("recipe") in ("lm", "rag")
+    return {"task.add_bos": False, **stored} if is_decoder else dict(stored)
 
 
 def load_config(description: Mapping[str, Any], *, source: Path) -> RunConfig:

@@ -11,6 +11,7 @@ from meshloom.storage.hub import model_file
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import locate
 from meshloom.tokenization import bpe, spm, wordpiece
+from meshloom.tokenization.special_tokens import read_special_tokens
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _OWN_CASE = "this tokenizer has its own rule for letter case. Leave data.lowercase unset."
@@ -26,28 +27,45 @@ def load_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer:
 
 
 def find_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer | None:
+    backend = _find_backend(name, lowercase)
+    if backend is None:
+        return None
+    if locate(name).is_file() and not _lies_in_a_models_folder(locate(name)):
+        return Tokenizer(backend, name=name)
+    return Tokenizer(backend, name=name, stated=read_special_tokens(_owner(name), backend))
+
+
+def _find_backend(name: str, lowercase: bool | None) -> tokenizers.Tokenizer | None:
     file: Path | None = locate(name)
     if not locate(name).is_file():
         file = model_file(name, "tokenizer.json") or model_file(name, "vocab.txt")
-    if file is not None and file.suffix.lower() == ".json":
+    if file is None:
+        return _from_older_files(name)
+    if file.suffix.lower() == ".json":
         return _from_description(file, lowercase, name=name)
-    if file is not None and file.suffix.lower() in (".model", ".spm"):
+    if file.suffix.lower() in (".model", ".spm"):
         require(lowercase is None, f"{name}: {_OWN_CASE}")
-        return Tokenizer(spm.from_model(file), name=name)
-    if file is not None:
-        if lowercase is None and (config := model_file(_owner(name), "tokenizer_config.json")):
-            lowercase = read_json_object(config).get("do_lower_case")
-        backend = _from_vocab_file(file, lowercase)
-    elif (ids := model_file(name, "vocab.json")) and (merges := model_file(name, "merges.txt")):
-        backend = _from_merges(ids, merges)
-    elif pieces := model_file(name, "spiece.model"):
-        return Tokenizer(spm.from_model(pieces), name=name).with_sentinels()
-    else:
-        return None
-    if added := model_file(_owner(name), "added_tokens.json"):
-        numbered = read_json_object(added)
-        backend.add_tokens(sorted(numbered, key=numbered.__getitem__))
-    return Tokenizer(backend, name=name)
+        return spm.from_model(file)
+    if lowercase is None:
+        config = model_file(_owner(name), "tokenizer_config.json")
+        lowercase = read_json_object(config).get("do_lower_case") if config else None
+    return _with_added_tokens(_from_vocab_file(file, lowercase), _owner(name))
+
+
+def _from_older_files(folder: str) -> tokenizers.Tokenizer | None:
+    ids = model_file(folder, "vocab.json")
+    merges = ids and model_file(folder, "merges.txt")
+    if ids and merges:
+        return _with_added_tokens(_from_merges(ids, merges), folder)
+    pieces = model_file(folder, "spiece.model")
+    return Tokenizer(spm.from_model(pieces), name=folder).with_sentinels().backend if pieces else None
+
+
+def _with_added_tokens(backend: tokenizers.Tokenizer, folder: str) -> tokenizers.Tokenizer:
+    file = model_file(folder, "added_tokens.json")
+    ids = read_json_object(file) if file else {}
+    backend.add_tokens(sorted(ids, key=ids.__getitem__))
+    return backend
 
 
 def _from_merges(ids: Path, merges: Path) -> tokenizers.Tokenizer:
@@ -58,16 +76,21 @@ def _from_merges(ids: Path, merges: Path) -> tokenizers.Tokenizer:
         raise InputError(f"{merges}: does not fit {ids.name} ({error}). Copy both again.") from None
 
 
-def _from_description(file: Path, lowercase: bool | None, *, name: str) -> Tokenizer:
+def _from_description(file: Path, lowercase: bool | None, *, name: str) -> tokenizers.Tokenizer:
     description = read_json_object(file)
     if lowercase is not None and (description.get("normalizer") or {}).get("lowercase") != lowercase:
         raise InputError(f"{name}: {_OWN_CASE}")
     try:
-        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), name=name)
+        return tokenizers.Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(
             f"{file}: not a tokenizer.json ({error}). Check that it is the right file."
         ) from None
+
+
+def _lies_in_a_models_folder(file: Path) -> bool:
+    """Elsewhere, a config.json beside it may be anything's."""
+    return file.with_name("tokenizer_config.json").is_file()
 
 
 def _owner(name: str) -> str:

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,15 @@ from numpy.typing import NDArray
 from meshloom.errors import InputError, require
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import write_atomically
+from meshloom.tokenization.special_tokens import SPELLINGS, STOP_IDS_KEY, SpecialTokens, usual_tokens
 
-_SPELLINGS = {
-    "pad": ("[PAD]", "<pad>"),
-    "unk": ("[UNK]", "<unk>"),
-    "bos": ("<|endoftext|>", "<s>"),
-    "eos": ("<|endoftext|>", "</s>"),
-    "cls": ("[CLS]", "<s>"),
-    "sep": ("[SEP]", "</s>"),
-    "mask": ("[MASK]", "<mask>"),
-}
 _SENTINELS = tuple(f"<extra_id_{number}>" for number in range(100))
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, *, name: str) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, *, name: str, stated: SpecialTokens | None = None
+    ) -> None:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True  # A "[SEP]" in someone's text is text.
@@ -38,14 +33,15 @@ class Tokenizer:
         self.ids: dict[str, int] = backend.get_vocab()
         self.size = max(self.ids.values(), default=0) + 1
         self.dtype = np.dtype("<u2" if self.size <= 1 << 16 else "<u4")
-        self.specials = {role: t for role, ts in _SPELLINGS.items() for t in reversed(ts) if t in self.ids}
+        self.stated = stated or SpecialTokens()
+        self.specials = usual_tokens(self.ids) | self.stated.tokens
 
     def special(self, role: str) -> int:
         if role not in self.specials:
-            spelling = _SPELLINGS[role][0]
-            family = "GPT-2" if role == "eos" else "BERT"
+            family = "a language model" if role in ("bos", "eos") else "BERT"
             raise InputError(
-                f"{self.name}: this tokenizer has no {spelling} token. Use one made for {family}."
+                f"{self.name}: this tokenizer has no {SPELLINGS[role][0]} token. Use one made for {family}, "
+                f"or name its own as {role}_token in tokenizer_config.json."
             )
         return self.ids[self.specials[role]]
 
@@ -60,7 +56,24 @@ class Tokenizer:
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens after which a generated text ends."""
+        return self.stated.stop_ids or self._eos_ids
+
+    def stopping_at_eos(self) -> "Tokenizer":
+        """For a model that is being trained to end its texts with that token."""
+        stop_ids = tuple(dict.fromkeys((*self.stop_ids, *self._eos_ids)))
+        if stop_ids == self.stop_ids:
+            return self
+        return Tokenizer(self.backend, name=self.name, stated=replace(self.stated, stop_ids=stop_ids))
+
+    @property
+    def _eos_ids(self) -> tuple[int, ...]:
         return (self.special("eos"),) if "eos" in self.specials else ()
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether it puts its start token before a text, when it is asked for special tokens."""
+        framed = self.backend.encode("a")
+        return framed.special_tokens_mask[:1] == [1] and framed.ids[0] == self.find("bos")
 
     @property
     def sentinels(self) -> list[int]:
@@ -73,24 +86,22 @@ class Tokenizer:
             return self
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.add_special_tokens(list(reversed(_SENTINELS)))
-        return Tokenizer(backend, name=self.name)
+        return Tokenizer(backend, name=self.name, stated=self.stated)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
-        spelt = self._spelt_out
-        return (
-            [
-                [part for id_ in ids for part in spelt.get(id_, [id_])] if spelt.keys() & ids else ids
-                for ids in encoded
-            ]
-            if spelt
-            else encoded
-        )
+        return list(map(self._with_specials_spelt_out, encoded)) if self._spelt_out else encoded
+
+    def _with_specials_spelt_out(self, ids: list[int]) -> list[int]:
+        if self._spelt_out.keys().isdisjoint(ids):
+            return ids
+        return [part for id_ in ids for part in self._spelt_out.get(id_, [id_])]
 
     @functools.cached_property
     def _spelt_out(self) -> dict[int, list[int]]:
         """A unigram model has `</s>` among its pieces, and so would find that token in someone's text."""
-        if not isinstance(model := self.backend.model, tokenizers.models.Unigram):
+        model = self.backend.model
+        if not isinstance(model, tokenizers.models.Unigram):
             return {}
         tokens = [token for role, token in self.specials.items() if role != "unk"]
         pieces = {token: [*model.tokenize(token[0]), *model.tokenize(token[1:])] for token in tokens}
@@ -129,7 +140,7 @@ class Tokenizer:
             return self
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.pre_tokenizer.add_prefix_space = True
-        return Tokenizer(backend, name=self.name)
+        return Tokenizer(backend, name=self.name, stated=self.stated)
 
     @functools.cached_property
     def ordinary(self) -> NDArray[np.int64]:
@@ -176,7 +187,11 @@ class Tokenizer:
                 "strip_accents": normalizer["strip_accents"],
                 "tokenize_chinese_chars": normalizer["handle_chinese_chars"],
             }
-        config["model_input_names"] = ["input_ids", *["token_type_ids"] * types, "attention_mask"]
+        config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+        if not types:
+            config["model_input_names"].remove("token_type_ids")
+        if self.stop_ids != self._eos_ids:
+            config[STOP_IDS_KEY] = self.stop_ids
         config["add_prefix_space"] = bool((self._description["pre_tokenizer"] or {}).get("add_prefix_space"))
         if pad is not None:
             config["pad_token"] = self.spell(pad)

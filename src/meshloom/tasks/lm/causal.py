@@ -2,17 +2,33 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
 
 from meshloom.errors import require
 from meshloom.models.config import Head
 from meshloom.models.decoder import CausalLM
 from meshloom.nn.context import Context
 from meshloom.nn.log_probs import token_log_probs
+from meshloom.settings import DECIDED_ONCE
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.losses import counts, next_token_metrics
 from meshloom.tasks.task import Objective
+from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.metrics import Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalConfig:
+    add_bos: Annotated[Literal["auto"] | bool, DECIDED_ONCE] = "auto"
+    """Whether each text begins with the start token. With "auto", it does if the tokenizer would add it."""
+
+    def start_ids(self, tokenizer: Tokenizer) -> list[int]:
+        add_bos = tokenizer.adds_bos if self.add_bos == "auto" else self.add_bos
+        return [tokenizer.special("bos")] if add_bos else []
+
+    def with_start_decided(self, tokenizer: Tokenizer) -> Self:
+        return replace(self, add_bos=bool(self.start_ids(tokenizer)))
 
 
 class NextTokenObjective(Objective[Any]):

@@ -1,21 +1,22 @@
-"""The task: which of the two kinds of data some files hold, and the examples of either."""
+"""A language model, on running text or on prompts with their completions."""
 
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.data.store import is_store
 from meshloom.errors import InputError, require
+from meshloom.models.config import Head
 from meshloom.models.registry import FAMILIES
 from meshloom.readers.rows import Column
 from meshloom.readers.tables import Table, TableFile
 from meshloom.settings import FREE
 from meshloom.storage.files import expand
 from meshloom.storage.paths import locate
-from meshloom.tasks.lm.causal import NextTokenObjective, predicted_tokens, require_text
+from meshloom.tasks.lm.causal import CausalConfig, NextTokenObjective, predicted_tokens, require_text
 from meshloom.tasks.lm.windows import Windows
 from meshloom.tasks.shared.batches import Batch, blank_row, blank_tokens
 from meshloom.tasks.shared.metrics import perplexity
@@ -29,7 +30,7 @@ _COMPLETIONS = ("completion", "output", "target", "response", "answer")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LmConfig:
+class LmConfig(CausalConfig):
     stride: Annotated[int | None, FREE] = None
     """Of the windows that are evaluated. Those that are trained on never overlap."""
 
@@ -48,6 +49,9 @@ class LmFeatures(Features[LmConfig]):
     def texts(self, table: Table) -> Iterator[str]:
         return (row.text(column) for row in table.rows for column in _columns(self.data))
 
+    def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
+        return self.with_config(self.config.with_start_decided(tokenizer))
+
     def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         if isinstance(records, Corpus):
             return self._running_text(records, tokenizer, mode)
@@ -64,8 +68,9 @@ class LmFeatures(Features[LmConfig]):
         return predicted_tokens(row)
 
     def encode_prompts(self, texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
-        """An empty one is the end token, after which a document starts."""
-        return [ids or [tokenizer.special("eos")] for ids in tokenizer.encode(texts)]
+        """Without a start token, an empty one is the end token, after which a document starts."""
+        start = self.config.start_ids(tokenizer)
+        return [start + ids or [tokenizer.special("eos")] for ids in tokenizer.encode(texts)]
 
     def _running_text(self, corpus: Corpus, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         store = corpus.store(tokenizer)
@@ -79,7 +84,8 @@ class LmFeatures(Features[LmConfig]):
         require(
             stride <= length, f"task.stride is {stride}, so windows of {length} would leave gaps. Lower it."
         )
-        windows = Windows(store, length=length, stride=stride, end=tokenizer.special("eos"), cache=self.cache)
+        separator = [tokenizer.special("eos"), *self.config.start_ids(tokenizer)]
+        windows = Windows(store, length=length, stride=stride, separator=separator, cache=self.cache)
         summary = f"{len(windows):,} windows of {windows.tokens:,} tokens in {store.documents:,} documents"
         notes = Counter({"skipped as empty": windows.empty_documents})
         return Dataset(windows, store.fingerprint, summary, notes=notes)
@@ -92,11 +98,15 @@ class LmFeatures(Features[LmConfig]):
             _require_space(prompts, [row.place for row in table.rows], self.model.max_length)
         end = tokenizer.special("eos")
         length = self.data.length
+        start = self.config.start_ids(tokenizer)
         notes = Counter[str]()
+
+        def shortened(prompt: list[int], limit: int) -> list[int]:
+            return prompt if len(prompt) <= limit else start + prompt[len(start) - limit :]
 
         def example(prompt: list[int], completion: list[int]) -> Example:
             """A prompt loses its start, but keeps half the length. Then the completion loses its end."""
-            kept = prompt[-max(length - len(completion) - 1, length // 2) :]
+            kept = shortened(prompt, max(length - len(completion) - 1, length // 2))
             ids = [*kept, *completion, end][:length]
             notes["with the prompt truncated"] += labelled and len(kept) < len(prompt)
             notes["with the completion truncated"] += len(kept) + len(completion) >= length
@@ -106,7 +116,7 @@ class LmFeatures(Features[LmConfig]):
         summary = f"{len(examples):,} prompts"
         if labelled:
             summary += " with their completions"
-            prompts = [ids[1 - length :] for ids in prompts]
+            prompts = [shortened(ids, length - 1) for ids in prompts]
         return Dataset(examples, examples.fingerprint, summary, (), references, prompts, notes=notes)
 
 

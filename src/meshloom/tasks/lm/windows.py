@@ -1,10 +1,11 @@
 """Running text in windows. This is part of the run format.
 
-The documents are joined by the end token, and cut into windows of `length` tokens that start `stride` apart.
-A window predicts the tokens that no earlier one has, and never its own first.
+The documents are joined by the end token, and may each begin with the start token. They are cut into windows
+of `length` tokens that start `stride` apart. A window predicts the tokens that no earlier one has, and never
+its own first.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,15 @@ from meshloom.tasks.shared.batches import Batch, pack_tokens
 
 
 class Windows(Examples):
-    def __init__(self, store: Store, *, length: int, stride: int, end: int, cache: Path) -> None:
+    def __init__(
+        self, store: Store, *, length: int, stride: int, separator: Sequence[int], cache: Path
+    ) -> None:
+        """The `separator` is the end token, and any start token of the next document."""
         self._store = store
         self._length = length
         self._stride = stride
-        self._end = end
-        path = cache / "indexes" / f"{store.fingerprint}-ends.bin"
+        self._separator = np.array(separator)
+        path = cache / "indexes" / f"{store.fingerprint}-ends-{len(separator)}.bin"
         # Where each document's end token lies among the joined tokens. The last is just past them.
         self._ends = stored_table(path, width=1, build=self._index)[:, 0]
         self.tokens = max(int(self._ends[-1]), 0)
@@ -54,13 +58,17 @@ class Windows(Examples):
         )
 
     def _read(self, start: int, stop: int) -> Ints:
-        first, last = np.searchsorted(self._ends, [start, stop])
-        tokens = np.full(stop - start, self._end)
-        count = stop - start - (last - first)
-        if count > 0:
-            is_text = np.ones(len(tokens), bool)
-            is_text[self._ends[first:last] - start] = False
-            tokens[is_text] = self._store.read("tokens", start - first + 1, start - first + 1 + count)
+        width = len(self._separator)
+        first, last = np.searchsorted(self._ends, [start - width + 1, stop])
+        indices = self._ends[first:last, None] + np.arange(width) - start
+        is_inside = (indices >= 0) & (indices < stop - start)
+        tokens = np.full(stop - start, -1)
+        tokens[indices[is_inside]] = np.broadcast_to(self._separator, indices.shape)[is_inside]
+        is_text = tokens < 0
+        if is_text.any():
+            separators_before = first * width + (indices < 0).sum() - 1  # The first end token is not there.
+            offset = start - separators_before
+            tokens[is_text] = self._store.read("tokens", offset, offset + is_text.sum())
         return tokens
 
     def _index(self) -> Iterator[Ints]:
@@ -68,5 +76,6 @@ class Windows(Examples):
         before = 0
         for starts, stops in self._store.document_bounds():
             ends = stops[stops > starts]
-            yield ends + before + np.arange(len(ends))
+            numbers = before + np.arange(1, len(ends) + 1)
+            yield ends + numbers * len(self._separator) - 1
             before += len(ends)

@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from meshloom.errors import require
 from meshloom.settings import DECIDED_ONCE, FREE, NOT_EXPORTED
+from meshloom.tasks.lm.causal import CausalConfig
 
 MAX_CANDIDATES = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class RagConfig:
+class RagConfig(CausalConfig):
     index: Annotated[str | None, FREE] = None
     retrieval: Annotated[Literal["live", "cached", "random"] | None, FREE] = "live"
     retrieved: Annotated[str | None, FREE, NOT_EXPORTED] = None

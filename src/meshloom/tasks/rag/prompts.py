@@ -43,6 +43,7 @@ class PromptBuilder:
         self._config = config
         self._tokenizer = tokenizer
         self._index = index
+        self._start = config.start_ids(tokenizer)
         self._for_answer = config.answer_room or length // 4
         require(
             self._for_answer < length,
@@ -52,9 +53,11 @@ class PromptBuilder:
         self._passage = functools.lru_cache(1 << 14)(self._encode_passage)
 
     def questions(self, questions: Sequence[Question]) -> list[list[int]]:
+        """Each with any start token, which `prompt` moves to before the passages."""
         before = self._config.question_marker or ""
         after = self._config.answer_marker or ""
         encoded = self._tokenizer.encode([f"{before} {each.text}\n{after}".lstrip(" ") for each in questions])
+        encoded = [self._start + ids for ids in encoded]
         for question, ids in zip(questions, encoded, strict=True):
             require(
                 len(ids) + 2 <= self.length,
@@ -70,9 +73,8 @@ class PromptBuilder:
         return [[*ids, end] for ids in self._tokenizer.encode([space + text for text in texts])]
 
     def prompt(self, question: list[int], passages: Sequence[int], *, answer_length: int = 0) -> RagPrompt:
-        capacity = (
-            self.length - len(question) - max(answer_length, self._for_answer) - len(self._context_marker)
-        )
+        reserved = len(self._context_marker) + len(question) + max(answer_length, self._for_answer)
+        capacity = self.length - reserved
         context: list[int] = []
         used = 0
         whole = 0
@@ -85,7 +87,8 @@ class PromptBuilder:
             whole += kept == ids
         if context:
             context = [*self._context_marker, *context]
-        return RagPrompt([*context, *question], used, is_trimmed=whole < len(passages))
+        ids = [*self._start, *context, *question[len(self._start) :]]
+        return RagPrompt(ids, used, is_trimmed=whole < len(passages))
 
     def _encode_passage(self, number: int) -> list[int]:
         assert self._index is not None
