@@ -110,6 +110,7 @@ def tiny_config(folder, case, settings=None, **options):
         {"data.vocab_size": 283} if recipe in ("lm", "rag") else {"data.tokenizer": folder / "vocab.txt"}
     )
     if recipe == "rag":
+        chosen |= {"model.architecture": "llama"}
         chosen |= {"task.index": index_in(folder), "task.k": 2, "task.temperature": 2, "data.length": 56}
         chosen |= {f"task.{part}_marker": part[0] for part in ("question", "context", "answer")}
         chosen |= {"decode.max_new_tokens": 4, "task.answer_room": 4}
@@ -117,6 +118,7 @@ def tiny_config(folder, case, settings=None, **options):
         chosen |= {"model.init_std": 1, "data.target_length": 16, "decode.beams": 2, "task.z_loss": 1e-2}
         chosen |= {} if recipe == "translate" else {"model.head": 6, "model.gated": case == "spans"}
         chosen |= {"model.tie_output": case == "seq2seq"}
+    chosen |= options.pop("set", {})  # Unlike `settings`, these may name another architecture.
     options = {"size": "tiny", "data": folder / file} | options
     if "init" in options:
         del options["size"]

@@ -2,8 +2,10 @@
 
 import pytest
 from helpers import VOCAB
+from tokenizers import processors
 
 from meshloom.tokenization import bpe, wordpiece
+from meshloom.tokenization.special_tokens import SpecialTokens
 from meshloom.tokenization.tokenizer import Tokenizer
 
 torch = pytest.importorskip("torch")
@@ -13,6 +15,9 @@ _BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "i
 _ROBERTA = _BERT | {"max_position_embeddings": 66, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
 _T5 = {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 1}
 _T5 |= {"relative_attention_num_buckets": 8, "decoder_start_token_id": 0}
+_LLAMA = _BERT | {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+_LLAMA |= {"bos_token_id": 1, "eos_token_id": 0}
+_OF_ROBERTA = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 SHAPES = {
     "Bert": _BERT | {"max_position_embeddings": 64},
     "Roberta": _ROBERTA,
@@ -26,7 +31,11 @@ SHAPES = {
         "bos_token_id": 0,
         "eos_token_id": 0,
     },
+    "Llama": _LLAMA,
 }
+
+
+LM_HEADS = {"GPT2": "LMHeadModel", "Llama": "ForCausalLM"}
 
 
 def tokenizer_for(family):
@@ -35,24 +44,30 @@ def tokenizer_for(family):
     if family == "T5":
         return Tokenizer(bpe.train_for_pairs(["w1 w1 w2"], size=263, lowercase=False), name=family)
     ids = bpe.train(["w"], size=257).get_vocab()
-    specials = [bpe.END] if family == "GPT2" else ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    specials = {"GPT2": [bpe.END], "Llama": ["<|end_of_text|>", "<|begin_of_text|>"]}.get(family, _OF_ROBERTA)
     tokens = [*specials, *sorted(set(ids) - {bpe.END}), "Ġw", "w1"]
-    return Tokenizer(
-        bpe.from_vocabulary({t: n for n, t in enumerate(tokens)}, [("Ġ", "w"), ("w", "1")]), name=family
-    )
+    backend = bpe.from_vocabulary({t: n for n, t in enumerate(tokens)}, [("Ġ", "w"), ("w", "1")])
+    if family != "Llama":
+        return Tokenizer(backend, name=family)
+    # As in Llama 3, no spelling tells these tokens' roles, and each text starts with one.
+    eos, bos = specials
+    backend.add_special_tokens(specials)
+    backend.post_processor = processors.TemplateProcessing(f"{bos} $A", f"{bos} $A {bos} $B", [(bos, 1)])
+    return Tokenizer(backend, name=family, stated=SpecialTokens({"bos": bos, "eos": eos}))
 
 
-def make(family, head, folder, *, labels=None, **saving):
+def make(family, head, folder, *, labels=None, **changes):
     """Every weight is drawn, as fresh biases and norms are all alike and would hide a mix-up."""
     tokenizer = tokenizer_for(family)
     named = {"id2label": dict(enumerate(labels))} if labels else {}
-    config = getattr(transformers, f"{family}Config")(vocab_size=tokenizer.size, **SHAPES[family], **named)
+    stated = SHAPES[family] | named | changes
+    config = getattr(transformers, f"{family}Config")(vocab_size=tokenizer.size, **stated)
     torch.manual_seed(0)
     model = getattr(transformers, family + head)(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
-    model.save_pretrained(folder, **saving)
+    model.save_pretrained(folder)
     tokenizer.save(folder, types=family == "Bert")
     return model
 

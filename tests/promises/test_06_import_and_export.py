@@ -8,13 +8,14 @@ import pytest
 import safetensors.numpy
 from helpers import share_on_fullest_device
 from labelled import tiny_config
-from peers import SHAPES, load, make, torch, transformers
+from peers import LM_HEADS, SHAPES, load, make, torch, transformers
 
 import meshloom as ml
 from meshloom.jobs.task_job import task_job
 
 HEADS = ["Model", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]
-CLASSES = [(f, h) for f in SHAPES for h in (*HEADS, "LMHeadModel" if f == "GPT2" else "ForMaskedLM")]
+CLASSES = [(f, h) for f in SHAPES for h in (*HEADS, LM_HEADS.get(f, "ForMaskedLM"))]
+CLASSES.remove(("Llama", "ForQuestionAnswering"))
 LABELS = ["no", "yes", "maybe"]
 
 

@@ -118,8 +118,9 @@ def test_t5_generates_what_generate_does(t5, beams, mesh, monkeypatch):
     assert len(lengths) > 2 or beams == 1, "no beam ended early"
 
 
-def test_gpt2_s_beams_are_those_of_generate(tmp_path):
-    model = peers.make("GPT2", "LMHeadModel", tmp_path)
+@pytest.mark.parametrize("family", peers.LM_HEADS)
+def test_a_decoders_beams_are_those_of_generate(family, tmp_path):
+    model = peers.make(family, peers.LM_HEADS[family], tmp_path)
     assert_generated_alike(model, tmp_path, beams=3, penalty=1.0, mesh="data=1", most=7)
 
 

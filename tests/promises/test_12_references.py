@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from labelled import text, tiny_config
-from peers import SHAPES, load, make, torch, transformers
+from peers import LM_HEADS, SHAPES, load, make, torch, transformers
 
 import meshloom as ml
 from meshloom.decode.config import DecodeConfig
@@ -47,7 +47,7 @@ def test_pairs_are_truncated_and_classified_alike(family, labelled, tmp_path):
         assert predicted["score"] == pytest.approx(chances.max().item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["Bert", "Roberta", "GPT2"])
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "GPT2", "Llama"])
 def test_an_export_tags_words_by_their_first_pieces_alike(family, labelled, tmp_path):
     make(family, "ForTokenClassification", tmp_path / "in", labels=TAGS)
     loop = ml.Loop(tiny_config(labelled, "tag", init=tmp_path / "in"))
@@ -108,14 +108,14 @@ def test_pretraining_goes_on_from_the_same_masked_word_logits(family, corpus, tm
     )
 
 
-@pytest.fixture(scope="module")
-def gpt2(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpt2")
-    return folder, make("GPT2", "LMHeadModel", folder)
+@pytest.fixture(scope="module", params=LM_HEADS)
+def decoder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("decoder")
+    return folder, make(request.param, LM_HEADS[request.param], folder)
 
 
-def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, monkeypatch):
-    folder, theirs = gpt2
+def test_the_chunked_loss_on_completions_and_its_gradient_agree(decoder, labelled, monkeypatch):
+    folder, theirs = decoder
     monkeypatch.setattr(log_probs, "LOGITS_AT_ONCE", 10_000)
     settings = {"train.batch": 41, "data.length": 64, "execution.mesh": "fsdp=2,tensor=2"}
     job = task_job(tiny_config(labelled, "completions", settings, init=folder))
@@ -133,7 +133,7 @@ def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, 
     with torch.enable_grad():
         for record in map(json.loads, (labelled / "prompts.jsonl").read_text().splitlines()):
             asked = tokenizer.encode(record["prompt"])
-            generated = [*tokenizer.encode(record["completion"]), 0]
+            generated = [*tokenizer.encode(record["completion"], add_special_tokens=False), 0]
             labels = torch.tensor([[-100] * len(asked) + generated])
             total += theirs(torch.tensor([asked + generated]), labels=labels).loss * len(generated)
             count += len(generated)
@@ -144,9 +144,9 @@ def test_the_chunked_loss_on_completions_and_its_gradient_agree(gpt2, labelled, 
         np.testing.assert_allclose(ours[name], parameter.grad, atol=1e-5, rtol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("stride", [64, 24])
-def test_perplexity_is_that_of_the_text_as_it_stands(gpt2, corpus, stride):
-    folder, theirs = gpt2
+@pytest.mark.parametrize(("decoder", "stride"), [("GPT2", 64), ("Llama", 24)], indirect=["decoder"])
+def test_perplexity_is_that_of_the_text_as_it_stands(decoder, corpus, stride):
+    folder, theirs = decoder
     ids = tokenizer_of(folder)(corpus.text.read_text())["input_ids"]
     total = 0
     count = 0
@@ -168,14 +168,14 @@ def test_perplexity_is_that_of_the_text_as_it_stands(gpt2, corpus, stride):
     )
 
 
-@pytest.mark.parametrize("mesh", ["data=1", "fsdp=2,tensor=2"])
-def test_greedy_text_is_the_same_for_prompts_of_unequal_length(gpt2, mesh, tmp_path):
-    theirs = make("GPT2", "LMHeadModel", tmp_path)
+@pytest.mark.parametrize(("family", "mesh"), [("GPT2", "fsdp=2,tensor=2"), ("Llama", "data=2,tensor=4")])
+def test_greedy_text_is_the_same_for_prompts_of_unequal_length(family, mesh, tmp_path):
+    theirs = make(family, LM_HEADS[family], tmp_path)
     prompts = [text(n, 11) for n in range(7)] + ["x" * 58]
     tokenizer = tokenizer_of(tmp_path)
     # So that some texts end by themselves.
     common = theirs.generate(**tokenizer(prompts[1]), max_new_tokens=5, pad_token_id=0)[0, -1]
-    theirs.transformer.wte.weight[0] = 1.01 * theirs.transformer.wte.weight[common]
+    theirs.lm_head.weight[0] = 1.01 * theirs.lm_head.weight[common]
     theirs.save_pretrained(tmp_path)
     generated = ml.generate(tmp_path, prompts, max_new_tokens=12, mesh=mesh, batch=5)
     for prompt, ours in zip(prompts, generated, strict=True):
@@ -186,9 +186,10 @@ def test_greedy_text_is_the_same_for_prompts_of_unequal_length(gpt2, mesh, tmp_p
     assert {each["ids"][-1] == 0 for each in generated} == {True, False}
 
 
-def test_sampled_text_follows_the_seed_and_not_the_mesh_or_batch(gpt2):
+@pytest.mark.parametrize("decoder", ["GPT2"], indirect=True)
+def test_sampled_text_follows_the_seed_and_not_the_mesh_or_batch(decoder):
     sample = functools.partial(
-        ml.generate, gpt2[0], ["w1", "w1", "w2 w3"], max_new_tokens=6, top_p=0.9, top_k=40
+        ml.generate, decoder[0], ["w1", "w1", "w2 w3"], max_new_tokens=6, top_p=0.9, top_k=40
     )
     first = sample(devices=1)
     assert sample(mesh="data=2,tensor=2", batch=2) == first

@@ -29,7 +29,7 @@ class JobFlags(Where):
     index: Annotated[str | None, arg(metavar="DIR")] = None
     """For rag: the passages, from `meshloom index`."""
     size: Annotated[str | None, arg(metavar="NAME")] = None
-    """Start from random weights: a size such as tiny, small or base, or the path of a model's config.json."""
+    """Start from random weights: a size such as tiny, base or llama-1b, or the path of a config.json."""
     init: Annotated[str | None, arg(metavar="MODEL")] = None
     """Start from a model's weights and tokenizer: a hub name, a folder, or a run (DIR[@STEP|@best])."""
     tokenizer: Annotated[str | None, arg(metavar="MODEL")] = None

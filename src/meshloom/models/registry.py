@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from meshloom.models import bert, gpt2, t5, transformer
+from meshloom.models import bert, gpt2, llama, t5, transformer
 from meshloom.models.config import HeadKind, ModelConfig
 from meshloom.models.family import Family
 
@@ -15,6 +15,7 @@ FAMILIES: Mapping[str, Family] = {
         bert.XLM_ROBERTA,
         bert.DISTILBERT,
         gpt2.GPT2,
+        llama.LLAMA,
         t5.T5,
         transformer.TRANSFORMER,
     )

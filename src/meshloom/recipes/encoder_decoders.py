@@ -7,7 +7,7 @@ from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.config.sections import EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
 from meshloom.recipes.options import Options
-from meshloom.recipes.start import finish, is_tiny, pretrained_config
+from meshloom.recipes.start import finish, is_tiny, pretrained_config, size_name
 from meshloom.storage.paths import PathLike
 from meshloom.training.optimizers import OptimizerConfig
 
@@ -32,7 +32,7 @@ def translate(*, size: PathLike | None = None, **options: Unpack[Options]) -> Ru
     )
     if model := pretrained_config(options):
         config = replace(config, model=model, optimizer=_FINE_TUNING, train=TrainConfig(epochs=3))
-    elif is_tiny(size) or str(size).lower() == "small":
+    elif size_name(size) in ("tiny", "small"):
         config = replace(
             config,
             data=DataConfig(length=128, vocab_size=4096 if is_tiny(size) else 8192),

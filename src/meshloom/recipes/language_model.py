@@ -1,4 +1,4 @@
-"""The recipes for GPT-2."""
+"""The recipes for decoders."""
 
 from dataclasses import replace
 from typing import Unpack
@@ -17,9 +17,10 @@ from meshloom.training.optimizers import OptimizerConfig
 
 
 def lm(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
-    """Train or fine-tune GPT-2 on running text, or on prompts with their completions.
+    """Train or fine-tune a language model on running text, or on prompts with their completions.
 
-    `size` is tiny, small (the default, with 124 million weights), medium, large or xl.
+    `size` is GPT-2's tiny, small (the default, with 124 million weights), medium, large or xl, or llama-tiny,
+    -135m, -360m, -1b, -3b, -8b or -70b.
     """
     # The optimizer of GPT-3's smallest model (Brown et al., 2020), which has this size.
     config = RunConfig(
@@ -48,7 +49,7 @@ def lm(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig
 
 
 def rag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
-    """Fine-tune GPT-2 to answer questions, with passages from an `index` in front of each."""
+    """Fine-tune a language model to answer questions, with passages from an `index` in front of each."""
     config = RunConfig(
         recipe="rag",
         model=FAMILIES["gpt2"].sizes["small"],

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,26 @@ from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require, unknown
 from meshloom.jobs.pretrained import open_pretrained
 from meshloom.models.config import ModelConfig
-from meshloom.models.registry import family_of, with_architecture
+from meshloom.models.registry import FAMILIES, families_with, family_of, with_architecture
 from meshloom.pretrained.configs import read_settings
 from meshloom.recipes.options import Options, apply_options, init_of, stated_setting
+from meshloom.settings import flatten
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import PathLike
+from meshloom.tasks.registry import TASKS
 
 _SAMPLE_DATA_STEPS = 200
 
 
 def is_tiny(size: PathLike | None) -> bool:
-    return size is not None and os.fspath(size).lower() == "tiny"
+    return size_name(size) == "tiny"
+
+
+def size_name(size: PathLike | None) -> str:
+    """Without the family that may come before it, as in llama-tiny."""
+    name = os.fspath(size or "").lower()
+    family, _, rest = name.partition("-")
+    return rest if family in FAMILIES else name
 
 
 def pretrained_config(options: Options) -> ModelConfig | None:
@@ -42,15 +51,18 @@ def finish(config: RunConfig, options: Options, *, size: PathLike | None) -> Run
 
 def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, Any]:
     sizes = _sizes(config, options)
+    of_any_family = _sizes_with_their_families(config)
     if name.lower() in sizes:
-        model = sizes[name.lower()]
-        return {f"model.{key}": getattr(model, key) for key in model.sized}
+        return _settings_of(sizes[name.lower()])
+    if name.lower() in of_any_family:
+        model = of_any_family[name.lower()]
+        return {"model.architecture": model.architecture, **_settings_of(model)}
     path = Path(name).expanduser()
     if path.is_dir():
         path = next((f for f in (path / "bert_config.json", path / "config.json") if f.is_file()), path)
     if not path.is_file():
         require("/" not in name and "." not in name, f"{name}: no model's config.json there. Check the path.")
-        raise unknown("size", name, sizes)
+        raise unknown("size", name, {**sizes, **of_any_family})
     shape = read_settings(read_json_object(path), source=path)
     try:
         vocab = config.override(shape).model.vocab
@@ -58,6 +70,22 @@ def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, 
         raise InputError(f"{path}: {error}") from None
     # A tokenizer that is trained on the spot fills the model's vocabulary.
     return shape | ({"data.vocab_size": max(vocab, 100)} if vocab else {})
+
+
+def _settings_of(size: ModelConfig) -> dict[str, Any]:
+    model = {name: value for name, value in asdict(size).items() if name in size.sized}
+    # As with a config.json, this is the size of a tokenizer that is trained on the spot.
+    return flatten({"model": model, "data": {"vocab_size": size.vocab} if size.vocab else {}})
+
+
+def _sizes_with_their_families(config: RunConfig) -> dict[str, ModelConfig]:
+    """Such as llama-8b, for each family that suits the recipe and has sizes of its own."""
+    return {
+        f"{family}-{name}": size
+        for family in families_with(TASKS[config.recipe].head)
+        for name, size in FAMILIES[family].sizes.items()
+        if size.architecture == family
+    }
 
 
 def _sizes(config: RunConfig, options: Options) -> Mapping[str, ModelConfig]:

@@ -18,6 +18,7 @@ from meshloom.nn.dropout import mix
 from meshloom.nn.inputs import Segments
 from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module, static
+from meshloom.nn.rotary import Rotary
 
 
 @module
@@ -39,6 +40,7 @@ class Attention:
     causal: bool = static()
     scaled: bool = static()
     """Whether scores are divided by the root of a head's size. T5 has that in its weights."""
+    rotary: Rotary | None = static(default=None)
 
     @classmethod
     def init(
@@ -53,6 +55,7 @@ class Attention:
         kv_heads: int | None = None,
         bias: bool = True,
         scaled: bool = True,
+        rotary: Rotary | None = None,
     ) -> Self:
         """With `kv_heads`, each key-value head serves a group of query heads (Ainslie et al., 2023)."""
         model_dims = {"embed": embed}
@@ -67,12 +70,15 @@ class Attention:
             dropout=dropout,
             causal=causal,
             scaled=scaled,
+            rotary=rotary,
         )
 
     def key_values(self, x: Float[Array, "batch seq embed"], segments: Segments, ctx: Context) -> KeyValues:
         heads_dim = self.key.weight.dims[1]
         keys = ctx.constrain(self.key(x, ctx), f"batch seq {heads_dim} head")
         values = ctx.constrain(self.value(x, ctx), f"batch seq {heads_dim} head")
+        if self.rotary:
+            keys = self.rotary(keys, segments.positions)
         repeats = kv_repeats(self.query.weight.sizes["heads"], keys.shape[2], ctx.layout)
         if repeats > 1:
             keys = ctx.constrain(keys.repeat(repeats, axis=2), "batch seq heads head")
@@ -97,6 +103,8 @@ class Attention:
     ) -> Float[Array, "batch n embed"]:
         query = ctx.constrain(self.query(x, ctx), "batch seq heads head")
         _, _, heads, head = query.shape
+        if self.rotary:
+            query = self.rotary(query, segments.positions)
         if self.scaled:
             query *= head**-0.5
         dropout_bits = None

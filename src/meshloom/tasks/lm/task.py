@@ -153,6 +153,7 @@ LM = Task(
     scores=LmScores,
     generation=LmGeneration,
     default_model=FAMILIES["gpt2"].sizes["small"],
+    default_length=8192,
 )
 
 
