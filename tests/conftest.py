@@ -9,9 +9,10 @@ from jaxtyping import install_import_hook
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 # The tests' programs are tiny and run a few times, so nearly all their time would go into optimising them.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):  # The older emitters compile in three quarters of the time.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+if not os.environ.get("MESHLOOM_TEST_OPTIMISED"):
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    if jax.__version_info__ < (0, 11):  # The older emitters compile in three quarters of the time.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 # Nothing may look for credentials or a cluster beyond what a test sets up.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
@@ -24,6 +25,32 @@ settings.load_profile("seeded")
 install_import_hook(["meshloom.nn", "meshloom.models"], "typecheck.check")
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+# All else that a test needs, CI installs.
+EXPECTED_SKIPS = ("needs the real data", "needs the right to make network namespaces")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="fail a test that lacks a tool or a library")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failed_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failed_if_skipped((yield), collector.config)
+
+
+def failed_if_skipped(report, config):
+    reason = str(report.longrepr)
+    if report.skipped and config.getoption("fail_on_skip") and not any(x in reason for x in EXPECTED_SKIPS):
+        report.outcome = "failed"
+        report.longrepr = f"An unexpected skip: {reason}"
+    return report
 
 
 def pytest_collection_modifyitems(items):

@@ -21,11 +21,14 @@ def run(corpus, **execution):
         ({"mesh": "data=4"}, 1),
         ({"mesh": "fsdp=4"}, 0.3),
         ({"mesh": "tensor=2"}, 0.65),
-        pytest.param({"mesh": "data=2,fsdp=2,tensor=2"}, 0.35, marks=pytest.mark.system),
         ({"microbatches": 4}, 1),
         ({"packing": False}, 1),
         pytest.param({"steps_per_dispatch": 3, "remat": "dots"}, 1, marks=pytest.mark.system),
-        ({"mesh": "data=2,fsdp=2,tensor=2", "microbatches": 2, "remat": "full"}, 0.35),
+        pytest.param(
+            {"mesh": "data=2,fsdp=2,tensor=2", "microbatches": 2, "remat": "full"},
+            0.35,
+            marks=pytest.mark.optimised,
+        ),
     ],
     ids=lambda value: ",".join(f"{k}:{v}" for k, v in value.items()) if isinstance(value, dict) else "",
 )
@@ -58,9 +61,9 @@ def test_a_step_that_overflows_its_shapes_takes_more_passes_and_loses_nothing(co
 
 def test_bfloat16_sees_the_same_examples_and_stays_near_float32(corpus):
     expected = run(corpus)[0]
-    actual = train(small_job(corpus, SGD | {"train.dtype": "bfloat16", "execution.mesh": "fsdp=2,tensor=2"}))[
-        0
-    ]
+    actual, _ = train(
+        small_job(corpus, SGD | {"train.dtype": "bfloat16", "execution.mesh": "fsdp=2,tensor=2"})
+    )
     np.testing.assert_array_equal(column(actual, "tokens"), column(expected, "tokens"))
     difference = np.abs(column(actual, "loss") / column(expected, "loss") - 1).max()
     assert 1e-5 < difference < 1e-2

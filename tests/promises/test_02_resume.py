@@ -30,7 +30,7 @@ def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "copy")
 
 
-@pytest.mark.parametrize("step", range(1, 7))
+@pytest.mark.parametrize("step", [1, 2, pytest.param(3, marks=pytest.mark.optimised), 4, 5, 6])
 def test_resuming_from_any_step_is_bit_identical_and_logs_each_step_once(unbroken, copy, step):
     shutil.rmtree(copy / "export")
     assert ml.resume(f"{copy}@{step}").status == "finished"

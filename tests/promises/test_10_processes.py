@@ -138,8 +138,10 @@ def two_hosts():
         return subprocess.run(["ip", *command.split()], capture_output=True).returncode == 0
 
     try:
-        if not (shutil.which("ip") and all(ip(f"netns add {name}") for name in names)):
-            pytest.skip("needs iproute2, and the right to make network namespaces")
+        if not shutil.which("ip"):
+            pytest.skip("needs iproute2")
+        if not all(ip(f"netns add {name}") for name in names):
+            pytest.skip("needs the right to make network namespaces")
         assert ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
         for number, name in enumerate(names, start=1):
             assert ip(f"-n {name} address add 10.77.0.{number}/24 dev wire")

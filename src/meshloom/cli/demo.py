@@ -1,5 +1,6 @@
 """`meshloom demo`."""
 
+import logging
 import tempfile
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -37,11 +38,12 @@ class Demo:
         from meshloom.runs.run import Run
 
         require(self.steps > 0, f"--steps is {self.steps}. It must be 1 or more.")
+        logging.getLogger("meshloom").setLevel(logging.WARNING)
         Layout(_FIRST_MESH).open()
         config = _config(self.steps)
         halfway = max(self.steps // 2, 1)
 
-        print(f"1. A tiny language model on {_FIRST_MESH}, stopped after step {halfway}.", flush=True)
+        print(f"1. A tiny Llama on {_FIRST_MESH}, stopped after step {halfway}.", flush=True)
         on_mesh = config.override({"execution.mesh": _FIRST_MESH, "out": self.out})
         stopped = with_progress(Run(on_mesh, stop_after=halfway))
 
@@ -66,16 +68,17 @@ def _config(steps: int) -> "RunConfig":
     text = cache_folder(None) / "demo" / "python-manual.txt"
     write_atomically(text, "\n\n".join(manual()))
     settings = {"data.vocab_size": 1000, "model.dropout": 0.1}
-    return recipes.lm(size="tiny", data=text, length=64, batch=16, steps=steps, set=settings)
+    return recipes.lm(size="llama-tiny", data=text, length=64, batch=16, steps=steps, set=settings)
 
 
 def side_by_side(alone: list[float], on_mesh: list[float], *, halfway: int) -> str:
-    """The two loss curves as bars, with the figures."""
+    """The two loss curves as bars that start from the lowest loss, with the figures."""
     steps = len(alone)
     highest = max(alone)
+    lowest = min(*alone, highest - 1)
 
     def curve(loss: float) -> str:
-        bar = "#" * round(_BAR * loss / highest)
+        bar = "#" * round(1 + (_BAR - 1) * (loss - lowest) / (highest - lowest))
         return f"{loss:9.6f} {bar:<{_BAR}}"
 
     lines = [f"step  {' one device':<{10 + _BAR}}   four devices"]
