@@ -148,3 +148,15 @@ def test_by_the_compilers_count_stages_hold_their_layers_and_sequence_its_part_o
     for compiled, planned in both:
         for key in ("peak_bytes_per_device", "communication_bytes"):
             np.testing.assert_allclose(planned[key], compiled[key], rtol=0.15, err_msg=key)
+
+
+@pytest.mark.system
+def test_plan_follows_the_compiler_where_key_value_heads_stay_whole():
+    shape = {"model.layers": 8, "model.heads": 32, "model.kv_heads": 2, "model.vocab": 4096}
+    config = ml.recipes.lm(size="llama-1b", mesh="sequence=2,tensor=4", batch=8, length=256, set=shape)
+    compiled = ml.explain(config)
+    (planned,) = ml.plan(config.override({"train.dtype": "float32"}), "h200")["layouts"]
+    axes = {each["name"].removeprefix("body.stack.blocks."): each["axes"] for each in compiled["tensors"]}
+    assert (axes["attention.query.weight"][2], axes["attention.key.weight"][2]) == ("tensor", None)
+    for key in ("peak_bytes_per_device", "communication_bytes"):
+        np.testing.assert_allclose(planned[key], compiled[key], rtol=0.15, err_msg=key)

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshloom.mesh.axes import STORAGE, Sizes, ways
-from meshloom.mesh.param import LAYER, VOCAB
+from meshloom.mesh.param import KV_HEADS, LAYER, VOCAB
+from meshloom.nn.attention.layer import kv_repeats
 from meshloom.nn.context import Remat
 from meshloom.nn.log_probs import chunks_for
 from meshloom.nn.stack import trims_last_layer
 from meshloom.planning.hardware import Chip
-from meshloom.planning.workload import Tower, Workload
+from meshloom.planning.workload import Saved, StackShape, Workload
 
 _EFFICIENCY = 0.8  # Of the peak, in a model's matrix products.
 _LATENCY = 5e-6  # Of each round of a collective.
@@ -44,46 +45,56 @@ class Cost:
     remat: Remat
 
     def memory(self) -> float:
-        """XLA gives most large arrays room of their own for the whole step, so the parts add up.
+        """XLA gives most large arrays their own memory for the whole step, so the parts add up.
 
-        The state, the gradients and what the layers keep are counted. The multiples of the rest are fitted.
+        The state, the gradients and the saved activations are counted. The multiples of the rest are fitted.
         """
         work = self.work
-        table = 4 * self._vocab * self.work.towers[0].embed
-        gradients = 4 * self._held(work.weights) * min(self._passes, 2)
-        logits = 4 * self._end_rows * self._outputs * self._vocab / self._chunks
-        head = {None: 0, "whole": 2.5 * logits, "chunked": 1.85 * logits + 1.1 * table}[work.logits]
-        kept = list(map(self._kept, work.towers))
-        ticks = self._ticks
-        # A pipeline keeps that for every tick, and copies one tick's share out of the rest.
-        layers = ticks * sum(kept) + max(kept) if self.sizes["stage"] > 1 else sum(kept)
-        layers += max(map(self._scratch, work.towers))
-        return self._held(work.state) + gradients + layers + head + table * (2 + 2.8 * (len(work.towers) - 1))
+        gradients = 4 * self._per_device(work.weights) * min(self._head_passes, 2)
+        logits = 4 * self._head_rows * self._outputs * self._vocab / self._chunks
+        head = {None: 0, "whole": 2.5 * logits, "chunked": 1.85 * logits + 1.1 * self._table}[work.logits]
+        embeddings = self._table * (2 + 2.8 * (len(work.stacks) - 1))
+        saved = [self._saved(stack) for stack in work.stacks]
+        layers = sum(saved)
+        if self.sizes["stage"] > 1:  # It saves that for every tick, and copies one tick's share out.
+            layers = self._ticks * layers + max(saved)
+        scratch = max(map(self._scratch, work.stacks))
+        return self._per_device(work.state) + gradients + layers + scratch + head + embeddings
 
     def transfers(self) -> list[Transfer]:
-        every = [*self._of_ends(), *(each for tower in self.work.towers for each in self._of_tower(tower))]
+        every = list(self._of_embeddings_and_head())
+        for stack in self.work.stacks:
+            every += [*self._of_weights(stack), *self._of_activations(stack)]
         return [each for each in every if self._ways(*each.axes) > 1]
 
     def seconds(self, chip: Chip) -> Seconds:
         """Nothing is taken to overlap."""
         work = self.work
         rate = _EFFICIENCY * (chip.float32_flops if work.itemsize == 4 else chip.flops)
-        layers = sum(
-            self._layer_seconds(tower, rate, chip) * self._layer_runs(tower) for tower in work.towers
-        )
+        layers = sum(self._layer_seconds(each, rate, chip) * self._layer_runs(each) for each in work.stacks)
         idle = layers * (self.sizes["stage"] - 1) / self._ticks
-        logits = self._passes * self._end_rows * self._outputs * self._vocab * bool(work.logits)
-        head = 6 * logits * work.towers[0].embed / rate + 24 * logits / chip.bandwidth
-        update = (2 * self._held(work.state) + 12 * self._passes * self._held(work.weights)) / chip.bandwidth
+        logits = self._head_passes * self._head_rows * self._outputs * self._vocab if work.logits else 0
+        head = 6 * logits * work.stacks[0].embed / rate + 24 * logits / chip.bandwidth
+        traffic = 2 * self._per_device(work.state) + 12 * self._head_passes * self._per_device(work.weights)
         return Seconds(
-            layers - idle + head + update, sum(self._sending(t, chip) for t in self.transfers()), idle
+            compute=layers - idle + head + traffic / chip.bandwidth,
+            communication=sum(self._transfer_seconds(each, chip) for each in self.transfers()),
+            idle=idle,
         )
 
     def _ways(self, *axes: str) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
 
-    def _held(self, amounts: Mapping[tuple[str, ...], int]) -> float:
-        return sum(n / math.prod(ways(d, STORAGE, self.sizes) for d in dims) for dims, n in amounts.items())
+    def _per_device(self, amounts: Mapping[tuple[str, ...], int]) -> float:
+        def shards(dim: str) -> int:
+            return self._kv_shards(self.work.stacks[0]) if dim == KV_HEADS else ways(dim, STORAGE, self.sizes)
+
+        return sum(amount / math.prod(map(shards, dims)) for dims, amount in amounts.items())
+
+    def _kv_shards(self, stack: StackShape) -> int:
+        """Key-value heads that `tensor` does not divide stay whole."""
+        tensor = self.sizes["tensor"]
+        return 1 if stack.kv_heads % tensor else tensor
 
     @functools.cached_property
     def _rows(self) -> int:
@@ -91,17 +102,17 @@ class Cost:
         return math.ceil(self.work.rows / (self.microbatches * self._ways("data", "fsdp")))
 
     @property
-    def _passes(self) -> int:
-        """Through the embeddings and the head, which a pipeline makes once."""
-        return self.microbatches if self.sizes["stage"] == 1 else 1
-
-    @property
     def _ticks(self) -> int:
         return self.microbatches + self.sizes["stage"] - 1
 
     @property
-    def _end_rows(self) -> int:
-        rows = self._rows * self.microbatches // self._passes
+    def _head_passes(self) -> int:
+        """Through the embeddings and the head, which a pipeline makes once."""
+        return self.microbatches if self.sizes["stage"] == 1 else 1
+
+    @property
+    def _head_rows(self) -> int:
+        rows = self._rows * self.microbatches // self._head_passes
         stages = self.sizes["stage"]
         return rows if rows % stages else rows // stages
 
@@ -113,117 +124,141 @@ class Cost:
     def _vocab(self) -> int:
         return math.ceil(self.work.vocab / self.sizes["tensor"])
 
-    def _tokens(self, length: int) -> int:
-        return self._rows * math.ceil(length / self.sizes["sequence"])
-
-    def _layers(self, tower: Tower) -> float:
-        work = self.work
-        layers = tower.depth / self.sizes["stage"]
-        trims = len(work.towers) == 1 and self.sizes["stage"] == 1
-        if trims and trims_last_layer(tower.depth, work.outputs, tower.length, self.sizes["sequence"]):
-            return layers - 0.8 * (1 - work.outputs / tower.length)  # All but the keys and values shrink.
-        return layers
-
-    def _layer_runs(self, tower: Tower) -> float:
-        return self._layers(tower) * self._ticks
-
-    def _kept(self, tower: Tower) -> float:
-        kept = tower.kept[self.remat]
-        tensor = self.sizes["tensor"]
-        tokens = self._tokens(tower.length)
-        source = self._tokens(tower.source)
-        each = tokens * (kept.whole + kept.by_tensor / tensor) + source * kept.of_source / tensor
-        return self._layers(tower) * each
-
-    def _heads(self, tower: Tower) -> int:
-        return math.ceil(tower.heads / self._ways("tensor", "sequence"))
-
-    def _scores(self, tower: Tower) -> float:
-        return self._rows * self._heads(tower) * tower.length * max(tower.length, tower.source)
-
-    def _scratch(self, tower: Tower) -> float:
-        """Of the layer that the backward pass is in."""
-        kept = tower.kept["none"]
-        tensor = self.sizes["tensor"]
-        redone = 0.8 * (kept.whole + kept.by_tensor / tensor) * (self.remat != "none")
-        per_token = self.work.itemsize * (3.6 * tower.mlp / tensor + 4.2 * tower.embed) + redone
-        gathered = 7.4 * self.work.itemsize * tower.weights / tensor * (self.sizes["fsdp"] > 1)
-        return self._tokens(tower.length) * per_token + gathered
+    @property
+    def _table(self) -> int:
+        """The bytes of a table of embeddings while it is in use."""
+        return 4 * self._vocab * self.work.stacks[0].embed
 
     @property
     def _chunks(self) -> int:
-        is_chunked = self.work.logits == "chunked"
-        return chunks_for(self._end_rows, math.ceil(self._outputs), self.work.vocab) if is_chunked else 1
+        if self.work.logits != "chunked":
+            return 1
+        return chunks_for(self._head_rows, math.ceil(self._outputs), self.work.vocab)
 
-    def _of_tower(self, tower: Tower) -> Iterator[Transfer]:
-        size = self.work.itemsize
-        runs = self._layer_runs(tower)
-        crosses = bool(tower.source)
-        whole_runs = tower.depth / self.sizes["stage"] * self._ticks
-        weights = tower.weights / self.sizes["tensor"]
-        redone = self.remat == "full"
-        # A pipeline's forward pass gathers once for all its ticks.
-        forwards = whole_runs / self._ticks if self.sizes["stage"] > 1 and not redone else whole_runs
-        x, source = (self._tokens(n) * tower.embed * size for n in (tower.length, tower.source))
-        yield Transfer("all-gather", ("fsdp",), weights * size, whole_runs + forwards)
-        yield Transfer("reduce-scatter", ("fsdp",), weights * 4, whole_runs)
-        yield Transfer("all-reduce", ("sequence",), weights * 4 / self.sizes["fsdp"], whole_runs)
-        yield Transfer(
-            "all-reduce", ("data",), weights * 4 / self.sizes["fsdp"] * whole_runs / self._ticks, 1
-        )
-        forward = 2 + crosses
-        backward = 3 + tower.ups + crosses
-        yield Transfer("all-reduce", ("tensor",), x, runs * (forward + backward + (forward - 1) * redone))
-        yield Transfer("all-reduce", ("tensor",), source, runs * 2 * crosses)
-        padded = self._heads(tower) * self.sizes["sequence"] * tower.inner / tower.heads
-        heads = (x * (1 + crosses / 2) + source / 2) * padded / tower.embed
-        yield Transfer("all-to-all", ("sequence",), heads, runs * (8 + 4 * (self.remat != "none")))
-        yield Transfer("collective-permute", ("stage",), x + source, 2 * self._ticks)
-        yield Transfer("all-reduce", ("stage",), (x + source) * self.microbatches, 4)
+    def _tokens(self, length: int) -> int:
+        return self._rows * math.ceil(length / self.sizes["sequence"])
 
-    def _of_ends(self) -> Iterator[Transfer]:
+    def _layers(self, stack: StackShape) -> float:
         work = self.work
-        embed = self.work.towers[0].embed
-        table = 4 * self._vocab * embed
-        uses = len(work.towers) + bool(work.logits)
-        outside = 4 * self._held({dims: n for dims, n in work.weights.items() if LAYER not in dims})
-        tables = sum(n for dims, n in work.weights.items() if dims == (VOCAB, "embed")) / (work.vocab * embed)
-        yield Transfer("all-gather", ("fsdp",), table, max(tables, 1 + (work.logits == "chunked")))
-        apart = uses - (work.logits == "chunked")  # Those that are reduced along the length first.
-        # With one microbatch, replicas too reduce each use of a table by itself.
-        at_once = self._ticks == 1
-        together = ("stage", "fsdp", "sequence", *["data"] * at_once)
-        yield Transfer("all-reduce", together, table, self._passes * uses)
-        yield Transfer(
-            "all-reduce",
-            ("sequence",),
-            table,
-            self._passes * apart * (self._ways(*together) > self.sizes["sequence"]),
-        )
-        yield Transfer("all-reduce", ("data",), outside, not at_once)
-        vectors = self._end_rows * (sum(t.length for t in work.towers) / self.sizes["sequence"]) * embed * 4
-        read = self._end_rows * self._outputs * embed * work.itemsize * bool(work.logits)
-        yield Transfer("all-reduce", ("tensor",), vectors + read, self._passes)
+        layers = stack.depth / self.sizes["stage"]
+        may_trim = len(work.stacks) == 1 and self.sizes["stage"] == 1
+        if may_trim and trims_last_layer(stack.depth, work.outputs, stack.length, self.sizes["sequence"]):
+            return layers - 0.8 * (1 - work.outputs / stack.length)  # All but the keys and values shrink.
+        return layers
 
-    def _layer_seconds(self, tower: Tower, rate: float, chip: Chip) -> float:
-        tensor = self.sizes["tensor"]
-        tokens = self._tokens(tower.length)
-        source = self._tokens(tower.source)
-        crossing = 2 * tower.embed * tower.inner * bool(tower.source)
-        products = 2 * (tokens * (tower.weights - crossing) + source * crossing) / tensor
-        scores = self._scores(tower) * (1 + bool(tower.source))
-        forwards = 3 + (self.remat == "full")
-        flops = forwards * products + (forwards + 1) * 4 * scores * tower.inner / tower.heads
-        kept = tower.kept["none"]
-        activations = tokens * (kept.whole + kept.by_tensor / tensor)
-        traffic = (
-            2 * forwards * activations
-            + 12 * (forwards + 1) * scores
-            + 6 * self.work.itemsize * tower.weights / tensor
-        )
+    def _layer_runs(self, stack: StackShape) -> float:
+        return self._layers(stack) * self._ticks
+
+    def _layer_weights(self, stack: StackShape) -> float:
+        """Of one layer while it is in use."""
+        of_key_values = 2 * stack.embed * stack.kv_heads * stack.head
+        others = stack.weights - of_key_values
+        return others / self.sizes["tensor"] + of_key_values / self._kv_shards(stack)
+
+    def _heads(self, stack: StackShape) -> int:
+        return math.ceil(stack.heads / self._ways("tensor", "sequence"))
+
+    def _per_token(self, saved: Saved) -> float:
+        return saved.whole + saved.by_tensor / self.sizes["tensor"]
+
+    def _saved(self, stack: StackShape) -> float:
+        saved = stack.saved[self.remat]
+        own = self._tokens(stack.length) * self._per_token(saved)
+        of_source = self._tokens(stack.source) * saved.of_source / self.sizes["tensor"]
+        return self._layers(stack) * (own + of_source)
+
+    def _scratch(self, stack: StackShape) -> float:
+        """Of the layer that the backward pass is in."""
+        itemsize = self.work.itemsize
+        per_token = itemsize * (3.6 * stack.mlp / self.sizes["tensor"] + 4.2 * stack.embed)
+        if self.remat != "none":
+            per_token += 0.8 * self._per_token(stack.saved["none"])
+        gathered = 7.4 * itemsize * self._layer_weights(stack) if self.sizes["fsdp"] > 1 else 0
+        return self._tokens(stack.length) * per_token + gathered
+
+    def _of_weights(self, stack: StackShape) -> Iterator[Transfer]:
+        layers = stack.depth / self.sizes["stage"]
+        backwards = layers * self._ticks
+        # A pipeline's forward pass gathers once for all its ticks.
+        forwards = layers if self.sizes["stage"] > 1 and self.remat != "full" else backwards
+        weights = self._layer_weights(stack)
+        gradient_shard = 4 * weights / self.sizes["fsdp"]
+        yield Transfer("all-gather", ("fsdp",), weights * self.work.itemsize, forwards + backwards)
+        yield Transfer("reduce-scatter", ("fsdp",), 4 * weights, backwards)
+        yield Transfer("all-reduce", ("sequence",), gradient_shard, backwards)
+        yield Transfer("all-reduce", ("data",), gradient_shard * layers, 1)
+
+    def _of_activations(self, stack: StackShape) -> Iterator[Transfer]:
+        runs = self._layer_runs(stack)
+        tokens = self._tokens(stack.length)
+        source_tokens = self._tokens(stack.source)
+        hidden = tokens * stack.embed * self.work.itemsize
+        source = source_tokens * stack.embed * self.work.itemsize
+        head = stack.head * self.work.itemsize
+        attentions = 2 if stack.source else 1
+
+        # Forward, each branch's output is summed. Back, so is each projection's gradient for its input.
+        forward = attentions + 1
+        backward = attentions + stack.mlp_inputs
+        if self._kv_shards(stack) == self.sizes["tensor"]:
+            backward += 2
+        else:
+            yield Transfer("all-reduce", ("tensor",), tokens * stack.kv_heads * head, 2 * runs)
+        recomputed = forward - 1 if self.remat == "full" else 0
+        yield Transfer("all-reduce", ("tensor",), hidden, runs * (forward + backward + recomputed))
+        yield Transfer("all-reduce", ("tensor",), source, runs * 2 * (attentions - 1))
+
+        # Queries and outputs, and keys and values, go from a split sequence to split heads.
+        ways = self._ways("tensor", "sequence")
+        kv_share = stack.kv_heads * kv_repeats(stack.heads, stack.kv_heads, ways) / stack.heads
+        mean_tokens = (tokens * (attentions + kv_share) + source_tokens) / 2
+        vectors = mean_tokens * self._heads(stack) * self.sizes["sequence"] * head
+        yield Transfer("all-to-all", ("sequence",), vectors, runs * (8 if self.remat == "none" else 12))
+
+        yield Transfer("collective-permute", ("stage",), hidden + source, 2 * self._ticks)
+        yield Transfer("all-reduce", ("stage",), (hidden + source) * self.microbatches, 4)
+
+    def _of_embeddings_and_head(self) -> Iterator[Transfer]:
+        work = self.work
+        embed = work.stacks[0].embed
+        passes = self._head_passes
+        is_chunked = work.logits == "chunked"
+        tables = work.weights[VOCAB, "embed"] / (work.vocab * embed)
+        yield Transfer("all-gather", ("fsdp",), self._table, max(tables, 2 if is_chunked else 1))
+
+        uses = len(work.stacks) + (1 if work.logits else 0)
+        axes: tuple[str, ...] = ("stage", "fsdp", "sequence")
+        if self._ticks == 1:  # Then replicas too reduce each use of a table by itself.
+            axes += ("data",)
+        else:
+            outside_layers = {dims: count for dims, count in work.weights.items() if LAYER not in dims}
+            yield Transfer("all-reduce", ("data",), 4 * self._per_device(outside_layers), 1)
+        yield Transfer("all-reduce", axes, self._table, passes * uses)
+        if self._ways(*axes) > self.sizes["sequence"]:
+            reduced_along_length_first = uses - 1 if is_chunked else uses
+            yield Transfer("all-reduce", ("sequence",), self._table, passes * reduced_along_length_first)
+
+        length = sum(stack.length for stack in work.stacks) / self.sizes["sequence"]
+        embedded = self._head_rows * length * embed * 4
+        read = self._head_rows * self._outputs * embed * work.itemsize if work.logits else 0
+        yield Transfer("all-reduce", ("tensor",), embedded + read, passes)
+
+    def _layer_seconds(self, stack: StackShape, rate: float, chip: Chip) -> float:
+        tokens = self._tokens(stack.length)
+        weights = self._layer_weights(stack)
+        scores = self._rows * self._heads(stack) * stack.length * max(stack.length, stack.source)
+        on_source = 0.0  # The weights of cross-attention's keys and values.
+        if stack.source:
+            on_source = 2 * stack.embed * stack.heads * stack.head / self.sizes["tensor"]
+            scores *= 2
+        products = 2 * (tokens * (weights - on_source) + self._tokens(stack.source) * on_source)
+        passes = 4 if self.remat == "full" else 3  # The backward pass counts as two.
+        flops = passes * products + (passes + 1) * 4 * scores * stack.head
+        activations = tokens * self._per_token(stack.saved["none"])
+        traffic = 2 * passes * activations + 12 * (passes + 1) * scores + 6 * self.work.itemsize * weights
         return flops / rate + traffic / chip.bandwidth
 
-    def _sending(self, transfer: Transfer, chip: Chip) -> float:
+    def _transfer_seconds(self, transfer: Transfer, chip: Chip) -> float:
         """Rings of n devices pass on (n - 1) / n of the whole, and an all-reduce does that twice."""
         devices = self._ways(*transfer.axes)
         axes = list(self.sizes)
@@ -231,9 +266,6 @@ class Cost:
         link = chip.link if self._ways(*axes[outermost:]) <= chip.group else chip.network
         if transfer.kind == "collective-permute":
             return transfer.times * (transfer.bytes / link + _LATENCY)
-        rounds = 1 + (transfer.kind == "all-reduce")
-        return (
-            transfer.times
-            * rounds
-            * (transfer.bytes * (1 - 1 / devices) / link + _LATENCY * math.log2(devices))
-        )
+        rounds = 2 if transfer.kind == "all-reduce" else 1
+        each_round = transfer.bytes * (1 - 1 / devices) / link + _LATENCY * math.log2(devices)
+        return transfer.times * rounds * each_round

@@ -32,6 +32,8 @@ def explain(config: RunConfig) -> dict[str, Any]:
     memory = program.memory_analysis()
     found = collectives(program.as_text() or "", step.layout.sizes)
     tensors = [_tensor(path, param, layout) for path, param in as_params(layout, state.model).items()]
+    new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    largest_first = sorted(found.items(), key=lambda item: -item[0].bytes * item[1])
     return {
         "mesh": format_mesh(layout.sizes),
         "backend": jax.default_backend(),
@@ -40,16 +42,18 @@ def explain(config: RunConfig) -> dict[str, Any]:
         "parameter_bytes_per_device": sum(each["bytes_per_device"] for each in tensors),
         "optimizer_bytes_per_device": bytes_per_device(layout, state.optimizer_state),
         "temporary_bytes_per_device": memory.temp_size_in_bytes,
-        "peak_bytes_per_device": memory.argument_size_in_bytes
-        + memory.temp_size_in_bytes
-        + memory.output_size_in_bytes
-        - memory.alias_size_in_bytes,
+        "peak_bytes_per_device": memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs,
         "communication_bytes": sum(each.bytes * count for each, count in found.items()),
         "tensors": tensors,
         "collectives": [
-            {"kind": each.kind, "axis": "+".join(each.axes), "shapes": each.shapes, "count": count}
-            | {"bytes": each.bytes * count}
-            for each, count in sorted(found.items(), key=lambda item: -item[0].bytes * item[1])
+            {
+                "kind": each.kind,
+                "axis": "+".join(each.axes),
+                "shapes": each.shapes,
+                "count": count,
+                "bytes": each.bytes * count,
+            }
+            for each, count in largest_first
         ],
     }
 

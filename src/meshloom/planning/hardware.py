@@ -83,13 +83,15 @@ def peak_flops(*, tflops_per_device: float | None, devices: int) -> float | None
         return tflops_per_device * _T * devices
     if not on_accelerator():
         return _measure_products() * processes.count()
-    return chip.flops * devices if (chip := known_chip()) else None
+    chip = known_chip()
+    return chip.flops * devices if chip else None
 
 
 def peak_memory() -> int:
     """The most bytes that any of this process's devices has held. On a CPU, that the process has."""
-    if stats := [stat for device in jax.local_devices() if (stat := device.memory_stats())]:
-        return max(stat["peak_bytes_in_use"] for stat in stats)
+    stats = [device.memory_stats() for device in jax.local_devices()]
+    if any(stats):
+        return max(each["peak_bytes_in_use"] for each in stats if each)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -14,7 +14,7 @@ from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.placement import check_mesh
 from meshloom.planning.costs import Cost
 from meshloom.planning.hardware import CHIPS, Chip, known_chip, present_chip
-from meshloom.planning.search import Choice, best_layouts, devices_needed, plainly
+from meshloom.planning.search import Choice, best_layouts, data_parallel, devices_needed
 from meshloom.planning.sketch import sketch
 from meshloom.planning.workload import Workload
 
@@ -41,7 +41,7 @@ def plan(config: RunConfig, hardware: str | None = None, *, top: int = 10) -> di
         chip, devices = _parse(hardware, wanted)
         dtype = config.train.dtype.replace("auto", "bfloat16")
         config = config.override({"execution.mesh": None, "train.dtype": dtype})
-    config = replace(plainly(config), eval=type(config.eval)())
+    config = replace(data_parallel(config), eval=type(config.eval)())
     step = task_job(config) if config.has_data else sketch(config)
     work = Workload.of(step)
     if named:
@@ -51,12 +51,12 @@ def plan(config: RunConfig, hardware: str | None = None, *, top: int = 10) -> di
         found = [Choice(cost, cost.seconds(chip))] if cost.memory() <= chip.memory else []
     else:
         found = best_layouts(work, chip, devices, execution)
+    is_published = hardware or (on_accelerator() and known_chip())
     return {
         "hardware": hardware or "this machine",
         "devices": devices,
         "dtype": step.config.train.dtype,
-        "times": "estimates from "
-        + ("published figures" if hardware or (on_accelerator() and known_chip()) else "rates measured here"),
+        "times": f"estimates from {'published figures' if is_published else 'rates measured here'}",
         "usable_bytes_per_device": round(chip.memory),
         "layouts": [_described(each) for each in found[:top]],
         "devices_needed": None if found else devices_needed(work, chip, devices, execution),
@@ -64,7 +64,8 @@ def plan(config: RunConfig, hardware: str | None = None, *, top: int = 10) -> di
 
 
 def _parse(hardware: str, wanted: int | None) -> tuple[Chip, int]:
-    if not (match := re.fullmatch(r"([\w-]+)(?::([1-9]\d{0,8}))?", hardware.strip().lower())):
+    match = re.fullmatch(r"([\w-]+)(?::([1-9]\d{0,8}))?", hardware.strip().lower())
+    if not match:
         raise InputError(f"--hardware {hardware!r} is not understood. Write it like h100:8 or tpu-v5p:256.")
     name = match[1] if match[1] in CHIPS else f"tpu-{match[1]}"
     if name not in CHIPS:
@@ -79,11 +80,13 @@ def _described(choice: Choice) -> dict[str, Any]:
     cost = choice.cost
     mesh = format_mesh(choice.cost.sizes)
     flags = ["--mesh", mesh, "--microbatches", str(cost.microbatches)]
+    if cost.remat != "none":
+        flags += ["--set", f"execution.remat={cost.remat}"]
     return {
         "mesh": mesh,
         "microbatches": cost.microbatches,
         "remat": cost.remat,
-        "flags": flags + ["--set", f"execution.remat={cost.remat}"] * (cost.remat != "none"),
+        "flags": flags,
         "peak_bytes_per_device": round(cost.memory()),
         "communication_bytes": round(sum(each.bytes * each.times for each in cost.transfers())),
         "step_seconds": sum(choice.seconds),

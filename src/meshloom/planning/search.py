@@ -26,7 +26,7 @@ class Choice(NamedTuple):
     seconds: Seconds
 
 
-def plainly(config: RunConfig) -> RunConfig:
+def data_parallel(config: RunConfig) -> RunConfig:
     """On the devices that are here, with none of the choices that are to be made."""
     devices = math.prod(config.execution.layout.sizes.values())
     return replace(config, execution=ExecutionConfig(devices=devices, packing=config.execution.packing))
@@ -35,16 +35,16 @@ def plainly(config: RunConfig) -> RunConfig:
 def best_layouts(work: Workload, chip: Chip, devices: int, given: ExecutionConfig) -> list[Choice]:
     """The best choice on each mesh. Microbatches and rematerialisation stay as `given`, if they were set."""
     best = []
-    for sizes in _dividing(work, devices):
-        fitting = [Choice(cost, cost.seconds(chip)) for cost in _fitting(work, sizes, chip, given)]
-        best += sorted(fitting, key=_total)[:1]
+    for sizes in _meshes_that_divide(work, devices):
+        choices = [Choice(cost, cost.seconds(chip)) for cost in _within_memory(work, sizes, chip, given)]
+        best += sorted(choices, key=_total)[:1]
     return sorted(best, key=_total)
 
 
 def devices_needed(work: Workload, chip: Chip, devices: int, given: ExecutionConfig) -> int | None:
     """These, or else the first doubling with which something fits."""
     while devices <= MAX_DEVICES:
-        if any(any(_fitting(work, sizes, chip, given)) for sizes in _dividing(work, devices)):
+        if any(any(_within_memory(work, sizes, chip, given)) for sizes in _meshes_that_divide(work, devices)):
             return devices
         devices *= 2
     return None
@@ -59,11 +59,12 @@ def with_planned_mesh(config: RunConfig) -> RunConfig:
         not execution.rules, "--mesh auto plans for the standard rules. Name a mesh, or leave out --rules."
     )
     devices = math.prod(Layout(None, execution.devices).sizes.values())
-    work = Workload.of(sketch(plainly(config)))
+    work = Workload.of(sketch(data_parallel(config)))
 
     def choose() -> dict[str, object]:
         chip = present_chip(devices)
-        if not (found := best_layouts(work, chip, devices, execution)):
+        found = best_layouts(work, chip, devices, execution)
+        if not found:
             raise InputError(
                 f"By its estimate, --mesh auto finds no layout of {devices} devices in which this job fits. "
                 "See `meshloom plan`, or name a mesh."
@@ -80,11 +81,11 @@ def _total(choice: Choice) -> float:
     return sum(choice.seconds)
 
 
-def _dividing(work: Workload, devices: int) -> Iterator[Sizes]:
+def _meshes_that_divide(work: Workload, devices: int) -> Iterator[Sizes]:
     return (sizes for sizes in meshes(devices) if not misfit(work.params, STORAGE, sizes, padded=work.params))
 
 
-def _fitting(work: Workload, sizes: Sizes, chip: Chip, given: ExecutionConfig) -> Iterator[Cost]:
+def _within_memory(work: Workload, sizes: Sizes, chip: Chip, given: ExecutionConfig) -> Iterator[Cost]:
     rows = math.ceil(work.rows / (sizes["data"] * sizes["fsdp"]))
     counts = [given.microbatches] if given.microbatches > 1 else [1 << n for n in range(rows.bit_length())]
     remats: tuple[Remat, ...] = get_args(Remat) if given.remat == "none" else (given.remat,)

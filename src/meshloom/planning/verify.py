@@ -65,10 +65,12 @@ def verify(
     reference = _on(config, plain) if len(chosen) == 1 else configs[0]
     reference = reference.override({"execution.microbatches": 1, "execution.remat": "none"})
 
-    # Any misfit is found before any compiling.
-    jobs = [open_job(with_planned_mesh(each)) for each in (reference, *configs[reference == configs[0] :])]
+    if reference != configs[0]:
+        configs.insert(0, reference)
+
+    jobs = [open_job(with_planned_mesh(each)) for each in configs]  # Any misfit is found before compiling.
     require(len(set(map(_name, jobs))) > 1, "That is only one layout. Add another --mesh, or --devices.")
-    trials = (_try(job, steps) for job in jobs)
+    trials = (_run_trial(job, steps) for job in jobs)
     first = next(trials)
     names = list(map(_name, jobs))
     compared = [{"mesh": name} | _compare(first, each) for name, each in zip(names[1:], trials, strict=True)]
@@ -87,10 +89,16 @@ def _is_sized(layout: Layout) -> bool:
 
 
 def _name(job: Job) -> str:
-    how = job.config.execution
-    details = [f"rules {how.rules}"] * bool(how.rules) + [f"remat={how.remat}"] * (how.remat != "none")
-    details += [f"{how.microbatches} microbatches"] * (how.microbatches > 1)
-    return format_mesh(job.layout.sizes) + f" ({', '.join(details)})" * bool(details)
+    execution = job.config.execution
+    details = []
+    if execution.rules:
+        details.append(f"rules {execution.rules}")
+    if execution.remat != "none":
+        details.append(f"remat={execution.remat}")
+    if execution.microbatches > 1:
+        details.append(f"{execution.microbatches} microbatches")
+    mesh = format_mesh(job.layout.sizes)
+    return f"{mesh} ({', '.join(details)})" if details else mesh
 
 
 def _with_rules(mesh: str, rules: str | None) -> Layout:
@@ -103,13 +111,12 @@ def _on(config: RunConfig, layout: Layout) -> RunConfig:
     return config.override(where | {"train.dtype": "float32", "execution.steps_per_dispatch": 1})
 
 
-def _try(job: Job, steps: int) -> _Trial:
+def _run_trial(job: Job, steps: int) -> _Trial:
     """The gradient is caught on its way into the optimizer, so it is that of a real step."""
     log.info("Running on %s.", _name(job))
     catch = optax.GradientTransformation(optax.tree.zeros_like, lambda grads, *_: (grads, grads))
-    job = replace(
-        job, blueprint=replace(job.blueprint, optimizer=optax.chain(catch, job.blueprint.optimizer))
-    )
+    optimizer = optax.chain(catch, job.blueprint.optimizer)
+    job = replace(job, blueprint=replace(job.blueprint, optimizer=optimizer))
     gradients = {}
     losses = []
     clip = job.config.optimizer.clip

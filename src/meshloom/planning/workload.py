@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from meshloom.jobs.task_job import TaskJob
 from meshloom.mesh.layout import Layout, OneDevice
-from meshloom.mesh.param import LAYER, VOCAB, Param, named_params
+from meshloom.mesh.param import KV_HEADS, LAYER, VOCAB, Param, named_params
 from meshloom.mesh.placement import as_params
 from meshloom.nn.block import EncoderOutput
 from meshloom.nn.context import Context, Remat
@@ -24,20 +24,21 @@ from meshloom.tasks.registry import TASKS
 # Unlike any other size, so that a traced array's shape says what it is.
 _LENGTH = 127
 _SOURCE = 113
+_LOGITS = {"masked-lm": "whole", "lm": "chunked", "seq2seq": "chunked"}
 
 
-class Kept(NamedTuple):
-    """Bytes that a layer keeps for the backward pass, for each token."""
+class Saved(NamedTuple):
+    """Bytes that a layer saves for the backward pass, for each token."""
 
     whole: float
     by_tensor: float
     """Those that `tensor` splits."""
     of_source: float
-    """And those, split too, that it keeps for each token of the source."""
+    """And those, split too, that it saves for each token of the source."""
 
 
 @dataclass(frozen=True)
-class Tower:
+class StackShape:
     """A stack of layers, with the width of the rows that go through it."""
 
     depth: int
@@ -46,19 +47,20 @@ class Tower:
     """The length of what a decoder also attends to, or 0."""
     embed: int
     heads: int
-    inner: int
+    kv_heads: int
+    head: int
     mlp: int
-    ups: int
+    mlp_inputs: int
     """Matrices into the feed-forward."""
     weights: int
     """Numbers in one layer."""
-    kept: Mapping[Remat, Kept]
+    saved: Mapping[Remat, Saved]
 
 
 @dataclass(frozen=True)
 class Workload:
     rows: int
-    towers: tuple[Tower, ...]
+    stacks: tuple[StackShape, ...]
     outputs: int
     """Of each row, that the head reads."""
     vocab: int
@@ -82,26 +84,24 @@ class Workload:
         stacks = [node for node in nodes if isinstance(node, Stack)]
         widths = token_widths(batch)
         source_widths = [0, *widths]  # A second stack also attends to the first one's tokens.
-        towers = [_tower(*each, ctx=ctx) for each in zip(stacks, widths, source_widths, strict=False)]
-        logits = {"masked-lm": "whole", "lm": "chunked", "seq2seq": "chunked"}.get(
-            TASKS[step.config.recipe].head
-        )
+        shapes = [_shape_of(*each, ctx=ctx) for each in zip(stacks, widths, source_widths, strict=False)]
+        one_of_each = {(each.dims, each.shape): (path, each) for path, each in named_params(model).items()}
         weights = Counter[tuple[str, ...]]()
-        held = Counter[tuple[str, ...]]()
+        state_bytes = Counter[tuple[str, ...]]()
         for param in named_params(model).values():
             weights[param.dims] += param.value.size
         for param in as_params(Layout(), state).values():
-            held[param.dims] += param.value.size * param.value.dtype.itemsize
+            state_bytes[param.dims] += param.value.size * param.value.dtype.itemsize
         return cls(
             rows=step.rows if isinstance(step, Sketch) else _most_rows(step),
-            towers=tuple(towers),
+            stacks=tuple(shapes),
             outputs=batch.labels.shape[-1],
             vocab=next(p.sizes[VOCAB] for p in named_params(model).values() if VOCAB in p.dims),
-            logits=logits,
+            logits=_LOGITS.get(TASKS[step.config.recipe].head),
             itemsize=jnp.dtype(step.ctx.dtype).itemsize,
-            params=dict({(p.dims, p.shape): (path, p) for path, p in named_params(model).items()}.values()),
+            params=dict(one_of_each.values()),
             weights=weights,
-            state=held,
+            state=state_bytes,
         )
 
 
@@ -110,25 +110,26 @@ def _most_rows(job: TaskJob) -> int:
     return max(job.batches.plan(step)[1].rows for step in range(min(job.steps, 64)))
 
 
-def _tower(stack: Stack, length: int, source: int, *, ctx: Context) -> Tower:
+def _shape_of(stack: Stack, length: int, source: int, *, ctx: Context) -> StackShape:
     block = stack.blocks
     sizes = block.attention.query.weight.sizes
     mlp = block.mlp.up.weight.sizes["mlp"]
-    return Tower(
+    return StackShape(
         depth=sizes[LAYER],
         length=length,
         source=source,
         embed=sizes["embed"],
         heads=sizes["heads"],
-        inner=sizes["heads"] * sizes["head"],
+        kv_heads=block.attention.key.weight.sizes.get(KV_HEADS, sizes["heads"]),
+        head=sizes["head"],
         mlp=mlp,
-        ups=2 if block.mlp.gate else 1,
+        mlp_inputs=2 if block.mlp.gate else 1,
         weights=sum(x.size for x in jax.tree.leaves(block)) // sizes[LAYER],
-        kept={remat: _kept(stack, replace(ctx, remat=remat)) for remat in get_args(Remat)},
+        saved={remat: _saved(stack, replace(ctx, remat=remat)) for remat in get_args(Remat)},
     )
 
 
-def _kept(stack: Stack, ctx: Context) -> Kept:
+def _saved(stack: Stack, ctx: Context) -> Saved:
     """Asked of JAX, so that it stays true as the block changes."""
     sizes = stack.blocks.attention.query.weight.sizes
 
@@ -148,9 +149,17 @@ def _kept(stack: Stack, ctx: Context) -> Kept:
         return jax.tree.leaves(jax.vjp(forward, stack, x, encoded.hidden)[1])
 
     three_layers = jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape[1:]), x.dtype), stack)
-    kept = [0.0, 0.0, 0.0]
+    whole = 0.0
+    by_tensor = 0.0
+    of_source = 0.0
     for x in jax.eval_shape(backward, three_layers):
-        if x.shape[:1] == (3,) and (length := next((n for n in (_LENGTH, _SOURCE) if n in x.shape), None)):
-            is_split = x.shape[-1] not in (sizes["embed"], 1, length)
-            kept[2 if length == _SOURCE else is_split] += math.prod(x.shape[1:]) * x.dtype.itemsize / length
-    return Kept(*kept)
+        if x.shape[:1] != (3,):  # It is not saved for each layer.
+            continue
+        size = math.prod(x.shape[1:]) * x.dtype.itemsize
+        if _LENGTH in x.shape and x.shape[-1] in (sizes["embed"], 1, _LENGTH):
+            whole += size / _LENGTH
+        elif _LENGTH in x.shape:
+            by_tensor += size / _LENGTH
+        elif _SOURCE in x.shape:
+            of_source += size / _SOURCE
+    return Saved(whole, by_tensor, of_source)

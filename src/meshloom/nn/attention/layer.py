@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from meshloom.mesh.layout import ATTENTION_HEADS, Layout
+from meshloom.mesh.layout import ATTENTION_HEADS
 from meshloom.mesh.param import KV_HEADS
 from meshloom.nn.attention.kernels import KERNELS
 from meshloom.nn.attention.plain import PLAIN
@@ -79,7 +79,7 @@ class Attention:
         values = ctx.constrain(self.value(x, ctx), f"batch seq {heads_dim} head")
         if self.rotary:
             keys = self.rotary(keys, segments.positions)
-        repeats = kv_repeats(self.query.weight.sizes["heads"], keys.shape[2], ctx.layout)
+        repeats = self._kv_repeats(ctx)
         if repeats > 1:
             keys = ctx.constrain(keys.repeat(repeats, axis=2), "batch seq heads head")
             values = ctx.constrain(values.repeat(repeats, axis=2), "batch seq heads head")
@@ -88,7 +88,7 @@ class Attention:
     def no_key_values(self, rows: int, ctx: Context) -> KeyValues:
         """A cache that holds nothing yet."""
         _, kv_heads, head = self.key.weight.shape
-        kv_heads *= kv_repeats(self.query.weight.sizes["heads"], kv_heads, ctx.layout)
+        kv_heads *= self._kv_repeats(ctx)
         vectors = jnp.zeros((rows, kv_heads, 0, head), ctx.dtype)
         ids = jnp.zeros((rows, 0), jnp.int32)
         return KeyValues(vectors, vectors, Segments(ids, ids))
@@ -122,6 +122,11 @@ class Attention:
         attended = attend(query, key_values, spec, ctx)
         return self.out(ctx.constrain(attended, "batch seq heads head"), ctx)
 
+    def _kv_repeats(self, ctx: Context) -> int:
+        _, heads, _ = self.query.weight.shape
+        _, kv_heads, _ = self.key.weight.shape
+        return kv_repeats(heads, kv_heads, ctx.layout.ways(ATTENTION_HEADS))
+
 
 @jax.named_scope("attention")
 def attend(
@@ -134,8 +139,7 @@ def attend(
     return backend.attend(query, key_values.keys, key_values.values, spec, ctx.layout)
 
 
-def kv_repeats(heads: int, kv_heads: int, layout: Layout) -> int:
-    """How many copies of each key-value head it takes for every device to hold those of its query heads."""
-    ways = layout.ways(ATTENTION_HEADS)
+def kv_repeats(heads: int, kv_heads: int, ways: int) -> int:
+    """How many copies of each key-value head it takes for `ways` devices to have those of their queries."""
     needed = heads if heads % ways else math.lcm(kv_heads, ways)
     return needed // kv_heads
