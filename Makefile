@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEERS := benchmarks/.peers
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test test-without-torch test-system test-exhaustive lint benchmark
+.PHONY: demo test test-without-torch test-system test-optimised test-exhaustive lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/meshloom demo
@@ -20,6 +20,10 @@ test-without-torch: $(VENV)/installed-dev
 test-system: $(VENV)/installed-dev $(VENV)-tf/installed
 	MESHLOOM_TEST_TF_PYTHON=$(abspath $(VENV)-tf/bin/python) \
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m system
+
+# The other tests turn XLA's optimisations off, to compile sooner.
+test-optimised: $(VENV)/installed-dev $(VENV)/installed-torch
+	MESHLOOM_TEST_OPTIMISED=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m optimised
 
 # Every family on every kind of mesh, and each recipe's further cases. CI has no time for these.
 test-exhaustive: $(VENV)/installed-dev
