@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_url
 
 from meshloom import InputError
+from meshloom.pretrained.tensors import read_safetensors
 from meshloom.storage.hub import model_file
 
 MODEL = "someone/model"
@@ -122,3 +123,13 @@ def test_a_cached_model_still_loads_when_its_token_has_expired(hub):
     hub.head_failure = 401
     assert model_file(MODEL, "tokenizer.json") is None
     assert model_file(MODEL, "vocab.txt").read_bytes() == b"a\n"
+
+
+def test_missing_weights_may_be_undownloaded_only_if_the_hub_is_out_of_reach(hub, tmp_path, monkeypatch):
+    model_file(MODEL, "config.json")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(InputError, match=r"has no model\.safetensors.*may never have been downloaded"):
+            read_safetensors(MODEL, cache=tmp_path)
+    with pytest.raises(InputError, match=r"has no model\.safetensors.*save_pretrained\.$"):
+        read_safetensors(MODEL, cache=tmp_path)

@@ -11,7 +11,7 @@ import safetensors
 
 from meshloom.errors import InputError, require
 from meshloom.storage.files import local_copy
-from meshloom.storage.hub import model_file
+from meshloom.storage.hub import look_up, model_file
 from meshloom.storage.json_files import read_json_object
 
 _FLOATS = {
@@ -39,19 +39,29 @@ def read_safetensors(model: str, *, cache: Path) -> dict[str, Tensor]:
 
 
 def _files(model: str) -> Iterator[Path]:
-    if whole := model_file(model, "model.safetensors"):
-        yield whole
+    whole = look_up(model, "model.safetensors")
+    if whole.file:
+        yield whole.file
         return
-    if not (index := model_file(model, "model.safetensors.index.json")):
-        raise InputError(
+    sharded = look_up(model, "model.safetensors.index.json")
+    index = sharded.file
+    if index is None:
+        message = (
             f"{model}: has no model.safetensors. Pickled weights, such as pytorch_model.bin, are never "
             "opened: load them in `transformers`, and write them again with save_pretrained."
         )
+        if whole.hub_out_of_reach or sharded.hub_out_of_reach:
+            message += (
+                " The hub is out of reach, so the weights may never have been downloaded: "
+                "first try again with a connection."
+            )
+        raise InputError(message)
     files = read_json_object(index).get("weight_map")
     if not isinstance(files, dict):
         raise InputError(f"{index}: has no weight_map. Save the model again.")
     for name in sorted(set(map(str, files.values()))):
-        if Path(name).name != name or not (file := model_file(model, name)):
+        file = model_file(model, name) if Path(name).name == name else None
+        if file is None:
             raise InputError(f"{model}: its index names the shard {name}, which it lacks. Copy that again.")
         yield file
 
