@@ -51,6 +51,9 @@ class Cost:
         """
         work = self.work
         gradients = 4 * self._per_device(work.weights) * min(self._head_passes, 2)
+        if self.sizes["sequence"] > 1 and self.microbatches == 1:  # Their sum is not taken in place.
+            of_layers = {dims: count for dims, count in work.weights.items() if LAYER in dims}
+            gradients += 4 * self._per_device(of_layers)
         logits = 4 * self._head_rows * self._outputs * self._vocab / self._chunks
         head = {None: 0, "whole": 2.5 * logits, "chunked": 1.85 * logits + 1.1 * self._table}[work.logits]
         embeddings = self._table * (2 + 2.8 * (len(work.stacks) - 1))
