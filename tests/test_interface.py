@@ -15,6 +15,7 @@ from meshloom import settings
 from meshloom.cli.job import all_recipes
 from meshloom.cli.main import COMMANDS
 from meshloom.inference import options as inference
+from meshloom.models.registry import FAMILIES
 from meshloom.recipes.options import Options
 from meshloom.runs.run import Result
 from meshloom.training.loop import Step
@@ -58,6 +59,9 @@ def interface():
             )
     for recipe in all_recipes().values():
         yield from (f"--set {key}" for key in settings.keys(recipe(size="tiny")))
+    yield from (
+        f"--set model.{key}" for family in FAMILIES.values() for key in settings.keys(family.defaults)
+    )
 
 
 def test_the_interface_is_as_it_was_released():

@@ -117,6 +117,8 @@ def workplace(labelled, tmp_path_factory):
         ml.recipes.lm,
         **{"data.vocab_size": 400, "model.positions": 96},
     )
+    llama = {"data.vocab_size": 400, "model.architecture": "llama", "model.positions": 96}
+    publish("HuggingFaceTB/SmolLM2-135M", ml.recipes.lm, **llama)
     publish(
         "google-t5/t5-small google/flan-t5-small",
         ml.recipes.seq2seq,
