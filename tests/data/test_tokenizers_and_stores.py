@@ -7,7 +7,7 @@ from helpers import MASK, SEP, VOCAB, assert_same_trees, small_job
 
 from meshloom import InputError
 from meshloom.tokenization import wordpiece
-from meshloom.tokenization.chunks import even_sample, pieces
+from meshloom.tokenization.chunks import even_sample, split_text
 from meshloom.tokenization.loading import load_tokenizer
 
 
@@ -28,7 +28,7 @@ def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
 def test_cutting_a_long_line_does_not_change_its_tokens(corpus):
     tokenizer = load_tokenizer(str(corpus.vocab))
     text = corpus.text.read_text()
-    assert [id_ for ids in tokenizer.encode(list(pieces(text, 50))) for id_ in ids] == tokenizer.encode(
+    assert [id_ for ids in tokenizer.encode(list(split_text(text, 50))) for id_ in ids] == tokenizer.encode(
         [text]
     )[0]
 

@@ -9,7 +9,7 @@ from jax._src.clusters import ClusterEnv
 
 import meshloom as ml
 from meshloom.mesh import cluster, processes
-from meshloom.mesh.cluster import Cluster, detect_cluster, share_of_work
+from meshloom.mesh.cluster import Cluster, detect_cluster, worker_and_count
 
 SLURM = "SLURM_JOB_ID=1 SLURM_STEP_NODELIST=node[07-08] SLURM_NTASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1"
 KUBERNETES = "KUBERNETES_SERVICE_HOST=stand-in JOB_COMPLETION_INDEX=1"
@@ -85,9 +85,9 @@ def test_a_half_described_cluster_is_refused(environment, variables, message):
 
 def test_a_job_array_and_its_processes_share_the_work(environment):
     environment("SLURM_ARRAY_TASK_COUNT=5 SLURM_ARRAY_TASK_MIN=1 SLURM_ARRAY_TASK_ID=3")
-    assert share_of_work() == (2, 5)
+    assert worker_and_count() == (2, 5)
     environment(SLURM)
-    assert share_of_work() == (11, 20)
+    assert worker_and_count() == (11, 20)
 
 
 @pytest.mark.system

@@ -40,7 +40,7 @@ def test_logits_loss_and_gradients_agree(corpus, tmp_path, settings):
     real = np.arange(job.config.data.length) < masked.lengths[:, None]
     expected = theirs.eval()(
         input_ids=torch.tensor(masked.inputs),
-        token_type_ids=torch.tensor(masked.second).long(),
+        token_type_ids=torch.tensor(masked.type_ids).long(),
         attention_mask=torch.tensor(real).long(),
         labels=torch.tensor(np.where(masked.predicted, masked.originals, -100)),
         next_sentence_label=torch.tensor(masked.random_next).long(),

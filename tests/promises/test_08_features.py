@@ -51,7 +51,7 @@ def test_the_label_says_whether_the_second_text_follows_the_first(corpus, tmp_pa
             assert (b[0] // 12 != a[0] // 12) if swapped else (b[0] == a[-1] + 1)
             assert b[0] % 3 == 0, "true and random second parts both start a line"
             assert len(set(b // 12)) == 1
-            assert masked.second[row, :15].tolist() == [False] * (len(a) + 2) + [True] * (len(b) + 1)
+            assert masked.type_ids[row, :15].tolist() == [False] * (len(a) + 2) + [True] * (len(b) + 1)
             labels.append(swapped)
     assert np.mean(labels) == pytest.approx(0.5, abs=0.06)
 
@@ -108,6 +108,6 @@ def test_googles_records_arrive_as_written(shared, corpus, tmp_path):
         features = record.features()
         count = int(sum(features["masked_lm_weights"]))
         assert masked.inputs[row].tolist() == features["input_ids"]
-        assert masked.second[row].tolist() == features["segment_ids"]
+        assert masked.type_ids[row].tolist() == features["segment_ids"]
         assert masked.predicted[row].nonzero()[0].tolist() == features["masked_lm_positions"][:count]
         assert masked.originals[row][masked.predicted[row]].tolist() == features["masked_lm_ids"][:count]

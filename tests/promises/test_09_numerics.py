@@ -96,8 +96,8 @@ def test_the_dynamic_scale_grows_after_good_steps_and_bad_ones_count_once_it_is_
     no = jnp.array(False)
     health = Health(jnp.float32(1), jnp.int32(STEPS_TO_GROW - 2), jnp.int32(0), jnp.int32(0))
     seen = []
-    for finite, wanted in [(yes, yes), (yes, yes), (no, yes), (no, yes), (no, no), (no, yes), (yes, yes)]:
-        health = guard.advance(health, finite=finite, wanted=wanted)
+    for finite, enabled in [(yes, yes), (yes, yes), (no, yes), (no, yes), (no, no), (no, yes), (yes, yes)]:
+        health = guard.advance(health, finite=finite, enabled=enabled)
         seen.append((float(health.loss_scale), int(health.bad_in_a_row)))
     assert seen == [(1, 0), (2, 0), (1, 0), (1, 1), (1, 1), (1, 2), (1, 0)]
 

@@ -12,7 +12,7 @@ from helpers import losses
 from labelled import tiny_config
 
 import meshloom as ml
-from meshloom.reporting.charts import thinned
+from meshloom.reporting.charts import downsample
 from meshloom.reporting.devices import devices_of
 from meshloom.reporting.history import Curve, History
 
@@ -102,7 +102,7 @@ def test_a_long_curve_keeps_its_means_and_its_gaps():
     values = np.arange(6000.0)
     values[10:20] = np.nan
     values[20] = np.nan
-    np.testing.assert_allclose(thinned(Curve(np.arange(6000.0), values)).values[:3], [4.5, np.nan, 25])
+    np.testing.assert_allclose(downsample(Curve(np.arange(6000.0), values)).values[:3], [4.5, np.nan, 25])
 
 
 def test_the_picture_of_the_devices_is_how_jax_splits_the_arrays():

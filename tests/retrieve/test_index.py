@@ -181,14 +181,14 @@ def numpys(vectors, queries, count):
 
 @pytest.mark.parametrize("mesh", ["data=1", "fsdp=3", "data=2,fsdp=2,tensor=2"])
 def test_exact_search_is_split_over_the_devices_and_finds_what_numpy_does(mesh, monkeypatch):
-    monkeypatch.setattr(search, "PIECE", 64)
+    monkeypatch.setattr(search, "SHARD_SIZE", 64)
     random = np.random.default_rng(0)
     devices = local_devices(ml.Layout(mesh))
     vectors, queries = random.normal(size=(2, 383, 8)).astype(np.float32)
     vectors[100:140] = vectors[5]  # More ties than there are spare candidates, and as many that nearly tie.
     vectors[200:240] = vectors[6] + random.normal(size=(40, 8)) * 1e-7
     exact = search.Exact(vectors, devices)
-    held = [sum(len(piece) for piece in exact.pieces if piece.devices() == {device}) for device in devices]
+    held = [sum(len(shard) for shard in exact.shards if shard.devices() == {device}) for device in devices]
     assert (sum(held), max(held) - min(held) < 8) == (383, True)
     hits = search.nearest(exact, vectors, queries[:200], 7)
     numbers, scores = numpys(vectors, queries[:200], 7)

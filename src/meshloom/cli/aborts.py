@@ -24,6 +24,6 @@ _HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_fail)  # C holds no reference o
 
 
 def fail_on_abort() -> None:
-    """Python's own handlers run later, on the main thread. This one holds the thread that aborts."""
+    """Python's own handlers run later, on the main thread. This one runs in the thread that aborts."""
     if os.name == "posix":
         ctypes.CDLL(None).signal(signal.SIGABRT, _HANDLER)

@@ -10,7 +10,7 @@ from tyro.conf import Positional, arg
 
 from meshloom.cli.terminal import Json, Settings
 from meshloom.errors import printable, require
-from meshloom.mesh.cluster import share_of_work
+from meshloom.mesh.cluster import worker_and_count
 from meshloom.settings import override, parse_assignments
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ class Preview(_Command):
                 print(f"  record {number}")
                 for name, value in record.get("features", record).items():
                     line = printable(f"{name}: {value}")
-                    print(f"    {line[:_WIDTH]}{'...' if len(line) > _WIDTH else ''}")
+                    ellipsis = "..." if len(line) > _WIDTH else ""
+                    print(f"    {line[:_WIDTH]}{ellipsis}")
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Prepare(_Command):
         from meshloom.storage.paths import locate
 
         config = self.config(tokenizer=self.tokenizer)
-        worker, workers = self._share()
+        worker, workers = self._worker_and_count()
         require(self.out or workers == 1, "Several tasks need a store to share. Name it with --out.")
         require(
             not any(is_store(locate(path)) for path in self.paths),
@@ -132,9 +133,9 @@ class Prepare(_Command):
             message = f"{store.documents:,} records and {store.tokens:,} tokens are in {folder}."
         print(json.dumps(summary) if self.json else printable(message))
 
-    def _share(self) -> tuple[int, int]:
+    def _worker_and_count(self) -> tuple[int, int]:
         if self.task is None:
-            return share_of_work()
+            return worker_and_count()
         match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", self.task)
         worker, workers = map(int, match.groups()) if match else (0, 0)
         require(worker < workers, f"--task is {self.task!r}. Write it as K/N, with K from 0 to N-1.")

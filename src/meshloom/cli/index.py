@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.terminal import Devices
+from meshloom.cli.terminal import DeviceFlags
 from meshloom.errors import printable
 from meshloom.settings import parse_assignments
 
 
 @dataclass(frozen=True, kw_only=True)
-class Index(Devices):
+class Index(DeviceFlags):
     """Embed passages for `train rag`. The same command goes on after a kill."""
 
     passages: Annotated[Positional[tuple[str, ...]], arg(metavar="PASSAGES...")]
@@ -39,19 +39,17 @@ class Index(Devices):
     """And before a passage."""
 
     def __call__(self) -> None:
-        from meshloom.cli.progress import counting
+        from meshloom.cli.progress import progress_callback
         from meshloom.jobs.indexing import index
         from meshloom.mesh import processes
 
         options = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "json"}
-        options |= {
-            "set": parse_assignments(self.set),
-            "normalize": self.normalize and self.normalize == "yes",
-        }
-        with counting() as on_progress:
+        options["set"] = parse_assignments(self.set)
+        options["normalize"] = None if self.normalize is None else self.normalize == "yes"
+        with progress_callback() as on_progress:
             built = index(**options, on_progress=on_progress)
         notes = {"skipped": "were skipped as empty", "truncated": "are longer than the encoder reads"}
-        told = "".join(f" {built[key]:,} {note}." for key, note in notes.items() if built[key])
+        remarks = "".join(f" {built[key]:,} {note}." for key, note in notes.items() if built[key])
         if processes.rank() == 0:
-            plain = printable(f"{built['passages']:,} passages are in {self.out}.{told}")
+            plain = printable(f"{built['passages']:,} passages are in {self.out}.{remarks}")
             print(json.dumps(built) if self.json else plain)

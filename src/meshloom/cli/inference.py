@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.terminal import Paths, Where
+from meshloom.cli.terminal import ExecutionFlags, Paths
 from meshloom.errors import printable, require
 from meshloom.settings import parse_assignments
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Using(Where):
+class _ModelFlags(ExecutionFlags):
     model: Annotated[Positional[str], arg(metavar="MODEL")]
     """A hub name, a Hugging Face folder, or a run: DIR, DIR@STEP or DIR@best."""
     recipe: Annotated[str | None, arg(metavar="NAME")] = None
@@ -37,7 +37,7 @@ class _Using(Where):
 
     @contextlib.contextmanager
     def load(self, *inputs: str, generates: bool = True, **more: Any) -> Iterator["LoadedModel"]:
-        from meshloom.cli.progress import counting
+        from meshloom.cli.progress import progress_callback
         from meshloom.inference.loaded_model import LoadedModel
         from meshloom.inference.options import KEYS
         from meshloom.storage.files import check_writable
@@ -45,13 +45,13 @@ class _Using(Where):
         if self.out is not None:
             check_writable(self.out, inputs=inputs)
         options = {f.name: getattr(self, f.name) for f in fields(self) if f.name in (*KEYS, "recipe")}
-        loaded = LoadedModel(
-            self.model, options | more | {"set": parse_assignments(self.set)}, generates=generates
-        )
-        with counting() as loaded.on_progress:
+        options = options | more | {"set": parse_assignments(self.set)}
+        loaded = LoadedModel(self.model, options, generates=generates)
+        with progress_callback() as loaded.on_progress:
             yield loaded
 
-    def deliver(self, stored: str, *, shown: str | None) -> None:
+    def write_result(self, stored: str, *, shown: str | None) -> None:
+        """`stored` goes to --out, and `shown` to standard output."""
         from meshloom.mesh import processes
         from meshloom.storage.files import write_atomically
         from meshloom.storage.paths import locate
@@ -64,7 +64,7 @@ class _Using(Where):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Decoding(_Using):
+class _DecodingFlags(_ModelFlags):
     max_new_tokens: int | None = None
     """The most tokens to generate after a prompt. The default is 64, or as many as a target may have."""
     beams: int | None = None
@@ -82,7 +82,7 @@ class _Decoding(_Using):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eval(_Decoding):
+class Eval(_DecodingFlags):
     """Score a model on labelled data, or a language model on text."""
 
     data: Annotated[Paths, arg(metavar="PATH...")] = ()
@@ -97,12 +97,12 @@ class Eval(_Decoding):
         targets = [path for paths in self.target_data for path in paths]
         with self.load(*paths, *targets, generates=False, target_data=targets or None) as loaded:
             scores = loaded.evaluate(paths)
-        table = "\n".join(f"{printable(name):<23} {_figure(value)}" for name, value in scores.items())
-        self.deliver(strict_json(scores), shown=strict_json(scores) if self.json else table)
+        table = "\n".join(f"{printable(name):<23} {_format_score(value)}" for name, value in scores.items())
+        self.write_result(strict_json(scores), shown=strict_json(scores) if self.json else table)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predict(_Decoding):
+class Predict(_DecodingFlags):
     """Write a line of JSON for each record, in order, with the model's prediction."""
 
     data: Annotated[Paths, arg(metavar="PATH...")] = ()
@@ -124,17 +124,21 @@ class Predict(_Decoding):
         if self.format == "squad":
             answers = {each["id"]: each["prediction"] for each in predictions}
             require(len(answers) == len(predictions), "Some questions share an id. Leave out --format squad.")
-            stored = whole = strict_json(answers)
+            document = strict_json(answers)
+            stored = document
         else:
+            document = strict_json(predictions)
             stored = "\n".join(map(strict_json, predictions))
-            whole = strict_json(predictions)
-        self.deliver(stored, shown=whole if self.json else None if self.out else stored)
+        if self.json:
+            self.write_result(stored, shown=document)
+        else:
+            self.write_result(stored, shown=None if self.out else stored)
         if self.out:
             print(printable(f"{len(predictions):,} predictions are in {self.out}."), file=sys.stderr)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generate(_Decoding):
+class Generate(_DecodingFlags):
     """Continue each prompt with a language model, or answer it with an encoder-decoder or with retrieval."""
 
     prompts: Annotated[Positional[tuple[str, ...]], arg(metavar="PROMPT...")]
@@ -145,13 +149,11 @@ class Generate(_Decoding):
 
         with self.load() as loaded:
             generated = loaded.generate(self.prompts)
-        continues = loaded.config.recipe == "lm"
-        texts = [
-            prompt * continues + _with_passages(each)
-            for prompt, each in zip(self.prompts, generated, strict=True)
-        ]
+        texts = [_with_passages(each) for each in generated]
+        if loaded.config.recipe == "lm":
+            texts = [prompt + text for prompt, text in zip(self.prompts, texts, strict=True)]
         plain = "\n\n".join("\n".join(map(printable, text.expandtabs().split("\n"))) for text in texts)
-        self.deliver(strict_json(generated), shown=strict_json(generated) if self.json else plain)
+        self.write_result(strict_json(generated), shown=strict_json(generated) if self.json else plain)
 
 
 def _with_passages(generated: dict[str, Any]) -> str:
@@ -161,7 +163,9 @@ def _with_passages(generated: dict[str, Any]) -> str:
     return "\n  ".join([generated["text"].strip(), *(line.replace("] |", "]", 1) for line in lines)])
 
 
-def _figure(value: Any) -> str:
+def _format_score(value: Any) -> str:
     if isinstance(value, str):
         return value
-    return "none" if value is None else f"{value:.4f}" if isinstance(value, float) else f"{value:,}"
+    if value is None:
+        return "none"
+    return f"{value:.4f}" if isinstance(value, float) else f"{value:,}"

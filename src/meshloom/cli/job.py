@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.terminal import Paths, Where
+from meshloom.cli.terminal import ExecutionFlags, Paths
 from meshloom.errors import unknown
 from meshloom.settings import parse_assignments
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobFlags(Where):
+class JobFlags(ExecutionFlags):
     recipe: Annotated[Positional[str], arg(metavar="RECIPE")]
     """A name from `meshloom recipes`."""
     data: Annotated[Paths, arg(metavar="PATH...")] = ()
@@ -62,22 +62,22 @@ class JobFlags(Where):
     """Settings from a TOML file, or from a run's config.json."""
 
     def resolved(self, **changes: Any) -> "RunConfig":
-        if self.recipe not in (recipes := all_recipes()):
+        recipes = all_recipes()
+        if self.recipe not in recipes:
             raise unknown("recipe", self.recipe, recipes)
-        options = given(self) | {"size": self.size, "config": self.config, "set": parse_assignments(self.set)}
+        options = given_flags(self)
+        options |= {"size": self.size, "config": self.config, "set": parse_assignments(self.set)}
         for name in ("data", "target_data", "eval_data", "eval_target_data"):
             options[name] = [path for paths in getattr(self, name) for path in paths] or None
         return recipes[self.recipe](**options | changes)
 
 
-def given(command: Where) -> dict[str, Any]:
+def given_flags(command: ExecutionFlags) -> dict[str, Any]:
     """The flags that were given and that stand for settings."""
     from meshloom.recipes.options import KEYS
 
-    values = {
-        f.name: getattr(command, f.name) for f in fields(command) if getattr(command, f.name) != f.default
-    }
-    return {name: value for name, value in values.items() if name in KEYS}
+    values = {field: getattr(command, field.name) for field in fields(command) if field.name in KEYS}
+    return {field.name: value for field, value in values.items() if value != field.default}
 
 
 def all_recipes() -> dict[str, Callable[..., "RunConfig"]]:

@@ -64,13 +64,14 @@ def _wait(children: list["subprocess.Popen[bytes]"]) -> int:
         if None not in statuses:
             return max(child.returncode for child in children)
         time.sleep(0.05)
-    give_up = time.monotonic() + _GRACE_SECONDS
-    while time.monotonic() < give_up and any(child.poll() is None for child in children):
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while time.monotonic() < deadline and any(child.poll() is None for child in children):
         time.sleep(0.05)
     for child in children:
         child.kill()
         child.wait()
-    if (status := children[failed[0]].returncode) < 0:
+    status = children[failed[0]].returncode
+    if status < 0:
         print(f"error: Process {failed[0]} was ended by {signal.Signals(-status).name}.", file=sys.stderr)
     return max(status, 1)
 

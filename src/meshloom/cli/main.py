@@ -21,7 +21,7 @@ from meshloom.cli.inference import Eval, Generate, Predict
 from meshloom.cli.launch import Launch
 from meshloom.cli.planning import Explain, Plan, Verify
 from meshloom.cli.report import Report
-from meshloom.cli.terminal import Notices
+from meshloom.cli.terminal import StderrHandler
 from meshloom.cli.train import Export, Recipes, Resume, Train
 from meshloom.errors import InputError, RunError, Stopped
 from meshloom.mesh.cluster import detect_cluster
@@ -80,13 +80,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     command = parse(arguments)
     logger = logging.getLogger("meshloom")
-    logger.handlers = [Notices()]
+    logger.handlers = [StderrHandler()]
     logger.propagate = False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, at length, what it then raises.
     try:
         if cluster := detect_cluster():
             fail_on_abort()
-        logger.setLevel(logging.ERROR if cluster and cluster.rank else logging.INFO)  # One voice is enough.
+        is_leader = not (cluster and cluster.rank)
+        logger.setLevel(logging.INFO if is_leader else logging.ERROR)  # The others would only repeat it.
         return command() or 0
     except BrokenPipeError:  # As in `meshloom data preview | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -23,10 +23,9 @@ class Verify(JobFlags):
     def __call__(self) -> int:
         from meshloom.planning.verify import verify
 
-        report = verify(
-            self.resolved(mesh=None, rules=None), self.mesh, steps=self.steps or 5, rules=self.rules
-        )
-        _deliver(report, _verdict, as_json=self.json)
+        config = self.resolved(mesh=None, rules=None)
+        report = verify(config, self.mesh, steps=self.steps or 5, rules=self.rules)
+        _print_report(report, _verify_lines, as_json=self.json)
         return 0 if report["same"] else 1
 
 
@@ -37,7 +36,7 @@ class Explain(JobFlags):
     def __call__(self) -> None:
         from meshloom.planning.explain import explain
 
-        _deliver(explain(self.resolved()), _explanation, as_json=self.json)
+        _print_report(explain(self.resolved()), _explain_lines, as_json=self.json)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,18 +51,18 @@ class Plan(JobFlags):
     def __call__(self) -> None:
         from meshloom.planning.plan import plan
 
-        _deliver(plan(self.resolved(), self.hardware, top=self.top), _ranking, as_json=self.json)
+        _print_report(plan(self.resolved(), self.hardware, top=self.top), _plan_lines, as_json=self.json)
 
 
-def _deliver(report: Report, worded: Callable[[Report], Iterable[str]], *, as_json: bool) -> None:
+def _print_report(report: Report, format_lines: Callable[[Report], Iterable[str]], *, as_json: bool) -> None:
     from meshloom.mesh import processes
     from meshloom.storage.json_files import strict_json
 
     if processes.rank() == 0:
-        print(strict_json(report) if as_json else "\n".join(map(printable, worded(report))))
+        print(strict_json(report) if as_json else "\n".join(map(printable, format_lines(report))))
 
 
-def _verdict(report: Report) -> Iterable[str]:
+def _verify_lines(report: Report) -> Iterable[str]:
     rows = [
         (
             x["mesh"],
@@ -81,39 +80,41 @@ def _verdict(report: Report) -> Iterable[str]:
         yield f"These are not the same run. They first differ in {report['first_difference']}."
 
 
-def _explanation(report: Report) -> Iterable[str]:
+def _explain_lines(report: Report) -> Iterable[str]:
     tensors = [
         (
             x["name"],
             " ".join(map(str, x["shape"])),
             " ".join(x["dims"]),
             " ".join(a or "_" for a in x["axes"]),
-            _size(x["bytes_per_device"]),
+            _format_bytes(x["bytes_per_device"]),
         )
         for x in report["tensors"]
     ]
     yield from _table(("tensor", "shape", "dimensions", "axes", "per device"), tensors)
     yield ""
-    sent = [
+    collectives = [
         (
             x["kind"],
             x["axis"],
             f"{x['count']:,}",
-            _size(x["bytes"]),
-            x["shapes"][:60] + "..." * (len(x["shapes"]) > 60),
+            _format_bytes(x["bytes"]),
+            _shortened(x["shapes"], 60),
         )
         for x in _with_small_ones_merged(report["collectives"], report["communication_bytes"] / 1000)
     ]
-    yield from (
-        _table(("collective", "axis", "times", "per step", "arrays"), sent) if sent else ["No collectives."]
-    )
+    if collectives:
+        yield from _table(("collective", "axis", "times", "per step", "arrays"), collectives)
+    else:
+        yield "No collectives."
     yield ""
     yield f"{report['parameters']:,} weights on the mesh {report['mesh']}, in {report['dtype']}."
     parts = {"weights": "parameter", "optimizer": "optimizer", "temporary": "temporary"}
-    held = ", ".join(f"{name} {_size(report[f'{key}_bytes_per_device'])}" for name, key in parts.items())
-    yield f"Peak memory per device: {_size(report['peak_bytes_per_device'])} ({held})."
-    yield f"Communication per device and step: {_size(report['communication_bytes'])}."
-    caveat = " An accelerator's compiler will give other figures." * (report["backend"] == "cpu")
+    sizes = {name: report[f"{key}_bytes_per_device"] for name, key in parts.items()}
+    breakdown = ", ".join(f"{name} {_format_bytes(size)}" for name, size in sizes.items())
+    yield f"Peak memory per device: {_format_bytes(report['peak_bytes_per_device'])} ({breakdown})."
+    yield f"Communication per device and step: {_format_bytes(report['communication_bytes'])}."
+    caveat = " An accelerator's compiler will give other figures." if report["backend"] == "cpu" else ""
     yield f"Compiled by the {report['backend']} back end.{caveat}"
 
 
@@ -122,26 +123,23 @@ def _with_small_ones_merged(collectives: Sequence[Report], small: float) -> list
     for number, each in enumerate(collectives):
         key = number if each["bytes"] >= small else (each["kind"], each["axis"])
         if earlier := merged.get(key):
-            each = (
-                each
-                | {name: earlier[name] + each[name] for name in ("count", "bytes")}
-                | {"shapes": "various"}
-            )
+            totals = {name: earlier[name] + each[name] for name in ("count", "bytes")}
+            each = {**each, **totals, "shapes": "various"}
         merged[key] = each
     return list(merged.values())
 
 
-def _ranking(report: Report) -> Iterable[str]:
-    room = _size(report["usable_bytes_per_device"])
+def _plan_lines(report: Report) -> Iterable[str]:
+    capacity = _format_bytes(report["usable_bytes_per_device"])
     needed = report["devices_needed"]
-    yield f"{report['hardware']}: {report['devices']:,} devices, {room} usable on each, {report['dtype']}."
-    if not report["layouts"] and needed == report["devices"]:
+    devices = report["devices"]
+    yield f"{report['hardware']}: {devices:,} devices, {capacity} usable on each, {report['dtype']}."
+    if not report["layouts"] and needed == devices:
         yield "That mesh does not fit, as it stands. Others do: leave out --mesh to see them."
         return
     if not report["layouts"]:
-        yield "Nothing fits. " + (
-            f"{needed:,} such devices would do." if needed else "Shorten --length, or the model."
-        )
+        advice = f"{needed:,} such devices would do." if needed else "Shorten --length, or the model."
+        yield f"Nothing fits. {advice}"
         return
     parts = ("step", "compute", "communication", "idle")
     rows = [
@@ -149,7 +147,7 @@ def _ranking(report: Report) -> Iterable[str]:
             x["mesh"],
             str(x["microbatches"]),
             x["remat"],
-            _size(x["peak_bytes_per_device"]),
+            _format_bytes(x["peak_bytes_per_device"]),
             *(f"{x[f'{p}_seconds']:.3g} s" for p in parts),
         )
         for x in report["layouts"]
@@ -163,6 +161,10 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
 
 
-def _size(count: float) -> str:
+def _shortened(text: str, limit: int) -> str:
+    return f"{text[:limit]}..." if len(text) > limit else text
+
+
+def _format_bytes(count: float) -> str:
     power = min((len(str(round(count))) - 1) // 3, 4)
     return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count:.0f} B"

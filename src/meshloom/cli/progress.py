@@ -15,7 +15,7 @@ from meshloom.errors import printable
 _SECONDS_BETWEEN_LINES = 10
 
 
-def follow(rows: Iterable[Mapping[str, Any]], *, steps: int) -> None:
+def show_training(rows: Iterable[Mapping[str, Any]], *, steps: int) -> None:
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(bar_width=None),
@@ -43,14 +43,14 @@ def follow(rows: Iterable[Mapping[str, Any]], *, steps: int) -> None:
 
 
 @contextlib.contextmanager
-def counting() -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to tell how much of some work is done. Work that is soon over shows nothing."""
+def progress_callback() -> Iterator[Callable[[int, int], None]]:
+    """Yields a function to call with how much is done, of how much. Work that is soon over shows nothing."""
     console = Console(stderr=True)
     printed = time.monotonic()
     bar = progress.Progress(console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("", total=None)
 
-    def tell(done: int, total: int) -> None:
+    def on_progress(done: int, total: int) -> None:
         nonlocal printed
         bar.update(task, completed=done, total=total)
         if not bar.disable:
@@ -60,7 +60,7 @@ def counting() -> Iterator[Callable[[int, int], None]]:
             printed = time.monotonic()
 
     try:
-        yield tell
+        yield on_progress
     finally:
         if not bar.disable:
             bar.stop()

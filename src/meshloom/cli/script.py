@@ -53,6 +53,5 @@ def _ask_for_huge_pages() -> None:
     with contextlib.suppress(OSError):
         mode = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
         if "[madvise]" in mode and "GLIBC_TUNABLES" not in os.environ:
-            os.execve(
-                sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-            )
+            environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+            os.execve(sys.executable, sys.orig_argv, environment)

@@ -19,7 +19,7 @@ Paths = UseAppendAction[tuple[tuple[str, ...], ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Devices:
+class DeviceFlags:
     """The flags of every command that runs a model."""
 
     mesh: Annotated[str | None, arg(metavar="AXIS=N,...")] = None
@@ -35,14 +35,14 @@ class Devices:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Where(Devices):
+class ExecutionFlags(DeviceFlags):
     microbatches: int | None = None
     """Cut each step into this many passes, to save memory."""
     deterministic: bool = False
     """Make a run on GPUs repeat bit for bit, at some cost in speed."""
 
 
-class Notices(logging.Handler):
+class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "notice: ", logging.ERROR: "error: "}.get(record.levelno, "")
         sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # At once, as processes share it.

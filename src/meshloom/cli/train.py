@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.job import JobFlags, all_recipes, given
-from meshloom.cli.terminal import Json, Where
+from meshloom.cli.job import JobFlags, all_recipes, given_flags
+from meshloom.cli.terminal import ExecutionFlags, Json
 from meshloom.errors import printable
 from meshloom.settings import parse_assignments
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Running(Where):
+class _RunFlags(ExecutionFlags):
     """What `train` and `resume` share."""
 
     stop_after: Annotated[str | None, arg(metavar="STEPS|DURATION")] = None
@@ -37,7 +37,7 @@ class _Running(Where):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(_Running, JobFlags):
+class Train(_RunFlags, JobFlags):
     """Train a model, or go on with the run in --out. Options left out take the recipe's defaults."""
 
     out: Annotated[str | None, arg(metavar="DIR")] = None
@@ -58,7 +58,7 @@ class Train(_Running, JobFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resume(_Running):
+class Resume(_RunFlags):
     """Go on with a run from its last checkpoint, on any mesh. Changed settings apply from that step."""
 
     directory: Annotated[Positional[str], arg(metavar="DIR")]
@@ -70,7 +70,8 @@ class Resume(_Running):
         from meshloom.recipes.options import KEYS
         from meshloom.runs.run import Run
 
-        settings = {KEYS[name]: value for name, value in given(self).items()} | parse_assignments(self.set)
+        settings = {KEYS[name]: value for name, value in given_flags(self).items()}
+        settings |= parse_assignments(self.set)
         self.show(with_progress(Run.resumed(self.directory, settings, stop_after=self.stop_after)))
 
 
@@ -110,12 +111,12 @@ class Recipes:
 
 
 def with_progress(run: "Run") -> "Result":
-    from meshloom.cli.progress import follow
+    from meshloom.cli.progress import show_training
     from meshloom.mesh import processes
 
     if processes.rank() > 0:
         return run.complete()
-    follow(run.progress(), steps=run.job.steps)
+    show_training(run.progress(), steps=run.job.steps)
     return run.result()
 
 
@@ -123,7 +124,6 @@ def whereabouts(result: "Result") -> str:
     from meshloom.runs.run import resume_command
 
     if result.status == "paused":
-        return printable(
-            f"Paused after step {int(result.state.step):,}. Go on with: {resume_command(result.out)}"
-        )
+        step = int(result.state.step)
+        return printable(f"Paused after step {step:,}. Go on with: {resume_command(result.out)}")
     return printable(f"The run is in {result.out}, and the model in {result.out / 'export'}.")

@@ -94,7 +94,7 @@ class StepsByTokens:
         self._steps = steps or len(self._starts) - 1
         first = min(self._steps, 16)
         self.size = max(round(self.span(first - 1)[1] / first), 1)
-        """How many examples a step has, about."""
+        """The approximate number of examples in a step."""
 
     def __len__(self) -> int:
         return self._steps
@@ -108,10 +108,11 @@ class StepsByTokens:
         start = self._starts[-1]
         stop = start + self._tokens + _LOOKAHEAD  # No example is empty, so these hold more than a step.
         stop = min(stop, self._total or stop)
-        before = np.concatenate([[0], self._lengths(start, stop).cumsum()])
+        cumulative = np.concatenate([[0], self._lengths(start, stop).cumsum()])
         done = 0
         while done < stop - start:
-            done = max(int(np.searchsorted(before, before[done] + self._tokens, side="right")) - 1, done + 1)
+            last_fit = int(np.searchsorted(cumulative, cumulative[done] + self._tokens, side="right")) - 1
+            done = max(last_fit, done + 1)
             if start + done < stop or stop == self._total:  # Otherwise the next example might fit too.
                 self._starts.append(start + done)
 
@@ -173,14 +174,14 @@ class Batches:
         """Every process works out the same plan, from the index of lengths alone."""
         selection = self.order.take(*self.steps.span(step))
         sizes = self.examples.sizes(selection)
-        return selection, pack(sizes, self.examples.capacity) if self._packed else one_per_row(sizes)
+        packing = pack(sizes, self.examples.capacity) if self._packed else one_per_row(sizes)
+        return selection, packing
 
     def blanks(self) -> list[Microbatches]:
         """A batch of each shape, the largest last, with no examples: to compile for."""
         nothing = self.order.take(0, 0)
-        return [
-            self._collate(nothing, one_per_row(self.examples.sizes(nothing)), each) for each in self.shapes
-        ]
+        packing = one_per_row(self.examples.sizes(nothing))
+        return [self._collate(nothing, packing, shape) for shape in self.shapes]
 
     def _collate(self, selection: Selection, packing: Packing, shape: BatchShape) -> Microbatches:
         rows = shape.microbatches * len(self._local_shards) * shape.rows

@@ -32,7 +32,7 @@ def _parse(record: Record, tokenizer: Tokenizer) -> Columns:
     targets = targets[weights > 0]
     if len(set(positions.tolist()) & set(range(length))) < len(positions):
         raise record.error(
-            f"masked_lm_positions is {positions.tolist()}, but must name different places among the "
+            f"masked_lm_positions is {positions.tolist()}, but must name different positions among the "
             f"{length} tokens. Write the file again."
         )
     for name, values in (("input_ids", ids[:length]), ("masked_lm_ids", targets)):

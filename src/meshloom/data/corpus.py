@@ -82,7 +82,7 @@ class Files:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Covers the content and how it is read, and not where it lies."""
+        """Covers the content and how it is read, and not the paths."""
         sources = [(digest(source.path), _describe(source)) for source in self.sources]
         return fingerprint(sources, self.config.verbatim)
 
@@ -123,17 +123,17 @@ class Files:
         return folder
 
     def texts(self) -> Iterator[str]:
-        def holds_ids(path: Path) -> InputError:
+        def no_text_error(path: Path) -> InputError:
             return InputError(
                 f"{path} holds ids, and no text to train a tokenizer on. Name the one that made them, as in "
                 "--tokenizer google-bert/bert-base-uncased or --tokenizer vocab.txt."
             )
 
         if kind_of(self.sources) != "text":
-            raise holds_ids(self.paths[0])
+            raise no_text_error(self.paths[0])
         for passage in passages(self.sources):
             if passage.ids:
-                raise holds_ids(passage.path)
+                raise no_text_error(passage.path)
             yield passage.text
 
 
@@ -172,7 +172,7 @@ class Corpus:
         store = Store(*(part.cached(tokenizer) if isinstance(part, Files) else part for part in self.parts))
         if store.tokenizer == tokenizer.fingerprint:
             return store
-        # A newer library may write the same tokenizer down differently.
+        # A newer library may serialise the same tokenizer differently.
         stored = load_tokenizer(str(store.folders[0]))
         require(
             stored.fingerprint == tokenizer.fingerprint

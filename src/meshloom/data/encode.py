@@ -13,7 +13,7 @@ from meshloom.data.store import Columns
 from meshloom.errors import InputError
 from meshloom.readers.documents import Passage, Source
 from meshloom.readers.tfrecord import Record, TfRecords
-from meshloom.tokenization.chunks import pieces
+from meshloom.tokenization.chunks import split_text
 from meshloom.tokenization.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def _passage_size(passage: Passage) -> int:
 
 
 def _encode_text(lines: Sequence[Passage], tokenizer: Tokenizer) -> Columns:
-    numbered = ((index, piece) for index, line in enumerate(lines) for piece in pieces(line.text))
+    numbered = ((index, piece) for index, line in enumerate(lines) for piece in split_text(line.text))
     parts = []
     lengths = np.zeros(len(lines), np.int64)
     for group in grouped(numbered, _ENCODE_SIZE, size=lambda item: len(item[1]) + 16):

@@ -13,7 +13,7 @@ from meshloom.data.hashing import Bits, Ints, below, hashed
 BLOCK = 1 << 10
 WINDOW = 1 << 20
 _ROUNDS = 6
-_WHOLE = 1 << 24  # Rates are whole numbers out of this, so that the counts are exact on any machine.
+_RATE_SCALE = 1 << 24  # Rates are integers out of this, so that the counts are exact on any machine.
 
 
 def permute(index: Ints, size: int | Ints, key: Bits) -> Ints:
@@ -29,7 +29,9 @@ def permute(index: Ints, size: int | Ints, key: Bits) -> Ints:
         width = half[todo]
         left, right = np.divmod(result[todo], 1 << width)
         for round_ in range(_ROUNDS):
-            left, right = right, left ^ below(hashed(key[todo] + np.uint64(round_), right), 1 << width)
+            mixed = left ^ below(hashed(key[todo] + np.uint64(round_), right), 1 << width)
+            left = right
+            right = mixed
         result[todo] = (left << width) | right
         todo = todo[result[todo] >= size[todo]]
     return result
@@ -50,13 +52,14 @@ class Order:
         first, size = self.window(position)
         slot = first + permute(position - first, size, hashed(self.seed, "window", epoch, first))
         block, offset = np.divmod(slot, BLOCK)
-        whole = block < self.size // BLOCK  # A last, partial block stays where it is.
-        block[whole] = permute(block[whole], self.size // BLOCK, hashed(self.seed, "blocks", epoch[whole]))
+        full_blocks = self.size // BLOCK
+        is_full = block < full_blocks  # A last, partial block stays where it is.
+        block[is_full] = permute(block[is_full], full_blocks, hashed(self.seed, "blocks", epoch[is_full]))
         return Selection(self, epoch=epoch, position=position, index=block * BLOCK + offset)
 
     def unshuffled(self, index: Ints) -> "Selection":
         """Some examples by their numbers in the data, as of the first epoch."""
-        return Selection(self, epoch=0 * index, position=index, index=index)
+        return Selection(self, epoch=np.zeros_like(index), position=index, index=index)
 
     def window(self, position: Ints) -> tuple[Ints, Ints]:
         """The start and the size of the window around each position. The last one takes the remainder."""
@@ -89,8 +92,9 @@ class MixedOrder(Order):
         unassigned = np.arange(stop - start)
         turn = np.arange(start, stop)
         for number, source in enumerate(self.sources):
-            share = round(_WHOLE * source.rate / sum(each.rate for each in self.sources[number:]))
-            before, after = ((turns * share + _WHOLE // 2) // _WHOLE for turns in (turn, turn + 1))
+            share = round(_RATE_SCALE * source.rate / sum(each.rate for each in self.sources[number:]))
+            before = (turn * share + _RATE_SCALE // 2) // _RATE_SCALE
+            after = ((turn + 1) * share + _RATE_SCALE // 2) // _RATE_SCALE
             is_drawn = after > before
             order = Order(source.size, int(hashed(self.seed, "source", number)[0] >> 32))
             drawn = order.at(*np.divmod(before[is_drawn], source.size))
@@ -118,14 +122,14 @@ class Selection:
     def __getitem__(self, which: Ints) -> "Selection":
         return Selection(self.order, self.epoch[which], self.position[which], self.index[which])
 
-    def bits(self, use: str) -> Bits:
+    def bits(self, purpose: str) -> Bits:
         """Random bits that belong to each example in its epoch."""
-        return hashed(self.order.seed, use, self.epoch, self.index)
+        return hashed(self.order.seed, purpose, self.epoch, self.index)
 
     def random_others(self, count: int) -> Ints:
         """For each example, `count` random indices from its window, whose blocks are being read anyway."""
         first, size = self.order.window(self.position)
-        position = first[:, None] + below(
-            hashed(self.bits("strangers")[:, None], np.arange(count)), size[:, None]
-        )
-        return self.order.at(np.repeat(self.epoch, count), position.ravel()).index.reshape(-1, count)
+        bits = hashed(self.bits("strangers")[:, None], np.arange(count))
+        position = first[:, None] + below(bits, size[:, None])
+        others = self.order.at(np.repeat(self.epoch, count), position.ravel())
+        return others.index.reshape(-1, count)

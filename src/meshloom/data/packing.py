@@ -10,7 +10,7 @@ import numpy as np
 from meshloom.data.hashing import Ints
 
 MAX_SHAPES = 8
-_FEW = 3
+_MAX_PACKED_SINGLY = 3  # Examples of one size.
 COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
 
 
@@ -49,34 +49,34 @@ def pack(sizes: Ints, capacity: Ints) -> Packing:
     """First fit, largest first. Example `i` takes `sizes[i, k]` of a row's `capacity[k]`, for every `k`."""
     row = np.zeros(len(sizes), np.int64)
     offsets = np.zeros_like(sizes)
-    # Most pretraining examples leave no room for even the smallest other one, and need no search.
+    # Most pretraining examples leave too little space for even the smallest other one, and need no search.
     alone = (sizes + sizes.min(axis=0) > capacity).any(axis=1)
-    closed = int(alone.sum())
-    row[alone] = np.arange(closed)
+    full_rows = int(alone.sum())
+    row[alone] = np.arange(full_rows)
     rest = np.flatnonzero(~alone)
     free = np.tile(capacity[:, None], len(rest))
-    opened = 0
+    open_rows = 0
     rest = rest[np.argsort(-sizes[rest, 0], kind="stable")]
     changes = np.flatnonzero((np.diff(sizes[rest], axis=0, prepend=-1) != 0).any(axis=1)).tolist()
     for start, stop in itertools.pairwise([*changes, len(rest)]):
         size = sizes[rest[start]]
         count = stop - start
-        if count <= _FEW:
+        if count <= _MAX_PACKED_SINGLY:
             for example in rest[start:stop]:
-                first = int((free[:, : opened + 1] >= size[:, None]).all(axis=0).argmax())
-                row[example] = closed + first
+                first = int((free[:, : open_rows + 1] >= size[:, None]).all(axis=0).argmax())
+                row[example] = full_rows + first
                 offsets[example] = capacity - free[:, first]
                 free[:, first] -= size
-                opened = max(opened, first + 1)
+                open_rows = max(open_rows, first + 1)
             continue
         # Examples of one size fill each row in turn, so many can be placed all at once.
-        fits = (free[size > 0, : opened + count] // size[size > 0, None]).min(axis=0)
+        fits = (free[size > 0, : open_rows + count] // size[size > 0, None]).min(axis=0)
         taken = np.diff(np.minimum(fits.cumsum(), count), prepend=0)
         rows, before = ragged_indices(taken)
-        row[rest[start:stop]] = closed + rows
+        row[rest[start:stop]] = full_rows + rows
         offsets[rest[start:stop]] = capacity - free[:, rows].T + before[:, None] * size
         free[:, : len(taken)] -= size[:, None] * taken
-        opened = max(opened, int(rows[-1]) + 1)
+        open_rows = max(open_rows, int(rows[-1]) + 1)
     return Packing(row, offsets)
 
 
@@ -103,8 +103,9 @@ def choose_shapes(
 ) -> tuple[BatchShape, ...]:
     """The shapes, smallest first, that waste least on a run whose first steps need `sample` rows."""
     most = max(sample)
-    if steps > len(sample):  # Leave room for the worst step to expect, as if the counts were normal.
-        most = max(most, min(round(np.mean(sample) + np.std(sample) * np.sqrt(2 * np.log(steps))), batch))
+    if steps > len(sample):  # Allow for the worst step to expect, as if the counts were normal.
+        expected_worst = round(np.mean(sample) + np.std(sample) * np.sqrt(2 * np.log(steps)))
+        most = max(most, min(expected_worst, batch))
     needs = -(-np.asarray(sample) // (shards * microbatches))
     largest = -(-most // (shards * microbatches))
     smaller = set(np.quantile(needs, np.linspace(0, 1, 33), method="higher").tolist()) - {largest}
@@ -127,4 +128,5 @@ def fit_shape(rows: int, shapes: Sequence[BatchShape], *, shards: int) -> BatchS
     for shape in shapes:
         if rows <= shape.microbatches * shape.rows * shards:
             return shape
-    return shapes[-1]._replace(microbatches=-(-rows // (shapes[-1].rows * shards)))
+    largest = shapes[-1]
+    return largest._replace(microbatches=-(-rows // (largest.rows * shards)))

@@ -1,7 +1,7 @@
 """Turning files into a token store, a shard at a time, by any number of workers that never talk.
 
 Files are grouped into parts, and a part is cut into shards. Neither depends on who does the work. A file in
-progress/ marks each finished shard and part, so a killed worker goes on where it was, and whichever worker
+progress/ records each finished shard and part, so a killed worker resumes where it was, and whichever worker
 finds everything finished writes the manifest.
 """
 
@@ -21,7 +21,7 @@ from meshloom.readers.documents import Source
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import write_atomically
 from meshloom.storage.json_files import read_json_object
-from meshloom.storage.paths import children, remove, stamp
+from meshloom.storage.paths import children, file_version, remove
 from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -44,10 +44,10 @@ def prepare(
     workers: int = 1,
 ) -> bool:
     """Do one worker's share of the store in `folder`, and say whether the store is now complete."""
-    stamps = {file: stamp(file) for file in files}
+    file_versions = {file: file_version(file) for file in files}
     parts = []
-    for group in encode.grouped(files, encode.SHARD_SIZE, size=lambda file: stamps[file][0]):
-        versions = [(file.name, stamps[file]) for file in group]
+    for group in encode.grouped(files, encode.SHARD_SIZE, size=lambda file: file_versions[file][0]):
+        versions = [(file.name, file_versions[file]) for file in group]
         parts.append(_Part(group, fingerprint(versions, asdict(config), tokenizer.fingerprint)))
     progress = _Progress(folder / "progress")
     inputs = fingerprint([part.name for part in parts])

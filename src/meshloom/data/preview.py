@@ -27,7 +27,8 @@ def table_or_text(source: Source, config: ReaderConfig) -> Source | TableFile:
         line = next(line for _, line in read_lines(source.path, source.encoding) if line.strip())
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
             fields = set(map(plain, json.loads(line).keys()))
-            return table if "label" in fields or not fields & {"text", "inputids", "ids"} else source
+            has_text = fields & {"text", "inputids", "ids"}
+            return table if "label" in fields or not has_text else source
     return table if isinstance(source, TableText) or table.format in ("CoNLL", "CSV or TSV") else source
 
 

@@ -27,7 +27,7 @@ from meshloom.storage.paths import file_sizes, is_remote, read_range
 FORMAT = 1
 MANIFEST = "store.json"
 PAGE = 256 << 10  # A store on object storage is read in pages, each about a block of the order.
-_PAGES_KEPT = 8192
+_CACHED_PAGES = 8192
 
 Columns = Mapping[str, NDArray[Any]]
 
@@ -92,7 +92,7 @@ class Store:
         self.tokens = self._starts[-1]
         self.documents = sum(shard.documents for shard in self.shards)
         self.fingerprint = fingerprint([shard.sha256 for shard in self.shards])
-        self._page = functools.lru_cache(_PAGES_KEPT)(self._fetch)
+        self._page = functools.lru_cache(_CACHED_PAGES)(self._fetch)
         self._mapped = functools.lru_cache(256)(self._map)  # Each mapping holds a file descriptor.
 
     def read(self, column: str, start: int, stop: int) -> NDArray[Any]:
@@ -117,7 +117,8 @@ class Store:
         dtype = np.dtype(name)
         if dtype == np.bool_:
             bits = np.unpackbits(self._bytes(shard, offset + start // 8, offset + (stop + 7) // 8))
-            return bits[start % 8 :][: stop - start].view(bool)
+            first_bit = start % 8
+            return bits[first_bit : first_bit + stop - start].view(bool)
         return self._bytes(shard, offset + start * dtype.itemsize, offset + stop * dtype.itemsize).view(dtype)
 
     def _bytes(self, shard: int, start: int, stop: int) -> NDArray[np.uint8]:

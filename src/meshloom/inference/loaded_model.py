@@ -18,7 +18,7 @@ from meshloom.mesh import processes
 from meshloom.mesh.param import with_params
 from meshloom.mesh.placement import check_rules, padded_shapes
 from meshloom.models.config import Head, Model
-from meshloom.storage.paths import PathLike, listed
+from meshloom.storage.paths import PathLike, as_path_list
 from meshloom.tasks.task import Features, Prediction, Records
 
 
@@ -69,7 +69,7 @@ class LoadedModel:
     ) -> dict[str, Any]:
         """Of several datasets, which only a mixture brings, each score's name starts with its dataset's."""
         config = self.config
-        features, datasets = self._read_for_evaluation(listed(data) or config.data.paths)
+        features, datasets = self._read_for_evaluation(as_path_list(data) or config.data.paths)
         setup = set_up(config, features, self._pretrained, next(iter(datasets.values())), training=False)
         scorer = self._new_scorer(setup, metrics)
         scores: dict[str, Any] = {}
@@ -89,7 +89,7 @@ class LoadedModel:
             not config.eval.max_examples,
             "Predictions are not sampled. Use data.max_examples for the first few.",
         )
-        paths = tuple(listed(data)) or config.data.paths
+        paths = tuple(as_path_list(data)) or config.data.paths
         records = self._features.read(replace(config.data, paths=paths), "predict")
         split = make_split(self._setup, records, "predict", limit=config.data.max_examples)
         return self._scorer.predictions(self._model(self._setup), split)

@@ -21,7 +21,7 @@ from meshloom.retrieve.encoder_config import Pooling, Role
 from meshloom.retrieve.index import APPROXIMATE, OFFSETS, PASSAGES, RECORD, Index, local_folder
 from meshloom.rundir.lock import lock_for_all
 from meshloom.storage.files import cache_folder, expand
-from meshloom.storage.paths import PathLike, children, is_remote, listed, locate
+from meshloom.storage.paths import PathLike, as_path_list, children, is_remote, locate
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +48,16 @@ def index(
 ) -> dict[str, Any]:
     """Embed passages into the folder `out`, or go on with that. Gives what `index --json` prints."""
     processes.join()
-    reading = settings.override(ReaderConfig(), settings.flatten(set or {}), prefix="data.")
-    require(listed(passages), "There are no passages. Name files, globs or folders.")
+    reader_config = settings.override(ReaderConfig(), settings.flatten(set or {}), prefix="data.")
+    require(as_path_list(passages), "There are no passages. Name files, globs or folders.")
     require(chunk_words > 0, f"--chunk-words is {chunk_words}. It must be 1 or more.")
     if pooling not in (None, *get_args(Pooling)):
         raise unknown("pooling", str(pooling), get_args(Pooling))
     if approximate:
         search.faiss()
     folder = _free_or_index(os.fspath(out))
-    paths = [p for p in expand(listed(passages)) if is_remote(p) or p.parent.resolve() != folder.resolve()]
+    files = expand(as_path_list(passages))
+    paths = [file for file in files if is_remote(file) or file.parent.resolve() != folder.resolve()]
     require(paths, f"{folder} is the index itself. Name the files that it is to be made from.")
     layout = Layout(mesh, devices, rules)
     cached = os.fspath(cache or "")
@@ -80,7 +81,7 @@ def index(
         "Use two that were trained together.",
     )
     with lock_for_all(folder):
-        store_passages(paths, folder, reading=reading, words=chunk_words, encoders=encoders)
+        store_passages(paths, folder, reader_config=reader_config, words=chunk_words, encoders=encoders)
         embed_passages(folder, encoders["passage"], on_progress=on_progress)
         if approximate:
             processes.on_leader(lambda: _add_cells(folder, on_progress))

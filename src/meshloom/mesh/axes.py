@@ -20,7 +20,7 @@ COMPUTE: Rules = {
     LAYER: ("stage",),
     **dict.fromkeys(("heads", KV_HEADS, "mlp", VOCAB), ("tensor",)),
 }
-# FSDP is the difference: a weight rests split along `embed`, and is gathered only while it is used.
+# FSDP is the difference: a weight is stored split along `embed`, and is gathered only while it is used.
 STORAGE: Rules = {**COMPUTE, "embed": ("fsdp",)}
 
 
@@ -104,5 +104,6 @@ def nearest_mesh(wanted: Sizes, *, devices: int, fits: Callable[[Sizes], bool]) 
     def distance(sizes: Sizes) -> list[float]:
         return [abs(math.log(sizes[axis] / wanted[axis])) for axis in reversed(axes)]
 
-    fitting = list(filter(fits, (dict.fromkeys(wanted, 1) | each for each in meshes(devices, axes))))
-    return format_mesh(min(fitting, key=distance)) if fitting else None
+    candidates = (dict.fromkeys(wanted, 1) | each for each in meshes(devices, axes))
+    valid = [sizes for sizes in candidates if fits(sizes)]
+    return format_mesh(min(valid, key=distance)) if valid else None

@@ -29,7 +29,7 @@ def detect_cluster() -> Cluster | None:
     rank = _number(RANK)
     scheduler = None
     if rank is not None:
-        pass  # What is given outright wins.
+        pass  # An explicit rank wins over any scheduler's.
     elif "OMPI_COMM_WORLD_SIZE" in env:  # Before Slurm, in whose jobs mpirun is often used.
         scheduler = "ompi"
         count = count or _number("OMPI_COMM_WORLD_SIZE")
@@ -60,7 +60,7 @@ def detect_cluster() -> Cluster | None:
     return Cluster(scheduler, coordinator, count, rank)
 
 
-def share_of_work() -> tuple[int, int]:
+def worker_and_count() -> tuple[int, int]:
     """This worker's number and the count of workers, over the processes of every task of a job array."""
     cluster = detect_cluster()
     rank, count = (cluster.rank or 0, cluster.count) if cluster and cluster.count else (0, 1)

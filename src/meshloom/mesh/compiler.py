@@ -12,7 +12,7 @@ Options = dict[str, str | bool]
 
 # A closer look at lifetimes shows that the optimizer's state need not be copied before it is updated. On
 # several devices it also lets collectives run side by side, which can leave the CPU without a free thread.
-_ALONE: Mapping[str, Options] = {"cpu": {"xla_cpu_copy_insertion_use_region_analysis": True}}
+_SINGLE_DEVICE: Mapping[str, Options] = {"cpu": {"xla_cpu_copy_insertion_use_region_analysis": True}}
 OVERLAP: Mapping[str, Options] = {
     # The scheduler starts collectives early. Pipelining lets it start them in the layer before.
     "gpu": {
@@ -33,10 +33,17 @@ OVERLAP: Mapping[str, Options] = {
 
 
 def compiler_options(*, devices: int, deterministic: bool, overlap: bool = False) -> Options:
-    """With `overlap`, devices compute while they talk."""
-    wanted = (_ALONE if devices == 1 else OVERLAP if overlap else {}).get(jax.default_backend(), {})
+    """With `overlap`, communication overlaps with computation."""
+    backend = jax.default_backend()
+    wanted: Options = {}
+    if devices == 1:
+        wanted = _SINGLE_DEVICE.get(backend, {})
+    elif overlap:
+        wanted = OVERLAP.get(backend, {})
     options = {name: value for name, value in wanted.items() if _is_known(name, value)}
-    return options | {"xla_gpu_deterministic_ops": True} if deterministic else options
+    if deterministic:
+        options["xla_gpu_deterministic_ops"] = True
+    return options
 
 
 @functools.cache

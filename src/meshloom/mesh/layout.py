@@ -16,7 +16,7 @@ from meshloom.mesh import axes
 from meshloom.mesh.axes import AXES, COMPUTE, STORAGE, Rules, Sizes, format_mesh, parse_mesh, parse_rules
 from meshloom.mesh.devices import find_devices
 from meshloom.mesh.param import KV_HEADS, LAYER, Param
-from meshloom.mesh.paths import WHOLE, Named
+from meshloom.mesh.paths import WHOLE, NamedDims
 
 ATTENTION_HEADS = "attention_heads"
 """The heads inside attention, where they also take over the axes that split the sequence elsewhere."""
@@ -33,9 +33,9 @@ class Layout:
     mesh: str | None = None
     devices: int | None = None
     rules: str | None = None
-    _named: tuple[Named, ...] | None = field(default=None, repr=False, kw_only=True)
+    _named_dims: tuple[NamedDims, ...] | None = field(default=None, repr=False, kw_only=True)
     """For a user's model: the names of its plain arrays' dimensions."""
-    _taken: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
+    _excluded_axes: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require(
@@ -71,10 +71,10 @@ class Layout:
             grid = mesh_utils.create_device_mesh(shape, self._devices)
         else:
             grid = np.reshape(self._devices, shape)
-        return Mesh(grid, tuple(self.sizes), axis_types=(AxisType.Auto,) * len(shape))
+        return Mesh(grid, tuple(self.sizes), axis_types=tuple(AxisType.Auto for _ in shape))
 
     def axes_of(self, dim: str, *, stored: bool = False) -> tuple[str, ...]:
-        """The axes that split a dimension while it is computed with, or where it is `stored`."""
+        """The axes that split a dimension during computation, or with `stored`, between steps."""
         rules = self.storage_rules if stored else self._compute_rules
         return tuple(axis for axis in rules.get(dim, ()) if self.sizes[axis] > 1)
 
@@ -90,16 +90,16 @@ class Layout:
         """Outside the pipeline the stages would all do the same work, so there they share out the rows."""
         return self.batch_shards if rows % self.ways(_ALL_ROWS) else self.ways(_ALL_ROWS)
 
-    def without(self, *taken: str) -> Self:
-        """The layout as it is seen from inside something that has taken these axes for itself."""
-        return replace(self, _taken=(*self._taken, *taken)) if taken else self
+    def without(self, *excluded: str) -> Self:
+        """The layout without these axes, for code inside a `vmap` that is already split over them."""
+        return replace(self, _excluded_axes=(*self._excluded_axes, *excluded)) if excluded else self
 
     @property
     def replicated(self) -> NamedSharding:
         return named_sharding(self, ())
 
     def sharding(self, dims: Sequence[str]) -> NamedSharding:
-        """Of an array that is computed with. An axis goes to the first dimension that asks for it."""
+        """For an activation. An axis goes to the first dimension that asks for it."""
         split: list[tuple[str, ...]] = []
         for dim in dims:
             used = {axis for earlier in split for axis in earlier}
@@ -107,7 +107,7 @@ class Layout:
         return named_sharding(self, split)
 
     def constrain(self, x: jax.Array, dims: str | Sequence[str]) -> jax.Array:
-        """Tell the compiler how to split an array that is being computed with, as in "batch seq mlp"."""
+        """Tell the compiler how to split an activation, as in "batch seq mlp"."""
         dims = dims.split() if isinstance(dims, str) else list(dims)
         require(len(dims) <= x.ndim, f"{' '.join(dims)!r} names too many dimensions for the shape {x.shape}.")
         if dims[:1] == ["batch"] and self.row_shards(len(x)) > self.batch_shards:
@@ -118,19 +118,22 @@ class Layout:
 
     @functools.cached_property
     def storage_rules(self) -> Rules:
-        return self._with_own_rules(STORAGE)
+        return self._with_user_rules(STORAGE)
 
     @functools.cached_property
     def _compute_rules(self) -> Rules:
-        rules = self._with_own_rules(COMPUTE)
+        rules = self._with_user_rules(COMPUTE)
         rules[ATTENTION_HEADS] = tuple(dict.fromkeys(rules["heads"] + rules["seq"]))
         rules[_ALL_ROWS] = tuple(dict.fromkeys(rules["batch"] + rules[LAYER]))
-        return {dim: tuple(axis for axis in each if axis not in self._taken) for dim, each in rules.items()}
+        return {
+            dim: tuple(axis for axis in dim_axes if axis not in self._excluded_axes)
+            for dim, dim_axes in rules.items()
+        }
 
-    def _with_own_rules(self, standard: Rules) -> dict[str, tuple[str, ...]]:
-        own = parse_rules(self.rules)
+    def _with_user_rules(self, standard: Rules) -> dict[str, tuple[str, ...]]:
+        user = parse_rules(self.rules)
         by_axis = {axis: (axis,) for axis in self.sizes}  # An axis's name is also a dimension that it splits.
-        return {**by_axis, **standard, KV_HEADS: own.get("heads", standard["heads"]), **own}
+        return {**by_axis, **standard, KV_HEADS: user.get("heads", standard["heads"]), **user}
 
     def _stated_sizes(self) -> Sizes | None:
         return None if self.mesh in (None, "auto") else parse_mesh(self.mesh, parse_rules(self.rules))
@@ -138,7 +141,8 @@ class Layout:
     @functools.cached_property
     def _devices(self) -> Sequence[Any]:
         stated = self._stated_sizes()
-        return find_devices(self.devices or (math.prod(stated.values()) if stated else None))
+        mesh_size = math.prod(stated.values()) if stated else None
+        return find_devices(self.devices or mesh_size)
 
     if not TYPE_CHECKING:
 

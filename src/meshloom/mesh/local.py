@@ -33,7 +33,8 @@ def local_rows(layout: Layout, batch: Any) -> Any:
 
 def place_batch(layout: Layout, batch: Any, *, axis: int) -> Any:
     """Put host arrays on the devices. Along `axis`, they hold the rows of this process's shards."""
-    sharding = layout.sharding([*[WHOLE] * axis, "batch"])
+    leading = [WHOLE for _ in range(axis)]
+    sharding = layout.sharding([*leading, "batch"])
     if sharding.is_fully_addressable:
         return jax.device_put(batch, sharding)
 
@@ -51,7 +52,6 @@ def any_process(layout: Layout, flags: Sequence[bool]) -> Callable[[], list[bool
         return lambda: list(flags)
     by_device = named_sharding(layout, [tuple(layout.sizes)])
     row = np.array([flags], np.int32)
-    rows = replicate(
-        layout, jax.make_array_from_callback((layout.size, len(flags)), by_device, lambda _: row)
-    )
-    return lambda: [bool(column.any()) for column in np.asarray(rows).T]
+    rows = jax.make_array_from_callback((layout.size, len(flags)), by_device, lambda _: row)
+    gathered = replicate(layout, rows)
+    return lambda: [bool(column.any()) for column in np.asarray(gathered).T]

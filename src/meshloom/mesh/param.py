@@ -33,7 +33,7 @@ class Param:
     def shape(self) -> tuple[int, ...]:
         """Without padding."""
         shape = zip(self.dims, self.value.shape, strict=True)
-        return tuple(size - self.padding * (dim == VOCAB) for dim, size in shape)
+        return tuple(size - self.padding if dim == VOCAB else size for dim, size in shape)
 
     @property
     def sides(self) -> tuple[tuple[str, ...], ...]:
@@ -55,7 +55,8 @@ class Param:
     def with_padding(self, padding: int) -> Self:
         if VOCAB not in self.dims or padding == self.padding:
             return self
-        widths = [(0, (padding - self.padding) * (dim == VOCAB), 0) for dim in self.dims]
+        added = padding - self.padding
+        widths = [(0, added if dim == VOCAB else 0, 0) for dim in self.dims]
         value = jax.lax.pad(self.value, jnp.zeros((), self.value.dtype), widths)  # A negative width cuts.
         return replace(self, value=value, padding=padding)
 

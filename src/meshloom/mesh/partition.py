@@ -29,12 +29,12 @@ def partition(
 
     @jax.jit
     def compiled(*arguments: Any, **keywords: Any) -> Any:
-        return _split(outputs, function(*arguments, **keywords), layout, "outputs")
+        return _shard(outputs, function(*arguments, **keywords), layout, "outputs")
 
     @functools.wraps(function)
     def partitioned(*arguments: Any, **keywords: Any) -> Any:
         named = tuple(inputs) if isinstance(inputs, list) else inputs
-        return compiled(*_split(named, arguments, layout, "inputs"), **keywords)
+        return compiled(*_shard(named, arguments, layout, "inputs"), **keywords)
 
     return partitioned
 
@@ -52,35 +52,39 @@ def on_each_device(
     )
 
 
-def _split(names: Any, tree: Any, layout: Layout, side: str) -> Any:
-    def one(place: str, x: Any, text: str) -> Any:
+def _shard(names: Any, tree: Any, layout: Layout, side: str) -> Any:
+    def shard_array(name: str, x: Any, text: str) -> Any:
         dims = parse_dims(text, layout.storage_rules)
         shape = np.shape(x)
-        require(len(dims) <= len(shape), f"{place} has the shape {shape}, too few dimensions for {text!r}.")
+        require(len(dims) <= len(shape), f"{name} has the shape {shape}, too few dimensions for {text!r}.")
         axes = [axis for dim in dims for axis in layout.axes_of(dim)]
-        require(len(set(axes)) == len(axes), f"{place}: {text!r} would use one axis for two dimensions.")
+        require(len(set(axes)) == len(axes), f"{name}: {text!r} would use one axis for two dimensions.")
         for dim, size in zip(dims, shape, strict=False):
             require(
                 size % layout.ways(dim) == 0,
-                f"{place} has the shape {shape}, and {dim!r} is split {layout.ways(dim)} ways, which does "
+                f"{name} has the shape {shape}, and {dim!r} is split {layout.ways(dim)} ways, which does "
                 f"not divide {size}. Pad it, or change the mesh.",
             )
-        place_it = jax.lax.with_sharding_constraint if isinstance(x, jax.core.Tracer) else jax.device_put
-        return place_it(x, layout.sharding(dims))
+        if isinstance(x, jax.core.Tracer):
+            return jax.lax.with_sharding_constraint(x, layout.sharding(dims))
+        return jax.device_put(x, layout.sharding(dims))
 
-    def below(outer: Any, text: str | None, part: Any) -> Any:
+    def shard_subtree(prefix: Any, text: str | None, subtree: Any) -> Any:
         if text is None:
-            return part
-        return jax.tree.map_with_path(
-            lambda inner, x: one(f"{side}.{dotted(outer + inner)}".strip("."), x, text), part
-        )
+            return subtree
+
+        def shard_leaf(path: Any, x: Any) -> Any:
+            name = f"{side}.{dotted(prefix + path)}".strip(".")
+            return shard_array(name, x, text)
+
+        return jax.tree.map_with_path(shard_leaf, subtree)
 
     try:
         jax.tree.map(lambda *_: None, names, tree, is_leaf=_is_none)
     except ValueError:
         found = jax.tree.map(np.shape, tree)
         raise InputError(f"`{side}` is {names!r}, which does not have the structure of {found}.") from None
-    return jax.tree.map_with_path(below, names, tree, is_leaf=_is_none)
+    return jax.tree.map_with_path(shard_subtree, names, tree, is_leaf=_is_none)
 
 
 def _is_none(node: Any) -> bool:

@@ -11,7 +11,7 @@ WHOLE = "_"
 """The name of a dimension that is not split."""
 
 
-class Named(NamedTuple):
+class NamedDims(NamedTuple):
     path: str
     shape: tuple[int, ...]
     dims: tuple[str, ...]
@@ -27,35 +27,37 @@ def parse_dims(text: str, known: Collection[str]) -> tuple[str, ...]:
     return tuple(text.split())
 
 
-def match_paths(patterns: Mapping[str, str], model: Any, known: Collection[str]) -> tuple[Named, ...]:
+def match_paths(patterns: Mapping[str, str], model: Any, known: Collection[str]) -> tuple[NamedDims, ...]:
     """Each plain array gets the names of the first pattern that is found in its dotted path."""
     params = named_params(model)
-    left = {path: x.shape for path, x in named_arrays(model).items() if path not in params}
-    every = ", ".join(list(left)[:20]) or "none"
+    unmatched = {path: x.shape for path, x in named_arrays(model).items() if path not in params}
+    listing = ", ".join(list(unmatched)[:20]) or "none"
     named = []
     for pattern, text in patterns.items():
         try:
-            paths = list(filter(re.compile(pattern).search, left))
+            paths = list(filter(re.compile(pattern).search, unmatched))
         except re.error as error:
             raise InputError(f"The pattern {pattern!r} is not a regular expression ({error}).") from None
         require(
             paths,
             f"The pattern {pattern!r} matches no weight, or none that an earlier one has left. "
-            f"The plain arrays are: {every}.",
+            f"The plain arrays are: {listing}.",
         )
         dims = parse_dims(text, known)
         for path in paths:
+            shape = unmatched.pop(path)
             require(
-                len(dims) == len(shape := left.pop(path)),
+                len(dims) == len(shape),
                 f"The pattern {pattern!r} names {len(dims)} dimensions, but {path} has the shape {shape}. "
                 "Name each, or narrow the pattern.",
             )
-            named.append(Named(path, shape, dims))
-    named += [Named(path, shape, ()) for path, shape in left.items()]  # So that none passes for another.
+            named.append(NamedDims(path, shape, dims))
+    # Listed too, or one whose path ends in another's would be given that one's names.
+    named += [NamedDims(path, shape, ()) for path, shape in unmatched.items()]
     return tuple(sorted(named, key=lambda each: -len(each.path)))
 
 
-def dims_at(named: tuple[Named, ...], path: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+def dims_for_path(named: tuple[NamedDims, ...], path: str, shape: tuple[int, ...]) -> tuple[str, ...]:
     """An optimizer keeps a weight's moments under paths that end in the weight's, so those are named too."""
     found = (each for each in named if f".{path}".endswith(f".{each.path}"))
     return next((each.dims for each in found if each.shape == shape), ())

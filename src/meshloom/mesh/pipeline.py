@@ -15,15 +15,15 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import LAYER
 
 Stage = Callable[[Layout, Any, jax.Array, Any], jax.Array]
-"""Takes the layout inside a stage, that stage's layers, a microbatch's vectors, and what goes with those."""
+"""Takes the layout inside a stage, that stage's layers, a microbatch's activations, and its other inputs."""
 
 
 def pipeline(
-    stage: Stage, layers: Any, x: jax.Array, beside: Any, *, layout: Layout, microbatches: int | None
+    stage: Stage, layers: Any, x: jax.Array, extras: Any, *, layout: Layout, microbatches: int | None
 ) -> jax.Array:
     """`x` after all the layers, in `microbatches + stages - 1` ticks.
 
-    Every array of `layers` starts with the layer. `x` and those of `beside` start with [batch, seq].
+    Every array of `layers` starts with the layer. `x` and those of `extras` start with [batch, seq].
     """
     axes = layout.axes_of(LAYER)
     stages = layout.ways(LAYER)
@@ -31,41 +31,46 @@ def pipeline(
     count = microbatches or math.gcd(len(x) // shards, 2 * stages)
     inside = layout.without(*axes)
     layers = jax.tree.map(lambda a: a.reshape(stages, -1, *a.shape[1:]), layers)
-    beside, structure = jax.tree.flatten(beside)
+    extras, structure = jax.tree.flatten(extras)
 
-    def one_stage(layers: Any, x: jax.Array, beside: Any) -> jax.Array:
-        return stage(inside, layers, x, jax.tree.unflatten(structure, beside))
+    def one_stage(layers: Any, x: jax.Array, extras: Any) -> jax.Array:
+        return stage(inside, layers, x, jax.tree.unflatten(structure, extras))
 
-    def staged(a: jax.Array, *outer: str) -> jax.Array:
+    def shard_by_stage(a: jax.Array, *outer: str) -> jax.Array:
         return layout.constrain(a, [*outer, LAYER, "batch", "seq"])
 
-    def queued(a: jax.Array) -> jax.Array:
+    def as_queue(a: jax.Array) -> jax.Array:
         """[ticks, stages, rows], so that its gradient is summed over the stages once, and not each tick."""
-        a = _cut(inside.constrain(a, "batch seq"), count, shards)
-        a = staged(jnp.broadcast_to(a[:, None], (count, stages, *a.shape[1:])), "_")
-        return staged(jnp.pad(a, [(0, stages - 1), *[(0, 0)] * (a.ndim - 1)]), "_")
+        a = _split_microbatches(inside.constrain(a, "batch seq"), count, shards)
+        a = shard_by_stage(jnp.broadcast_to(a[:, None], (count, stages, *a.shape[1:])), "_")
+        widths = [(0, stages - 1 if axis == 0 else 0) for axis in range(a.ndim)]
+        return shard_by_stage(jnp.pad(a, widths), "_")
 
-    def shifted(held: jax.Array, entering: jax.Array) -> jax.Array:
-        moved = jax.lax.pad(held, jnp.zeros((), held.dtype), [(1, -1, 0), *[(0, 0, 0)] * (held.ndim - 1)])
-        is_first = jax.lax.broadcasted_iota(int, held.shape, 0) == 0
-        return staged(jnp.where(is_first, entering, moved))
+    def shift(previous: jax.Array, incoming: jax.Array) -> jax.Array:
+        """Each stage gets the output of the one before it, and the first a new microbatch."""
+        widths = [(1, -1, 0) if axis == 0 else (0, 0, 0) for axis in range(previous.ndim)]
+        shifted = jax.lax.pad(previous, jnp.zeros((), previous.dtype), widths)
+        is_first = jax.lax.broadcasted_iota(int, previous.shape, 0) == 0
+        return shard_by_stage(jnp.where(is_first, incoming, shifted))
 
-    def tick(held: Any, entering: Any) -> tuple[Any, jax.Array]:
-        x, beside = jax.tree.map(shifted, held, entering)
-        x = jax.vmap(one_stage, spmd_axis_name=axes)(layers, x, beside)
-        return (x, beside), x
+    def tick(previous: Any, incoming: Any) -> tuple[Any, jax.Array]:
+        x, extras = jax.tree.map(shift, previous, incoming)
+        x = jax.vmap(one_stage, spmd_axis_name=axes)(layers, x, extras)
+        return (x, extras), x
 
-    queue = jax.tree.map(queued, (x, beside))
-    _, left = jax.lax.scan(tick, jax.tree.map(lambda a: staged(jnp.zeros_like(a[0])), queue), queue)
-    finished = staged(left[stages - 1 :], "_")
-    last = jnp.where(jax.lax.broadcasted_iota(int, finished.shape, 1) == stages - 1, finished, 0).sum(axis=1)
-    return inside.constrain(joined(last, shards), "batch seq")
+    queue = jax.tree.map(as_queue, (x, extras))
+    empty = jax.tree.map(lambda a: shard_by_stage(jnp.zeros_like(a[0])), queue)
+    _, outputs = jax.lax.scan(tick, empty, queue)
+    finished = shard_by_stage(outputs[stages - 1 :], "_")
+    is_last = jax.lax.broadcasted_iota(int, finished.shape, 1) == stages - 1
+    last = jnp.where(is_last, finished, 0).sum(axis=1)
+    return inside.constrain(merge_microbatches(last, shards), "batch seq")
 
 
-def joined(a: jax.Array, shards: int) -> jax.Array:
+def merge_microbatches(a: jax.Array, shards: int) -> jax.Array:
     """[microbatches, rows] as one batch, in which no row has left its device."""
     return a.reshape(len(a), shards, -1, *a.shape[2:]).swapaxes(0, 1).reshape(-1, *a.shape[2:])
 
 
-def _cut(a: jax.Array, count: int, shards: int) -> jax.Array:
+def _split_microbatches(a: jax.Array, count: int, shards: int) -> jax.Array:
     return a.reshape(shards, count, -1, *a.shape[1:]).swapaxes(0, 1).reshape(count, -1, *a.shape[1:])

@@ -1,4 +1,4 @@
-"""Where a model's weights lie on a layout's devices: their padding, their shardings, and moving them."""
+"""Sharding a model's weights over a layout's devices: their padding, their shardings, and moving them."""
 
 import math
 from collections.abc import Mapping
@@ -12,17 +12,17 @@ from meshloom.errors import InputError, unknown
 from meshloom.mesh.axes import parse_rules
 from meshloom.mesh.layout import Layout, named_sharding, require_fit, with_shardings
 from meshloom.mesh.param import LAYER, VOCAB, Param, dotted, is_param, map_params, named_params
-from meshloom.mesh.paths import WHOLE, dims_at, match_paths
+from meshloom.mesh.paths import WHOLE, dims_for_path, match_paths
 
 
 def for_own_model(layout: Layout, patterns: Mapping[str, str], model: Any) -> Layout:
     """The layout for a user's model, which may be abstract, with names for its plain arrays' dimensions."""
-    return replace(layout, _named=match_paths(patterns, model, layout.storage_rules))
+    return replace(layout, _named_dims=match_paths(patterns, model, layout.storage_rules))
 
 
 def has_pipeline(layout: Layout) -> bool:
     """A user's model has no stack of ours to cut into stages."""
-    return layout.ways(LAYER) > 1 and layout._named is None
+    return layout.ways(LAYER) > 1 and layout._named_dims is None
 
 
 def as_params(layout: Layout, tree: Any) -> dict[str, Param]:
@@ -73,7 +73,7 @@ def padded_shapes(layout: Layout, model: Any) -> Any:
 
 
 def stored_axes(layout: Layout, param: Param) -> list[tuple[str, ...]]:
-    """The axes that split each dimension of a weight at rest."""
+    """The axes that split each dimension of a stored weight."""
     # An optax transformation may put a statistic of another shape in a weight's place.
     shape = param.value.shape if param.value.ndim == len(param.dims) else ()
     # Key-value heads may not divide, nor may a vocabulary without its padding, on the way to a checkpoint.
@@ -84,7 +84,7 @@ def stored_axes(layout: Layout, param: Param) -> list[tuple[str, ...]]:
 
 
 def stored_shardings(layout: Layout, tree: Any) -> Any:
-    """The sharding in which each array of a tree rests. What has no dimension names is replicated."""
+    """The sharding in which each array of a tree is stored. What has no dimension names is replicated."""
 
     def sharding(path: Any, node: Any) -> Any:
         found = named_sharding(layout, stored_axes(layout, _as_param(layout, path, node)))
@@ -98,11 +98,11 @@ def constrain_stored(layout: Layout, tree: Any) -> Any:
 
 
 def bytes_per_device(layout: Layout, tree: Any) -> int:
-    def of(param: Param) -> int:
+    def size_of(param: Param) -> int:
         ways = math.prod(layout.sizes[axis] for axes in stored_axes(layout, param) for axis in axes)
         return param.value.size * param.value.dtype.itemsize // ways
 
-    return sum(map(of, as_params(layout, tree).values()))
+    return sum(map(size_of, as_params(layout, tree).values()))
 
 
 def for_loss(layout: Layout, model: Any) -> Any:
@@ -114,7 +114,7 @@ def for_loss(layout: Layout, model: Any) -> Any:
         dims = _as_param(layout, path, node).dims
         return with_shardings(layout, node, layout.sharding(dims)) if set(dims) - {WHOLE} else node
 
-    return model if layout._named is None else jax.tree.map_with_path(prepare, model, is_leaf=is_param)
+    return model if layout._named_dims is None else jax.tree.map_with_path(prepare, model, is_leaf=is_param)
 
 
 def to_devices(layout: Layout, value: np.ndarray, like: Param) -> Param:
@@ -150,4 +150,5 @@ def _identity(x: jax.Array) -> jax.Array:
 def _as_param(layout: Layout, path: Any, node: Any) -> Param:
     if is_param(node):
         return node
-    return Param(node, dims_at(layout._named or (), dotted(path), node.shape) or (WHOLE,) * node.ndim)
+    dims = dims_for_path(layout._named_dims or (), dotted(path), node.shape)
+    return Param(node, dims or tuple(WHOLE for _ in node.shape))

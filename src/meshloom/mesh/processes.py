@@ -22,7 +22,10 @@ _LONGEST_WAIT_MS = 30 * 24 * 3600 * 1000
 
 def join(*, deadline: float = 900) -> None:
     """Connect to the job's other processes, if it has any. This must come before any use of a device."""
-    if jax.distributed.is_initialized() or not (cluster := detect_cluster()):
+    if jax.distributed.is_initialized():
+        return
+    cluster = detect_cluster()
+    if cluster is None:
         return
     # The preemption service would take SIGTERM, which the run handles itself.
     jax.config.update("jax_enable_preemption_service", False)
@@ -73,9 +76,8 @@ def gather(value: T) -> list[T]:
         return [value]
     name = f"meshloom/{next(_rounds())}"
     _client().key_value_set(f"{name}/{rank()}", json.dumps(value))
-    return [
-        json.loads(_client().blocking_key_value_get(f"{name}/{n}", _LONGEST_WAIT_MS)) for n in range(count())
-    ]
+    keys = [f"{name}/{process}" for process in range(count())]
+    return [json.loads(_client().blocking_key_value_get(key, _LONGEST_WAIT_MS)) for key in keys]
 
 
 def on_leader(action: Callable[[], T]) -> T:

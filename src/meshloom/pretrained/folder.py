@@ -124,10 +124,10 @@ class ModelFolder:
     @functools.cached_property
     def _as_stored(self) -> dict[str, Tensor]:
         if self._t5x:
-            return t5.renamed(t5x.read_checkpoint(self._t5x))
+            return t5.rename_tensors(t5x.read_checkpoint(self._t5x))
         if self._tensorflow:
             found = tensorflow.read_checkpoint(self._tensorflow)
-            return t5.renamed(found) if "shared/embedding" in found else tensorflow.of_bert(found)
+            return t5.rename_tensors(found) if "shared/embedding" in found else tensorflow.rename_bert(found)
         return read_safetensors(self.name, cache=self._cache)
 
     @functools.cached_property

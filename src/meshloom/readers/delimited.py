@@ -59,7 +59,7 @@ def stream_delimited(path: Path, lines: Iterator[str], config: ReaderConfig) -> 
     first = next(read_delimited(path, head, config), None)
     if first is None:
         raise InputError(f"{path}: has no record in its first {SAMPLE} lines. Remove the empty ones.")
-    start = int(first.place.rpartition(":")[2])
+    start = int(first.location.rpartition(":")[2])
     columns = first.columns
     separator = config.separator_character or _guess_separator(head)
     cell = f'(?:{_QUOTED}|[^"{re.escape(separator)}]*+)'

@@ -24,7 +24,7 @@ class Column:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    place: str
+    location: str
     """As in reviews.csv:41."""
     fields: Mapping[str, Any]
     columns: tuple[str, ...]
@@ -32,14 +32,14 @@ class Row:
     word_lines: tuple[int, ...] = ()
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.place}: {problem}")
+        return InputError(f"{self.location}: {problem}")
 
     def at_word(self, number: int) -> "Row":
         """In CoNLL's layout, a sentence's later words are on later lines."""
         if not self.word_lines:
             return self
-        path, _, _ = self.place.rpartition(":")
-        return replace(self, place=f"{path}:{self.word_lines[number]}")
+        path, _, _ = self.location.rpartition(":")
+        return replace(self, location=f"{path}:{self.word_lines[number]}")
 
     @property
     def by_itself(self) -> "Row":

@@ -42,7 +42,7 @@ def is_parquet(head: bytes) -> bool:
 @dataclass(frozen=True)
 class TableFile:
     path: Path
-    reading: ReaderConfig
+    config: ReaderConfig
 
     def __str__(self) -> str:
         return self.format
@@ -51,13 +51,13 @@ class TableFile:
     def format(self) -> Format:
         """By the content before the name."""
         head = first_bytes(self.path)
-        if self.reading.format != "auto":
-            return _BY_SETTING[self.reading.format]
+        if self.config.format != "auto":
+            return _BY_SETTING[self.config.format]
         if is_tfrecord(self.path, head):
             return "TFRecord"
         if is_parquet(head):
             return "Parquet"
-        refuse_binary(self.path, head, self.reading.encoding)
+        refuse_binary(self.path, head, self.config.encoding)
         lines = [line for line in self._head if line.strip()]
         extension = suffix(self.path)
         starts_with_object = re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:3])[:200])
@@ -66,7 +66,7 @@ class TableFile:
         if extension in ("conll", "conllu") or (extension != "csv" and looks_like_conll(lines)):
             return "CoNLL"
         tabbed = len(lines) > 1 and sum("\t" in line.strip() for line in lines) > 0.9 * len(lines)
-        is_table = tabbed or extension in ("csv", "tsv", "tab") or self.reading.separator
+        is_table = tabbed or extension in ("csv", "tsv", "tab") or self.config.separator
         return "CSV or TSV" if is_table else "text, one record a line"
 
     def has_a_word_on_each_line(self, *, tagged: bool) -> bool:
@@ -107,7 +107,7 @@ class TableFile:
         if self.format == "CoNLL":
             return read_conll(self.path, lines)
         if self.format == "CSV or TSV":
-            return read_delimited(self.path, lines, self.reading)
+            return read_delimited(self.path, lines, self.config)
         numbered = enumerate(lines, start=1)
         return (Row(f"{self.path}:{n}", {"text": line}, ("text",)) for n, line in numbered if line.strip())
 
@@ -117,11 +117,11 @@ class TableFile:
         if is_large and self.format == "JSON":
             return stream_json(self.path, self.lines())
         if is_large and self.format == "CSV or TSV":
-            return stream_delimited(self.path, self.lines(), self.reading)
+            return stream_delimited(self.path, self.lines(), self.config)
         return self.rows()
 
     def lines(self) -> Iterator[str]:
-        return (line for _, line in read_lines(self.path, self.reading.encoding))
+        return (line for _, line in read_lines(self.path, self.config.encoding))
 
     def _text_lines(self) -> Iterator[str]:
         return iter(()) if self.format in ("TFRecord", "Parquet") else self.lines()
@@ -140,7 +140,7 @@ class TableFile:
     def _records(self) -> Iterator[Row]:
         for record in TfRecords(self.path).records():
             features = record.features()
-            yield Row(record.place, features, tuple(features))
+            yield Row(record.location, features, tuple(features))
 
     def _parquet(self) -> Iterator[Row]:
         pyarrow = from_extra("pyarrow", extra="parquet", needed_for=f"{self.path}: Parquet")

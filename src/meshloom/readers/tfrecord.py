@@ -50,11 +50,11 @@ class Record:
     offset: int
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.path}: record {self.number} at byte {self.offset:,}"
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.place}: {problem}")
+        return InputError(f"{self.location}: {problem}")
 
     def features(self) -> Features:
         if len(self.payload) > MAX_EXAMPLE:

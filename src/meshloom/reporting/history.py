@@ -54,15 +54,17 @@ class History:
                 add(title, row["step"], row.get(key))
         scores = {}
         for row in read_log(folder, "eval"):
-            for key in (key for key, value in row.items() if _is_number(value) and key not in _NOT_SCORES):
-                add(title := f"{row.get('dataset')}: {key}", row["step"], row[key])
-                scores[title] = row[key]
+            for key, value in row.items():
+                if _is_number(value) and key not in _NOT_SCORES:
+                    title = f"{row.get('dataset')}: {key}"
+                    add(title, row["step"], value)
+                    scores[title] = value
         curves = {title: Curve(*np.reshape(pairs, (-1, 2)).T) for title, pairs in points.items()}
-        chosen = settings.flatten(directory.description)
+        all_settings = settings.flatten(directory.description)
         status = folder / "status.json"
         return cls(
             name=name,
-            settings={key: value for key, value in chosen.items() if key not in _NOT_SETTINGS},
+            settings={key: value for key, value in all_settings.items() if key not in _NOT_SETTINGS},
             status=read_json_object(status) if status.exists() else {},
             events=list(read_log(folder, "events")),
             curves={title: curve for title, curve in curves.items() if np.isfinite(curve.values).any()},
@@ -81,7 +83,7 @@ class History:
 
     @property
     def resumes(self) -> dict[int, str | None]:
-        """The steps that it went on from, each with the mesh if that was a new one."""
+        """The steps that it resumed from, each with the mesh if that was a new one."""
         meshes = {row["step"]: row.get("new") for row in self.events if row.get("event") == "mesh"}
         return {row["step"]: meshes.get(row["step"]) for row in self.events if row.get("event") == "resume"}
 

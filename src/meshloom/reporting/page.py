@@ -18,14 +18,14 @@ from meshloom.reporting.history import History
 from meshloom.rundir.directory import RunDirectory
 from meshloom.rundir.logs import Row
 from meshloom.storage.files import check_writable, write_atomically
-from meshloom.storage.paths import PathLike, listed, locate
+from meshloom.storage.paths import PathLike, as_path_list, locate
 
 MAX_RUNS = 50
 
 
 def report(directories: PathLike | Sequence[PathLike], *, out: PathLike | None = None) -> Path:
     """Write one HTML page for these runs. By default it is report.html, in a lone run's directory or here."""
-    names = list(dict.fromkeys(listed(directories)))
+    names = list(dict.fromkeys(as_path_list(directories)))
     require(0 < len(names) <= MAX_RUNS, f"A report takes from 1 to {MAX_RUNS} runs, and not {len(names)}.")
     folders = [RunDirectory.named(name).path for name in names]
     if out is None:
@@ -44,16 +44,18 @@ def _page(runs: Sequence[History]) -> str:
     templates = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
     templates.filters |= {"setting": _setting, "clock": _clock, "details": _details}
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
-    return templates.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
+    first = runs[0].settings
+    differing = [key for key in keys if any(run.settings.get(key) != first.get(key) for run in runs)]
+    titles = dict.fromkeys(title for run in runs for title in run.curves)
+    source = files(__package__).joinpath("page.html").read_text("utf-8")
+    return templates.from_string(source).render(
         runs=runs,
         colours=[colour(number) for number in range(len(runs))],
-        charts={title: chart(title, runs) for title in dict.fromkeys(t for run in runs for t in run.curves)},
+        charts={title: chart(title, runs) for title in titles},
         scores=list(dict.fromkeys(title for run in runs for title in run.scores)),
         meshes=[_mesh(run) for run in runs],
         keys=keys,
-        differing=[
-            key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)
-        ],
+        differing=differing,
     )
 
 
@@ -70,13 +72,9 @@ def _visible(value: Any) -> Any:
 
 
 def _setting(value: Any) -> str:
-    return (
-        "none"
-        if value is None
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _clock(seconds: float) -> str:

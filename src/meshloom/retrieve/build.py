@@ -27,9 +27,15 @@ BLOCK = 2048  # Passages between saves. Each block is packed by itself, so a kil
 
 
 def store_passages(
-    paths: Sequence[Path], folder: Path, *, reading: ReaderConfig, words: int, encoders: Mapping[str, Encoder]
+    paths: Sequence[Path],
+    folder: Path,
+    *,
+    reader_config: ReaderConfig,
+    words: int,
+    encoders: Mapping[str, Encoder],
 ) -> None:
-    """Or if they are there already, check that they are these, and meant for these encoders."""
+    """If they are there already, check that they are these, and meant for these encoders."""
+    # "habits" is the stored key of the encoder config.
     described = {
         role: {"name": each.name, "habits": asdict(each.config), "fingerprint": each.fingerprint}
         for role, each in encoders.items()
@@ -37,14 +43,14 @@ def store_passages(
 
     def store() -> None:
         for name in (PASSAGES, OFFSETS, RECORD, APPROXIMATE):
-            for draft in folder.glob(f".{name}.*"):  # A kill leaves these.
-                draft.unlink()
-        sources = fingerprint([(path.name, digest(path)) for path in paths], asdict(reading), words)
+            for temporary in folder.glob(f".{name}.*"):  # A kill leaves these.
+                temporary.unlink()
+        sources = fingerprint([(path.name, digest(path)) for path in paths], asdict(reader_config), words)
         if (folder / RECORD).exists():
             _require_same(folder, sources, described)
             return
         log.info("Reading the passages.")
-        counts = _write(lambda: read_passages(paths, reading, words=words), folder)
+        counts = _write(lambda: read_passages(paths, reader_config, words=words), folder)
         Record(sources=sources, width=encoders["passage"].width, encoders=described, **counts).write(folder)
 
     processes.on_leader(store)
@@ -55,7 +61,7 @@ def embed_passages(folder: Path, encoder: Encoder, *, on_progress: Callable[[int
     index = Index(folder, record)
     processes.gather(None)  # All have read the record before it changes.
     if 0 < record.embedded < len(index):
-        log.info("Going on after passage %s.", f"{record.embedded:,}")
+        log.info("Resuming after passage %s.", f"{record.embedded:,}")
     for start in range(record.embedded, len(index), BLOCK):
         on_progress(start, len(index))
         passages = index.at(range(start, min(start + BLOCK, len(index))))
@@ -74,10 +80,10 @@ def _require_same(folder: Path, sources: str, encoders: Mapping[str, Any]) -> No
     record = Record.read(folder)
     fix = "Choose another --out, or remove it."
     require(record.sources == sources, f"{folder} is an index of other passages, or read otherwise. {fix}")
-    for role, theirs in record.encoders.items():
+    for role, stored in record.encoders.items():
         require(
-            theirs["fingerprint"] == encoders[role]["fingerprint"],
-            f"{folder} was made with another {role} encoder: {theirs['name']}, {theirs['habits']}. {fix}",
+            stored["fingerprint"] == encoders[role]["fingerprint"],
+            f"{folder} was made with another {role} encoder: {stored['name']}, {stored['habits']}. {fix}",
         )
 
 
@@ -105,15 +111,17 @@ def _write(read: Callable[[], Iterator[tuple[str, Passage]]], folder: Path) -> d
 def _refuse_duplicates(hashes: np.ndarray, read: Callable[[], Iterator[tuple[str, Passage]]]) -> None:
     """The ids of millions of passages are not kept. Those whose hashes repeat are looked up again."""
     suspects = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
+    if not suspects:
+        return
     seen = dict[str, str]()
-    for place, passage in read() if suspects else ():
+    for location, passage in read():
         if hash(passage.id) in suspects and passage.text.strip():
             if passage.id in seen:
                 raise InputError(
-                    f"{place}: the id {passage.id!r} is also that of {seen[passage.id]}. "
+                    f"{location}: the id {passage.id!r} is also that of {seen[passage.id]}. "
                     "Give each passage its own, or remove one."
                 )
-            seen[passage.id] = place
+            seen[passage.id] = location
 
 
 def _write_at(path: Path, offset: int, content: bytes) -> None:

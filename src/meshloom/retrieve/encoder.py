@@ -30,18 +30,18 @@ from meshloom.retrieve.encoder_config import EncoderConfig, Role, read_encoder_c
 from meshloom.storage.checksums import fingerprint
 from meshloom.tokenization.template import Template
 
-_TOKENS_AT_ONCE = 4096  # On one shard of the batch.
-_TOKENS_ALONE = 512
-_TEXTS_IN_A_ROW = 32
+_TOKENS_PER_SHARD = 4096  # In a packed batch.
+_TOKENS_UNPACKED = 512  # In a batch with one text to a row.
+_MAX_TEXTS_PER_ROW = 32
 
 
 class Encoder:
-    """Making one reads only configs and the tokenizer."""
+    """Making one reads only configs and the tokenizer. The weights are loaded on first use."""
 
     def __init__(
-        self, name: str, role: Role, chosen: Mapping[str, Any], *, layout: Layout, cache: Path
+        self, name: str, role: Role, overrides: Mapping[str, Any], *, layout: Layout, cache: Path
     ) -> None:
-        """`chosen` replaces some of its encoder config."""
+        """`overrides` replaces fields of the encoder config that the model's files give."""
         self.name = name
         self._layout = layout
         self._source = ModelFolder(name, cache=cache)
@@ -56,7 +56,7 @@ class Encoder:
         self.width = config.embed
         self._tokenizer = tokenizer
         self._template = Template(tokenizer, pair=False)
-        self.config = read_encoder_config(name, role, chosen, longest=config.max_length)
+        self.config = read_encoder_config(name, role, overrides, max_length=config.max_length)
         require(
             8 <= self.config.length <= config.max_length,
             f"--length is {self.config.length}. For {name} it must be from 8 to {config.max_length}.",
@@ -67,7 +67,7 @@ class Encoder:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Names all that decides a text's vector."""
+        """A hash of all that decides a text's vector."""
         digest = hashlib.sha256()
         for param in named_params(self._model).values():
             digest.update(to_host(self._layout, param).tobytes())
@@ -79,32 +79,31 @@ class Encoder:
         """The vectors of many texts, as fast as the mesh can. Every process gets them all."""
         tokens = self._tokens(texts)
         width = self.config.length
-        packing = pack(_sizes(tokens), np.array([width, _TEXTS_IN_A_ROW]))
+        packing = pack(_sizes(tokens), np.array([width, _MAX_TEXTS_PER_ROW]))
         shards = self._layout.batch_shards
-        rows = shards * min(
-            max(_TOKENS_AT_ONCE // width, 1), 1 << ((packing.rows - 1) // shards).bit_length()
-        )
-        return self._vectors(tokens, packing, (rows, width), slots=_TEXTS_IN_A_ROW)
+        rows_needed = 1 << ((packing.rows - 1) // shards).bit_length()  # On each shard, as a power of two.
+        rows = shards * min(max(_TOKENS_PER_SHARD // width, 1), rows_needed)
+        return self._vectors(tokens, packing, (rows, width), slots=_MAX_TEXTS_PER_ROW)
 
     def alone(self, texts: Sequence[str]) -> np.ndarray:
-        """A text has a row to itself, in a shape that only its length decides. No other can alter a bit."""
+        """Unpacked, in a shape that only a text's length decides, so that no other text can alter a bit."""
         tokens = self._tokens(texts)
         vectors = np.zeros((len(texts), self.width), np.float32)
         widths = np.array([max(1 << (len(ids) - 1).bit_length(), 32) for ids in tokens])
         for width in set(widths.tolist()):
-            which = np.flatnonzero(widths == width)
-            some = [tokens[number] for number in which]
-            shape = (max(_TOKENS_ALONE // width, 1), width)
-            vectors[which] = self._vectors(some, one_per_row(_sizes(some)), shape, slots=1)
+            indices = np.flatnonzero(widths == width)
+            group = [tokens[number] for number in indices]
+            shape = (max(_TOKENS_UNPACKED // width, 1), width)
+            vectors[indices] = self._vectors(group, one_per_row(_sizes(group)), shape, slots=1)
         return vectors
 
     def _tokens(self, texts: Sequence[str]) -> list[list[int]]:
         config = self.config
         template = self._template
         prefixed = [(config.prefix + text).strip() for text in texts]
-        encoded = self._tokenizer.encode(
-            [text.lower() for text in prefixed] if config.lowercase else prefixed
-        )
+        if config.lowercase:
+            prefixed = [text.lower() for text in prefixed]
+        encoded = self._tokenizer.encode(prefixed)
         self.truncated += sum(len(ids) + template.overhead > config.length for ids in encoded)
         return [template(*template.truncate([ids], config.length)).ids for ids in encoded]
 
@@ -114,8 +113,13 @@ class Encoder:
         text, position = ragged_indices(_sizes(tokens)[:, 0])
         slot = packing.offsets[:, 1]
         rows, width = shape
-        where = packing.slots(0, (packing.rows + -packing.rows % rows, width), text, position)
-        packed = Tokens(where.fill(np.concatenate(tokens)), where.fill(slot[text] + 1), where.fill(position))
+        padded_rows = packing.rows + -packing.rows % rows
+        token_slots = packing.slots(0, (padded_rows, width), text, position)
+        packed = Tokens(
+            token_slots.fill(np.concatenate(tokens)),
+            token_slots.fill(slot[text] + 1),
+            token_slots.fill(position),
+        )
         pooled = [self._embed(self._model, batch, slots=slots) for batch in self._batches(packed, rows)]
         return np.concatenate(jax.device_get(pooled))[packing.row, slot]
 
@@ -152,9 +156,11 @@ def _embed(
 
     def pooled(values: jax.Array, ids: jax.Array) -> jax.Array:
         reduce = jax.ops.segment_max if config.pooling == "max" else jax.ops.segment_sum
-        return jax.vmap(lambda row, of: reduce(row, of, slots + 1)[1:])(values, ids)
+        return jax.vmap(lambda row, row_ids: reduce(row, row_ids, slots + 1)[1:])(values, ids)
 
-    vectors = pooled(x, jnp.where(tokens.positions == 0, ids, 0) if config.pooling == "cls" else ids)
+    if config.pooling == "cls":
+        ids = jnp.where(tokens.positions == 0, ids, 0)
+    vectors = pooled(x, ids)
     if config.pooling == "mean":
         vectors /= jnp.maximum(pooled(jnp.ones_like(x[..., :1]), ids), 1)
     if config.normalize:

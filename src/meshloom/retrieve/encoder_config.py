@@ -15,7 +15,7 @@ Role = Literal["question", "passage"]
 
 _MODES: Mapping[str, Pooling] = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}
 _PROMPTS = {"question": ("query",), "passage": ("passage", "document", "corpus")}
-_E5 = {"question": "query: ", "passage": "passage: "}
+_E5_PREFIXES = {"question": "query: ", "passage": "passage: "}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,35 +27,39 @@ class EncoderConfig:
     lowercase: bool
 
 
-def read_encoder_config(name: str, role: Role, chosen: Mapping[str, Any], *, longest: int) -> EncoderConfig:
-    """Without those files, the mean of the tokens' vectors, as that library would take. `chosen` wins."""
+def read_encoder_config(
+    name: str, role: Role, overrides: Mapping[str, Any], *, max_length: int
+) -> EncoderConfig:
+    """Without those files, mean pooling, as that library would use. `overrides` wins over them."""
 
     def stated(file: str) -> dict[str, Any]:
         path = model_file(name, file)
         return read_json_object(path) if path else {}
 
     modules = _modules(name)
-    reading = stated("sentence_bert_config.json")
-    length = reading.get("max_seq_length") or stated("tokenizer_config.json").get("model_max_length")
+    sbert_config = stated("sentence_bert_config.json")
+    length = sbert_config.get("max_seq_length") or stated("tokenizer_config.json").get("model_max_length")
     prompts = stated("config_sentence_transformers.json").get("prompts")
     prefixes = [prompts.get(key) for key in _PROMPTS[role]] if isinstance(prompts, dict) else []
     # E5's prefixes are stated only in its model card.
     names = (name.rstrip("/").rpartition("/")[2], str(stated("config.json").get("_name_or_path")))
     is_e5 = any(re.search(r"(^|[/_-])e5[_-](small|base|large)", each, re.IGNORECASE) for each in names)
-    pools = "Pooling" in modules and "pooling" not in chosen
+    default_prefix = _E5_PREFIXES[role] if is_e5 else ""
+    reads_pooling = "Pooling" in modules and "pooling" not in overrides
     config = EncoderConfig(
-        pooling=_pooling(stated(f"{modules['Pooling']}/config.json"), name) if pools else "mean",
+        pooling=_pooling(stated(f"{modules['Pooling']}/config.json"), name) if reads_pooling else "mean",
         normalize="Normalize" in modules,
-        prefix=str(next(filter(None, prefixes), _E5[role] * is_e5)),
-        length=int(min(length, longest)) if isinstance(length, int | float) else longest,
-        lowercase=reading.get("do_lower_case") is True,
+        prefix=str(next(filter(None, prefixes), default_prefix)),
+        length=int(min(length, max_length)) if isinstance(length, int | float) else max_length,
+        lowercase=sbert_config.get("do_lower_case") is True,
     )
-    return replace(config, **chosen)
+    return replace(config, **overrides)
 
 
 def _modules(name: str) -> dict[str, str]:
     """The folder of each kind of module."""
-    if (path := model_file(name, "modules.json")) is None:
+    path = model_file(name, "modules.json")
+    if path is None:
         return {}
     try:
         modules = {each["type"].rpartition(".")[2]: each["path"] for each in json.loads(path.read_bytes())}

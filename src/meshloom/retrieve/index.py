@@ -87,10 +87,11 @@ class Index:
 
     def __getitem__(self, number: int) -> Passage:
         try:
-            return Passage(**json.loads(self._text[slice(*self._offsets[number : number + 2])].tobytes()))
+            start, stop = self._offsets[number : number + 2]
+            return Passage(**json.loads(self._text[start:stop].tobytes()))
         except (ValueError, TypeError):
-            place = f"{self.folder / PASSAGES}:{number + 1}"
-            raise InputError(f"{place}: damaged or edited. Build the index again.") from None
+            location = f"{self.folder / PASSAGES}:{number + 1}"
+            raise InputError(f"{location}: damaged or edited. Build the index again.") from None
 
     def at(self, numbers: Iterable[int]) -> list[Passage]:
         return [self[number] for number in numbers]

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _FORMAT = 1
 _BLOCK = 4096  # Questions.
+_FIX = "Remove it, or name another file in task.retrieved."
 
 
 class Retriever:
@@ -29,7 +30,7 @@ class Retriever:
     ) -> None:
         """`encoder` says where the index's own is now. Without `probes`, the search is exact."""
         self.index = index
-        self._named = encoder
+        self._encoder_name = encoder
         self._probes = probes
         self._layout = layout
         self._cache = cache
@@ -50,18 +51,20 @@ class Retriever:
     def cached(self, questions: Sequence[str], count: int, path: Path | None) -> Hits:
         """From an HDF5 file, which is written if it is not there. The usual one is in the cache."""
         h5py = from_extra("h5py", extra="retrieval", needed_for="Cached retrieval")
-        made_for = {"format": _FORMAT, "questions": fingerprint(list(questions)), "index": self.fingerprint}
-        path = path or self._cache / "retrieved" / f"{fingerprint(made_for, count)}.h5"
+        attributes = {"format": _FORMAT, "questions": fingerprint(list(questions)), "index": self.fingerprint}
+        path = path or self._cache / "retrieved" / f"{fingerprint(attributes, count)}.h5"
         try:
             if not path.exists():
                 log.info("Retrieving for %s questions, into %s.", f"{len(questions):,}", path)
                 with open_atomically(path) as draft, h5py.File(draft, "w") as file:
-                    file.attrs.update(made_for)
+                    file.attrs.update(attributes)
                     self._fill(file, questions, count, text=h5py.string_dtype())
             with h5py.File(path, "r", locking=False) as file:
-                _require_fit(path, dict(file.attrs), made_for)
-                held = file["numbers"].shape[1]
-                require(held >= count, f"{path} holds {held} passages for each question, not {count}. {_FIX}")
+                _require_same_attributes(path, dict(file.attrs), attributes)
+                depth = file["numbers"].shape[1]
+                require(
+                    depth >= count, f"{path} holds {depth} passages for each question, not {count}. {_FIX}"
+                )
                 return Hits(file["numbers"][:, :count], file["scores"][:, :count])
         except (OSError, KeyError) as error:
             raise InputError(f"{path}: cannot be used as HDF5 ({error}). {_FIX}") from None
@@ -77,25 +80,26 @@ class Retriever:
             file.create_dataset(name, (len(questions), count), dtype)
         for start in range(0, len(questions), _BLOCK):
             rows = slice(start, start + _BLOCK)
-            file["numbers"][rows], file["scores"][rows] = hits = self(questions[rows], count)
+            hits = self(questions[rows], count)
+            file["numbers"][rows] = hits.numbers
+            file["scores"][rows] = hits.scores
             ids = [[each.id.replace("\0", " ") for each in self.index.at(row)] for row in hits.numbers]
             file["ids"][rows] = np.array(ids, object)
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
-        own = self.index.record.encoders["question"]
+        stored = self.index.record.encoders["question"]
         folder = self.index.folder
-        name = self._named or own["name"]
+        name = self._encoder_name or stored["name"]
         layout = OneDevice()
         try:
-            encoder = Encoder(name, "question", own["habits"], layout=layout, cache=self._cache)
+            encoder = Encoder(name, "question", stored["habits"], layout=layout, cache=self._cache)
         except InputError as error:
-            raise InputError(
-                f"{error} The encoder of {folder} is named by --set task.encoder=MODEL."
-            ) from None
+            advice = f"The encoder of {folder} is named by --set task.encoder=MODEL."
+            raise InputError(f"{error} {advice}") from None
         require(
-            encoder.fingerprint == own["fingerprint"],
-            f"{name} is not the question encoder that {folder} was made with ({own['name']}, as it was "
+            encoder.fingerprint == stored["fingerprint"],
+            f"{name} is not the question encoder that {folder} was made with ({stored['name']}, as it was "
             "then), so their vectors do not compare. Name that one with --set task.encoder=MODEL, or "
             "build another index.",
         )
@@ -108,10 +112,7 @@ class Retriever:
         return Approximate(self.index.folder / APPROXIMATE, probes=self._probes)
 
 
-_FIX = "Remove it, or name another file in task.retrieved."
-
-
-def _require_fit(path: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:
+def _require_same_attributes(path: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:
     faults = {
         "format": "is not a file of retrieved passages that this version knows",
         "questions": "was made for other questions",

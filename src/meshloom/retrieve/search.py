@@ -18,11 +18,11 @@ from meshloom.data.hashing import Ints
 from meshloom.errors import InputError, from_extra
 from meshloom.storage.files import open_atomically
 
-PIECE = 1 << 16  # Vectors that a device scores at once.
+SHARD_SIZE = 1 << 16  # Vectors that a device scores at once.
 _QUERIES_AT_ONCE = 256
 _SAMPLE_PER_CELL = 128  # With 40, k-means leaves tight clusters scattered over many cells.
 _SPARE = 16  # Candidates beyond those wanted, for scores that rounding has swapped.
-_MOST_SPARE = 4096
+_MAX_SPARE = 4096
 _ROUNDING = 1e-5
 
 
@@ -40,11 +40,11 @@ class Search(Protocol):
 def nearest(search: Search, vectors: np.ndarray, queries: np.ndarray, count: int) -> Hits:
     hits = Hits(np.zeros((len(queries), count), np.int64), np.zeros((len(queries), count), np.float32))
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
-        unsure = list(range(len(queries))[start : start + _QUERIES_AT_ONCE])
+        pending = list(range(start, min(start + _QUERIES_AT_ONCE, len(queries))))
         spare = _SPARE
-        while unsure:
-            rows = unsure
-            unsure = []
+        while pending:
+            rows = pending
+            pending = []
             wanted = min(count + spare, len(vectors))
             for row, numbers in zip(rows, search.candidates(queries[rows], wanted), strict=True):
                 products = vectors[numbers].astype(np.float64) * queries[row]
@@ -54,23 +54,24 @@ def nearest(search: Search, vectors: np.ndarray, queries: np.ndarray, count: int
                 hits.scores[row] = scores[best]
                 # Among near copies, rounding decides which become candidates.
                 is_close = scores[best[-1]] - scores.min() <= _ROUNDING * np.abs(products[best[-1]]).sum()
-                unsure += [row] * bool(is_close and wanted < len(vectors) and spare < _MOST_SPARE)
+                if is_close and wanted < len(vectors) and spare < _MAX_SPARE:
+                    pending.append(row)
             spare *= 16
     return hits
 
 
 class Exact:
-    """The vectors are dealt to the devices in pieces.
+    """The vectors are dealt to the devices in shards.
 
     The devices never talk to each other. So a thread that prepares batches can search while a step runs,
     where two threads' collectives could wait for each other for ever.
     """
 
     def __init__(self, vectors: np.ndarray, devices: Sequence[Any]) -> None:
-        rounds = math.ceil(len(vectors) / (PIECE * len(devices)))
+        rounds = math.ceil(len(vectors) / (SHARD_SIZE * len(devices)))
         size = math.ceil(len(vectors) / (rounds * len(devices)))
         self._starts = range(0, len(vectors), size)
-        self.pieces = [
+        self.shards = [
             jax.device_put(np.asarray(vectors[start : start + size]), devices[number % len(devices)])
             for number, start in enumerate(self._starts)
         ]
@@ -78,24 +79,25 @@ class Exact:
     def candidates(self, queries: np.ndarray, count: int) -> Ints:
         rows = max(1 << (len(queries) - 1).bit_length(), 16)  # So that there are few programs to compile.
         padded = np.pad(queries, [(0, rows - len(queries)), (0, 0)])
-        found = jax.device_get([_best(padded, piece, min(count, len(piece))) for piece in self.pieces])
+        found = jax.device_get([_top_k(padded, shard, min(count, len(shard))) for shard in self.shards])
         scores = np.concatenate([scores for scores, _ in found], axis=1)
-        numbers = np.concatenate([at + start for (_, at), start in zip(found, self._starts, strict=True)], 1)
+        by_shard = [indices + start for (_, indices), start in zip(found, self._starts, strict=True)]
+        numbers = np.concatenate(by_shard, axis=1)
         best = np.argsort(-scores, axis=1, kind="stable")[:, :count]
         return np.take_along_axis(numbers, best, axis=1)[: len(queries)].astype(np.int64)
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def _best(queries: jax.Array, piece: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    return jax.lax.top_k(jnp.einsum("qe,ve->qv", queries, piece, precision="highest"), count)
+def _top_k(queries: jax.Array, shard: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.top_k(jnp.einsum("qe,ve->qv", queries, shard, precision="highest"), count)
 
 
 class Approximate:
-    """Vectors in cells, at a byte for each number, in the host's memory. A query looks in `probes` cells."""
+    """An IVF index of 8-bit vectors, in the host's memory. A query looks in `probes` of its cells."""
 
     def __init__(self, path: Path, *, probes: int) -> None:
         try:
-            self._cells = faiss().read_index(str(path))
+            self._ivf = faiss().read_index(str(path))
             self._probes = probes
         except RuntimeError:
             raise InputError(f"{path}: damaged. Remove it, and run `meshloom index` again.") from None
@@ -103,11 +105,12 @@ class Approximate:
     def candidates(self, queries: np.ndarray, count: int) -> Ints:
         numbers = np.full((len(queries), count), -1)
         probes = self._probes
-        while (short := (numbers < 0).any(axis=1)).any() and probes < 4 * max(
-            self._cells.nlist, self._probes
-        ):
-            within = faiss().SearchParametersIVF(nprobe=min(probes, self._cells.nlist))
-            numbers[short] = self._cells.search(queries[short], count, params=within)[1]
+        while probes < 4 * max(self._ivf.nlist, self._probes):
+            is_short = (numbers < 0).any(axis=1)
+            if not is_short.any():
+                break
+            parameters = faiss().SearchParametersIVF(nprobe=min(probes, self._ivf.nlist))
+            _, numbers[is_short] = self._ivf.search(queries[is_short], count, params=parameters)
             probes *= 4  # Those cells held too few.
         return numbers
 
@@ -116,15 +119,15 @@ def write_approximate(vectors: np.ndarray, path: Path, *, on_progress: Callable[
     library = faiss()
     size, width = vectors.shape
     count = max(min(round(2 * math.sqrt(size)), size // 40), 1)
-    cells = library.index_factory(width, f"IVF{count},SQ8", library.METRIC_INNER_PRODUCT)
-    cells.cp.min_points_per_centroid = 1  # Or it prints advice.
+    ivf = library.index_factory(width, f"IVF{count},SQ8", library.METRIC_INNER_PRODUCT)
+    ivf.cp.min_points_per_centroid = 1  # Or it prints advice.
     sample = np.random.default_rng(0).choice(size, min(size, _SAMPLE_PER_CELL * count), replace=False)
-    cells.train(vectors[np.sort(sample)])
-    for start in range(0, size, PIECE):
-        cells.add(vectors[start : start + PIECE])
-        on_progress(cells.ntotal, size)
+    ivf.train(vectors[np.sort(sample)])
+    for start in range(0, size, SHARD_SIZE):
+        ivf.add(vectors[start : start + SHARD_SIZE])
+        on_progress(ivf.ntotal, size)
     with open_atomically(path) as file:
-        library.write_index(cells, library.PyCallbackIOWriter(file.write))
+        library.write_index(ivf, library.PyCallbackIOWriter(file.write))
 
 
 def faiss() -> Any:

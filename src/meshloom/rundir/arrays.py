@@ -45,9 +45,7 @@ def start_writing(folder: Path, tree: Any, layout: Layout, *, dtype: str | None)
 
 def read(folder: Path, like: Any, layout: Layout, *, stored_name: Callable[[str], str]) -> Any:
     """The arrays that the abstract tree `like` names, each device reading only its own part."""
-    unpadded = jax.eval_shape(
-        lambda tree: map_params(lambda x: x.with_padding(0) if is_param(x) else x, tree), like
-    )
+    unpadded = jax.eval_shape(_without_padding, like)
     wanted = {stored_name(name): x for name, x in named_arrays(unpadded).items()}
     shardings = dict(zip(wanted, jax.tree.leaves(stored_shardings(layout, unpadded)), strict=True))
     with _checkpointer() as checkpointer:
@@ -55,16 +53,23 @@ def read(folder: Path, like: Any, layout: Layout, *, stored_name: Callable[[str]
         for name, array in wanted.items():
             shape = found[name].shape if name in found else "missing"
             require(shape == array.shape, f"In the checkpoint, {name} is {shape}, and not {array.shape}.")
-        how = {
+        restore_args = {
             name: ocp.ArrayRestoreArgs(sharding=shardings[name], dtype=x.dtype) for name, x in wanted.items()
         }
-        arrays = checkpointer.restore(folder, args=ocp.args.PyTreeRestore(wanted, how, partial_restore=True))
+        arrays = checkpointer.restore(
+            folder, args=ocp.args.PyTreeRestore(wanted, restore_args, partial_restore=True)
+        )
 
-    def padded(node: Any, goal: Any) -> Any:
-        changes = is_param(node) and goal.padding
-        return _convert(node, layout, padding=goal.padding, dtype=goal.value.dtype) if changes else node
+    def padded(node: Any, target: Any) -> Any:
+        changes = is_param(node) and target.padding
+        return _convert(node, layout, padding=target.padding, dtype=target.value.dtype) if changes else node
 
-    return map_params(padded, jax.tree.unflatten(jax.tree.structure(unpadded), map(arrays.get, wanted)), like)
+    restored = jax.tree.unflatten(jax.tree.structure(unpadded), map(arrays.get, wanted))
+    return map_params(padded, restored, like)
+
+
+def _without_padding(tree: Any) -> Any:
+    return map_params(lambda x: x.with_padding(0) if is_param(x) else x, tree)
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "padding", "dtype"))
@@ -75,9 +80,9 @@ def _convert(param: Any, layout: Layout, *, padding: int, dtype: Any) -> Any:
 
 def _checkpointer() -> Any:
     """One that acts as if this process were the only one."""
-    me = processes.rank()
-    alone = ocp.options.MultiprocessingOptions(
-        me, active_processes={me}, barrier_sync_key_prefix=f"process{me}"
+    rank = processes.rank()
+    single_process = ocp.options.MultiprocessingOptions(
+        rank, active_processes={rank}, barrier_sync_key_prefix=f"process{rank}"
     )
     arrays = ocp.type_handlers.ArrayHandler(
         primary_host=None,
@@ -88,9 +93,9 @@ def _checkpointer() -> Any:
     handler = ocp.PyTreeCheckpointHandler(
         use_ocdbt=False,
         use_compression=False,  # Weights barely compress, and trying takes cores from the training.
-        multiprocessing_options=alone,
+        multiprocessing_options=single_process,
         type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
     )
     # Making folders in the background is signalled under keys that all processes share, and delete: a race.
     options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-    return ocp.AsyncCheckpointer(handler, async_options=options, multiprocessing_options=alone)
+    return ocp.AsyncCheckpointer(handler, async_options=options, multiprocessing_options=single_process)

@@ -40,29 +40,39 @@ class Record:
     format: int = FORMAT
 
 
-def score(scores: dict[str, Row], metric: str | None, *, step: int) -> float | None:
-    """How good the model at `step` is by `metric` or `dataset/metric`, if known. Higher is better."""
-    dataset, _, key = (metric or "").removeprefix("-").rpartition("/")
+def signed_score(scores: dict[str, Row], metric: str | None, *, step: int) -> float | None:
+    """The `metric` or `dataset/metric` at `step`, if known, with the sign that makes higher better."""
+    metric = metric or ""
+    dataset, _, key = metric.removeprefix("-").rpartition("/")
     row = scores.get(dataset, {}) if dataset else next((row for row in scores.values() if key in row), {})
-    if row.get("step") != step or row.get(key) is None or row[key] != row[key]:
+    value = row.get(key)
+    if row.get("step") != step or value is None or value != value:  # The last is NaN.
         return None
-    return -row[key] if is_best_low(metric or "") else row[key]
+    return -value if lower_is_better(metric) else value
 
 
-def is_best_low(metric: str) -> bool:
+def lower_is_better(metric: str) -> bool:
     return metric.startswith("-") or metric.endswith(("loss", "perplexity", "error"))
 
 
 def best(records: Sequence[Record], metric: str | None) -> Record | None:
-    scored = [(s, -r.step, r) for r in records if (s := score(r.scores, metric, step=r.step)) is not None]
+    """Of equal scores, the earliest."""
+    scored = []
+    for record in records:
+        value = signed_score(record.scores, metric, step=record.step)
+        if value is not None:
+            scored.append((value, -record.step, record))
     return max(scored)[-1] if scored else None
 
 
 def to_keep(records: Sequence[Record], *, last: int, every: float | None, metric: str | None) -> set[int]:
+    """The steps of the `last` few, of the best, and of one in `every` so many seconds."""
     kept = {record.step for record in (*records[-last:], best(records, metric)) if record}
+    if not every:
+        return kept
     since = -float("inf")
-    for record in records if every else ():
-        if record.time - since >= (every or 0):
+    for record in records:
+        if record.time - since >= every:
             kept.add(record.step)
             since = record.time
     return kept
@@ -74,15 +84,12 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps that were saved completely, oldest first."""
-        return sorted(
-            int(c.name)
-            for c in children(self.folder)
-            if c.name.isdecimal() and self.is_committed(int(c.name))
-        )
+        steps = [int(child.name) for child in children(self.folder) if child.name.isdecimal()]
+        return sorted(filter(self.is_committed, steps))
 
     def record(self, step: int) -> Record:
-        with self._noticing_damage(step, RECORD) as path:
-            return Record(**{"format": 1, **json.loads(path.read_bytes())})  # The first was not stated.
+        with self._checked_path(step, RECORD) as path:
+            return Record(**{"format": 1, **json.loads(path.read_bytes())})  # Format 1 did not state itself.
 
     def records(self) -> list[Record]:
         found = []
@@ -112,13 +119,14 @@ class Checkpoints:
         with tempfile.TemporaryDirectory(dir=scratch) as temporary:
             local = Path(temporary) if is_remote(self.folder) else self.folder / str(step)
             for process in range(self.record(step).processes):
-                with self._noticing_damage(step, _list_name(process)) as path:
+                with self._checked_path(step, _manifest_name(process)) as path:
                     checksums = dict(json.loads(path.read_bytes()))
                 for name, expected in checksums.items():
-                    with self._noticing_damage(step, name) as path:
+                    with self._checked_path(step, name) as path:
                         if ".." in Path(name).parts or Path(name).is_absolute():
                             raise ValueError("it lies outside the checkpoint")
-                        if _checksum(path, copy=local / name if is_remote(path) else None) != expected:
+                        copy = local / name if is_remote(path) else None
+                        if _checksum(path, copy=copy) != expected:
                             raise ValueError("its checksum does not match")
             yield local.absolute()
 
@@ -138,10 +146,10 @@ class Checkpoints:
                 sync(file)
                 file.replace(folder / name)
                 sync((folder / name).parent)
-        write_atomically(folder / _list_name(process), json.dumps(checksums))
+        write_atomically(folder / _manifest_name(process), json.dumps(checksums))
 
     def has_files_of(self, step: int, process: int) -> bool:
-        return (self.folder / str(step) / _list_name(process)).exists()
+        return (self.folder / str(step) / _manifest_name(process)).exists()
 
     def commit(self, record: Record) -> None:
         write_atomically(self.folder / str(record.step) / RECORD, strict_json(asdict(record)))
@@ -161,23 +169,21 @@ class Checkpoints:
         for later in reversed([each for each in complete if each > step]):
             self.delete(later)
         for child in children(self.folder):
-            if child.name.startswith(".staged") or (
-                child.name.isdecimal() and int(child.name) not in complete
-            ):
+            is_incomplete = child.name.isdecimal() and int(child.name) not in complete
+            if is_incomplete or child.name.startswith(".staged"):
                 remove(child)
 
     @contextlib.contextmanager
-    def _noticing_damage(self, step: int, name: str) -> Iterator[Path]:
+    def _checked_path(self, step: int, name: str) -> Iterator[Path]:
         try:
             yield self.folder / str(step) / name
         except (FileNotFoundError, ValueError, TypeError) as error:
+            folder = self.folder / str(step)
             cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-            raise DamagedError(
-                f"The checkpoint {self.folder / str(step)} is damaged at {name}: {cause}."
-            ) from None
+            raise DamagedError(f"The checkpoint {folder} is damaged at {name}: {cause}.") from None
 
 
-def _list_name(process: int) -> str:
+def _manifest_name(process: int) -> str:
     return f"files-{process}.json"
 
 

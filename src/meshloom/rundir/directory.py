@@ -48,9 +48,10 @@ class RunDirectory:
     def named(cls, name: str) -> "RunDirectory":
         """A run that must exist."""
         match = re.fullmatch(r"(.+)@(best|\d{1,10})", name)
-        directory = (
-            cls(locate(match[1]), match[2]) if match and not locate(name).is_dir() else cls(locate(name))
-        )
+        if match and not locate(name).is_dir():
+            directory = cls(locate(match[1]), match[2])
+        else:
+            directory = cls(locate(name))
         require(
             directory.holds_run(),
             f"{directory.path} is not a run: it has no config.json of meshloom's. Check the path.",
@@ -90,7 +91,8 @@ class RunDirectory:
                     damage = None
                 except DamagedError as error:
                     damage = str(error)
-                if not (damage := next(filter(None, processes.gather(damage)), None)):
+                damage = next(filter(None, processes.gather(damage)), None)  # As any process found it.
+                if not damage:
                     yield Checkpoint(self.checkpoints.record(step), folder, self.config)
                     return
             if step == steps[-1]:

@@ -24,14 +24,14 @@ LEASE_SECONDS = 30.0
 
 @contextlib.contextmanager
 def lock_for_all(folder: Path) -> Iterator[Callable[[], None]]:
-    """Process 0 holds it for the job. Gives a function that fails if it has been lost."""
-    held: list[DiskLock | Lease] = []
-    processes.on_leader(lambda: held.append(lock(folder)))
+    """Process 0 holds it for the job. Yields a function that fails if it has been lost."""
+    locks: list[DiskLock | Lease] = []  # Empty in the other processes.
+    processes.on_leader(lambda: locks.append(lock(folder)))
     try:
-        yield held[0].check if held else lambda: None
+        yield locks[0].check if locks else lambda: None
     finally:
-        for each in held:
-            try_briefly(each.release)
+        for each in locks:
+            best_effort(each.release)
 
 
 def lock(folder: Path) -> "DiskLock | Lease":
@@ -64,41 +64,44 @@ class Lease:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / ".lock"
-        self._me = f"{socket.gethostname()}-{uuid.uuid4().hex}"
+        self._holder = f"{socket.gethostname()}-{uuid.uuid4().hex}"
         if found := self._read():
             log.info("%s is locked. Waiting up to %.0f s to see if its run is alive.", folder, LEASE_SECONDS)
             # Watching for a change needs no agreement between clocks.
-            give_up = time.monotonic() + LEASE_SECONDS
-            while time.monotonic() < give_up and (now := self._read()):
+            deadline = time.monotonic() + LEASE_SECONDS
+            while time.monotonic() < deadline:
+                now = self._read()
+                if not now:
+                    break
                 if now != found:
                     raise _in_use(folder)
                 time.sleep(RENEW_SECONDS / 2)
         self._write()
         time.sleep(RENEW_SECONDS / 5)  # Of two that start together, the later writer wins.
-        if not self._held():
+        if not self._is_ours():
             raise _in_use(folder)
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
         self._renewer.start()
 
     def check(self) -> None:
-        if not self._held():
+        if not self._is_ours():
             raise RunError(f"Another run has taken over {self._path.parent}, so this one stops.")
 
     def release(self) -> None:
         self._released.set()
         self._renewer.join()
-        if self._held():
+        if self._is_ours():
             self._path.unlink()
 
     def _renew(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
             with contextlib.suppress(Exception):  # A store that stays down fails the run's next write.
-                if self._held():
+                if self._is_ours():
                     self._write()
 
-    def _held(self) -> bool:
-        return self._me.encode() in self._read()
+    def _is_ours(self) -> bool:
+        return self._holder.encode() in self._read()
 
     def _read(self) -> bytes:
         try:
@@ -108,10 +111,10 @@ class Lease:
             return b""
 
     def _write(self) -> None:
-        self._path.write_bytes(json.dumps({"holder": self._me, "time": time.time()}).encode())
+        self._path.write_bytes(json.dumps({"holder": self._holder, "time": time.time()}).encode())
 
 
-def try_briefly(action: Callable[[], None]) -> None:
+def best_effort(action: Callable[[], None]) -> None:
     """For a last write, to storage that may be the very thing that has failed or hangs."""
 
     def quietly() -> None:

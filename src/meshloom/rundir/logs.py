@@ -2,6 +2,7 @@
 
 import contextlib
 import html
+import itertools
 import json
 import math
 import os
@@ -22,7 +23,7 @@ Entries = Callable[[BinaryIO], Iterator[int]]
 """Reads a log's entries one at a time, and yields the step of each whole one."""
 
 _SECONDS_BETWEEN_UPLOADS = 60
-_BOARD = "tensorboard/events.out.tfevents.meshloom"
+_TENSORBOARD = "tensorboard/events.out.tfevents.meshloom"
 
 
 class _File:
@@ -39,7 +40,8 @@ class _File:
                     break
                 end = file.tell()
             file.truncate(end)
-            file.write(b"" if end else header)
+            if end == 0:
+                file.write(header)
 
     def append(self, step: int, entry: bytes) -> None:
         with self.path.open("ab") as file:
@@ -67,7 +69,8 @@ class _Segments:
                 remove(file)
 
     def append(self, step: int, entry: bytes) -> None:
-        self.first = self.first if self.pending else step
+        if not self.pending:
+            self.first = step
         self.pending += entry
 
     def flush(self) -> None:
@@ -83,13 +86,13 @@ class Logs:
     def __init__(self, folder: Path, *, step: int) -> None:
         log = _Segments if is_remote(folder) else _File
         keep = step or -1
-        self._metrics = log(folder / "metrics.jsonl", _lines, keep=keep)
-        self._scores = log(folder / "eval.jsonl", _lines, keep=keep)
-        self._events = log(folder / "events.jsonl", _lines, keep=math.inf)
+        self._metrics = log(folder / "metrics.jsonl", _jsonl_steps, keep=keep)
+        self._scores = log(folder / "eval.jsonl", _jsonl_steps, keep=keep)
+        self._events = log(folder / "events.jsonl", _jsonl_steps, keep=math.inf)
         header = frame(event_class()(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        self._board = log(folder / _BOARD, _records, keep=keep, header=header)
+        self._tensorboard = log(folder / _TENSORBOARD, _tensorboard_steps, keep=keep, header=header)
         self._folder = folder
-        self._kind = log
+        self._log_class = log
         self._mlperf: _File | _Segments | None = None
         self._remote = is_remote(folder)
         self._flushed = time.monotonic()
@@ -99,37 +102,36 @@ class Logs:
         if self._remote and time.monotonic() - self._flushed > _SECONDS_BETWEEN_UPLOADS:
             self.flush()
         self._metrics.append(row["step"], _line(row))
-        self._board.append(row["step"], _scalars(row, group="train"))
+        self._tensorboard.append(row["step"], _scalar_event(row, group="train"))
 
     def evaluation(self, row: Row, samples: Sequence[Mapping[str, str]] = ()) -> None:
         self._scores.append(row["step"], _line(row))
-        self._board.append(row["step"], _scalars(row, group=row["dataset"]))
+        self._tensorboard.append(row["step"], _scalar_event(row, group=row["dataset"]))
         if samples:
-            self._board.append(
-                row["step"], _texts(samples, tag=f"{row['dataset']}/samples", step=row["step"])
-            )
+            texts = _text_event(samples, tag=f"{row['dataset']}/samples", step=row["step"])
+            self._tensorboard.append(row["step"], texts)
 
     def event(self, kind: str, step: int, **details: Any) -> None:
-        # Steps can repeat here, so segments are numbered by the time.
-        self._events.append(
-            time.time_ns(), _line({"event": kind, "step": step, "time": time.time(), **details})
-        )
+        line = _line({"event": kind, "step": step, "time": time.time(), **details})
+        self._events.append(time.time_ns(), line)  # Steps can repeat here, so segments go by the time.
         self._events.flush()
 
     def mlperf(self, line: str) -> None:
-        self._mlperf = self._mlperf or self._kind(self._folder / "mlperf.log", _any_lines, keep=math.inf)
+        self._mlperf = self._mlperf or self._log_class(
+            self._folder / "mlperf.log", _text_steps, keep=math.inf
+        )
         self._mlperf.append(time.time_ns(), f"{line}\n".encode())
         self._mlperf.flush()
 
     def flush(self) -> None:
-        for log in (self._metrics, self._scores, self._board):
+        for log in (self._metrics, self._scores, self._tensorboard):
             log.flush()
         self._flushed = time.monotonic()
 
 
 def read_log(folder: Path, name: str) -> Iterator[Row]:
     """The lines of metrics, eval or events, also while the run is writing them."""
-    for path in _parts(folder / f"{name}.jsonl"):
+    for path in _log_files(folder / f"{name}.jsonl"):
         with path.open("rb") as file:
             yield from _rows(file)
 
@@ -137,18 +139,20 @@ def read_log(folder: Path, name: str) -> Iterator[Row]:
 def read_samples(folder: Path) -> dict[str, tuple[int, str]]:
     """For each dataset, the last step that has samples, and their text."""
     samples = {}
-    for path in _parts(folder / _BOARD):
+    for path in _log_files(folder / _TENSORBOARD):
         with path.open("rb") as file:
             for record in _payloads(file):
-                event = event_class().FromString(record if b"/samples" in record else b"")
+                if b"/samples" not in record:  # Far cheaper than parsing every step's scalars.
+                    continue
+                event = event_class().FromString(record)
                 for value in event.summary.value:
-                    for marked in value.tensor.string_val:
-                        text = marked.decode(errors="replace").removeprefix("<pre>").removesuffix("</pre>")
+                    for markup in value.tensor.string_val:
+                        text = markup.decode(errors="replace").removeprefix("<pre>").removesuffix("</pre>")
                         samples[value.tag.removesuffix("/samples")] = (event.step, html.unescape(text))
     return samples
 
 
-def _parts(log: Path) -> list[Path]:
+def _log_files(log: Path) -> list[Path]:
     """A log's file, or its segments in order."""
     named = re.compile(rf"{re.escape(log.stem)}(-\d+)?{re.escape(log.suffix)}")
     return [path for path in children(log.parent) if named.fullmatch(path.name)]
@@ -158,7 +162,7 @@ def _line(row: Row) -> bytes:
     return f"{strict_json(row)}\n".encode()
 
 
-def _scalars(row: Row, *, group: str) -> bytes:
+def _scalar_event(row: Row, *, group: str) -> bytes:
     event = event_class()(wall_time=time.time(), step=row["step"])
     for key, value in row.items():
         if key not in ("step", "time") and isinstance(value, int | float) and math.isfinite(value):
@@ -166,42 +170,50 @@ def _scalars(row: Row, *, group: str) -> bytes:
     return frame(event.SerializeToString())
 
 
-def _texts(samples: Sequence[Mapping[str, str]], *, tag: str, step: int) -> bytes:
+def _text_event(samples: Sequence[Mapping[str, str]], *, tag: str, step: int) -> bytes:
     event = event_class()(wall_time=time.time(), step=step)
     value = event.summary.value.add(tag=tag)
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = DT_STRING
-    shown = "\n\n".join(
-        "\n".join(f"{name + ':':<12}{text}" for name, text in each.items()) for each in samples
-    )
+    blocks = ["\n".join(f"{name + ':':<12}{text}" for name, text in each.items()) for each in samples]
+    shown = "\n\n".join(blocks)
     # TensorBoard renders Markdown.
     value.tensor.string_val.append(f"<pre>{html.escape(shown)}</pre>".encode(errors="backslashreplace"))
     return frame(event.SerializeToString())
 
 
 def _rows(file: BinaryIO) -> Iterator[Row]:
-    while (line := file.readline()).endswith(b"\n"):
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # Someone's edit is not ours to judge.
-            if isinstance((row := json.loads(line))["step"], int):
+    for line in _complete_lines(file):
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # A line that someone edited is skipped.
+            row = json.loads(line)
+            if isinstance(row["step"], int):
                 yield row
 
 
-def _lines(file: BinaryIO) -> Iterator[int]:
+def _complete_lines(file: BinaryIO) -> Iterator[bytes]:
+    """The last line may be half written."""
+    return itertools.takewhile(lambda line: line.endswith(b"\n"), iter(file.readline, b""))
+
+
+def _jsonl_steps(file: BinaryIO) -> Iterator[int]:
     return (row["step"] for row in _rows(file))
 
 
-def _any_lines(file: BinaryIO) -> Iterator[int]:
-    while file.readline().endswith(b"\n"):
-        yield 0
+def _text_steps(file: BinaryIO) -> Iterator[int]:
+    """For a log whose lines have no step."""
+    return (0 for _ in _complete_lines(file))
 
 
 def _payloads(file: BinaryIO) -> Iterator[bytes]:
-    while starts_with_record(header := file.read(12)):
+    while True:
+        header = file.read(12)
+        if not starts_with_record(header):
+            return
         rest = file.read(int.from_bytes(header[:8], "little") + 4)
         if frame(rest[:-4]) != header + rest:
             return
         yield rest[:-4]
 
 
-def _records(file: BinaryIO) -> Iterator[int]:
+def _tensorboard_steps(file: BinaryIO) -> Iterator[int]:
     return (event_class().FromString(payload).step for payload in _payloads(file))

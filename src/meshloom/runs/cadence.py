@@ -13,19 +13,20 @@ log = logging.getLogger(__name__)
 
 
 class Cadence:
-    """Steps are known to all processes alike. Clocks and signals are not, so those are put to a poll."""
+    """All processes agree on the step. Clocks and signals differ, so the processes poll each other."""
 
-    def __init__(self, job: Job, signals: Signals, *, stop_after: Period, began: float) -> None:
+    def __init__(self, job: Job, signals: Signals, *, stop_after: Period, started: float) -> None:
         self._job = job
         self._signals = signals
         self._stop_after = stop_after
-        self._began = began
+        self._started = started
         self._save_every = job.config.checkpoint.period
         every = job.config.eval.every
         self._eval_every = every if job.held_out and isinstance(every, int) else None
         self.last_step = min(job.steps, stop_after.steps or job.steps)
-        self.signalled = self._save_is_due = False
-        self.note_save()
+        self.signalled = False
+        self._save_is_due = False
+        self.reset_save_timer()
 
     def next_pause(self, step: int) -> int:
         traced = self._job.config.execution.profiled
@@ -34,13 +35,14 @@ class Cadence:
 
     def poll(self) -> Callable[[], list[bool]]:
         """Ask every process: was there a signal, is the time up, is a save due?"""
-        out_of_time = self._stop_after.has_passed(since=self._began)
+        out_of_time = self._stop_after.has_passed(since=self._started)
         save_is_due = self._save_every.has_passed(since=self._saved_at)
         return any_process(self._job.layout, [self._signals.received, out_of_time, save_is_due])
 
     def pause(self, step: int) -> None:
         """Agree on what happens after this step."""
-        self.signalled, out_of_time, self._save_is_due = self.poll()()
+        answers = self.poll()
+        self.signalled, out_of_time, self._save_is_due = answers()
         if self.signalled or out_of_time:
             self.last_step = step
             log.info("Stopping after step %s.", f"{step:,}")
@@ -51,7 +53,7 @@ class Cadence:
     def saves(self, step: int) -> bool:
         return self._save_is_due or step == self.last_step or _is_multiple(step, self._save_every.steps)
 
-    def note_save(self) -> None:
+    def reset_save_timer(self) -> None:
         self._saved_at = time.monotonic()
 
 

@@ -44,8 +44,8 @@ class Evaluations:
             scoring.shutdown(wait=False)
 
     @property
-    def known(self) -> dict[str, Row]:
-        """Of the evaluations that are not collected, what needs no waiting for."""
+    def losses(self) -> dict[str, Row]:
+        """The rows of the pending evaluations, with only the loss, which needs no waiting for."""
         return {row["dataset"]: row for row, _ in self._pending}
 
     @property

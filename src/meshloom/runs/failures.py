@@ -16,9 +16,8 @@ _LOST_PEER = "gloo|nccl|unavailable|coordination|connected state"
 def explain(error: BaseException, job: Job) -> RunError | None:
     """A library's error in the user's terms, if it is one that a user can act on."""
     cause = str(error).strip().partition("\n")[0]
-    from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not isinstance(
-        error, InputError
-    )
+    is_users = isinstance(error, InputError)
+    from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not is_users
     exhausted = "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower()
     if isinstance(error, MemoryError) or (from_xla and exhausted):
         return RunError(

@@ -16,7 +16,7 @@ from meshloom.storage.json_files import read_json_object, strict_json
 
 
 class Journal:
-    """The journal of the other processes."""
+    """Writes nothing, for all processes but the first."""
 
     def row(self, row: Row) -> None: ...
     def evaluation(self, row: Row, samples: list[dict[str, str]]) -> None: ...
@@ -37,8 +37,8 @@ class WritingJournal(Journal):
             job.tokenizer.save(out / "tokenizer")
         write_atomically(out / "config.json", strict_json(job.description(), indent=2) + "\n")
         self._logs = Logs(out, step=step)
-        held = bytes_per_device(job.layout, job.abstract_state())
-        where = {"mesh": self._mesh, "processes": processes.count(), "state_bytes_per_device": held}
+        state_bytes = bytes_per_device(job.layout, job.abstract_state())
+        where = {"mesh": self._mesh, "processes": processes.count(), "state_bytes_per_device": state_bytes}
         self.event("start" if changes is None else "resume", step, **where)
         if previous.get("mesh", self._mesh) != self._mesh:
             self.event("mesh", step, old=previous["mesh"], new=self._mesh)
@@ -63,10 +63,9 @@ class WritingJournal(Journal):
             self._exported = details.get("exported_step")
         if status != "running":
             self.event(status, step, **details)
-        described = {"status": status, "step": step, "exported_step": self._exported, "mesh": self._mesh}
-        write_atomically(
-            self._path, strict_json({**described, "time": time.time(), **details}, indent=2) + "\n"
-        )
+        content = {"status": status, "step": step, "exported_step": self._exported, "mesh": self._mesh}
+        content |= {"time": time.time(), **details}
+        write_atomically(self._path, strict_json(content, indent=2) + "\n")
 
     def flush(self) -> None:
         self._logs.flush()

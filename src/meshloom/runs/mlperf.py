@@ -11,15 +11,15 @@ from meshloom.rundir.logs import Row
 
 
 class MlperfLog(logging.Handler):
-    """The library words each event, and `write` is given the line."""
+    """The library formats each event, and `write` is given the line."""
 
     def __init__(self, job: TaskJob, write: Callable[[str], None]) -> None:
         super().__init__()
         self._job = job
         self._write = write
-        lines = logging.Logger("mlperf")
-        lines.addHandler(self)
-        self._events = library().MLLogger(lines, root_dir=str(Path(__file__).parents[2]))
+        logger = logging.Logger("mlperf")
+        logger.addHandler(self)
+        self._events = library().MLLogger(logger, root_dir=str(Path(__file__).parents[2]))
         self._log("start", "init_start")
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -27,8 +27,8 @@ class MlperfLog(logging.Handler):
 
     def start(self) -> None:
         job = self._job
-        config = self._job.config
-        stated = {
+        config = job.config
+        hyperparameters = {
             "submission_benchmark": config.model.architecture,
             "seed": config.train.seed,
             "global_batch_size": config.train.batch_tokens or config.train.batch,
@@ -39,22 +39,22 @@ class MlperfLog(logging.Handler):
             "train_samples": job.train.size,
             "eval_samples": sum(split.sampled for split in job.held_out.values()),
         }
-        for key, value in stated.items():
+        for key, value in hyperparameters.items():
             self._log("event", key, value)
         self._log("end", "init_stop")
         self._log("start", "run_start")
 
     def evaluating(self, step: int) -> None:
-        self._log("start", "eval_start", **self._at(step))
+        self._log("start", "eval_start", **self._progress(step))
 
     def evaluated(self, step: int, score: float | None) -> None:
-        self._log("event", "eval_accuracy", score, **self._at(step))
-        self._log("end", "eval_stop", **self._at(step))
+        self._log("event", "eval_accuracy", score, **self._progress(step))
+        self._log("end", "eval_stop", **self._progress(step))
 
     def stop(self, *, reached: bool) -> None:
         self._log("end", "run_stop", status="success" if reached else "aborted")
 
-    def _at(self, step: int) -> Row:
+    def _progress(self, step: int) -> Row:
         examples = self._job.batches.steps.span(step - 1)[1] if step else 0
         return {"step_num": step, "samples_count": examples, "epoch_num": examples / self._job.train.size}
 

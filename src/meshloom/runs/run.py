@@ -24,9 +24,9 @@ from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.param import LAYER
 from meshloom.mesh.placement import as_params, has_pipeline
 from meshloom.models.config import Model
-from meshloom.rundir.checkpoints import Record, is_best_low
+from meshloom.rundir.checkpoints import Record, lower_is_better
 from meshloom.rundir.directory import RunDirectory
-from meshloom.rundir.lock import lock_for_all, try_briefly
+from meshloom.rundir.lock import best_effort, lock_for_all
 from meshloom.rundir.logs import Row
 from meshloom.runs import failures, start, target
 from meshloom.runs.cadence import Cadence
@@ -108,26 +108,24 @@ class Run:
         resuming: RunDirectory | None = None,
         metrics: Mapping[str, UserMetric] | None = None,
     ) -> None:
-        began = time.monotonic()
+        started = time.monotonic()
         limit = parse_period("--stop-after", stop_after)
         processes.join(deadline=config.execution.deadline_seconds)
         directory = resuming or start.given_directory(config)
         self.job, self._changes = start.prepare_job(
             config, directory, on_purpose=resuming is not None, metric_names=list(metrics or {})
         )
-        self._evaluations = Evaluations(
-            self.job, metrics, on_batch=lambda *_: self._watchdog.note("evaluating")
-        )
+        self._evaluations = Evaluations(self.job, metrics, on_batch=self._on_eval_batch)
         self.directory = directory or start.new_directory(config.recipe)
         self.step = 0
         self.metrics = Row()
-        self._stale = 0
+        self._evals_since_best = 0
         self.scores: dict[str, Row] = {}
         self._journal = Journal()
         self._signals = Signals()
-        self._cadence = Cadence(self.job, self._signals, stop_after=limit, began=began)
+        self._cadence = Cadence(self.job, self._signals, stop_after=limit, started=started)
         self._check_lock: Callable[[], None] = lambda: None
-        self._watchdog = Watchdog(config.execution.deadline_seconds, last_words=self._note_failure)
+        self._watchdog = Watchdog(config.execution.deadline_seconds, on_timeout=self._record_failure)
 
     @classmethod
     def resumed(cls, name: str, settings: Mapping[str, Any], *, problem: Any = None, **options: Any) -> "Run":
@@ -143,9 +141,10 @@ class Run:
         return cls(config.override(settings), resuming=directory, **options)
 
     def complete(self, on_step: Listener | None = None, on_eval: Listener | None = None) -> Result:
-        with contextlib.closing(self.progress()) as rows:  # If a listener raises, the lock is let go.
+        with contextlib.closing(self.progress()) as rows:  # If a listener raises, the lock is released.
             for row in rows:
-                if (listener := on_eval if "dataset" in row else on_step) and processes.rank() == 0:
+                listener = on_eval if "dataset" in row else on_step
+                if listener and processes.rank() == 0:
                     listener(dict(row))
         return self.result()
 
@@ -159,15 +158,15 @@ class Run:
         with (
             lock_for_all(self.directory.path) as self._check_lock,
             self._signals,
-            self._failures_noted(),
+            self._recording_failures(),
             jax.disable_jit(not compiled),
         ):
-            self._open()
+            self._set_up()
             self._compile_ahead()
             # Without compiling, someone is at a debugger, and takes as long as they like.
             with self._watchdog if compiled else contextlib.nullcontext():
-                yield from self._work()
-                self._close()
+                yield from self._train_and_evaluate()
+                self._finish()
         if self._cadence.signalled and not self._is_finished:
             raise Stopped(f"Saved step {self.step:,}. Go on with: {resume_command(self.directory.path)}")
 
@@ -175,16 +174,16 @@ class Run:
     def _is_finished(self) -> bool:
         return (
             self.step == self.job.steps
-            or self._is_stale
+            or self._is_out_of_patience
             or target.is_reached(self.job, self.scores, step=self.step)
         )
 
     @property
-    def _is_stale(self) -> bool:
+    def _is_out_of_patience(self) -> bool:
         patience = self.job.config.eval.patience
-        return patience is not None and self._stale >= patience
+        return patience is not None and self._evals_since_best >= patience
 
-    def _open(self) -> None:
+    def _set_up(self) -> None:
         job = self.job
         checkpoints = self.directory.checkpoints
         keep_compiled_programs(job.config.cache)
@@ -193,7 +192,7 @@ class Run:
             self.step = record.step
             self.metrics = record.metrics
             self.scores = record.scores
-            self._stale = record.stale
+            self._evals_since_best = record.stale
         processes.gather(None)  # Nothing is cleared while another process still reads.
         if processes.rank() == 0:
             checkpoints.clear_after(self.step)
@@ -211,86 +210,90 @@ class Run:
         weights = sum(math.prod(param.shape) for param in as_params(job.layout, self.state.model).values())
         mesh = format_mesh(job.layout.sizes)
         log.info("%s weights on the mesh %s, for %s steps.", f"{weights:,}", mesh, f"{job.steps:,}")
-        if (
-            has_pipeline(job.layout)
-            and (stages := job.layout.ways(LAYER)) > job.config.execution.microbatches
-        ):
+        stages = job.layout.ways(LAYER)
+        if has_pipeline(job.layout) and stages > job.config.execution.microbatches:
             log.warning("The stages will mostly wait for each other. Try --microbatches %s.", 4 * stages)
 
     def _compile_ahead(self) -> None:
         job = self.job
-        execution = self.job.config.execution
-        everything = execution.precompile or execution.mlperf
-        is_timed = everything or execution.profile or job.config.eval.stop_at
+        execution = job.config.execution
+        compiles_all = execution.precompile or execution.mlperf
+        is_timed = compiles_all or execution.profile or job.config.eval.stop_at
         compiles = execution.compile and self.step + execution.steps_per_dispatch <= self._cadence.last_step
         if compiles and (is_timed or processes.count() > 1):
             for batch in job.usual_batches():
-                self._trainer.compile(self.state, self._trainer.feed([batch] * execution.steps_per_dispatch))
+                dispatch = [batch for _ in range(execution.steps_per_dispatch)]
+                self._trainer.compile(self.state, self._trainer.feed(dispatch))
         elif compiles:
             # Nobody is kept waiting, and the run starts sooner if it compiles shapes as they come.
             self._trainer.compile_next(self.state, job.batches, until=self._cadence.next_pause(self.step))
-        if execution.compile and everything:
+        if execution.compile and compiles_all:
             self._evaluations.compile(self.state.model)
         processes.gather(None)  # The deadline starts for all together, whoever had a warm cache.
         self._stopwatch.start()
 
-    def _work(self) -> Iterator[Row]:
-        """Train in stretches, and between them evaluate, save or stop."""
+    def _train_and_evaluate(self) -> Iterator[Row]:
+        """Train up to each pause, and there evaluate, save or stop."""
         config = self.job.config
         cadence = self._cadence
         if self.step == 0 and config.eval.at_start:
             self._evaluate()
-            yield from self._collect()
+            yield from self._collect_scores()
         while self.step < cadence.last_step and not self._is_finished:
             with traced(self.step + 1 in config.execution.profiled, self.directory.path / "tensorboard"):
                 yield from self._train(until=cadence.next_pause(self.step))
             cadence.pause(self.step)
-            if evaluates := cadence.evaluates(self.step):
+            evaluates = cadence.evaluates(self.step)
+            if evaluates:
                 self._evaluate()
             # Training goes on beside the scoring, unless its results decide something or are to be saved.
             if config.eval.stop_at or config.checkpoint.best not in (None, "loss"):
-                yield from self._collect()
-            is_best = self._saver.is_best_yet(
-                replace(self._record(), scores=self.scores | self._evaluations.known)
-            )
-            self._stale = 0 if is_best else self._stale + evaluates
+                yield from self._collect_scores()
+            scores = self.scores | self._evaluations.losses
+            is_best = self._saver.is_best_yet(replace(self._record(), scores=scores))
+            if is_best:
+                self._evals_since_best = 0
+            elif evaluates:
+                self._evals_since_best += 1
             if cadence.saves(self.step) or is_best or self._is_finished:
-                yield from self._collect()
+                yield from self._collect_scores()
                 self._save(self._record())
         self._stopwatch.stop(self.scores, step=self.step)
 
     def _record(self) -> Record:
-        return Record(self.step, time.time(), processes.count(), self.metrics, self.scores, self._stale)
+        return Record(
+            self.step, time.time(), processes.count(), self.metrics, self.scores, self._evals_since_best
+        )
 
     def _train(self, *, until: int) -> Iterator[Row]:
         """A dispatch's metrics and poll are read once the next is on its way, so the devices never wait."""
         self._meter.start()
-        self._watchdog.note(f"training step {self.step + 1}")
-        running = list[Step]()
-        sent = list[Step]()
-        answers: Callable[[], list[bool]] = list
+        self._watchdog.heartbeat(f"training step {self.step + 1}")
+        unlogged = list[Step]()
+        dispatch = list[Step]()
+        poll: Callable[[], list[bool]] | None = None
         for step in self._trainer.steps(self.state, self.job.batches, until=until):
             self.state = step.state
-            sent.append(step)
+            dispatch.append(step)
             if step.ends_dispatch:
-                earlier = answers
-                answers = self._cadence.poll()
+                previous_poll = poll
+                poll = self._cadence.poll()
                 if self._evaluations.are_scored:  # The logs stay in the order of the steps.
-                    yield from self._log(running)
-                    running = []
-                running = running + sent
-                sent = []
-                if any(earlier()):
+                    yield from self._log(unlogged)
+                    unlogged = []
+                unlogged += dispatch
+                dispatch = []
+                if previous_poll and any(previous_poll()):
                     break
-        yield from self._log(running)
+        yield from self._log(unlogged)
 
     def _log(self, dispatch: list[Step]) -> Iterator[Row]:
-        yield from self._collect()
+        yield from self._collect_scores()
         for step, row in zip(dispatch, self._meter.rows(dispatch), strict=True):
             row |= self.job.running(row, self.metrics)
             self.step = step.number
             self.metrics = row
-            self._watchdog.note(f"training step {self.step + 1}")
+            self._watchdog.heartbeat(f"training step {self.step + 1}")
             self._journal.row(row)
             yield row
             self._saver.check()
@@ -303,7 +306,10 @@ class Run:
             self._stopwatch.evaluating(self.step)
             self._evaluations.start(self.state.model, self.step)
 
-    def _collect(self) -> Iterator[Row]:
+    def _on_eval_batch(self, done: int, total: int) -> None:
+        self._watchdog.heartbeat("evaluating")
+
+    def _collect_scores(self) -> Iterator[Row]:
         row = None
         for row, samples in self._evaluations.collect():
             self.scores = self.scores | {row["dataset"]: row}
@@ -313,46 +319,50 @@ class Run:
             self._stopwatch.evaluated(self.scores, step=row["step"])
 
     def _save(self, record: Record) -> None:
-        self._watchdog.note(f"saving step {self.step}")
+        self._watchdog.heartbeat(f"saving step {self.step}")
         self._saver.wait()
         self._write_status("running")
         self._saver.save(self.state, record)
-        self._cadence.note_save()
+        self._cadence.reset_save_timer()
 
-    def _close(self) -> None:
-        self._watchdog.note("saving the last checkpoint")
+    def _finish(self) -> None:
+        self._watchdog.heartbeat("saving the last checkpoint")
         self._saver.wait()
         if not self._is_finished:
             self._write_status("paused")
             return
-        if self.step < self.job.steps and self._is_stale:
+        if self.step < self.job.steps and self._is_out_of_patience:
             log.info(
                 "Stopping early: %s evaluations brought no better score. To go on, raise eval.patience.",
-                self._stale,
+                self._evals_since_best,
             )
             self._journal.event("stopped early", self.step)
-        self._watchdog.note("exporting")
-        step, model = self._to_export()
+        self._watchdog.heartbeat("exporting")
+        step, model = self._model_to_export()
         self.job.export(model, self.directory.path / "export")
         self._write_status("finished", exported_step=step)
 
-    def _to_export(self) -> tuple[int, Model]:
+    def _model_to_export(self) -> tuple[int, Model]:
         job = self.job
-        config = self.job.config
+        config = job.config
         if not (config.exports_best and self._saver.has_best):  # A score may never have been a number.
             return self.step, self.state.model
-        with RunDirectory(self.directory.path, "best").checkpoint(
-            scratch=job.cache / "scratch"
-        ) as checkpoint:
+        best = RunDirectory(self.directory.path, "best")
+        with best.checkpoint(scratch=job.cache / "scratch") as checkpoint:
             assert checkpoint is not None
             record = checkpoint.record
-            read = checkpoint.read({"model": job.abstract_state().model}, job.layout)
+            restored = checkpoint.read({"model": job.abstract_state().model}, job.layout)
         metric = config.checkpoint.best or ""
-        best = f"{self.directory.path}@best"
-        extreme = f"{'lowest' if is_best_low(metric) else 'highest'} {metric.removeprefix('-')}"
-        log.info("Exporting step %s, which has the %s. It is also %s.", f"{record.step:,}", extreme, best)
+        extreme = "lowest" if lower_is_better(metric) else "highest"
+        log.info(
+            "Exporting step %s, which has the %s %s. It is also %s@best.",
+            f"{record.step:,}",
+            extreme,
+            metric.removeprefix("-"),
+            best.path,
+        )
         self.scores = record.scores
-        return record.step, read["model"]
+        return record.step, restored["model"]
 
     def _write_status(self, status: str, **details: Any) -> None:
         self._check_lock()
@@ -360,15 +370,15 @@ class Run:
         self._journal.status(status, self.step, **details)
 
     @contextlib.contextmanager
-    def _failures_noted(self) -> Iterator[None]:
+    def _recording_failures(self) -> Iterator[None]:
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             explained = failures.explain(error, self.job)
-            self._note_failure(str(explained or error) or type(error).__name__)
+            self._record_failure(str(explained or error) or type(error).__name__)
             if explained:
                 raise explained from error
             raise
 
-    def _note_failure(self, message: str) -> None:
-        try_briefly(lambda: self._write_status("failed", error=message))
+    def _record_failure(self, message: str) -> None:
+        best_effort(lambda: self._write_status("failed", error=message))

@@ -17,7 +17,7 @@ from meshloom.mesh import processes
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.placement import constrain_stored
 from meshloom.rundir import arrays
-from meshloom.rundir.checkpoints import Checkpoints, Record, best, score, to_keep
+from meshloom.rundir.checkpoints import Checkpoints, Record, best, signed_score, to_keep
 from meshloom.storage.paths import is_remote
 from meshloom.training.state import State
 
@@ -40,25 +40,26 @@ class Saver:
         return self._best is not None
 
     def is_best_yet(self, record: Record) -> bool:
-        now = score(record.scores, self.config.best, step=record.step)
+        now = signed_score(record.scores, self.config.best, step=record.step)
         return now is not None and (self._best is None or now > self._best)
 
     def save(self, state: State, record: Record) -> None:
         """Returns once the state is off the devices, and training can go on."""
         self.wait()
         if self.is_best_yet(record):
-            self._best = score(record.scores, self.config.best, step=record.step)
+            self._best = signed_score(record.scores, self.config.best, step=record.step)
         if not on_accelerator():
             # Orbax would write from the state's own memory, and so make the next step find fresh pages for
             # all of it. Copying into the pages of the last save is several times quicker.
-            self._copy = state = _copy_over(self._copy, state)
+            state = _copy_over(self._copy, state)
+            self._copy = state
         staged = (self._staging / f".staged-{uuid.uuid4().hex}").absolute()
         try:
-            written = arrays.start_writing(staged / "arrays", state, state.layout, dtype=self.config.dtype)
+            flush = arrays.start_writing(staged / "arrays", state, state.layout, dtype=self.config.dtype)
         except OSError as error:
             raise self._failed(record, error) from error
         # A daemon, so that a store that hangs cannot keep a failed run alive.
-        self._thread = threading.Thread(target=self._finish, args=(written, staged, record), daemon=True)
+        self._thread = threading.Thread(target=self._finish, args=(flush, staged, record), daemon=True)
         self._thread.start()
 
     def check(self) -> None:
@@ -70,11 +71,11 @@ class Saver:
             self._thread.join()
         self.check()
 
-    def _finish(self, written: Callable[[], None], staged: Path, record: Record) -> None:
+    def _finish(self, flush: Callable[[], None], staged: Path, record: Record) -> None:
         checkpoints = self.checkpoints
         step = record.step
         try:
-            written()
+            flush()
             checkpoints.add_files(step, staged / "arrays", process=processes.rank())
             if processes.rank() > 0:
                 self._await(lambda: checkpoints.is_committed(step), "process 0")
@@ -90,7 +91,7 @@ class Saver:
 
     def _best_saved_score(self) -> float | None:
         record = best(self.checkpoints.records(), self.config.best)
-        return score(record.scores, self.config.best, step=record.step) if record else None
+        return signed_score(record.scores, self.config.best, step=record.step) if record else None
 
     def _prune(self) -> None:
         config = self.config
@@ -103,7 +104,8 @@ class Saver:
     def _await(self, done: Callable[[], bool], who: str) -> None:
         start = time.monotonic()
         while not done():
-            if (waited := time.monotonic() - start) > self.deadline:
+            waited = time.monotonic() - start
+            if waited > self.deadline:
                 raise TimeoutError(f"{who} did not do its part in time. Do all processes see the same --out?")
             time.sleep(min(0.01 + waited / 10, 2))
 

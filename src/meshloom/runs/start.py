@@ -1,4 +1,4 @@
-"""Starting a run, or taking one up again: every check, and then the state to go on from."""
+"""Starting or resuming a run: every check, and then the state to start from."""
 
 import contextlib
 import itertools
@@ -38,8 +38,9 @@ def new_directory(recipe: str) -> RunDirectory:
     def reserve() -> str:
         stem = f"runs/{recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
         for number in itertools.count(1):
+            name = stem if number == 1 else f"{stem}-{number}"
             with contextlib.suppress(FileExistsError):  # Another job started in the same second.
-                Path(name := stem if number == 1 else f"{stem}-{number}").mkdir(parents=True)
+                Path(name).mkdir(parents=True)
                 break
         return name
 

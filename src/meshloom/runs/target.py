@@ -5,7 +5,7 @@ import time
 
 from meshloom.jobs.job import Job
 from meshloom.jobs.task_job import TaskJob
-from meshloom.rundir.checkpoints import is_best_low, score
+from meshloom.rundir.checkpoints import lower_is_better, signed_score
 from meshloom.rundir.logs import Row
 from meshloom.runs.journal import Journal
 from meshloom.runs.mlperf import MlperfLog
@@ -14,11 +14,12 @@ log = logging.getLogger(__name__)
 
 
 def is_reached(job: Job, scores: dict[str, Row], *, step: int) -> bool:
-    if (target := job.config.eval.target) is None or step == 0:
+    target = job.config.eval.target
+    if target is None or step == 0:
         return False
     metric, value = target
-    now = score(scores, metric, step=step)
-    return now is not None and now >= (-value if is_best_low(metric) else value)
+    now = signed_score(scores, metric, step=step)
+    return now is not None and now >= (-value if lower_is_better(metric) else value)
 
 
 class Stopwatch:
@@ -26,9 +27,13 @@ class Stopwatch:
         self._job = job
         self._journal = journal
         self._started = time.monotonic()
-        logs_events = job.config.execution.mlperf
-        self._mlperf = MlperfLog(job, journal.mlperf) if logs_events and isinstance(job, TaskJob) else None
-        self._metric = (job.config.eval.target or [job.config.checkpoint.best or "loss"])[0]
+        config = job.config
+        self._mlperf: MlperfLog | None = None
+        if config.execution.mlperf and isinstance(job, TaskJob):
+            self._mlperf = MlperfLog(job, journal.mlperf)
+        self._metric = config.checkpoint.best or "loss"
+        if config.eval.target:
+            self._metric, _ = config.eval.target
 
     def start(self) -> None:
         if self._mlperf:
@@ -40,12 +45,12 @@ class Stopwatch:
             self._mlperf.evaluating(step)
 
     def evaluated(self, scores: dict[str, Row], *, step: int) -> None:
-        signed = score(scores, self._metric, step=step)
-        value = signed and (-signed if is_best_low(self._metric) else signed)
-        for metric in (self._metric, self._job.config.checkpoint.best):
-            if metric and not any(
-                metric.removeprefix("-").rpartition("/")[2] in row for row in scores.values()
-            ):
+        value = signed_score(scores, self._metric, step=step)
+        if value and lower_is_better(self._metric):
+            value = -value
+        for metric in filter(None, (self._metric, self._job.config.checkpoint.best)):
+            _, _, name = metric.removeprefix("-").rpartition("/")
+            if not any(name in row for row in scores.values()):
                 log.warning(
                     "No dataset has the score %s, so that cannot stop the run or choose its best.", metric
                 )

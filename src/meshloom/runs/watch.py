@@ -39,23 +39,23 @@ class Watchdog:
     A thread that is stuck in a collective cannot be interrupted, so there is no exception to raise.
     """
 
-    def __init__(self, deadline: float, *, last_words: Callable[[str], None]) -> None:
+    def __init__(self, deadline: float, *, on_timeout: Callable[[str], None]) -> None:
         self.deadline = deadline
-        self._last_words = last_words
+        self._on_timeout = on_timeout
         self._done = threading.Event()
-        self.note("starting")
+        self.heartbeat("starting")
 
     def __enter__(self) -> Self:
-        self.note("starting")
+        self.heartbeat("starting")
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
 
-    def note(self, doing: str) -> None:
-        """Progress was made, and this comes next."""
-        self._doing = doing
+    def heartbeat(self, activity: str) -> None:
+        """Progress was made, and `activity` comes next."""
+        self._activity = activity
         self._idle = 0.0
 
     def _watch(self) -> None:
@@ -65,10 +65,10 @@ class Watchdog:
             self._idle += tick
             if self._idle > self.deadline:
                 message = (
-                    f"No progress for {self.deadline:g} s while {self._doing}. Another process or the "
+                    f"No progress for {self.deadline:g} s while {self._activity}. Another process or the "
                     "storage has probably died or stalled. Resume the run; if it is only slow, raise "
                     "execution.deadline."
                 )
                 log.error("%s", message)
-                self._last_words(message)
+                self._on_timeout(message)
                 os._exit(1)

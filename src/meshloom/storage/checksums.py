@@ -7,7 +7,7 @@ from typing import Any
 
 
 def fingerprint(*parts: Any) -> str:
-    """A short name for anything that JSON can hold."""
+    """A short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 

@@ -15,7 +15,7 @@ from xopen import xopen
 
 from meshloom.errors import InputError, require
 from meshloom.storage.checksums import fingerprint
-from meshloom.storage.paths import children, is_remote, locate, matching, put, stamp
+from meshloom.storage.paths import children, file_version, glob_paths, is_remote, locate, put
 
 # By xopen's name for each, which is also its extension. Left to itself, xopen would go by the file's name,
 # or by so few bytes that it takes a text that starts with "BZh", or a TFRecord of 35,615 bytes, for one.
@@ -36,7 +36,7 @@ def expand(patterns: Iterable[str]) -> list[Path]:
         if _exists(path):
             matches = [path]
         elif glob.has_magic(pattern):
-            matches = matching(pattern)
+            matches = glob_paths(pattern)
             require(matches, f"{pattern}: no file matches this pattern. Check it, and the working folder.")
         else:
             raise InputError(f"{pattern}: no such file or folder. Check the path, and the working folder.")
@@ -116,7 +116,7 @@ def _is_corruption(error: Exception) -> bool:
 
 @contextmanager
 def open_atomically(path: Path) -> Iterator[io.BufferedIOBase]:
-    """A local file that takes the place of `path` once it is complete and on disk."""
+    """A local file that replaces `path` once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -140,7 +140,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def check_writable(name: str, *, inputs: Iterable[str]) -> None:
-    """For a result that takes long to work out."""
+    """Check --out early, for a result that takes long to compute."""
     path = locate(name)
     require(name and not path.is_dir(), f"--out is {name!r}, which is a folder. Name a file.")
     if not is_remote(path):
@@ -164,7 +164,7 @@ def local_copy(path: Path, *, cache: Path) -> Path:
     """A file itself, or if it is on an object store, its copy in the cache."""
     if not is_remote(path):
         return path
-    copy = cache / "downloads" / fingerprint(str(path), stamp(path))
+    copy = cache / "downloads" / fingerprint(str(path), file_version(path))
     if not copy.exists():
         with path.open("rb") as source, open_atomically(copy) as file:
             shutil.copyfileobj(source, file)

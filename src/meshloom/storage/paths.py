@@ -40,7 +40,7 @@ def locate(name: str) -> Path:
     return cast(Path, path)
 
 
-def listed(paths: PathLike | Sequence[PathLike]) -> list[str]:
+def as_path_list(paths: PathLike | Sequence[PathLike]) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
@@ -53,7 +53,7 @@ def absolute(name: str) -> str:
     return name if is_remote(path) else str(path.absolute())
 
 
-def matching(pattern: str) -> list[Path]:
+def glob_paths(pattern: str) -> list[Path]:
     path = locate(pattern)
     if is_remote(path):
         return [locate(f"{pattern.partition(':')[0]}://{match}") for match in _client(path).glob(pattern)]
@@ -100,14 +100,12 @@ def upload(file: Path, path: Path) -> None:
 def file_sizes(folder: Path) -> dict[str, int]:
     """By name, from one listing."""
     if is_remote(folder):
-        return {
-            info["name"].rpartition("/")[2]: info["size"]
-            for info in _client(folder).ls(str(folder), detail=True)
-        }
+        entries = _client(folder).ls(str(folder), detail=True)
+        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
     return {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.name[0] != "."}
 
 
-def stamp(path: Path) -> tuple[int, str]:
+def file_version(path: Path) -> tuple[int, str]:
     """A file's size, and something that changes when it is written."""
     if is_remote(path):
         info = _client(path).info(str(path))

@@ -27,7 +27,7 @@ from meshloom.tasks.shared.losses import class_metrics, counts, masked_sum
 from meshloom.tasks.shared.metrics import class_scores, correlations, softmax
 from meshloom.tasks.shared.sequences import Example, Sequences
 from meshloom.tasks.task import Dataset, Features, Mode, Objective, Prediction, Records, Scores, Task
-from meshloom.tokenization.template import Framed, Template
+from meshloom.tokenization.template import ModelInput, Template
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Loss, Metrics
@@ -97,14 +97,14 @@ class ClassifyFeatures(Features[ClassifyConfig]):
     def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         assert isinstance(records, Table)
         rows = [row for row in records.rows if _is_real(row)]
-        require(rows, f"{records.rows[0].place}: every record is only padding. Write the file again.")
+        require(rows, f"{records.rows[0].location}: every record is only padding. Write the file again.")
         notes = Counter({"skipped as padding": len(records.rows) - len(rows)})
         labels = [0] * len(rows) if mode == "predict" else self._labels(rows, notes)
 
-        def example(framed: Framed, label: float) -> Example:
+        def example(inputs: ModelInput, label: float) -> Example:
             # Only a decoder's last token has seen all the others.
-            position = len(framed.ids) - 1 if self.model.structure == "decoder" else 0
-            return Example(framed.ids, framed.type_ids, [position], [label])
+            position = len(inputs.ids) - 1 if self.model.structure == "decoder" else 0
+            return Example(inputs.ids, inputs.type_ids, [position], [label])
 
         examples = Sequences(
             map(example, self._encode(rows, tokenizer, notes), labels),
@@ -148,14 +148,14 @@ class ClassifyFeatures(Features[ClassifyConfig]):
             labels.note_numbers([label], notes)
         return [labels.number(label, row) for label, row in seen]
 
-    def _encode(self, rows: Sequence[Row], tokenizer: Tokenizer, notes: Counter[str]) -> Iterator[Framed]:
+    def _encode(self, rows: Sequence[Row], tokenizer: Tokenizer, notes: Counter[str]) -> Iterator[ModelInput]:
         length = self.data.length
         truncated = f"truncated to {length} tokens"
         if bert_features.is_tokenised(rows[0]):
             for row in rows:
                 ids, type_ids = bert_features.tokens_and_types(row, tokenizer)
                 notes[truncated] += len(ids) > length
-                yield Framed(ids[:-1][: length - 1] + ids[-1:], type_ids[:length], [])
+                yield ModelInput(ids[:-1][: length - 1] + ids[-1:], type_ids[:length], [])
             return
         templates = {count: Template(tokenizer, pair=count == 2) for count in (1, 2)}
         all_texts = _texts(rows, self.data, self.config.pairs)
@@ -167,8 +167,8 @@ class ClassifyFeatures(Features[ClassifyConfig]):
                 kept = template.truncate(whole, length)
                 notes[truncated] += kept != whole
                 notes[_EMPTY] += not all(whole)
-                framed = template(*kept)
-                yield framed if framed.ids else Framed([tokenizer.special("eos")], [0], [])
+                inputs = template(*kept)
+                yield inputs if inputs.ids else ModelInput([tokenizer.special("eos")], [0], [])
 
 
 class ClassifyObjective(Objective[ClassifyConfig]):

@@ -1,4 +1,4 @@
-"""A tag for each word, which the model gives at the word's first piece."""
+"""Token classification: a tag for each word, which the model gives at the word's first piece."""
 
 import ast
 import logging
@@ -77,9 +77,11 @@ class TagFeatures(Features[TagConfig]):
         seen = [(tag, row) for tags, row in zip(sentences, records.rows, strict=True) for tag in tags]
         head = head if head and head.kind == "tag" else None
         labels = choose_labels(self.config, seen, head, shared=["O"])
-        strays = [name for name in labels if name != "O" and not is_entity_tag(name)]
-        if 0 < len(strays) < len(labels) / 2:
-            log.warning("Entities are not scored, because the tag %r is neither O nor like B-PER.", strays[0])
+        non_entities = [name for name in labels if name != "O" and not is_entity_tag(name)]
+        if 0 < len(non_entities) < len(labels) / 2:
+            log.warning(
+                "Entities are not scored, because the tag %r is neither O nor like B-PER.", non_entities[0]
+            )
         return self.with_config(self.config.with_labels(labels, head))
 
     def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
@@ -88,7 +90,7 @@ class TagFeatures(Features[TagConfig]):
         notes = Counter[str]()
         sentences = [_words(row, self.data, labelled=mode != "predict") for row in records.rows]
         if mode == "predict":
-            labels = [[0] * len(words) for words in sentences]
+            labels = [[0 for _ in words] for words in sentences]
         else:
             known = Labels(names)
             labels = [self._labels(*each, known, notes) for each in zip(records.rows, sentences, strict=True)]
@@ -138,9 +140,8 @@ class TagFeatures(Features[TagConfig]):
         unknown = [tokenizer.special("unk" if "unk" in tokenizer.specials else "eos")]
         for words, word_labels in zip(sentences, labels, strict=True):
             notes["with a word that has no pieces, read as unknown"] += not all(map(pieces.get, words))
-            notes[f"with a word truncated to {capacity} pieces"] += any(
-                len(pieces[w]) > capacity for w in words
-            )
+            is_truncated = any(len(pieces[word]) > capacity for word in words)
+            notes[f"with a word truncated to {capacity} pieces"] += is_truncated
             windows = _split_words([pieces[word][:capacity] or unknown for word in words], capacity)
             notes["cut into several windows"] += len(windows) > 1
             remaining = iter(word_labels)
@@ -163,8 +164,8 @@ class TagObjective(Objective[TagConfig]):
 class TagScores(Scores[TagConfig]):
     @property
     def names(self) -> Sequence[str]:
-        of_entities = ("f1", "precision", "recall") if self.config.has_entities else ()
-        return (*of_entities, "accuracy", "loss")
+        entity_names = ("f1", "precision", "recall") if self.config.has_entities else ()
+        return (*entity_names, "accuracy", "loss")
 
     def compute(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
         scores: dict[str, Any] = {"examples": len(dataset.records)}

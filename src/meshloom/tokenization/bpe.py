@@ -12,7 +12,7 @@ _ROBERTA = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 
 
 def from_vocabulary(ids: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
-    tokenizer = _around(models.BPE(ids, merges))
+    tokenizer = _byte_level_tokenizer(models.BPE(ids, merges))
     tokenizer.add_special_tokens([token for token in (END, *_ROBERTA) if token in ids])
     if "<s>" in ids and "</s>" in ids:
         ends = (("</s>", ids["</s>"]), ("<s>", ids["<s>"]))
@@ -21,15 +21,17 @@ def from_vocabulary(ids: dict[str, int], merges: list[tuple[str, str]]) -> token
 
 
 def train(texts: Iterable[str], *, size: int) -> tokenizers.Tokenizer:
-    """At most `size` tokens, but never fewer than the 256 bytes and the end. The result repeats."""
-    return _trained(_around(models.BPE()), texts, size=size, specials=[END])
+    """At most `size` tokens, but never fewer than the 256 bytes and the end token. It is deterministic."""
+    return _trained(_byte_level_tokenizer(models.BPE()), texts, size=size, specials=[END])
 
 
 def train_for_pairs(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tokenizer:
     """For an encoder-decoder: with T5's first three ids, and no difference between kinds of white space."""
     tokenizer = tokenizers.Tokenizer(models.BPE())
-    tidy = [normalizers.NFC(), normalizers.Replace(tokenizers.Regex(r"\s+"), " "), normalizers.Strip()]
-    tokenizer.normalizer = normalizers.Sequence([*tidy, *[normalizers.Lowercase()] * lowercase])
+    steps = [normalizers.NFC(), normalizers.Replace(tokenizers.Regex(r"\s+"), " "), normalizers.Strip()]
+    if lowercase:
+        steps.append(normalizers.Lowercase())
+    tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 1)])
@@ -47,7 +49,7 @@ def _trained(
     return tokenizer
 
 
-def _around(model: models.BPE) -> tokenizers.Tokenizer:
+def _byte_level_tokenizer(model: models.BPE) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -1,11 +1,11 @@
-"""Text in pieces that a tokenizer can take, and a sample of them to train one on."""
+"""Text in chunks that a tokenizer can take, and a sample of them to train one on."""
 
 from collections.abc import Iterable, Iterator
 
 SAMPLE_CHARACTERS = 16 << 20
 
 
-def pieces(text: str, limit: int = 1 << 16) -> Iterator[str]:
+def split_text(text: str, limit: int = 1 << 16) -> Iterator[str]:
     """`text`, cut before spaces: a tokenizer needs a hundred times the memory of the text it is given."""
     start = 0
     while len(text) - start > limit:
@@ -17,11 +17,12 @@ def pieces(text: str, limit: int = 1 << 16) -> Iterator[str]:
 
 
 def even_sample(texts: Iterable[str]) -> list[str]:
-    """Every n-th piece of the texts, for the least power of two that keeps the sample within its size."""
+    """Every n-th chunk of the texts, for the least power of two that keeps the sample within its size."""
     sample: list[str] = []
     stride = 1
     characters = 0
-    for index, text in enumerate(piece for whole in texts for piece in pieces(whole)):
+    chunks = (chunk for text in texts for chunk in split_text(text))
+    for index, text in enumerate(chunks):
         if index % stride == 0:
             sample.append(text)
             characters += len(text)

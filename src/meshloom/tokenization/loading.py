@@ -14,7 +14,7 @@ from meshloom.tokenization import bpe, spm, wordpiece
 from meshloom.tokenization.special_tokens import read_special_tokens
 from meshloom.tokenization.tokenizer import Tokenizer
 
-_OWN_CASE = "this tokenizer has its own rule for letter case. Leave data.lowercase unset."
+_LOWERCASE_IS_FIXED = "this tokenizer has its own rule for letter case. Leave data.lowercase unset."
 
 
 def load_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer:
@@ -30,9 +30,9 @@ def find_tokenizer(name: str, *, lowercase: bool | None = None) -> Tokenizer | N
     backend = _find_backend(name, lowercase)
     if backend is None:
         return None
-    if locate(name).is_file() and not _lies_in_a_models_folder(locate(name)):
+    if locate(name).is_file() and not _is_in_model_folder(locate(name)):
         return Tokenizer(backend, name=name)
-    return Tokenizer(backend, name=name, stated=read_special_tokens(_owner(name), backend))
+    return Tokenizer(backend, name=name, stated=read_special_tokens(_model_of(name), backend))
 
 
 def _find_backend(name: str, lowercase: bool | None) -> tokenizers.Tokenizer | None:
@@ -42,14 +42,14 @@ def _find_backend(name: str, lowercase: bool | None) -> tokenizers.Tokenizer | N
     if file is None:
         return _from_older_files(name)
     if file.suffix.lower() == ".json":
-        return _from_description(file, lowercase, name=name)
+        return _from_tokenizer_json(file, lowercase, name=name)
     if file.suffix.lower() in (".model", ".spm"):
-        require(lowercase is None, f"{name}: {_OWN_CASE}")
+        require(lowercase is None, f"{name}: {_LOWERCASE_IS_FIXED}")
         return spm.from_model(file)
     if lowercase is None:
-        config = model_file(_owner(name), "tokenizer_config.json")
+        config = model_file(_model_of(name), "tokenizer_config.json")
         lowercase = read_json_object(config).get("do_lower_case") if config else None
-    return _with_added_tokens(_from_vocab_file(file, lowercase), _owner(name))
+    return _with_added_tokens(_from_vocab_file(file, lowercase), _model_of(name))
 
 
 def _from_older_files(folder: str) -> tokenizers.Tokenizer | None:
@@ -57,8 +57,10 @@ def _from_older_files(folder: str) -> tokenizers.Tokenizer | None:
     merges = ids and model_file(folder, "merges.txt")
     if ids and merges:
         return _with_added_tokens(_from_merges(ids, merges), folder)
-    pieces = model_file(folder, "spiece.model")
-    return Tokenizer(spm.from_model(pieces), name=folder).with_sentinels().backend if pieces else None
+    model = model_file(folder, "spiece.model")
+    if model is None:
+        return None
+    return Tokenizer(spm.from_model(model), name=folder).with_sentinels().backend
 
 
 def _with_added_tokens(backend: tokenizers.Tokenizer, folder: str) -> tokenizers.Tokenizer:
@@ -76,10 +78,11 @@ def _from_merges(ids: Path, merges: Path) -> tokenizers.Tokenizer:
         raise InputError(f"{merges}: does not fit {ids.name} ({error}). Copy both again.") from None
 
 
-def _from_description(file: Path, lowercase: bool | None, *, name: str) -> tokenizers.Tokenizer:
+def _from_tokenizer_json(file: Path, lowercase: bool | None, *, name: str) -> tokenizers.Tokenizer:
     description = read_json_object(file)
-    if lowercase is not None and (description.get("normalizer") or {}).get("lowercase") != lowercase:
-        raise InputError(f"{name}: {_OWN_CASE}")
+    if lowercase is not None:
+        normalizer = description.get("normalizer") or {}
+        require(normalizer.get("lowercase") == lowercase, f"{name}: {_LOWERCASE_IS_FIXED}")
     try:
         return tokenizers.Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # The library raises nothing narrower.
@@ -88,12 +91,13 @@ def _from_description(file: Path, lowercase: bool | None, *, name: str) -> token
         ) from None
 
 
-def _lies_in_a_models_folder(file: Path) -> bool:
+def _is_in_model_folder(file: Path) -> bool:
     """Elsewhere, a config.json beside it may be anything's."""
     return file.with_name("tokenizer_config.json").is_file()
 
 
-def _owner(name: str) -> str:
+def _model_of(name: str) -> str:
+    """The folder or hub name that holds a tokenizer's other files."""
     path = locate(name)
     return str(path.parent) if path.is_file() else name
 

@@ -10,40 +10,43 @@ from meshloom.errors import InputError, require
 
 _SPACE = "\u2581"
 _MAX_BYTES = 256 << 20
-_NEVER = -1e4  # A score with which no text is read as a control token.
+_UNMATCHABLE_SCORE = -1e4  # So low that no text is read as a control token.
 
 
 def from_model(file: Path) -> tokenizers.Tokenizer:
     proto = _read(file)
-    training = proto.trainer_spec
-    cleaning = proto.normalizer_spec
+    trainer_spec = proto.trainer_spec
+    normalizer_spec = proto.normalizer_spec
     pieces = proto.pieces
     require(
-        training.model_type in (training.UNIGRAM, training.BPE) and not training.treat_whitespace_as_suffix,
+        trainer_spec.model_type in (trainer_spec.UNIGRAM, trainer_spec.BPE)
+        and not trainer_spec.treat_whitespace_as_suffix,
         f"{file}: only unigram and BPE models with the space before a word are read. Train one of those.",
     )
     try:
         tokenizer = tokenizers.Tokenizer(_model(proto))
-        steps: list[normalizers.Normalizer] = (
-            [normalizers.Precompiled(cleaning.precompiled_charsmap)] if cleaning.precompiled_charsmap else []
-        )
+        steps: list[normalizers.Normalizer] = []
+        if normalizer_spec.precompiled_charsmap:
+            steps.append(normalizers.Precompiled(normalizer_spec.precompiled_charsmap))
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"{file}: this SentencePiece model is damaged ({error}). Copy it again.") from None
-    if cleaning.remove_extra_whitespaces:
-        steps += [normalizers.Replace(tokenizers.Regex(r"\A +| +\z| +(?= )"), "")]
-    tokenizer.normalizer = normalizers.Sequence(
-        [*steps, *[normalizers.Prepend(" ")] * cleaning.add_dummy_prefix]
+    if normalizer_spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z| +(?= )"), ""))
+    if normalizer_spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
+        _SPACE, "never", split=trainer_spec.split_by_whitespace
     )
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "never", split=training.split_by_whitespace)
-    joining = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    strip_prefix = decoders.Strip(" ", left=int(normalizer_spec.add_dummy_prefix))
     tokenizer.decoder = decoders.Sequence(
-        [*joining, decoders.Strip(" ", left=int(cleaning.add_dummy_prefix))]
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip_prefix]
     )
     tokenizer.add_special_tokens([each.piece for each in pieces if each.type in (each.CONTROL, each.UNKNOWN)])
-    if (end := tokenizer.token_to_id("</s>")) is not None:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            "$A </s>", "$A </s> $B </s>", [("</s>", end)]
-        )
+    eos_id = tokenizer.token_to_id("</s>")
+    if eos_id is not None:
+        specials = [("</s>", eos_id)]
+        tokenizer.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", specials)
     return tokenizer
 
 
@@ -62,15 +65,17 @@ def _read(file: Path) -> Any:
 
 
 def _model(proto: Any) -> models.Model:
-    training = proto.trainer_spec
+    trainer_spec = proto.trainer_spec
     pieces = proto.pieces
-    if training.model_type == training.UNIGRAM:
-        spelt = [(p.piece, p.score if p.type in (p.NORMAL, p.USER_DEFINED) else _NEVER) for p in pieces]
-        return models.Unigram(spelt, training.unk_id, training.byte_fallback)
+    if trainer_spec.model_type == trainer_spec.UNIGRAM:
+        vocab = [
+            (p.piece, p.score if p.type in (p.NORMAL, p.USER_DEFINED) else _UNMATCHABLE_SCORE) for p in pieces
+        ]
+        return models.Unigram(vocab, trainer_spec.unk_id, trainer_spec.byte_fallback)
     # SentencePiece keeps no merges: it joins any two neighbours that spell a piece, the best scored first.
     ids = {each.piece: number for number, each in enumerate(pieces)}
     ranked = sorted((each for each in pieces if each.type == each.NORMAL), key=lambda each: -each.score)
     halves = ((each.piece[:cut], each.piece[cut:]) for each in ranked for cut in range(1, len(each.piece)))
     merges = [(left, right) for left, right in halves if left in ids and right in ids]
-    unknown = pieces[training.unk_id].piece
-    return models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback)
+    unknown = pieces[trainer_spec.unk_id].piece
+    return models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer_spec.byte_fallback)

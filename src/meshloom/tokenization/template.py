@@ -6,7 +6,9 @@ from typing import NamedTuple
 from meshloom.tokenization.tokenizer import Tokenizer
 
 
-class Framed(NamedTuple):
+class ModelInput(NamedTuple):
+    """One text or a pair, with the special tokens added."""
+
     ids: list[int]
     type_ids: list[int]
     starts: list[int]
@@ -21,7 +23,7 @@ class _Part(NamedTuple):
 
 
 class Template:
-    """Learnt by watching the tokenizer frame an example, so it holds for any kind."""
+    """Inferred from how the tokenizer encodes an example, so it holds for any kind."""
 
     def __init__(self, tokenizer: Tokenizer, *, pair: bool) -> None:
         sample = tokenizer.backend.encode("a", "a" if pair else None)
@@ -31,21 +33,23 @@ class Template:
                 self._parts.append(part)
         self.overhead = sum(part.text is None for part in self._parts)
 
-    def __call__(self, *texts: Sequence[int]) -> Framed:
-        framed = Framed([], [], [])
+    def __call__(self, *texts: Sequence[int]) -> ModelInput:
+        inputs = ModelInput([], [], [])
         for part in self._parts:
             if part.text is not None:
-                framed.starts.append(len(framed.ids))
+                inputs.starts.append(len(inputs.ids))
             ids = [part.special_id] if part.text is None else texts[part.text]
-            framed.ids.extend(ids)
-            framed.type_ids.extend([part.type_id] * len(ids))
-        return framed
+            inputs.ids.extend(ids)
+            inputs.type_ids.extend(part.type_id for _ in ids)
+        return inputs
 
     def truncate(self, texts: Sequence[list[int]], length: int) -> list[list[int]]:
         """As `transformers` does: from the end, and of a pair the longer text first."""
         capacity = length - self.overhead
         if len(texts) == 1:
             return [texts[0][:capacity]]
-        shorter = 1 if len(texts[0]) > len(texts[1]) else 0
-        kept = min(len(texts[shorter]), capacity // 2)
-        return [text[: kept if number == shorter else capacity - kept] for number, text in enumerate(texts)]
+        first, second = texts
+        shorter = min(len(first), len(second), capacity // 2)
+        if len(first) > len(second):
+            return [first[: capacity - shorter], second[:shorter]]
+        return [first[:shorter], second[: capacity - shorter]]

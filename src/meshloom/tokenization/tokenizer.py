@@ -50,7 +50,7 @@ class Tokenizer:
 
     @property
     def end(self) -> int:
-        """What closes an encoder-decoder's texts. A BERT's vocabulary has only its separator for that."""
+        """The token that ends an encoder-decoder's texts. BERT's vocabulary has only [SEP] for that."""
         return self.special("sep" if "sep" in self.specials and "eos" not in self.specials else "eos")
 
     @property
@@ -72,8 +72,8 @@ class Tokenizer:
     @property
     def adds_bos(self) -> bool:
         """Whether it puts its start token before a text, when it is asked for special tokens."""
-        framed = self.backend.encode("a")
-        return framed.special_tokens_mask[:1] == [1] and framed.ids[0] == self.find("bos")
+        encoded = self.backend.encode("a")
+        return encoded.special_tokens_mask[:1] == [1] and encoded.ids[0] == self.find("bos")
 
     @property
     def sentinels(self) -> list[int]:
@@ -90,34 +90,37 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
-        return list(map(self._with_specials_spelt_out, encoded)) if self._spelt_out else encoded
+        return list(map(self._split_special_tokens, encoded)) if self._special_token_pieces else encoded
 
-    def _with_specials_spelt_out(self, ids: list[int]) -> list[int]:
-        if self._spelt_out.keys().isdisjoint(ids):
+    def _split_special_tokens(self, ids: list[int]) -> list[int]:
+        if self._special_token_pieces.keys().isdisjoint(ids):
             return ids
-        return [part for id_ in ids for part in self._spelt_out.get(id_, [id_])]
+        return [part for id_ in ids for part in self._special_token_pieces.get(id_, [id_])]
 
     @functools.cached_property
-    def _spelt_out(self) -> dict[int, list[int]]:
-        """A unigram model has `</s>` among its pieces, and so would find that token in someone's text."""
+    def _special_token_pieces(self) -> dict[int, list[int]]:
+        """For each special token, its text in ordinary pieces.
+
+        A unigram model has `</s>` among its pieces, and so would find that token in someone's text.
+        """
         model = self.backend.model
         if not isinstance(model, tokenizers.models.Unigram):
             return {}
-        tokens = [token for role, token in self.specials.items() if role != "unk"]
-        pieces = {token: [*model.tokenize(token[0]), *model.tokenize(token[1:])] for token in tokens}
-        return {
-            self.ids[token]: [id_ for id_, _ in itertools.groupby(p.id for p in each)]
-            for token, each in pieces.items()
-        }
+        replacements = {}
+        for role, token in self.specials.items():
+            if role != "unk":
+                pieces = [*model.tokenize(token[0]), *model.tokenize(token[1:])]
+                replacements[self.ids[token]] = [id_ for id_, _ in itertools.groupby(p.id for p in pieces)]
+        return replacements
 
     def encode_with_sentinels(self, text: str) -> list[int]:
         """For a prompt that asks T5 to fill in spans."""
         parts = re.split(r"\s*(<extra_id_[1-9]?\d>)\s*", text) if self.sentinels else [text]
-        return [
-            id_
-            for n, part in enumerate(parts)
-            for id_ in ([self.ids[part]] if n % 2 and part in self.ids else self.encode([part])[0])
-        ]
+        ids = []
+        for index, part in enumerate(parts):
+            is_sentinel = index % 2 == 1 and part in self.ids
+            ids += [self.ids[part]] if is_sentinel else self.encode([part])[0]
+        return ids
 
     def decode(self, ids: Sequence[int], *, sentinels: bool = False) -> str:
         """Without the special tokens, except the `sentinels` if they are wanted."""
@@ -131,7 +134,7 @@ class Tokenizer:
         return " ".join(filter(None, parts))
 
     def spell(self, id_: int) -> str:
-        """A token as the vocabulary has it."""
+        """The token of an id, as the vocabulary has it."""
         return self.backend.id_to_token(int(id_)) or f"<{id_}>"
 
     def with_prefix_space(self) -> "Tokenizer":
@@ -151,7 +154,7 @@ class Tokenizer:
     @functools.cached_property
     def continues_word(self) -> NDArray[np.bool_]:
         """For each id, whether its token carries on the word before it."""
-        prefix = self._description["model"].get("continuing_subword_prefix")
+        prefix = self._tokenizer_json["model"].get("continuing_subword_prefix")
         require(
             prefix, f"{self.name}: whole-word masking needs a WordPiece tokenizer. Use one, or turn it off."
         )
@@ -161,13 +164,13 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Names what decides the ids of a text, and leaves out how a library version writes that down."""
-        model = self._description["model"]
-        steps = [self._description[step] for step in ("normalizer", "pre_tokenizer")]
+        """A hash of what decides a text's ids, leaving out how a library version serialises that."""
+        model = self._tokenizer_json["model"]
+        steps = [self._tokenizer_json[step] for step in ("normalizer", "pre_tokenizer")]
         return fingerprint(self.ids, model.get("merges"), steps)
 
     @functools.cached_property
-    def _description(self) -> dict[str, Any]:
+    def _tokenizer_json(self) -> dict[str, Any]:
         return json.loads(self.backend.to_str())
 
     def save(
@@ -179,8 +182,9 @@ class Tokenizer:
         """
         config: dict[str, Any] = {f"{role}_token": token for role, token in self.specials.items()}
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        normalizer = self._description["normalizer"] or {}
-        if self._description["model"]["type"] == "WordPiece" and normalizer.get("type") == "BertNormalizer":
+        normalizer = self._tokenizer_json["normalizer"] or {}
+        is_wordpiece = self._tokenizer_json["model"]["type"] == "WordPiece"
+        if is_wordpiece and normalizer.get("type") == "BertNormalizer":
             config |= {
                 "tokenizer_class": "BertTokenizer",
                 "do_lower_case": normalizer["lowercase"],
@@ -192,7 +196,9 @@ class Tokenizer:
             config["model_input_names"].remove("token_type_ids")
         if self.stop_ids != self._eos_ids:
             config[STOP_IDS_KEY] = self.stop_ids
-        config["add_prefix_space"] = bool((self._description["pre_tokenizer"] or {}).get("add_prefix_space"))
+        config["add_prefix_space"] = bool(
+            (self._tokenizer_json["pre_tokenizer"] or {}).get("add_prefix_space")
+        )
         if pad is not None:
             config["pad_token"] = self.spell(pad)
         if max_length:

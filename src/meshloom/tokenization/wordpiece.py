@@ -30,9 +30,14 @@ def from_vocabulary(vocabulary: Sequence[str], *, lowercase: bool) -> tokenizers
 def train(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tokenizer:
     """A tokenizer of at most `size` tokens, learnt from an even sample of the texts."""
     sample = even_sample(texts)
-    learner = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    learner.normalizer = normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-    learner.pre_tokenizer = splitter = pre_tokenizers.BertPreTokenizer()
+    normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = pre_tokenizer
+
+    def continues_word(letter: str) -> bool:
+        return len(pre_tokenizer.pre_tokenize_str(normalizer.normalize_str("a" + letter))) == 1
 
     counts: Counter[str] = Counter()
     for raw, count in Counter("".join(sample)).items():
@@ -40,10 +45,9 @@ def train(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tok
             counts[letter] += count
     require(counts, "The data holds no text to train a tokenizer on. Check it with `meshloom data preview`.")
     # A letter takes up to two entries, so this leaves a third of the vocabulary or more for longer pieces.
-    alphabet = sorted(sorted(counts, key=lambda letter: (-counts[letter], letter))[: size // 3])
-    inside_words = [
-        c for c in alphabet if len(splitter.pre_tokenize_str(normalizer.normalize_str("a" + c))) == 1
-    ]
+    by_frequency = sorted(counts, key=lambda letter: (-counts[letter], letter))
+    alphabet = sorted(by_frequency[: size // 3])
+    inside_words = list(filter(continues_word, alphabet))
 
     # The trainer breaks ties by id, and numbers the "##" letters in the order of a randomly seeded hash map.
     # Giving them their ids beforehand, and choosing the alphabet for it, leaves nothing to chance.
@@ -54,6 +58,6 @@ def train(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tok
         limit_alphabet=len(alphabet),
         show_progress=False,
     )
-    learner.train_from_iterator(sample, trainer)
-    ids = learner.get_vocab()
+    tokenizer.train_from_iterator(sample, trainer)
+    ids = tokenizer.get_vocab()
     return from_vocabulary(sorted(ids, key=ids.__getitem__), lowercase=lowercase)

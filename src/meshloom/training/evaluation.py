@@ -16,7 +16,7 @@ from meshloom.training.metrics import Metrics, report
 
 
 class Outputs(NamedTuple):
-    """What a model says for each label of a batch. All start with [rows, labels]."""
+    """A model's outputs for each label of a batch. All start with [rows, labels]."""
 
     values: jax.Array
     numbers: jax.Array
@@ -54,8 +54,8 @@ class Evaluator:
         total = None
         numbers = []
         values = []
-        fed = prefetched(lambda step: self._feed(batches[step]), range(len(batches)))
-        for done, microbatches in enumerate(fed, start=1):
+        on_devices = prefetched(lambda step: self._feed(batches[step]), range(len(batches)))
+        for done, microbatches in enumerate(on_devices, start=1):
             for microbatch in microbatches:
                 metrics, outputs = jax.device_get(self._run(model, microbatch))
                 # Added up in 64 bits, which a long evaluation needs to count exactly.
@@ -67,8 +67,10 @@ class Evaluator:
             if on_batch:
                 on_batch(done, len(batches))
         assert total is not None
-        in_order = np.concatenate(values)[np.concatenate(numbers).argsort()] if values else np.zeros(0)
-        return Evaluation(report(total), in_order)
+        if not values:
+            return Evaluation(report(total), np.zeros(0))
+        order = np.concatenate(numbers).argsort()
+        return Evaluation(report(total), np.concatenate(values)[order])
 
     def _feed(self, batch: Microbatches) -> list[Any]:
         count = len(jax.tree.leaves(batch.arrays)[0])

@@ -14,7 +14,7 @@ from meshloom.errors import require
 A = TypeVar("A")
 B = TypeVar("B")
 
-_AHEAD = 2
+_PREFETCH_DEPTH = 2
 
 
 def prefetched(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
@@ -24,7 +24,7 @@ def prefetched(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > _AHEAD:
+            if len(pending) > _PREFETCH_DEPTH:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -39,10 +39,10 @@ class Frozen:
                 changed[path] = replace(params[path], value=whole.at[layers].set(part))
         return with_params(model, changed)
 
-    def marked(self, model: Any) -> Any:
-        """The model with each stack told of its frozen layers, so that the backward pass can skip them."""
+    def annotate_stacks(self, model: Any) -> Any:
+        """The model with each stack's `frozen` filled in, so that the backward pass can skip those layers."""
 
-        def mark(path: Any, node: Any) -> Any:
+        def annotate(path: Any, node: Any) -> Any:
             if not isinstance(node, Stack):
                 return node
             prefix = f"{dotted(path)}.blocks."
@@ -53,7 +53,7 @@ class Frozen:
 
         if not self.layers:
             return model
-        return jax.tree.map_with_path(mark, model, is_leaf=lambda node: isinstance(node, Stack))
+        return jax.tree.map_with_path(annotate, model, is_leaf=lambda node: isinstance(node, Stack))
 
     def _trainable_layers(self, model: Any) -> dict[str, np.ndarray]:
         params = named_params(model)

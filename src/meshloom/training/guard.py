@@ -1,4 +1,4 @@
-"""What stands between a gradient and the weights: loss scaling, clipping, and skipping bad steps."""
+"""Keeping training stable: loss scaling, gradient clipping, and skipping steps that are not finite."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ STEPS_TO_GROW = 2000
 
 @module
 class Health:
-    """The guard's part of the state."""
+    """The loss scale and the counts of good and bad steps, which are part of the training state."""
 
     loss_scale: jax.Array
     good_in_a_row: jax.Array
@@ -42,21 +42,22 @@ class Guard:
     def scale(self, health: Health) -> jax.Array:
         return health.loss_scale if self.loss_scale == "dynamic" else jnp.float32(self.loss_scale)
 
-    def advance(self, health: Health, *, finite: jax.Array, wanted: jax.Array) -> Health:
-        """The health after a step. One that the user did not want only counts as skipped."""
-        good = wanted & finite
-        bad = wanted & ~finite
+    def advance(self, health: Health, *, finite: jax.Array, enabled: jax.Array) -> Health:
+        """The health after a step. One in `skip` is not `enabled`, and counts as neither good nor bad."""
+        good = enabled & finite
+        bad = enabled & ~finite
         streak = jnp.where(bad, 0, health.good_in_a_row + good)
         dynamic = self.loss_scale == "dynamic"
         backs_off = dynamic & bad & (health.loss_scale > 1)
         grows = dynamic & good & (streak % STEPS_TO_GROW == 0) & (health.loss_scale < MAX_SCALE)
+        factor = jnp.where(backs_off, 0.5, jnp.where(grows, 2, 1))
         return Health(
-            loss_scale=health.loss_scale * jnp.where(backs_off, 0.5, jnp.where(grows, 2, 1)),
+            loss_scale=health.loss_scale * factor,
             good_in_a_row=streak,
             bad_in_a_row=jnp.where(good, 0, health.bad_in_a_row + (bad & ~backs_off)),
             skipped=health.skipped + ~good,
         )
 
 
-def among(step: jax.Array, ranges: Sequence[range]) -> jax.Array:
+def in_ranges(step: jax.Array, ranges: Sequence[range]) -> jax.Array:
     return jnp.array([(steps.start <= step) & (step < steps.stop) for steps in ranges], bool).any()

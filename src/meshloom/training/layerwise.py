@@ -21,9 +21,9 @@ def scale_by_trust_ratio() -> optax.GradientTransformation:
     """LAMB (You et al., 2020): an update as large as its weight, unless either is zero."""
 
     def scale(update: Param, weight: Param) -> Param:
-        of_update = _rms(update)
-        of_weight = _rms(weight)
-        ratio = jnp.where((of_update == 0) | (of_weight == 0), 1, of_weight / of_update)
+        update_rms = _rms(update)
+        weight_rms = _rms(weight)
+        ratio = jnp.where((update_rms == 0) | (weight_rms == 0), 1, weight_rms / update_rms)
         return replace(update, value=update.value * ratio)
 
     return optax.stateless(lambda updates, weights: map_params(scale, updates, weights))
@@ -32,7 +32,7 @@ def scale_by_trust_ratio() -> optax.GradientTransformation:
 class AdafactorState(NamedTuple):
     steps: jax.Array
     moments: dict[str, tuple[Param, ...]]
-    """For each weight, the mean squared gradient: along each side of a large matrix, or else whole."""
+    """For each weight, the mean squared gradient: by row and by column for a large matrix, or else whole."""
 
 
 def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> optax.GradientTransformation:
@@ -41,25 +41,25 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
     def init(weights: Any) -> AdafactorState:
         def zeros(weight: Param) -> tuple[Param, ...]:
             return tuple(
-                _drop(weight, jnp.zeros_like(_mean(weight, over)), over) for over in _averaged(weight)
+                _without_dims(weight, jnp.zeros_like(_mean(weight, over)), over)
+                for over in _moment_dims(weight)
             )
 
-        return AdafactorState(
-            jnp.zeros((), jnp.int32), {name: zeros(w) for name, w in named_params(weights).items()}
-        )
+        moments = {name: zeros(weight) for name, weight in named_params(weights).items()}
+        return AdafactorState(jnp.zeros((), jnp.int32), moments)
 
     def update(grads: Any, state: AdafactorState, weights: Any) -> tuple[Any, AdafactorState]:
-        keep = 1 - (jnp.maximum(state.steps - step_offset, 0) + 1.0) ** -decay
+        beta2 = 1 - (jnp.maximum(state.steps - step_offset, 0) + 1.0) ** -decay
 
-        def advance(grad: Param, moments: tuple[Param, ...]) -> tuple[Param, ...]:
+        def update_moments(grad: Param, moments: tuple[Param, ...]) -> tuple[Param, ...]:
             squared = replace(grad, value=jnp.square(grad.value))
-            fresh = (_drop(grad, _mean(squared, over), over).value + epsilon for over in _averaged(grad))
-            pairs = zip(moments, fresh, strict=True)
-            return tuple(replace(old, value=keep * old.value + (1 - keep) * new) for old, new in pairs)
+            means = [_without_dims(grad, _mean(squared, over), over) for over in _moment_dims(grad)]
+            pairs = zip(moments, [mean.value + epsilon for mean in means], strict=True)
+            return tuple(replace(old, value=beta2 * old.value + (1 - beta2) * new) for old, new in pairs)
 
         def scale(grad: Param, moments: tuple[Param, ...], weight: Param) -> Param:
             value = grad.value
-            for moment, over in zip(moments, _averaged(grad), strict=True):
+            for moment, over in zip(moments, _moment_dims(grad), strict=True):
                 # The padding's moment is zero after a restore, and its gradient always.
                 factor = jnp.where(moment.value > 0, jax.lax.rsqrt(moment.value), 0)
                 value *= jnp.expand_dims(factor, _axes(grad, over))
@@ -71,7 +71,7 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
 
         by_name = named_params(grads)
         weights = named_params(weights)
-        moments = {name: advance(grad, state.moments[name]) for name, grad in by_name.items()}
+        moments = {name: update_moments(grad, state.moments[name]) for name, grad in by_name.items()}
         updates = [scale(grad, moments[name], weights[name]) for name, grad in by_name.items()]
         structure = jax.tree.structure(grads, is_leaf=is_param)
         return jax.tree.unflatten(structure, updates), AdafactorState(state.steps + 1, moments)
@@ -79,7 +79,7 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
     return optax.GradientTransformation(init, update)
 
 
-def _averaged(param: Param) -> tuple[tuple[str, ...], ...]:
+def _moment_dims(param: Param) -> tuple[tuple[str, ...], ...]:
     """The dimensions that each of a weight's moments is a mean over."""
     factored = len(param.sides) == 2 and min(map(param.count, param.sides)) >= _MIN_SIDE_TO_FACTOR
     return param.sides if factored else ((),)
@@ -98,7 +98,7 @@ def _rms(param: Param) -> jax.Array:
     return jnp.sqrt(_mean(squared, tuple(dim for dim in param.dims if dim != LAYER)))
 
 
-def _drop(param: Param, reduced: jax.Array, dims: tuple[str, ...]) -> Param:
+def _without_dims(param: Param, reduced: jax.Array, dims: tuple[str, ...]) -> Param:
     """A reduction of `param` over `dims`, with the names that are left, so that it is sharded like them."""
-    left = tuple(dim for dim in param.dims if dim not in dims)
-    return Param(reduced.squeeze(_axes(param, dims)), left, param.padding if VOCAB in left else 0)
+    remaining = tuple(dim for dim in param.dims if dim not in dims)
+    return Param(reduced.squeeze(_axes(param, dims)), remaining, param.padding if VOCAB in remaining else 0)

@@ -20,7 +20,7 @@ from meshloom.training.feed import prefetched, stack_steps
 from meshloom.training.guard import Guard
 from meshloom.training.metrics import LossFunction, report
 from meshloom.training.state import State
-from meshloom.training.step import Outcome, take_step
+from meshloom.training.step import StepOutput, take_step
 
 log = logging.getLogger(__name__)
 
@@ -38,40 +38,41 @@ class Step:
     state: State
     """The state at the end of this step's dispatch. The next dispatch reuses its memory."""
     ends_dispatch: bool
-    _fetch: Callable[[], Outcome]
+    _fetch: Callable[[], StepOutput]
     _scaled: bool
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:
         """Waits for the step. Read it one step late, and the devices never wait for the host."""
-        outcome = self._outcome
-        figures = report(outcome.metrics)
-        return {
-            "loss": figures.pop("loss"),
-            "grad_norm": float(outcome.grad_norm),
-            "learning_rate": None if outcome.learning_rate is None else float(outcome.learning_rate),
-            "skipped": bool(outcome.skipped),
-            "skipped_total": int(outcome.health.skipped),
-            **({"loss_scale": float(outcome.health.loss_scale)} if self._scaled else {}),
-            **figures,
+        output = self._output
+        reported = report(output.metrics)
+        metrics = {
+            "loss": reported.pop("loss"),
+            "grad_norm": float(output.grad_norm),
+            "learning_rate": None if output.learning_rate is None else float(output.learning_rate),
+            "skipped": bool(output.skipped),
+            "skipped_total": int(output.health.skipped),
         }
+        if self._scaled:
+            metrics["loss_scale"] = float(output.health.loss_scale)
+        return metrics | reported
 
     @property
     def bad_in_a_row(self) -> int:
         """How many steps up to this one were not finite, apart from a loss scale backing off."""
-        return int(self._outcome.health.bad_in_a_row)
+        return int(self._output.health.bad_in_a_row)
 
     @property
     def first_bad_tensor(self) -> str:
-        """Where a step that was not finite shows it first."""
+        """The first tensor that was not finite in this step."""
         trainable = named_arrays(jax.eval_shape(self.state.frozen.trainable, self.state.model))
         names = [f"the {kind} of {name}" for kind in ("gradient", "update") for name in trainable]
-        return next(
-            (name for name, ok in zip(names, self._outcome.finite.ravel(), strict=True) if not ok), "the loss"
-        )
+        is_finite = self._output.finite.ravel()
+        bad = [name for name, finite in zip(names, is_finite, strict=True) if not finite]
+        return bad[0] if bad else "the loss"
 
     @functools.cached_property
-    def _outcome(self) -> Outcome:
+    def _output(self) -> StepOutput:
         return self._fetch()
 
 
@@ -102,15 +103,18 @@ class Trainer:
 
     def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:
         """Go on from `state.step` until that many steps are done."""
+
+        def load(group: range) -> tuple[range, Any]:
+            return group, self.feed([batches[index] for index in group])
+
         groups = _dispatches(int(state.step), until, self.steps_per_dispatch)
-        for group, feed in prefetched(lambda group: (group, self.feed([batches[i] for i in group])), groups):
+        for group, feed in prefetched(load, groups):
             program = self.dispatch if jax.config.values["jax_disable_jit"] else self.compile(state, feed)
-            state, outcomes = program(state, feed)
+            state, outputs = program(state, feed)
             for offset, index in enumerate(group):
-                fetch = functools.partial(_fetch, outcomes, offset)
-                yield Step(
-                    index + 1, state, ends_dispatch=index == group[-1], _fetch=fetch, _scaled=self._scaled
-                )
+                fetch = functools.partial(_fetch, outputs, offset)
+                is_last = index == group[-1]
+                yield Step(index + 1, state, ends_dispatch=is_last, _fetch=fetch, _scaled=self._scaled)
 
     def feed(self, batches: Sequence[Any]) -> Any:
         stacked = stack_steps(
@@ -134,12 +138,12 @@ class Trainer:
         group = next(_dispatches(int(state.step), until, self.steps_per_dispatch))
         self.compile(state, self.feed([batches[index] for index in group]))
 
-    def dispatch(self, state: State, feed: Any) -> tuple[State, Outcome]:
-        """What is compiled."""
+    def dispatch(self, state: State, feed: Any) -> tuple[State, StepOutput]:
+        """The function that is compiled: one step, or a scan over several."""
         if len(jax.tree.leaves(feed)[0]) > 1:
             return jax.lax.scan(self._step, state, feed)
-        state, outcome = self._step(state, jax.tree.map(lambda x: x[0], feed))
-        return state, jax.tree.map(lambda x: x[None], outcome)
+        state, output = self._step(state, jax.tree.map(lambda x: x[0], feed))
+        return state, jax.tree.map(lambda x: x[None], output)
 
 
 def _dispatches(start: int, stop: int, size: int) -> Iterator[range]:
@@ -150,8 +154,8 @@ def _dispatches(start: int, stop: int, size: int) -> Iterator[range]:
         start += count
 
 
-def _fetch(outcomes: Outcome, offset: int) -> Outcome:
-    return jax.tree.map(lambda x: x[offset], jax.device_get(outcomes))
+def _fetch(outputs: StepOutput, offset: int) -> StepOutput:
+    return jax.tree.map(lambda x: x[offset], jax.device_get(outputs))
 
 
 def train(
@@ -166,7 +170,7 @@ def train(
     dtype: DTypeLike = jnp.float32,
     remat: Remat = "none",
 ) -> Iterator[Step]:
-    """Train until `steps` steps are done in all, and yield each one. The `state` passed in is used up.
+    """Train until `steps` steps are done in all, and yield each one. The `state` passed in is donated.
 
     `batches[i]` is the batch of step `i + 1`: a pytree of host arrays whose first dimension is the rows.
     `remat` applies to the layers that the loss wraps in `ctx.checkpoint`.
@@ -185,7 +189,7 @@ def train(
 
 
 def _with_remat_check(loss: LossFunction) -> LossFunction:
-    """Says so if `remat` leaves the loss as it is. A checkpoint around all of it would save nothing."""
+    """Warns if `remat` leaves the loss as it is. A checkpoint around all of it would save nothing."""
     is_checked = False
 
     def checked(model: Any, batch: Any, ctx: Context) -> Any:

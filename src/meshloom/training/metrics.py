@@ -22,7 +22,7 @@ class Loss:
 
 @module
 class Mean:
-    """A figure to report, such as an accuracy."""
+    """A metric to report, such as an accuracy."""
 
     total: jax.Array
     weight: jax.Array
@@ -30,7 +30,7 @@ class Mean:
 
 @module
 class Count:
-    """A figure that is reported as its sum."""
+    """A metric that is reported as its sum."""
 
     total: jax.Array
 
@@ -41,7 +41,7 @@ LossFunction = Callable[[Any, Any, Context], Loss | Metrics]
 """Takes the model, a microbatch and the context."""
 
 
-def measure(loss: LossFunction, model: Any, batch: Any, ctx: Context) -> Metrics:
+def compute_metrics(loss: LossFunction, model: Any, batch: Any, ctx: Context) -> Metrics:
     with ctx.precision():
         result = loss(model, batch, ctx)
     metrics = {"loss": result} if isinstance(result, Loss) else result
@@ -55,13 +55,12 @@ def loss_terms(metrics: Metrics) -> dict[str, Loss]:
 
 
 def report(metrics: Metrics) -> dict[str, float | int | None]:
-    """Sums on the host as plain figures. A mean of nothing is None, and adds nothing to the loss."""
-    figures: dict[str, float | int | None] = {
-        "loss": sum((float(t.total / t.weight) for t in loss_terms(metrics).values() if t.weight), 0.0)
-    }
+    """Sums on the host as plain numbers. A mean of nothing is None, and adds nothing to the loss."""
+    means = [float(term.total / term.weight) for term in loss_terms(metrics).values() if term.weight]
+    values: dict[str, float | int | None] = {"loss": sum(means, 0.0)}
     for name, metric in metrics.items():
         if isinstance(metric, Count):
-            figures.setdefault(name, metric.total.item())
+            values.setdefault(name, metric.total.item())
         else:
-            figures.setdefault(name, float(metric.total / metric.weight) if metric.weight else None)
-    return figures
+            values.setdefault(name, float(metric.total / metric.weight) if metric.weight else None)
+    return values

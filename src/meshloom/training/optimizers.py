@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from meshloom.errors import require
-from meshloom.mesh.param import map_params
+from meshloom.mesh.param import Param, map_params
 from meshloom.settings import ADJUSTABLE
 from meshloom.training.layerwise import scale_by_adafactor, scale_by_trust_ratio
 
 log = logging.getLogger(__name__)
+
+Schedule = Literal["linear", "polynomial", "cosine", "inverse-sqrt", "constant"]
 
 _DEFAULT_POWER = 2.0
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-6}
@@ -30,9 +32,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 class OptimizerConfig:
     name: Literal["adamw", "adam", "lamb", "adafactor", "sgd"] = "adamw"
     lr: Annotated[float, ADJUSTABLE] = 1e-4
-    schedule: Annotated[Literal["linear", "polynomial", "cosine", "inverse-sqrt", "constant"], ADJUSTABLE] = (
-        "linear"
-    )
+    schedule: Annotated[Schedule, ADJUSTABLE] = "linear"
     warmup: Annotated[float, ADJUSTABLE] = 0.01
     """Steps, or if below 1 a fraction of the run."""
     end_lr: Annotated[float, ADJUSTABLE] = 0.0
@@ -68,12 +68,14 @@ class OptimizerConfig:
 
     @property
     def may_overflow(self) -> bool:
-        """Whether float32 weights can, given a gradient whose square is finite.
+        """Whether an update can overflow float32 weights, given a gradient whose square is finite.
 
         Within these bounds AdamW's step is below 2e29, which cannot round the largest float up.
         """
-        own: Any = self.with_defaults()
-        return not (self.name == "adamw" and max(own.lr, own.weight_decay) <= 1 and own.epsilon >= 1e-10)
+        settings: Any = self.with_defaults()
+        if self.name != "adamw":
+            return True
+        return max(settings.lr, settings.weight_decay) > 1 or settings.epsilon < 1e-10
 
     def resolved(self, steps: int) -> Self:
         """As a run records it. The warm-up is in steps, so that a longer run does not bring it back."""
@@ -90,7 +92,8 @@ class OptimizerConfig:
         return replace(self.with_defaults(), warmup=self.warmup_steps(steps), power=power)
 
     def with_defaults(self) -> Self:
-        return replace(self, **{k: v for k, v in _DEFAULTS[self.name].items() if getattr(self, k) is None})
+        unset = {name: value for name, value in _DEFAULTS[self.name].items() if getattr(self, name) is None}
+        return replace(self, **unset)
 
 
 def make_schedule(config: OptimizerConfig, *, steps: int) -> optax.Schedule:
@@ -101,19 +104,19 @@ def make_schedule(config: OptimizerConfig, *, steps: int) -> optax.Schedule:
         progress = jnp.clip((done - warmup) / max(steps - warmup, 1), 0, 1)
         match config.schedule:
             case "linear":
-                left = 1 - progress
+                factor = 1 - progress
             case "polynomial":
-                left = (1 - progress) ** (config.power or _DEFAULT_POWER)
+                factor = (1 - progress) ** (config.power or _DEFAULT_POWER)
             case "cosine":
-                left = (1 + jnp.cos(jnp.pi * progress)) / 2
+                factor = (1 + jnp.cos(jnp.pi * progress)) / 2
             case "constant":
-                left = jnp.ones_like(progress)
+                factor = jnp.ones_like(progress)
             case "inverse-sqrt":
-                left = jnp.sqrt(max(warmup, 1) / (done + 1))
-        after = config.end_lr + (config.lr - config.end_lr) * left
+                factor = jnp.sqrt(max(warmup, 1) / (done + 1))
+        decayed = config.end_lr + (config.lr - config.end_lr) * factor
         if config.schedule == "inverse-sqrt":  # It has no end, so the end rate is a floor.
-            after = jnp.maximum(config.lr * left, config.end_lr)
-        return jnp.where(done < warmup, config.lr * (done + 1) / max(warmup, 1), after)
+            decayed = jnp.maximum(config.lr * factor, config.end_lr)
+        return jnp.where(done < warmup, config.lr * (done + 1) / max(warmup, 1), decayed)
 
     return rate
 
@@ -121,16 +124,7 @@ def make_schedule(config: OptimizerConfig, *, steps: int) -> optax.Schedule:
 def make_optimizer(config: OptimizerConfig, *, steps: int) -> optax.GradientTransformationExtraArgs:
     """For a model whose weights are all Params. Clipping is left to the step, which has the norm at hand."""
     settings: Any = config.with_defaults()
-    # Norms and biases are the vectors.
-    decay = optax.stateless(
-        lambda updates, weights: map_params(
-            lambda u, w: (
-                replace(u, value=u.value + settings.weight_decay * w.value) if len(w.sides) > 1 else u
-            ),
-            updates,
-            weights,
-        )
-    )
+    decay = _add_weight_decay(settings.weight_decay)
     if config.name == "sgd":
         parts = [decay, optax.trace(settings.momentum) if settings.momentum else optax.identity()]
     elif config.name == "adafactor":
@@ -140,19 +134,29 @@ def make_optimizer(config: OptimizerConfig, *, steps: int) -> optax.GradientTran
         parts = [scale, decay]
     else:
         adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
-        parts = {
+        chains = {
             "adamw": [adam, decay],
             "adam": [decay, adam],
             "lamb": [adam, decay, scale_by_trust_ratio()],
-        }[config.name]
-    return optax.chain(*parts, _descend(make_schedule(config, steps=steps)))
+        }
+        parts = chains[config.name]
+    return optax.chain(*parts, _scale_by_learning_rate(make_schedule(config, steps=steps)))
+
+
+def _add_weight_decay(rate: float) -> optax.GradientTransformation:
+    def add(update: Param, weight: Param) -> Param:
+        if len(weight.sides) <= 1:  # Norms and biases are not decayed.
+            return update
+        return replace(update, value=update.value + rate * weight.value)
+
+    return optax.stateless(lambda updates, weights: map_params(add, updates, weights))
 
 
 class RateState(NamedTuple):
     learning_rate: jax.Array
 
 
-def _descend(schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+def _scale_by_learning_rate(schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
     def update(updates: Any, state: RateState, weights: Any, *, step: jax.Array) -> tuple[Any, RateState]:
         rate = jnp.asarray(schedule(step), jnp.float32)
         return optax.tree.scale(-rate, updates), RateState(rate)

@@ -1,4 +1,4 @@
-"""Letting the replicas of a model work through their microbatches without a word to each other."""
+"""Gradient accumulation inside each data-parallel replica, with one all-reduce at the end of the step."""
 
 import functools
 import itertools
@@ -18,11 +18,12 @@ def per_replica(function: Callable[[Layout, Any], Any], batch: Any, layout: Layo
     Left to itself, the partitioner would reduce gradients over the replicas in every pass, where once a step
     is enough. The replicas lie along those outer axes of the batch that split no weight.
     """
-    of_weights = weight_axes(layout, model)
-    axes = tuple(itertools.takewhile(lambda axis: axis not in of_weights, layout.axes_of("batch")))
+    sharding_weights = weight_axes(layout, model)
+    axes = tuple(itertools.takewhile(lambda axis: axis not in sharding_weights, layout.axes_of("batch")))
     if not axes:
         return function(layout, batch)
     replicas = math.prod(layout.sizes[axis] for axis in axes)
     split = jax.tree.map(lambda x: x.reshape(len(x), replicas, -1, *x.shape[2:]), batch)
-    alone = functools.partial(function, layout.without(*axes))
-    return jax.tree.map(lambda x: x.sum(axis=0), jax.vmap(alone, in_axes=1, spmd_axis_name=axes)(split))
+    in_replica = functools.partial(function, layout.without(*axes))
+    results = jax.vmap(in_replica, in_axes=1, spmd_axis_name=axes)(split)
+    return jax.tree.map(lambda x: x.sum(axis=0), results)

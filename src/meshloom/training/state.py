@@ -32,7 +32,7 @@ from meshloom.training.guard import Health
 
 log = logging.getLogger(__name__)
 
-LARGE = 1 << 20  # Numbers in a weight.
+_LARGE_WEIGHT = 1 << 20  # Elements. A replicated weight of this size gets a warning.
 
 
 @module
@@ -70,7 +70,7 @@ def init(
 def layout_for(make_model: Callable[[jax.Array], Any], layout: Layout, paths: Mapping[str, str]) -> Layout:
     """For a user's model: the layout with names for its plain arrays."""
 
-    def checked() -> Any:
+    def make_checked_model() -> Any:
         model = make_model(jax.random.key(0))
         for path, leaf in named_arrays(model).items():
             require(
@@ -87,17 +87,16 @@ def layout_for(make_model: Callable[[jax.Array], Any], layout: Layout, paths: Ma
         return model
 
     layout.open()
-    model = jax.eval_shape(checked)
+    model = jax.eval_shape(make_checked_model)
     layout = for_own_model(layout, paths, model)
     check_rules(layout, model)
     check_mesh(layout, model)
     if idle := idle_axes(layout, padded_shapes(layout, model), "batch"):
-        log.warning(
-            "The mesh's %s splits neither the batch nor any weight. Check the rules.", " and ".join(idle)
-        )
+        names = " and ".join(idle)
+        log.warning("The mesh's %s splits neither the batch nor any weight. Check the rules.", names)
     if layout.rules or any(size > 1 for axis, size in layout.sizes.items() if axis != "data"):
         for path, param in as_params(layout, padded_shapes(layout, model)).items():
-            if param.value.size >= LARGE and not any(stored_axes(layout, param)):
+            if param.value.size >= _LARGE_WEIGHT and not any(stored_axes(layout, param)):
                 log.warning(
                     "%s, of %s, is whole on every device. Add a rule that splits it.", path, param.shape
                 )
@@ -106,6 +105,8 @@ def layout_for(make_model: Callable[[jax.Array], Any], layout: Layout, paths: Ma
 
 @dataclass(frozen=True)
 class Blueprint:
+    """All that is needed to create a State, or to know its shapes without creating it."""
+
     make_model: Callable[[jax.Array], Any]
     optimizer: optax.GradientTransformation
     layout: Layout
@@ -121,12 +122,13 @@ class Blueprint:
         return state
 
     def create(self, *, seed: int, given: Mapping[str, Param]) -> State:
-        """The weights in `given` are used up, and the compiler drops the draws that they replace."""
+        """The weights in `given` are donated, and the compiler drops the random ones that they replace."""
         shardings = stored_shardings(self.layout, self.abstract)
         return jax.jit(self._create, out_shardings=shardings, donate_argnums=1)(np.uint32(seed), given)
 
     def _create(self, seed: jax.Array, given: Mapping[str, Param]) -> State:
-        model = with_params(pad_vocab(self.layout, self.make_model(jax.random.key(seed))), given)
+        model = self.make_model(jax.random.key(seed))
+        model = with_params(pad_vocab(self.layout, model), given)
         # In float32 also when the weights are narrower.
         optimizer_state = self.optimizer.init(cast(self.frozen.trainable(model), jnp.float32))
         step = jnp.zeros((), jnp.int32)

@@ -9,19 +9,19 @@ import optax
 
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import cast
-from meshloom.mesh.pipeline import joined
+from meshloom.mesh.pipeline import merge_microbatches
 from meshloom.mesh.placement import constrain_stored, for_loss, has_pipeline
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module
-from meshloom.training.guard import Guard, Health, among
-from meshloom.training.metrics import Loss, LossFunction, Metrics, loss_terms, measure
+from meshloom.training.guard import Guard, Health, in_ranges
+from meshloom.training.metrics import Loss, LossFunction, Metrics, compute_metrics, loss_terms
 from meshloom.training.replicas import per_replica
 from meshloom.training.state import State
 
 
 @module
-class Outcome:
+class StepOutput:
     metrics: Metrics
     grad_norm: jax.Array
     learning_rate: jax.Array | None
@@ -33,7 +33,7 @@ class Outcome:
 
 def take_step(
     state: State, batch: Any, *, loss: LossFunction, ctx: Context, guard: Guard
-) -> tuple[State, Outcome]:
+) -> tuple[State, StepOutput]:
     """`batch` is a pytree of arrays that start with [microbatches, rows]."""
     ctx = replace(ctx, step_bits=mix(state.seed, state.step))
     scale = guard.scale(state.health)
@@ -41,17 +41,17 @@ def take_step(
 
     def loss_of(weights: Any, microbatch: Any, ctx: Context) -> Loss | Metrics:
         model = state.frozen.merged(state.model, weights)
-        return loss(state.frozen.marked(model), microbatch, ctx)
+        return loss(state.frozen.annotate_stacks(model), microbatch, ctx)
 
-    poisoned = jnp.where(among(state.step + 1, guard.inject_nan), jnp.nan, scale)
-    grads, metrics = gradient(weights, batch, loss=loss_of, ctx=ctx, scale=poisoned)
+    scale_or_nan = jnp.where(in_ranges(state.step + 1, guard.inject_nan), jnp.nan, scale)
+    grads, metrics = gradient(weights, batch, loss=loss_of, ctx=ctx, scale=scale_or_nan)
     with jax.named_scope("update"):
         return _update(state, grads, metrics, scale=scale, guard=guard)
 
 
 def _update(
     state: State, grads: Any, metrics: Metrics, *, scale: jax.Array, guard: Guard
-) -> tuple[State, Outcome]:
+) -> tuple[State, StepOutput]:
     number = state.step + 1
     trainable = state.frozen.trainable(state.model)
     weights = cast(trainable, jnp.float32)
@@ -65,28 +65,28 @@ def _update(
     updates, optimizer_state = optimizer.update(grads, state.optimizer_state, weights, step=state.step)
     updated = optax.tree.cast_like(optax.apply_updates(weights, updates), trainable)
 
-    results = [jnp.isfinite(x).all() if guard.may_overflow else True for x in jax.tree.leaves(updated)]
-    finite = jnp.stack([jnp.isfinite(squares), jnp.array(results)])
-    total = jnp.stack([norm, *(term.total for term in loss_terms(metrics).values())])
-    all_finite = finite.all() & jnp.isfinite(total).all()
-    wanted = ~among(number, guard.skip)
-    applied = all_finite & wanted
-    kept = optax.tree.where(applied, (updated, optimizer_state), (trainable, state.optimizer_state))
-    model = state.frozen.merged(state.model, kept[0])
-    health = guard.advance(state.health, finite=all_finite, wanted=wanted)
-    return (
-        replace(state, step=number, model=model, optimizer_state=kept[1], health=health),
-        Outcome(
-            metrics, norm, _learning_rate(optimizer_state), skipped=~applied, health=health, finite=finite
-        ),
+    weights_finite = [jnp.isfinite(x).all() if guard.may_overflow else True for x in jax.tree.leaves(updated)]
+    finite = jnp.stack([jnp.isfinite(squares), jnp.array(weights_finite)])
+    totals = jnp.stack([norm, *(term.total for term in loss_terms(metrics).values())])
+    all_finite = finite.all() & jnp.isfinite(totals).all()
+    enabled = ~in_ranges(number, guard.skip)
+    applied = all_finite & enabled
+    learning_rate = _learning_rate(optimizer_state)
+    trainable, optimizer_state = optax.tree.where(
+        applied, (updated, optimizer_state), (trainable, state.optimizer_state)
     )
+    model = state.frozen.merged(state.model, trainable)
+    health = guard.advance(state.health, finite=all_finite, enabled=enabled)
+    state = replace(state, step=number, model=model, optimizer_state=optimizer_state, health=health)
+    return state, StepOutput(metrics, norm, learning_rate, skipped=~applied, health=health, finite=finite)
 
 
 def _learning_rate(optimizer_state: Any) -> jax.Array | None:
-    found = optax.tree.get_all_with_path(
-        optimizer_state, "learning_rate", lambda _, x: isinstance(x, jax.Array)
-    )
-    return found[0][1] if found else None
+    def is_array(path: Any, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    found = optax.tree.get_all_with_path(optimizer_state, "learning_rate", is_array)
+    return next((rate for _, rate in found), None)
 
 
 def gradient(
@@ -94,18 +94,16 @@ def gradient(
 ) -> tuple[Any, Metrics]:
     """The gradient of `scale` times the whole batch's loss, and the batch's metrics."""
 
-    def weights_in(microbatch: Any) -> dict[str, jax.Array]:
+    def loss_weights(microbatch: Any) -> dict[str, jax.Array]:
         # Nothing else is used, so the compiler drops the model and keeps a few sums over the batch.
-        return {
-            name: term.weight
-            for name, term in loss_terms(measure(loss, for_loss(ctx.layout, model), microbatch, ctx)).items()
-        }
+        metrics = compute_metrics(loss, for_loss(ctx.layout, model), microbatch, ctx)
+        return {name: term.weight for name, term in loss_terms(metrics).items()}
 
-    weights = _sum_microbatches(jax.vmap(weights_in)(batch))
+    weights = _sum_microbatches(jax.vmap(loss_weights)(batch))
 
-    def of_microbatch(layout: Layout, microbatch: Any) -> tuple[Any, Metrics]:
+    def microbatch_gradient(layout: Layout, microbatch: Any) -> tuple[Any, Metrics]:
         def share_of_loss(model: Any) -> tuple[jax.Array, Metrics]:
-            metrics = measure(loss, for_loss(layout, model), microbatch, replace(ctx, layout=layout))
+            metrics = compute_metrics(loss, for_loss(layout, model), microbatch, replace(ctx, layout=layout))
             terms = loss_terms(metrics)
             shares = [
                 terms[name].total / jnp.where(weight > 0, weight, 1) for name, weight in weights.items()
@@ -118,7 +116,7 @@ def gradient(
 
     def accumulate(layout: Layout, batch: Any) -> tuple[Any, Metrics]:
         def add(total: Any, microbatch: Any) -> tuple[Any, Metrics]:
-            grads, metrics = of_microbatch(layout, microbatch)
+            grads, metrics = microbatch_gradient(layout, microbatch)
             return optax.tree.add(total, grads), metrics
 
         grads, metrics = jax.lax.scan(add, constrain_stored(layout, optax.tree.zeros_like(model)), batch)
@@ -126,14 +124,16 @@ def gradient(
 
     def pipelined(layout: Layout, batch: Any) -> tuple[Any, Metrics]:
         """The model gets all microbatches together, and its stack cuts them apart again."""
-        return of_microbatch(layout, jax.tree.map(lambda x: joined(x, layout.batch_shards), batch))
+        return microbatch_gradient(
+            layout, jax.tree.map(lambda x: merge_microbatches(x, layout.batch_shards), batch)
+        )
 
     microbatches = len(jax.tree.leaves(batch)[0])
     if has_pipeline(ctx.layout):
         ctx = replace(ctx, microbatches=microbatches)
         return per_replica(pipelined, batch, ctx.layout, model)
     if microbatches == 1:
-        return of_microbatch(ctx.layout, jax.tree.map(lambda x: x[0], batch))
+        return microbatch_gradient(ctx.layout, jax.tree.map(lambda x: x[0], batch))
     return per_replica(accumulate, batch, ctx.layout, model)
 
 

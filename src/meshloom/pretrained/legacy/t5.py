@@ -24,7 +24,7 @@ _T5X = {
     r"/mlp_layer_norm": ".layer_norm",
     r"/mlp/": ".DenseReluDense.",
 }
-_MESH = {
+_MESH_TENSORFLOW = {
     r"^shared/embedding": "shared",
     r"^decoder/logits": "lm_head",
     r"^(\w+)/(rms|final_layer)_norm": r"\1.final_layer_norm",
@@ -33,15 +33,15 @@ _MESH = {
 }
 
 
-def renamed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def rename_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """As `transformers` names them and lays them out."""
-    is_mesh = "shared/embedding" in tensors
+    is_mesh_tensorflow = "shared/embedding" in tensors
     found = {}
     for name, tensor in tensors.items():
-        if re.search(r"_slot_\w+$|^global_step$", name):  # Adafactor's.
+        if re.search(r"_slot_\w+$|^global_step$", name):  # The optimizer's state.
             continue
         name = re.sub(r"/(kernel|scale)$", "", name)
-        for pattern, replacement in (_MESH if is_mesh else _T5X).items():
+        for pattern, replacement in (_MESH_TENSORFLOW if is_mesh_tensorflow else _T5X).items():
             name = re.sub(pattern, replacement, name)
         found[f"{name.replace('/', '.')}.weight"] = tensor if name == "shared" else tensor.transposed()
     return found

@@ -31,9 +31,8 @@ def find_checkpoint(name: str) -> Path | None:
     names = [child.name for child in children(path)]
     if any(each.startswith("model.safetensors") for each in names):
         return None
-    found = [
-        file for each in names if re.fullmatch(_NAME, each) and (file := find_checkpoint(str(path / each)))
-    ]
+    candidates = [find_checkpoint(str(path / each)) for each in names if re.fullmatch(_NAME, each)]
+    found = [file for file in candidates if file]
     listed = ", ".join(file.relative_to(path).parts[0] for file in found)
     require(len(found) < 2, f"{name} holds several checkpoints: {listed}. Name one of them.")
     return found[0] if found else None
@@ -54,20 +53,20 @@ def read_checkpoint(file: Path) -> dict[str, Tensor]:
 
 def _tensors(node: Any, name: str, file: Path) -> Iterator[tuple[str, Tensor]]:
     if isinstance(node, msgpack.ExtType):
-        array = _inline(node)
+        array = _inline_array(node)
         yield name, Tensor(array.shape, lambda: array)
     elif "__msgpack_chunked_array__" in node:  # Flax cuts up an array of over a gigabyte.
-        whole = np.concatenate([_inline(chunk) for chunk in node["chunks"].values()])
+        whole = np.concatenate([_inline_array(chunk) for chunk in node["chunks"].values()])
         array = whole.reshape(tuple(node["shape"].values()))
         yield name, Tensor(array.shape, lambda: array)
     elif "kvstore" in node:
-        yield name, _in_folder(node, file)
+        yield name, _zarr_tensor(node, file)
     else:
         for key, child in node.items():
             yield from _tensors(child, f"{name}/{key}".lstrip("/"), file)
 
 
-def _inline(node: msgpack.ExtType) -> np.ndarray:
+def _inline_array(node: msgpack.ExtType) -> np.ndarray:
     shape, dtype, content = msgpack.unpackb(node.data)
     return np.frombuffer(content, _dtype(dtype)).reshape(shape)
 
@@ -78,13 +77,12 @@ def _dtype(name: str) -> np.dtype:
     return np.dtype(getattr(jnp, name))
 
 
-def _in_folder(spec: dict[str, Any], file: Path) -> Tensor:
+def _zarr_tensor(spec: dict[str, Any], file: Path) -> Tensor:
     """Only the folder's name is taken from the spec, so that no checkpoint can point anywhere else."""
     folder = file.parent / Path(spec.get("path") or spec["kvstore"]["path"]).name
     metadata = {key: spec["metadata"][key] for key in ("shape", "chunks", "compressor")}
-    chunks = math.prod(
-        -(-size // max(chunk, 1)) for size, chunk in zip(metadata["shape"], metadata["chunks"], strict=True)
-    )
+    sides = zip(metadata["shape"], metadata["chunks"], strict=True)
+    chunks = math.prod(-(-size // max(chunk, 1)) for size, chunk in sides)
 
     def read() -> np.ndarray:
         import tensorstore

@@ -49,16 +49,16 @@ def read_checkpoint(prefix: Path) -> dict[str, Tensor]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     tf = from_extra("tensorflow", extra="tf", needed_for=f"{prefix}: a TensorFlow checkpoint")
 
-    def attempt(action: Any, *arguments: str) -> Any:
+    def checked_call(action: Any, *arguments: str) -> Any:
         try:
             return action(*arguments)
         except (tf.errors.OpError, ValueError, IndexError) as error:
             raise InputError(f"{prefix}: this checkpoint is damaged ({error}). Copy it again.") from None
 
     def tensor(name: str, shape: list[int]) -> Tensor:
-        return Tensor(tuple(shape), lambda: attempt(reader.get_tensor, name))
+        return Tensor(tuple(shape), lambda: checked_call(reader.get_tensor, name))
 
-    reader = attempt(tf.train.load_checkpoint, str(prefix))
+    reader = checked_call(tf.train.load_checkpoint, str(prefix))
     shapes = reader.get_variable_to_shape_map()
     require(
         "_CHECKPOINTABLE_OBJECT_GRAPH" not in shapes,
@@ -67,7 +67,7 @@ def read_checkpoint(prefix: Path) -> dict[str, Tensor]:
     return {n: tensor(n, shape) for n, shape in shapes.items() if not re.fullmatch(_NOT_WEIGHTS, n)}
 
 
-def of_bert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def rename_bert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         _rename(name): each.transposed() if name.endswith("kernel") else each
         for name, each in tensors.items()

@@ -95,7 +95,7 @@ class LmFeatures(Features[LmConfig]):
         prompts = self.encode_prompts([row.text(prompt_column) for row in table.rows], tokenizer)
         references = [row.text(completion_column) if labelled else "" for row in table.rows]
         if not labelled:
-            _require_space(prompts, [row.place for row in table.rows], self.model.max_length)
+            _require_space(prompts, [row.location for row in table.rows], self.model.max_length)
         end = tokenizer.special("eos")
         length = self.data.length
         start = self.config.start_ids(tokenizer)

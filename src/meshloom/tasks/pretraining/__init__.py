@@ -1,1 +1,1 @@
-"""BERT's pretraining: masked words, and whether one text follows another."""
+"""BERT's pretraining: masked language modelling and next-sentence prediction."""

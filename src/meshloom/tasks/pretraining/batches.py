@@ -20,7 +20,7 @@ class MaskedBatch(Batch):
     """Its labels are the tokens to predict."""
 
     shows_mask: Rows = None
-    """For each of those, whether the model is shown [MASK] in its place."""
+    """For each of those, whether the input there is [MASK]."""
     cls_indices: Rows = None
     """For each example of a row, where it starts."""
     is_random_next: Rows = None
@@ -34,7 +34,8 @@ class Masked:
     inputs: Ints
     originals: Ints
     predicted: Flags
-    second: Flags
+    type_ids: Flags
+    """BERT's token types: whether each token is in the second text."""
     lengths: Ints
     random_next: Flags
 
@@ -59,7 +60,7 @@ class MaskedExamples(Examples):
             selection,
             packing,
             shape=(rows, self.capacity[0]),
-            type_ids=masked.second[is_token],
+            type_ids=masked.type_ids[is_token],
         )
         starts = packing.offsets[:, 0]
         example, position = np.nonzero(masked.predicted)

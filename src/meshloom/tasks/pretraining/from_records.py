@@ -28,9 +28,8 @@ class RecordExamples(MaskedExamples):
     def __str__(self) -> str:
         summary = f"{len(self):,} examples from TFRecords"
         if truncated := self._truncated.sum():
-            summary += (
-                f"; {truncated:,} truncated to {self.length} tokens, dropping {self._dropped.sum():,} masks"
-            )
+            dropped = self._dropped.sum()
+            summary += f"; {truncated:,} truncated to {self.length} tokens, dropping {dropped:,} masks"
         return summary
 
     def sizes(self, selection: Selection) -> Ints:
@@ -51,14 +50,17 @@ class RecordExamples(MaskedExamples):
             inputs=column("tokens", int),
             originals=column("originals", int),
             predicted=column("predicted", bool),
-            second=column("second", bool),
+            type_ids=column("second", bool),
             lengths=lengths,
             random_next=column("random_next", bool)[:, 0],
         )
 
     def _index(self) -> Iterator[Ints]:
+        """For each example: its start, length and predictions, if it is truncated, and the masks lost."""
         for starts, stops in self.store.document_bounds():
             cuts = np.minimum(stops, starts + self.length)
-            before = np.concatenate([[0], self.store.read("predicted", starts[0], stops[-1]).cumsum()])
-            at_start, at_cut, at_stop = (before[ends - starts[0]] for ends in (starts, cuts, stops))
-            yield np.stack([starts, cuts - starts, at_cut - at_start, cuts < stops, at_stop - at_cut], axis=1)
+            first = starts[0]
+            masks_before = np.concatenate([[0], self.store.read("predicted", first, stops[-1]).cumsum()])
+            kept = masks_before[cuts - first] - masks_before[starts - first]
+            dropped = masks_before[stops - first] - masks_before[cuts - first]
+            yield np.stack([starts, cuts - starts, kept, cuts < stops, dropped], axis=1)

@@ -15,7 +15,13 @@ from meshloom.data.hashing import Ints, below, hashed
 from meshloom.data.order import Selection
 from meshloom.data.store import Store, stored_table
 from meshloom.tasks.pretraining.batches import Masked, MaskedExamples, row_capacity
-from meshloom.tasks.pretraining.masking import Flags, PretrainingConfig, choose, choose_words, hide
+from meshloom.tasks.pretraining.masking import (
+    Flags,
+    PretrainingConfig,
+    choose_tokens,
+    choose_words,
+    mask_tokens,
+)
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _RANDOM_TRIES = 8
@@ -40,20 +46,19 @@ class TextExamples(MaskedExamples):
         return int(self._first_span[-1])
 
     def __str__(self) -> str:
-        empty = self.store.documents - (len(self._first_span) - 1)
-        summary = (
-            f"{len(self):,} examples from {self.store.tokens:,} tokens in {self.store.documents:,} documents"
-        )
-        return summary + (f"; {empty:,} skipped as empty" if empty else "")
+        store = self.store
+        summary = f"{len(self):,} examples from {store.tokens:,} tokens in {store.documents:,} documents"
+        if empty := store.documents - (len(self._first_span) - 1):
+            summary += f"; {empty:,} skipped as empty"
+        return summary
 
     def sizes(self, selection: Selection) -> Ints:
         start, stop, _ = self._spans(selection.index)
         tokens = stop - start
         if self.config.next_sentence:
             tokens = np.maximum(tokens, 2)  # A lone token is always given a random second part.
-        return np.stack(
-            [tokens + self.specials, self.config.predictions(tokens), np.ones_like(tokens)], axis=1
-        )
+        predictions = self.config.predictions(tokens)
+        return np.stack([tokens + self.specials, predictions, np.ones_like(tokens)], axis=1)
 
     def read(self, selection: Selection) -> Masked:
         lengths, counts, _ = self.sizes(selection).T
@@ -77,10 +82,10 @@ class TextExamples(MaskedExamples):
         candidates = (position > 0) & (position < lengths[:, None]) & ~is_sep
         bits = selection.bits("masks")
         if self.continues_word is None:
-            predicted = choose(bits, candidates, counts)
+            predicted = choose_tokens(bits, candidates, counts)
         else:
             predicted = choose_words(bits, candidates, counts, self.continues_word[tokens])
-        inputs = hide(bits, tokens, predicted, self.tokenizer)
+        inputs = mask_tokens(bits, tokens, predicted, self.tokenizer)
         return Masked(inputs, tokens, predicted, position > first_sep[:, None], lengths, random_next)
 
     def _pairs(self, selection: Selection) -> Iterator[tuple[Ints, Ints, bool]]:
@@ -96,8 +101,11 @@ class TextExamples(MaskedExamples):
             a = self.store.read("tokens", start, split)
             if swap or split == stop:
                 size = max(stop - split, 1)
-                # With one document, any other span has to do.
-                others = [o for o in others if (o[2] != end if len(self._first_span) > 2 else o[0] != start)]
+                has_other_documents = len(self._first_span) > 2
+                if has_other_documents:
+                    others = [span for span in others if span[2] != end]
+                else:  # Any other span has to do.
+                    others = [span for span in others if span[0] != start]
                 other_start = self._random_start(others, size, at_line=bool(lines), draw=draw >> 20)
                 yield a, self.store.read("tokens", other_start, other_start + size), True
             else:

@@ -1,4 +1,4 @@
-"""Choosing the tokens to predict, and hiding them. This is part of the run format."""
+"""Choosing the tokens to predict, and masking them. This is part of the run format."""
 
 import math
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class PretrainingConfig:
         return math.ceil(length * self.mask_rate)
 
 
-def choose(bits: Bits, candidates: Flags, counts: Ints) -> Flags:
+def choose_tokens(bits: Bits, candidates: Flags, counts: Ints) -> Flags:
     """In each example, `counts` of its candidates."""
     draws = np.where(candidates, uniform(_per_token(bits, "choose", candidates.shape[1])), np.inf)
     ranks = draws.argsort(axis=1, kind="stable").argsort(axis=1, kind="stable")
@@ -55,27 +55,26 @@ def choose_words(bits: Bits, candidates: Flags, counts: Ints, continues: Flags) 
     np.add.at(pieces, (example[:, None], word), candidates)
 
     chosen = np.zeros_like(candidates)
-    left = counts.copy()
+    remaining = counts.copy()
     for first in _per_token(bits, "choose", length).argsort(axis=1, kind="stable").T:
-        fits = pieces[example, first] <= left
+        fits = pieces[example, first] <= remaining
         chosen[example, first] = fits
-        left -= np.where(fits, pieces[example, first], 0)
-        if not left.any():
+        remaining -= np.where(fits, pieces[example, first], 0)
+        if not remaining.any():
             break
     return candidates & np.take_along_axis(chosen, word, axis=1)
 
 
-def hide(bits: Bits, tokens: Ints, predicted: Flags, tokenizer: Tokenizer) -> Ints:
+def mask_tokens(bits: Bits, tokens: Ints, predicted: Flags, tokenizer: Tokenizer) -> Ints:
     """Of the predicted tokens, 80% become [MASK], 10% a random token, and 10% stay as they are."""
     example, position = np.nonzero(predicted)
     draw = uniform(hashed(bits[example], "hide", position))
     random = tokenizer.ordinary[below(hashed(bits[example], "replace", position), len(tokenizer.ordinary))]
+    mask_id = tokenizer.special("mask")
     inputs = tokens.copy()
-    inputs[predicted] = np.select(
-        [draw < 0.8, draw < 0.9], [tokenizer.special("mask"), random], tokens[predicted]
-    )
+    inputs[predicted] = np.select([draw < 0.8, draw < 0.9], [mask_id, random], tokens[predicted])
     return inputs
 
 
-def _per_token(bits: Bits, use: str, length: int) -> Bits:
-    return hashed(bits[:, None], use, np.arange(length))
+def _per_token(bits: Bits, purpose: str, length: int) -> Bits:
+    return hashed(bits[:, None], purpose, np.arange(length))

@@ -48,9 +48,8 @@ class PretrainingFeatures(Features[PretrainingConfig]):
 
     def blank_row(self) -> MaskedBatch:
         length = self.data.length
-        _, predictions, examples = row_capacity(
-            length=length, predictions=self.config.predictions_per_row(length)
-        )
+        predictions = self.config.predictions_per_row(length)
+        _, _, examples = row_capacity(length=length, predictions=predictions)
         return MaskedBatch(
             tokens=blank_tokens(length, with_types=True),
             indices=np.zeros(predictions, np.int32),
@@ -76,20 +75,22 @@ class PretrainingObjective(Objective[PretrainingConfig]):
         if self.config.next_sentence:
             indices = jnp.concatenate([indices, batch.cls_indices], axis=1)
         hidden = model.encoder(batch.tokens, ctx, indices)
-        at_predictions, at_cls = jnp.split(hidden, [batch.labels.shape[1]], axis=1)
-        losses, is_right = cross_entropy(model.word_logits(at_predictions, ctx), batch.labels)
+        masked_hidden, cls_hidden = jnp.split(hidden, [batch.labels.shape[1]], axis=1)
+        losses, is_correct = cross_entropy(model.word_logits(masked_hidden, ctx), batch.labels)
         metrics = counts(batch.tokens)
         metrics |= {
             "predictions": Count(batch.mask.sum()),
             "mlm_loss": Loss(*masked_sum(losses, batch.mask)),
-            "accuracy": Mean(*masked_sum(is_right, batch.mask)),
+            "accuracy": Mean(*masked_sum(is_correct, batch.mask)),
             # Leaves out the predictions at which the model is shown a token, half the time the right one.
             "mask_loss": Mean(*masked_sum(losses, batch.shows_mask)),
         }
         if self.config.next_sentence:
-            losses, is_right = cross_entropy(model.pair_logits(at_cls, ctx), batch.is_random_next.astype(int))
+            losses, is_correct = cross_entropy(
+                model.pair_logits(cls_hidden, ctx), batch.is_random_next.astype(int)
+            )
             metrics["nsp_loss"] = Loss(*masked_sum(losses, batch.is_example))
-            metrics["nsp_accuracy"] = Mean(*masked_sum(is_right, batch.is_example))
+            metrics["nsp_accuracy"] = Mean(*masked_sum(is_correct, batch.is_example))
         return metrics, None
 
     def flops(self, counts: Mapping[str, int]) -> float:
@@ -99,8 +100,8 @@ class PretrainingObjective(Objective[PretrainingConfig]):
 class PretrainingScores(Scores[PretrainingConfig]):
     @property
     def names(self) -> Sequence[str]:
-        of_pairs = ("nsp_loss", "nsp_accuracy") if self.config.next_sentence else ()
-        return ("loss", "mlm_loss", "mask_loss", "accuracy", *of_pairs)
+        nsp_names = ("nsp_loss", "nsp_accuracy") if self.config.next_sentence else ()
+        return ("loss", "mlm_loss", "mask_loss", "accuracy", *nsp_names)
 
 
 BERT_PRETRAIN = Task(

@@ -13,7 +13,7 @@ from meshloom.tokenization.tokenizer import Tokenizer
 
 _ID = Column("id", "", ("id",))
 _START = Column("answer's start", "", ("answer_start",))
-_IMPOSSIBLE = Column("mark of no answer", "", ("is_impossible",))
+_IMPOSSIBLE = Column("flag for no answer", "", ("is_impossible",))
 
 
 class Answer(NamedTuple):
@@ -32,25 +32,27 @@ class Question:
 
 def question_and_context(row: Row, data: DataConfig) -> tuple[str, str]:
     question = row.text(data.text_column("question", ("question", "query")))
-    return question.strip(), row.text(
-        data.pair_column("context", ("context", "passage", "paragraph", "text"))
-    )
+    context = row.text(data.pair_column("context", ("context", "passage", "paragraph", "text")))
+    return question.strip(), context
 
 
 def read_question(row: Row, data: DataConfig, *, number: int, labelled: bool, may_be_blank: bool) -> Question:
     text, context = question_and_context(row, data)
     answers = list(_answers(row, data, context, may_be_blank)) if labelled else []
-    return Question(str(row.get(_ID)) if row.find(_ID) else str(number), text, context, answers)
+    id_ = row.get(_ID) if row.find(_ID) else number
+    return Question(str(id_), text, context, answers)
 
 
 def _answers(row: Row, data: DataConfig, context: str, may_be_blank: bool) -> Iterator[Answer]:
     given: Any = row.get(data.label_column("answers", ("answers", "answer", "answer_text")))
-    if row.find(_IMPOSSIBLE) and str(row.fields.get(row.find(_IMPOSSIBLE) or "")).lower() in ("true", "1"):
+    impossible = row.find(_IMPOSSIBLE)
+    if impossible and str(row.fields.get(impossible)).lower() in ("true", "1"):
         return
     if isinstance(given, dict) and isinstance(given.get("text"), list):  # As `datasets` has them.
         texts = given["text"]
         starts = given.get("answer_start")
-        starts = starts if isinstance(starts, list) and len(starts) == len(texts) else [None] * len(texts)
+        if not isinstance(starts, list) or len(starts) != len(texts):
+            starts = [None for _ in texts]
         given = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=True)]
     elif not isinstance(given, list | dict):
         given = {"text": given, "answer_start": row.get(_START) if row.find(_START) else None}
@@ -91,9 +93,9 @@ class Tokenised(NamedTuple):
 def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool) -> Tokenised:
     """A record is one window, without text. It counts as a question, whose context its tokens spell."""
     tokens, types = bert_features.tokens_and_types(row, tokenizer)
-    first = types.index(1) if 1 in types else len(tokens)
-    question_ids = tokens[1 : first - 1]
-    context = tokens[first:-1]
+    context_start = types.index(1) if 1 in types else len(tokens)
+    question_ids = tokens[1 : context_start - 1]
+    context = tokens[context_start:-1]
     text = ""
     offsets = []
     for piece in map(tokenizer.spell, context):
@@ -104,19 +106,16 @@ def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool
         text += piece
     answers = []
     if labelled:
-        start, end = (int(bert_features.single(row, f"{side}_positions")) for side in ("start", "end"))
+        start = int(bert_features.single(row, "start_positions"))
+        end = int(bert_features.single(row, "end_positions"))
         if (start, end) != (0, 0):
-            if not first <= start <= end < first + len(context):
+            if not context_start <= start <= end < context_start + len(context):
                 raise row.error(
                     f"the answer, tokens {start} to {end}, is not in the context. Write it again."
                 )
-            left = offsets[start - first][0]
-            right = offsets[end - first][1]
+            left = offsets[start - context_start][0]
+            right = offsets[end - context_start][1]
             answers = [Answer(text[left:right], left)]
-    name = str(int(bert_features.single(row, "unique_ids", default=number)))
-    return Tokenised(
-        Question(name, tokenizer.decode(question_ids), text, answers),
-        question_ids,
-        context,
-        np.reshape(offsets, (-1, 2)),
-    )
+    id_ = str(int(bert_features.single(row, "unique_ids", default=number)))
+    question = Question(id_, tokenizer.decode(question_ids), text, answers)
+    return Tokenised(question, question_ids, context, np.reshape(offsets, (-1, 2)))

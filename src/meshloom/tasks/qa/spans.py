@@ -22,19 +22,24 @@ class Span(NamedTuple):
 
 
 def best_spans(
-    windows: Sequence[Window], logits: Sequence[np.ndarray], *, count: int, longest: int
+    windows: Sequence[Window], logits: Sequence[np.ndarray], *, count: int, max_tokens: int
 ) -> list[Span]:
     """Best first, in characters. A span that lies in two windows counts once, with its better logit."""
     found: dict[tuple[int, int], float] = {}
-    for (first, offsets), each in zip(windows, logits, strict=True):
-        starts, ends = each[first : first + len(offsets)].T
-        start, extra = np.indices((len(offsets), min(longest, len(offsets)))).reshape(2, -1)
-        start, end = (x[start + extra < len(offsets)] for x in (start, start + extra))
-        sums = starts[start] + ends[end]
-        for best in np.argpartition(-sums, count)[:count] if len(sums) > count else range(len(sums)):
-            place = (int(offsets[start[best], 0]), int(offsets[end[best], 1]))
-            found[place] = max(found.get(place, -np.inf), float(sums[best]))
-    return sorted((Span(logit, *place) for place, logit in found.items()), reverse=True)[:count]
+    for (first, offsets), window_logits in zip(windows, logits, strict=True):
+        size = len(offsets)
+        start_logits, end_logits = window_logits[first : first + size].T
+        starts, widths = np.indices((size, min(max_tokens, size))).reshape(2, -1)
+        ends = starts + widths
+        is_inside = ends < size
+        starts = starts[is_inside]
+        ends = ends[is_inside]
+        sums = start_logits[starts] + end_logits[ends]
+        top = np.argpartition(-sums, count)[:count] if len(sums) > count else range(len(sums))
+        for best in top:
+            bounds = (int(offsets[starts[best], 0]), int(offsets[ends[best], 1]))
+            found[bounds] = max(found.get(bounds, -np.inf), float(sums[best]))
+    return sorted((Span(logit, *bounds) for bounds, logit in found.items()), reverse=True)[:count]
 
 
 def squad_scores(
@@ -51,12 +56,13 @@ def squad_scores(
     answerable = np.array(list(map(bool, references)))
     if not no_answer:
         return scores
-    for prefix, among in (("has_answer_", answerable), ("no_answer_", ~answerable)):
-        scores |= named(actual[among].mean(axis=0), prefix) if among.any() else {}
+    for prefix, subset in (("has_answer_", answerable), ("no_answer_", ~answerable)):
+        if subset.any():
+            scores |= named(actual[subset].mean(axis=0), prefix)
     # Raising the threshold turns the questions from no answer to their best span, one after another.
     odds = np.array([each["no_answer_odds"] for each in predictions])
     spans = scored([next((a["text"] for a in each["answers"] if a["text"]), "") for each in predictions])
-    unanswered = scored([""] * len(predictions))
+    unanswered = scored(["" for _ in predictions])
     order = odds.argsort(kind="stable")
     totals = unanswered.sum(axis=0) + np.vstack([[0, 0], (spans - unanswered)[order].cumsum(axis=0)])
     thresholds = np.concatenate([[odds.min() - 1], odds[order]])

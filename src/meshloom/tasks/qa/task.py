@@ -59,9 +59,8 @@ class QaConfig:
 
 class QaFeatures(Features[QaConfig]):
     def texts(self, table: Table) -> list[str]:
-        return list(
-            dict.fromkeys(text for row in table.rows for text in question_and_context(row, self.data))
-        )
+        texts = (text for row in table.rows for text in question_and_context(row, self.data))
+        return list(dict.fromkeys(texts))
 
     def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
         assert isinstance(records, Table)
@@ -138,7 +137,7 @@ class QaFeatures(Features[QaConfig]):
             ids = ids or [tokenizer.special("eos")]
             is_inside = answer.size > 0 and first <= answer[0] and answer[-1] < first + capacity
             start, end = (context_start - first + answer[[0, -1]]).tolist() if is_inside else (0, 0)
-            labels = [0] * len(ids)
+            labels = [0 for _ in ids]
             labels[start] |= _STARTS
             labels[end] |= _ENDS
             is_in_a_window |= is_inside
@@ -158,9 +157,9 @@ class QaObjective(Objective[QaConfig]):
         window = jnp.where(batch.mask, gather(batch.tokens.segment_ids, batch.indices), 0)
         in_same_window = (window[:, :, None] == window[:, None, :])[:, None]
         starts_and_ends = logits.swapaxes(1, 2)
-        rivals = jnp.where(in_same_window, starts_and_ends[:, :, None], -jnp.inf)
-        losses = jax.nn.logsumexp(rivals, axis=-1) - starts_and_ends
-        is_label = jnp.stack([batch.labels & bit > 0 for bit in (_STARTS, _ENDS)], axis=1)
+        window_logits = jnp.where(in_same_window, starts_and_ends[:, :, None], -jnp.inf)
+        losses = jax.nn.logsumexp(window_logits, axis=-1) - starts_and_ends
+        is_label = jnp.stack([(batch.labels & bit) > 0 for bit in (_STARTS, _ENDS)], axis=1)
         return counts(batch.tokens) | {"loss": Loss(*masked_sum(losses, is_label))}, batch.outputs(logits)
 
 
@@ -189,7 +188,7 @@ class QaScores(Scores[QaConfig]):
 
     def _predict(self, question: Question, windows: list[Window], logits: list[np.ndarray]) -> Prediction:
         config = self.config
-        spans = best_spans(windows, logits, count=config.n_best, longest=config.max_answer)
+        spans = best_spans(windows, logits, count=config.n_best, max_tokens=config.max_answer)
         answers: list[Prediction] = [
             {"text": question.context[start:end], "start": start, "end": end} for _, start, end in spans
         ]
@@ -199,8 +198,10 @@ class QaScores(Scores[QaConfig]):
         if config.no_answer or not spans:
             # The window that holds the answer is the one that least favours its first token.
             null_logit = min(float(each[0].sum()) for each in logits)
-            extra = {"no_answer_odds": null_logit - answer_logits[0] if spans else 1e9}
-            chosen = -1 if extra["no_answer_odds"] > config.no_answer_threshold else 0
+            odds = null_logit - answer_logits[0] if spans else 1e9
+            extra = {"no_answer_odds": odds}
+            if odds > config.no_answer_threshold:
+                chosen = -1
             answers.append({"text": "", "start": 0, "end": 0})
             answer_logits.append(null_logit)
         for answer, probability in zip(answers, softmax(np.array(answer_logits)).tolist(), strict=True):
@@ -224,4 +225,6 @@ QA = Task(
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     """Some tokenizers count the space before a word as part of it."""
-    return (start + 1 if end > start + 1 and text[start].isspace() else start), end
+    if end > start + 1 and text[start].isspace():
+        return start + 1, end
+    return start, end

@@ -61,8 +61,8 @@ class PromptBuilder:
         for question, ids in zip(questions, encoded, strict=True):
             require(
                 len(ids) + 2 <= self.length,
-                f"{question.place}: this question has {len(ids):,} tokens with its markers, which leaves no "
-                f"room for an answer in {self.length:,}. Shorten it, or raise --length.",
+                f"{question.location}: this question has {len(ids):,} tokens with its markers, which leaves "
+                f"no room for an answer in {self.length:,}. Shorten it, or raise --length.",
             )
         return encoded
 

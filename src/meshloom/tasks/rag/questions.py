@@ -20,7 +20,7 @@ _IDS = ("id", "question_id", "q_id")
 
 @dataclass(frozen=True)
 class Question:
-    place: str
+    location: str
     text: str
     id: str | None = None
     answers: Sequence[str] = ()
@@ -34,19 +34,19 @@ class Question:
         return by_page or (passage.id in self.gold_ids and not self.gold_titles)
 
 
-def read_question(row: Row, reading: ReaderConfig, *, labelled: bool) -> Question:
-    text = row.text(reading.text_column("question", _QUESTIONS)).strip()
+def read_question(row: Row, reader_config: ReaderConfig, *, labelled: bool) -> Question:
+    text = row.text(reader_config.text_column("question", _QUESTIONS)).strip()
     if not text:
         raise row.error("this question is empty. Write it, or remove the record.")
     ids = [value for usual in _IDS for name, value in row.fields.items() if plain(name) == plain(usual)]
     id_ = next((row.as_id(value, "question's id") for value in ids if value is not None), None)
     if not labelled:
-        return Question(row.place, text, id_)
-    outputs = _items(row, reading.label_column("answers", _ANSWERS))
+        return Question(row.location, text, id_)
+    outputs = _items(row, reader_config.label_column("answers", _ANSWERS))
     pages = [page for each in outputs if isinstance(each, dict) for page in _listed(each.get("provenance"))]
-    named = _items(row, reading.pair_column("ids of the right passages", _GOLD), split=True)
+    named = _items(row, reader_config.pair_column("ids of the right passages", _GOLD), split=True)
     return Question(
-        row.place,
+        row.location,
         text,
         id_,
         answers=list(_texts(row, outputs, "answer", "text")),

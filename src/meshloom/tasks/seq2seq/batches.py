@@ -26,7 +26,7 @@ class Seq2SeqBatch:
     target: Tokens
     """The decoder's inputs: the start token, and all labels but the last."""
     labels: Rows
-    parts: Rows | None = None
+    task_numbers: Rows | None = None
     """For each token of a source, which task of a mixture it is from."""
 
     def token_ids(self) -> list[int]:
@@ -100,13 +100,14 @@ class PairExamples(Examples):
     def sizes(self, selection: Selection) -> Ints:
         index = selection.index
         sizes = np.ones((len(index), 3), np.int64)
-        parts = self._source_numbers(index)
+        source_numbers = self._source_numbers(index)
         for number, source in enumerate(self.sources):
-            sizes[parts == number, :2] = source.lengths(index[parts == number] - self.starts[number])
+            is_from_source = source_numbers == number
+            sizes[is_from_source, :2] = source.lengths(index[is_from_source] - self.starts[number])
         return sizes
 
     def with_best_capacity(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
-        """Of the widths at which both sides fill about as fast."""
+        """Chosen among the widths at which a row's source and target fill about equally fast."""
         steps = [self.sizes(order.take(n * batch, (n + 1) * batch)) for n in range(1 + 512 // batch)]
         source_tokens, target_tokens, _ = np.concatenate(steps).sum(axis=0)
         min_source, min_target, _ = self.capacity
@@ -114,9 +115,9 @@ class PairExamples(Examples):
         def cost(capacity: Ints) -> float:
             rows = sum(-(-pack(sizes, capacity).rows // shards) for sizes in steps)
             source, target, _ = capacity
-            return (
-                rows * (source + 2 * target) * (1 + (source + target) / (8 * embed))
-            )  # A decoder costs double.
+            tokens = rows * (source + 2 * target)  # A decoder costs double.
+            attention_overhead = (source + target) / (8 * embed)
+            return tokens * (1 + attention_overhead)
 
         balanced = max(min_source, min_target * source_tokens / target_tokens)
         widths = [max(balanced * factor, min_source) for factor in (0.5, 0.75, 1, 1.5, 2, 3)]
@@ -133,11 +134,11 @@ class PairExamples(Examples):
         by_source = np.argsort(self._source_numbers(selection.index), kind="stable")
         selection = selection[by_source]
         packing = Packing(packing.row[by_source], packing.offsets[by_source])
-        parts = self._source_numbers(selection.index)
+        source_numbers = self._source_numbers(selection.index)
         read = []
         for number, source in enumerate(self.sources):
-            of_source = selection[np.flatnonzero(parts == number)]
-            read.append(source.read(of_source, of_source.index - self.starts[number]))
+            from_source = selection[np.flatnonzero(source_numbers == number)]
+            read.append(source.read(from_source, from_source.index - self.starts[number]))
         source_ids, labels = (np.concatenate(side) for side in zip(*read, strict=True))
         source_lengths, target_lengths, _ = self.sizes(selection).T
         source_shape = (rows, self.capacity[0])
@@ -153,12 +154,15 @@ class PairExamples(Examples):
         if len(self.sources) == 1:
             return batch
         example, position = ragged_indices(source_lengths)
-        return replace(batch, parts=packing.slots(0, source_shape, example, position).fill(parts[example]))
+        slots = packing.slots(0, source_shape, example, position)
+        return replace(batch, task_numbers=slots.fill(source_numbers[example]))
 
     def _source_numbers(self, index: Ints) -> Ints:
         return np.searchsorted(self.starts, index, side="right") - 1
 
 
 def _capacity(source: float, target: float) -> Ints:
-    source, target = (-(-int(width) // 4) * 4 for width in (source, target))
+    """Source tokens, target tokens and examples, with the widths rounded up to a multiple of 4."""
+    source = -(-int(source) // 4) * 4
+    target = -(-int(target) // 4) * 4
     return np.array([source, target, source])

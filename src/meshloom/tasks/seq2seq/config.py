@@ -76,16 +76,16 @@ class TextConfig:
 
     @property
     def score_names(self) -> list[str]:
-        return [
-            name
-            for metric in self.metrics
-            for name in METRICS.get(metric_named(metric) or "", [metric.rpartition(":")[2]])
-        ]
+        names: list[str] = []
+        for metric in self.metrics:
+            builtin = metric_named(metric)
+            names += METRICS[builtin] if builtin else [metric.rpartition(":")[2]]
+        return names
 
 
 def metric_named(name: str) -> str | None:
-    spelt = re.sub(r"[ -]", "_", name.lower())
-    return next((metric for metric, scores in METRICS.items() if spelt in (metric, *scores)), None)
+    normalized = re.sub(r"[ -]", "_", name.lower())
+    return next((metric for metric, scores in METRICS.items() if normalized in (metric, *scores)), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,15 +148,15 @@ class Seq2SeqConfig(PairsConfig, SpansConfig):
             raise unknown("task.only", self.only, self.mixture or ["none"])
 
     @property
-    def chosen(self) -> str | None:
-        """The task that data from elsewhere belongs to."""
+    def selected_task(self) -> str | None:
+        """The task of data that is given outside the mixture's own files."""
         return next(iter(self.mixture)) if len(self.mixture) == 1 else self.only
 
     @property
-    def drawn(self) -> dict[str, Part]:
-        """The tasks that are trained on."""
+    def trained_tasks(self) -> dict[str, Part]:
+        """Those whose rate is not 0."""
         return {name: part for name, part in self.mixture.items() if part.rate != 0}
 
     def text_config(self, part: str | None) -> TextConfig:
-        name = part or self.chosen
+        name = part or self.selected_task
         return self.mixture[name] if name else self

@@ -21,7 +21,7 @@ from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch, Source
 from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, TextConfig
 from meshloom.tasks.seq2seq.pairs import PairsFeatures, PairsGeneration, PairsScores
 from meshloom.tasks.seq2seq.task import Seq2SeqObjective
-from meshloom.tasks.seq2seq.texts import is_guessed, read_table
+from meshloom.tasks.seq2seq.texts import is_direction_guessed, read_table
 from meshloom.tasks.task import Dataset, Mode, Prompt, Records, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.metrics import Count, Metrics
@@ -36,19 +36,18 @@ class MixtureFeatures(PairsFeatures[Seq2SeqConfig]):
     def read(self, data: DataConfig, mode: Mode) -> Records:
         config = self.config
         if mode == "train" and config.mixture:
-            _check(config, data)
-            return {
-                name: _read_part(
-                    name, part, replace(data, paths=part.data, target_paths=part.target_data), self.cache
-                )
-                for name, part in config.drawn.items()
-            }
+            _check_mixture(config, data)
+            records = {}
+            for name, part in config.trained_tasks.items():
+                part_data = replace(data, paths=part.data, target_paths=part.target_data)
+                records[name] = _read_part(name, part, part_data, self.cache)
+            return records
         if mode == "train":
-            _require_unset(
-                config, ("temperature", "noise_density", "mean_span"), "without a mixture", prefix="task."
-            )
-        if mode == "eval" and config.chosen and data.paths:
-            return {config.chosen: _read_part(config.chosen, config.mixture[config.chosen], data, self.cache)}
+            unused = ("temperature", "noise_density", "mean_span")
+            _require_unset(config, unused, "without a mixture", prefix="task.")
+        task = config.selected_task
+        if mode == "eval" and task and data.paths:
+            return {task: _read_part(task, config.mixture[task], data, self.cache)}
         return super().read(data, mode)
 
     def read_held_out(self, datasets: Mapping[str, DataConfig]) -> dict[str, Records]:
@@ -58,14 +57,14 @@ class MixtureFeatures(PairsFeatures[Seq2SeqConfig]):
         for name in datasets:
             if name not in mixture:
                 raise InputError(f"In a mixture, --eval-data is TASK=PATH. {unknown('task', name, mixture)}")
-        of_parts = {
+        from_parts = {
             name: replace(self.data, paths=part.eval_data, target_paths=part.eval_target_data)
             for name, part in mixture.items()
             if part.eval_data
         }
         return {
             name: {name: _read_part(name, mixture[name], data, self.cache)}
-            for name, data in {**of_parts, **datasets}.items()
+            for name, data in {**from_parts, **datasets}.items()
         }
 
     def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
@@ -84,16 +83,16 @@ class MixtureFeatures(PairsFeatures[Seq2SeqConfig]):
 
     def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         if not isinstance(records, Mapping):
-            _check_chosen(self.config)
+            _check_selected_task(self.config)
             return super().dataset(records, tokenizer, mode)
-        datasets = {name: self._of_part(name, part, tokenizer, mode) for name, part in records.items()}
+        datasets = {name: self._part_dataset(name, part, tokenizer, mode) for name, part in records.items()}
         return self._mixed(datasets) if mode == "train" else next(iter(datasets.values()))
 
-    def _of_part(self, name: str, records: Corpus | Table, tokenizer: Tokenizer, mode: Mode) -> Dataset:
+    def _part_dataset(self, name: str, records: Corpus | Table, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         if isinstance(records, Corpus):
             return self._corrupted_spans(records, tokenizer, self.config)
         first = records.rows[0]
-        if is_guessed(first, self.data, self.config.text_config(name)):
+        if is_direction_guessed(first, self.data, self.config.text_config(name)):
             raise first.error(
                 f"either of {' and '.join(first.columns)} could be the source. Say which, with the "
                 f"template and target_template of the task {name}."
@@ -127,12 +126,12 @@ class MixtureFeatures(PairsFeatures[Seq2SeqConfig]):
 class MixtureObjective(Seq2SeqObjective[Seq2SeqConfig]):
     def __call__(self, model: EncoderDecoder, batch: Seq2SeqBatch, ctx: Context) -> tuple[Metrics, None]:
         metrics, _ = super().__call__(model, batch, ctx)
-        if batch.parts is None:
+        if batch.task_numbers is None:
             return metrics, None
         is_first = batch.source.mask & (batch.source.positions == 0)
         by_task = {
-            f"examples/{name}": Count((is_first & (batch.parts == number)).sum())
-            for number, name in enumerate(self.config.drawn)
+            f"examples/{name}": Count((is_first & (batch.task_numbers == number)).sum())
+            for number, name in enumerate(self.config.trained_tasks)
         }
         return {**metrics, **by_task}, None
 
@@ -140,13 +139,13 @@ class MixtureObjective(Seq2SeqObjective[Seq2SeqConfig]):
 class MixtureScores(PairsScores[Seq2SeqConfig]):
     @property
     def names(self) -> Sequence[str]:
-        of_parts = [name for part in self.config.mixture.values() for name in part.score_names]
-        return list(dict.fromkeys(["loss", *of_parts, *super().names]))
+        from_parts = [name for part in self.config.mixture.values() for name in part.score_names]
+        return list(dict.fromkeys(["loss", *from_parts, *super().names]))
 
 
 class MixtureGeneration(PairsGeneration):
     def prompts(self, texts: Sequence[str], locations: Sequence[str]) -> list[Prompt]:
-        _check_chosen(self.features.config)
+        _check_selected_task(self.features.config)
         return super().prompts(texts, locations)
 
 
@@ -169,19 +168,22 @@ def mixing_rates(sizes: Mapping[str, int], config: Seq2SeqConfig) -> list[float]
     fixed = {name: rate for name, rate in stated.items() if rate is not None}
     if len(fixed) == len(sizes):
         return [rate / sum(fixed.values()) for rate in fixed.values()]
-    left = 1 - sum(fixed.values())
+    remainder = 1 - sum(fixed.values())
     require(
-        left > 0, "The tasks' rates add up to 1 or more, which leaves none for those without. Give each one."
+        remainder > 0,
+        "The tasks' rates add up to 1 or more, which leaves none for those without. Give each one.",
     )
     free = {name: size for name, size in sizes.items() if name not in fixed}
     weights = {
         name: max((size / max(free.values())) ** (1 / config.temperature), 1e-12)
         for name, size in free.items()
     }
-    return [fixed[name] if name in fixed else left * weights[name] / sum(weights.values()) for name in sizes]
+    shares = {name: remainder * weight / sum(weights.values()) for name, weight in weights.items()}
+    rates = fixed | shares
+    return [rates[name] for name in sizes]
 
 
-def _check(config: Seq2SeqConfig, data: DataConfig) -> None:
+def _check_mixture(config: Seq2SeqConfig, data: DataConfig) -> None:
     require(
         not data.paths + data.target_paths, "The tasks of a mixture name their own files. Leave out --data."
     )
@@ -189,7 +191,7 @@ def _check(config: Seq2SeqConfig, data: DataConfig) -> None:
         config.only is None,
         "task.only is for eval, predict and generate. Leave it out, or set others' rates to 0.",
     )
-    require(config.drawn, "Every task's rate is 0. Raise one.")
+    require(config.trained_tasks, "Every task's rate is 0. Raise one.")
     _require_unset(config, _TEXT_SETTINGS, "in a mixture, whose tasks each have their own", prefix="task.")
     for name, part in config.mixture.items():
         if part.objective == "spans":
@@ -197,19 +199,19 @@ def _check(config: Seq2SeqConfig, data: DataConfig) -> None:
             _require_unset(part, unused, "for span corruption", prefix=f"task.mixture.{name}.")
 
 
-def _check_chosen(config: Seq2SeqConfig) -> None:
-    if config.chosen:
-        _require_unset(config, _TEXT_SETTINGS, f"beside task.mixture.{config.chosen}", prefix="task.")
+def _check_selected_task(config: Seq2SeqConfig) -> None:
+    if config.selected_task:
+        _require_unset(config, _TEXT_SETTINGS, f"beside task.mixture.{config.selected_task}", prefix="task.")
     elif config.mixture:
         names = ", ".join(config.mixture)
         log.warning("No task's prefix or template is added. For that, --set task.only to one of %s.", names)
 
 
 def _require_unset(config: Any, names: Sequence[str], where: str, *, prefix: str) -> None:
-    blank = type(config)()
+    defaults = type(config)()
     for name in names:
         require(
-            getattr(config, name) == getattr(blank, name),
+            getattr(config, name) == getattr(defaults, name),
             f"{prefix}{name} would do nothing {where}. Leave it out.",
         )
 

@@ -66,8 +66,9 @@ class PairsFeatures(Seq2SeqFeatures[P]):
             if pair is None:
                 notes[f"left out by {text_config.preprocess}"] += 1
                 continue
-            empty_sides = pair.is_empty + (not pair.target)
-            if mode == "train" and empty_sides >= (1 if self.config.needs_both_sides else 2):
+            empty_sides = [pair.is_empty, not pair.target]
+            is_empty = any(empty_sides) if self.config.needs_both_sides else all(empty_sides)
+            if mode == "train" and is_empty:
                 notes["skipped as empty"] += 1
             else:
                 yield pair
@@ -101,9 +102,8 @@ class PairsScores(Seq2SeqScores[P]):
         text_config = self.config.text_config(dataset.part)
         predictions = []
         for pair, ids in zip(dataset.records, outputs, strict=True):
-            text = (
-                "" if pair.is_empty and self.config.needs_both_sides else self.tokenizer.decode(ids).strip()
-            )
+            is_blank = pair.is_empty and self.config.needs_both_sides
+            text = "" if is_blank else self.tokenizer.decode(ids).strip()
             predictions.append({"prediction": _postprocessed(text, text_config)})
         return predictions
 
@@ -150,4 +150,4 @@ TRANSLATE = Task(
 
 def _postprocessed(text: str, text_config: TextConfig) -> Any:
     function = text_config.postprocess
-    return call(function, text, place=f"On {text!r:.60}") if function else text
+    return call(function, text, location=f"On {text!r:.60}") if function else text

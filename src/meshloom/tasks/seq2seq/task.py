@@ -18,7 +18,7 @@ from meshloom.readers.tables import Table
 from meshloom.tasks.seq2seq import texts
 from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig
-from meshloom.tasks.seq2seq.spans import Spans
+from meshloom.tasks.seq2seq.spans import CorruptedSpans
 from meshloom.tasks.shared.batches import blank_tokens
 from meshloom.tasks.shared.losses import counts, next_token_metrics
 from meshloom.tasks.shared.metrics import perplexity
@@ -58,9 +58,8 @@ class Seq2SeqFeatures(Features[L]):
 
     def _texts(self, records: Records, config: Any) -> Iterable[str]:
         if isinstance(records, Mapping):
-            return (
-                text for name, part in records.items() for text in self._texts(part, config.mixture[name])
-            )
+            parts = records.items()
+            return (text for name, part in parts for text in self._texts(part, config.mixture[name]))
         if isinstance(records, Corpus):
             return records.texts()
         assert isinstance(records, Table)
@@ -71,7 +70,7 @@ class Seq2SeqFeatures(Features[L]):
     def _corrupted_spans(self, corpus: Corpus, tokenizer: Tokenizer, config: SpansConfig) -> Dataset:
         store = corpus.store(tokenizer)
         require(store.kind != "bert-records", f"{store.folders[0]} holds BERT's TFRecords. Give raw text.")
-        spans = Spans(store, tokenizer, config, capacity=self.max_lengths)
+        spans = CorruptedSpans(store, tokenizer, config, capacity=self.max_lengths)
         summary = f"{len(spans):,} windows of {store.tokens:,} tokens in {store.documents:,} documents"
         return Dataset(PairExamples(spans), spans.fingerprint, summary)
 
@@ -84,9 +83,9 @@ class Seq2SeqObjective(Objective[L]):
     def __call__(self, model: EncoderDecoder, batch: Seq2SeqBatch, ctx: Context) -> tuple[Metrics, None]:
         hidden = model(batch.source, batch.target, ctx)
         # An evaluation's loss is the plain one, so that those of different runs compare.
-        penalties = (
-            Penalties(self.config.label_smoothing, self.config.z_loss) if ctx.is_training else NO_PENALTIES
-        )
+        penalties = NO_PENALTIES
+        if ctx.is_training:
+            penalties = Penalties(self.config.label_smoothing, self.config.z_loss)
         mask = batch.target.mask
         result = token_log_probs(hidden, model.output_embeddings, batch.labels, mask, ctx, penalties)
         tokens = batch.source.mask.sum() + mask.sum()
@@ -104,7 +103,8 @@ class Seq2SeqObjective(Objective[L]):
         targets = counts["predictions"]
         sources = counts["tokens"] - targets
         blocks = examples * self.model.flops_per_pair(source=sources / examples, target=targets / examples)
-        return 3 * (blocks + targets * 2 * self.model.embed * (self.model.vocab or 0))
+        logits = targets * 2 * self.model.embed * (self.model.vocab or 0)
+        return 3 * (blocks + logits)
 
 
 class Seq2SeqScores(Scores[L]):

@@ -40,7 +40,7 @@ _TARGETS = (
     "completion",
     "answer",
 )
-_SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _LANGUAGE = r"[a-zA-Z]{2}([-_][a-zA-Z]{2,4})?|[a-z]{3}([-_][A-Z][a-z]{3})?|[A-Za-z]+(ish|an|ese|ch|ic)"
 
 
@@ -55,9 +55,8 @@ def read_table(paths: Sequence[str], data: DataConfig, *, labelled: bool) -> Tab
     if data.target_paths and labelled:
         return read_parallel(paths, data.target_paths, data)
     require_data(paths)
-    return Table(
-        [row for path in expand(paths) for row in _rows(TableFile(path, data), data, labelled=labelled)]
-    )
+    files = (TableFile(path, data) for path in expand(paths))
+    return Table([row for file in files for row in _rows(file, data, labelled=labelled)])
 
 
 def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]:
@@ -70,18 +69,18 @@ def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]
         )
         return read_sources(file.path, data)
     if file.format == "CoNLL" and data.format == "auto":  # Pairs of single words look like tagged ones.
-        file = replace(file, reading=replace(data, format="tsv"))
+        file = replace(file, config=replace(data, format="tsv"))
     rows = Table.of(file).rows
-    if file.format == "CSV or TSV" and data.header is None and _has_pair_for_header(file, rows[0], data):
-        return Table.of(replace(file, reading=replace(file.reading, header=False))).rows
+    if file.format == "CSV or TSV" and data.header is None and _header_is_a_pair(file, rows[0], data):
+        return Table.of(replace(file, config=replace(file.config, header=False))).rows
     # The hub's translation sets have {"translation": {"de": ..., "en": ...}}.
     if all(isinstance(row.fields.get("translation"), dict) for row in rows):
         languages = tuple(rows[0].fields["translation"])
-        return [Row(row.place, row.fields["translation"], languages) for row in rows]
+        return [Row(row.location, row.fields["translation"], languages) for row in rows]
     return rows
 
 
-def _has_pair_for_header(file: TableFile, row: Row, data: DataConfig) -> bool:
+def _header_is_a_pair(file: TableFile, row: Row, data: DataConfig) -> bool:
     """The first pair of a file without a header can pass for one, and would be lost."""
     by_name = [column for column in _columns(data) if not (column.named or "").isdecimal()]
     names = [name for name in row.columns if not name.isdecimal()]
@@ -109,7 +108,7 @@ def pairs(
     found: dict[tuple[str, ...], tuple[Column, Column]] = {}
     for row in table.rows:
         if text_config.preprocess:
-            fields = call(text_config.preprocess, dict(row.fields), place=row.place)
+            fields = call(text_config.preprocess, dict(row.fields), location=row.location)
             if fields is None:
                 yield None
                 continue
@@ -117,11 +116,10 @@ def pairs(
         if row.columns not in found:
             found[row.columns] = _find_columns(row, data, text_config)
         source_column, target_column = found[row.columns]
-        source = (
-            _filled(text_config.template, row, "template")
-            if text_config.template
-            else row.text(source_column)
-        )
+        if text_config.template:
+            source = _fill_template(text_config.template, row, "template")
+        else:
+            source = row.text(source_column)
         target = _target(row, target_column, text_config) if labelled else ""
         yield Pair(text_config.prefix + source.strip(), target.strip(), is_empty=not source.strip())
 
@@ -131,7 +129,7 @@ def _processed(row: Row, fields: object, function: str) -> Row:
         fields = {"input": fields[0], "target": fields[1]}
     if not isinstance(fields, Mapping):
         raise row.error(f"{function} gave a {type(fields).__name__}. Return a dict, (input, target) or None.")
-    return Row(row.place, fields, tuple(map(str, fields)))
+    return Row(row.location, fields, tuple(map(str, fields)))
 
 
 def _find_columns(row: Row, data: DataConfig, text_config: TextConfig) -> tuple[Column, Column]:
@@ -153,19 +151,16 @@ def _find_columns(row: Row, data: DataConfig, text_config: TextConfig) -> tuple[
     return source_column, target_column
 
 
-def is_guessed(row: Row, data: DataConfig, text_config: TextConfig) -> bool:
+def is_direction_guessed(row: Row, data: DataConfig, text_config: TextConfig) -> bool:
     """Whether only their order says which of two named columns is the source."""
     is_stated = data.text_field or data.label_field or text_config.template or text_config.preprocess
-    return (
-        len(row.columns) == 2
-        and row.columns != ("1", "2")
-        and not (is_stated or any(map(row.has, _columns(data))))
-    )
+    has_two_names = len(row.columns) == 2 and row.columns != ("1", "2")
+    return has_two_names and not is_stated and not any(map(row.has, _columns(data)))
 
 
 def with_direction(row: Row, data: DataConfig, text_config: TextConfig) -> DataConfig:
     """A guess goes in the settings, so that all later files are read the same way."""
-    if not is_guessed(row, data, text_config):
+    if not is_direction_guessed(row, data, text_config):
         return data
     source, target = (row.find(column) for column in _find_columns(row, data, text_config))
     log.warning(
@@ -176,23 +171,21 @@ def with_direction(row: Row, data: DataConfig, text_config: TextConfig) -> DataC
 
 def with_template(prompt: str, text_config: TextConfig) -> str:
     """A prompt as a source. It fills a template that has one field."""
-    fields = {slot[1] for slot in _SLOT.finditer(text_config.template or "") if slot[1]}
+    fields = {name for name in _PLACEHOLDER.findall(text_config.template or "") if name}
     if len(fields) > 1:
         log.warning(
             "The prompt is used as it is. Word it as the model's inputs were: %s", text_config.template
         )
     elif fields and text_config.template:
-        prompt = _SLOT.sub(lambda slot: prompt if slot[1] else slot[0][0], text_config.template)
+        prompt = _PLACEHOLDER.sub(lambda match: prompt if match[1] else match[0][0], text_config.template)
     return text_config.prefix + prompt
 
 
 def _target(row: Row, column: Column, text_config: TextConfig) -> str:
-    text = (
-        _filled(text_config.target_template, row, "target_template")
-        if text_config.target_template
-        else row.text(column)
-    )
-    text = text.strip()
+    if text_config.target_template:
+        text = _fill_template(text_config.target_template, row, "target_template").strip()
+    else:
+        text = row.text(column).strip()
     if not text_config.classes or text in text_config.classes:
         return text
     number = re.fullmatch(r"(\d{1,6})(\.0*)?", text)
@@ -203,14 +196,14 @@ def _target(row: Row, column: Column, text_config: TextConfig) -> str:
     return text_config.classes[int(number[1])]
 
 
-def _filled(template: str, row: Row, setting: str) -> str:
-    def fill(slot: re.Match[str]) -> str:
-        if slot[1] is None:
-            return slot[0][0]
-        if not row.has(column := Column(f"field {slot[1]!r}", "", (), slot[1])):
-            raise row.error(
-                f"the {setting} has {slot[0]}, but the columns are {', '.join(row.columns)}. Use those."
-            )
+def _fill_template(template: str, row: Row, setting: str) -> str:
+    def fill(placeholder: re.Match[str]) -> str:
+        if placeholder[1] is None:  # A doubled brace.
+            return placeholder[0][0]
+        column = Column(f"field {placeholder[1]!r}", "", (), placeholder[1])
+        if not row.has(column):
+            columns = ", ".join(row.columns)
+            raise row.error(f"the {setting} has {placeholder[0]}, but the columns are {columns}. Use those.")
         return row.text(column).strip()
 
-    return _SLOT.sub(fill, template)
+    return _PLACEHOLDER.sub(fill, template)

@@ -122,7 +122,7 @@ def choose_labels(
     lone = [(label, row) for label, row in seen if counted[label] == 1]
     if lone and len(seen) > 20 * len(names):
         label, row = lone[0]
-        log.warning("%s: no other record has the label %r. Is it a slip?", row.place, label)
+        log.warning("%s: no other record has the label %r. Is it a slip?", row.location, label)
     in_order = sorted(names.values(), key=lambda x: (x not in shared, int(x) if not others else x.casefold()))
     return tuple(in_order)
 

@@ -71,9 +71,9 @@ def load_function(name: str) -> Callable[..., Any]:
     return found[attribute]
 
 
-def call(name: str, *arguments: Any, place: str) -> Any:
+def call(name: str, *arguments: Any, location: str) -> Any:
     function = load_function(name)
     try:
         return function(*arguments)
     except Exception as error:
-        raise InputError(f"{place}: {name} raised {error!r}. Repair the function, or the data.") from error
+        raise InputError(f"{location}: {name} raised {error!r}. Repair the function, or the data.") from error
