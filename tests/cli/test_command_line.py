@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import meshloom as ml
 from meshloom import settings
+from meshloom.models.registry import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 
@@ -167,6 +168,7 @@ assert main(["data", "prepare", {str(corpus.text)!r}]) == 0 and "jax" not in sys
 def test_every_setting_is_documented():
     documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
     keys = {key for name in ml.recipes.__all__ for key in settings.keys(getattr(ml.recipes, name)())}
+    keys |= {f"model.{key}" for family in FAMILIES.values() for key in settings.keys(family.defaults)}
     assert sorted(documented) == sorted(keys - {"recipe"})
 
 

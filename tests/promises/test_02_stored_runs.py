@@ -6,25 +6,38 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from fixtures.make_runs import PAUSED_AFTER, RUNS, Own, config_of, first_weights
 from helpers import losses, share_on_fullest_device, status_of
 
 import meshloom as ml
+from meshloom.inference.loaded_model import LoadedModel
+from meshloom.rundir.formats import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+STORED = {1: [name for name in RUNS if name != "llama"], 2: ["llama", "seq2seq"]}
+CASES = [(number, name) for number, names in STORED.items() for name in names]
 
 
-def unpack(archive, folder, monkeypatch):
-    with tarfile.open(FIXTURES / archive) as stored:
-        stored.extractall(folder, filter="data")
-    monkeypatch.chdir(folder)
-    return json.loads(Path("expected.json").read_text())
+@pytest.fixture
+def unpack(tmp_path, monkeypatch):
+    def expected_of(number):
+        with tarfile.open(FIXTURES / f"runs-format-{number}.tar.xz") as stored:
+            stored.extractall(tmp_path, filter="data")
+        monkeypatch.chdir(tmp_path)
+        return json.loads(Path("expected.json").read_text())
+
+    return expected_of
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_of_format_1_resumes_on_another_mesh(name, tmp_path, monkeypatch):
-    expected = unpack("runs-format-1.tar.xz", tmp_path, monkeypatch)[name]
-    run = tmp_path / "runs" / name
+def test_every_format_has_its_fixture(unpack):
+    assert {number: list(unpack(number)) for number in range(1, FORMAT + 1)} == STORED
+
+
+@pytest.mark.parametrize(("number", "name"), CASES)
+def test_a_stored_run_resumes_on_another_mesh(unpack, number, name):
+    expected = unpack(number)[name]
+    run = Path("runs", name)
     assert status_of(run)["step"] == PAUSED_AFTER
     problem = Own() if name == "own" else None
     state = ml.resume(run, set={"execution.mesh": "data=2,tensor=2"}, problem=problem).state
@@ -33,7 +46,39 @@ def test_a_run_of_format_1_resumes_on_another_mesh(name, tmp_path, monkeypatch):
     assert name in ("toy", "own") or share_on_fullest_device(state.model) < 0.8
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_new_run_starts_from_the_weights_that_it_did_in_format_1(name, tmp_path, monkeypatch):
-    expected = unpack("runs-format-1.tar.xz", tmp_path, monkeypatch)[name]
-    assert first_weights(config_of(name), tmp_path / "export") == pytest.approx(expected["weights"], abs=1e-4)
+@pytest.mark.parametrize(("number", "name"), [case for case in CASES if case != (2, "seq2seq")])
+def test_a_new_run_starts_from_the_weights_that_the_stored_one_did(unpack, number, name):
+    expected = unpack(number)[name]
+    assert first_weights(config_of(name), "export") == pytest.approx(expected["weights"], abs=1e-4)
+
+
+def test_the_first_command_and_the_stored_config_still_give_the_run_without_a_start_token(unpack):
+    expected = unpack(1)["completions"]["losses"]
+    where = {"execution.mesh": "data=2,tensor=2"}
+    again = config_of("completions").override(where | {"out": "runs/completions"})
+    repeated = ml.recipes.lm(config="runs/completions/config.json", out="repeated", set=where)
+    for config in (again, repeated):
+        np.testing.assert_allclose(losses(ml.run(config).out), expected, rtol=1e-4)
+
+    exported = Path("repeated/export/config.json")
+    stated = json.loads(exported.read_text())
+    del stated["meshloom"]["task.add_bos"]  # As format 1 wrote it.
+    exported.write_text(json.dumps(stated))
+    assert LoadedModel(exported.parent, {}).config.task.add_bos is False
+
+
+def test_a_gated_feed_forward_is_the_same_from_a_checkpoint_of_either_format(unpack):
+    def exported(name):
+        ml.export(name, out := Path(f"export-{len(list(Path().glob('export-*')))}"))
+        return safetensors.numpy.load_file(out / "model.safetensors")
+
+    unpack(1)
+    old = exported("runs/seq2seq")
+    ml.resume("runs/seq2seq", set={"execution.mesh": "data=2,tensor=2"})
+    assert json.loads(Path("runs/seq2seq/config.json").read_text())["format"] == FORMAT
+    np.testing.assert_equal(exported(f"runs/seq2seq@{PAUSED_AFTER}"), old)
+
+    new = exported("runs/seq2seq")
+    frozen, trained = (f"encoder.block.0.layer.1.DenseReluDense.wi_{n}.weight" for n in (0, 1))
+    np.testing.assert_array_equal(new[frozen], old[frozen])
+    assert 0 < np.abs(new[trained] - old[trained]).max() < 0.1
