@@ -21,6 +21,7 @@ from referee import WARM_UP, race
 
 Dtype = Literal["float32", "bfloat16"]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+PROFILED_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,15 @@ class Settings:
 def main(settings: Settings) -> None:
     logging.getLogger("meshloom").setLevel(logging.ERROR)
     if settings.quick:
-        few = {"jobs": ("pretrain", "gpt2", "t5", "generate"), "peers": ("Trainer", "tuned", "generate")}
-        settings = replace(settings, **few, rounds=3, scale=settings.scale / 2)
-    has_half = HAS_GPU or "amx_bf16" in Path("/proc/cpuinfo").read_text()
+        settings = replace(
+            settings,
+            jobs=("pretrain", "gpt2", "t5", "generate"),
+            peers=("Trainer", "tuned", "generate"),
+            rounds=3,
+            scale=settings.scale / 2,
+        )
+    has_bfloat16 = HAS_GPU or "amx_bf16" in Path("/proc/cpuinfo").read_text()
+    default_dtypes = ("float32", "bfloat16") if has_bfloat16 else ("float32",)
     os.environ |= {
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # As the meshloom command sets it, for everyone.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The contestants share a GPU.
@@ -57,9 +64,9 @@ def main(settings: Settings) -> None:
     }
     jax.config.update("jax_platforms", "cpu")  # An accelerator is for the contestants.
     rows = []
-    for dtype in settings.dtypes or ("float32", "bfloat16")[: 1 + has_half]:
+    for dtype in settings.dtypes or default_dtypes:
         for name in settings.jobs:
-            # In bfloat16, two ways of rounding write different texts, so the work could not be compared.
+            # In bfloat16, two ways of rounding generate different texts, so the work could not be compared.
             if dtype == "float32" or isinstance(JOBS[name], Training):
                 rows += measure(name, dtype, settings)
             if settings.json:
@@ -83,15 +90,17 @@ def measure(name: str, dtype: Dtype, settings: Settings) -> list[table.Row]:
         "dtype": dtype,
     }
     commands = {table.OURS: [sys.executable, job.script]}
-    for peer in filter(job.peers.__contains__, settings.peers or job.peers):
-        commands[peer] = [settings.peers_python, *job.peers[peer]]
+    for peer in settings.peers or job.peers:
+        if peer in job.peers:
+            commands[peer] = [settings.peers_python, *job.peers[peer]]
     with tempfile.TemporaryDirectory() as folder:
-        plan |= job.write(settings.data, Path(folder), **plan) | {"profiled": 2 * settings.profile}
+        plan |= job.write(settings.data, Path(folder), **plan)
+        plan["profiled"] = PROFILED_STEPS if settings.profile else 0
         Path(folder, "plan.json").write_text(json.dumps(plan))
-        results = race(
+        figures, machine = race(
             commands, Path(folder), rounds=settings.rounds, steps=steps, tolerance=TOLERANCES[dtype]
         )
-    return table.rows_of(name, plan, *results)
+    return table.rows_of(name, plan, figures, machine)
 
 
 main(tyro.cli(Settings, description=__doc__))

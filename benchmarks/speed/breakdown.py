@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ KINDS = ("products with weights", "attention", "update", "collectives", "copies"
 
 def breakdown(trainer: Trainer, state: State, feeds: Sequence[Any]) -> dict[str, float]:
     """Each kind's share of these steps."""
+    if jax.default_backend() != "cpu":
+        return {}
     times = Counter[str]()
-    for feed in feeds if jax.default_backend() == "cpu" else ():
+    for feed in feeds:
         program = trainer.compile(state, feed)
         with tempfile.TemporaryDirectory() as folder:
             with jax.profiler.trace(folder):
@@ -29,6 +32,13 @@ def breakdown(trainer: Trainer, state: State, feeds: Sequence[Any]) -> dict[str,
         for name, time in _running(trace):
             times[kinds.get(name, "the rest")] += time
     return {kind: times[kind] / times.total() for kind in KINDS if times[kind]}
+
+
+@dataclass
+class _Span:
+    start: float
+    end: float
+    name: str
 
 
 def _kinds(program: str) -> Iterator[tuple[str, str]]:
@@ -49,7 +59,7 @@ def _kinds(program: str) -> Iterator[tuple[str, str]]:
             yield name, "copies"
 
 
-def _running(trace: Any) -> Iterator[tuple[str, float]]:
+def _running(trace: jax.profiler.ProfileData) -> Iterator[tuple[str, float]]:
     """Stretches of time, each given to the operation that started last.
 
     One that is spread over threads is marked at its end, which may be only after the next has run.
@@ -61,18 +71,20 @@ def _running(trace: Any) -> Iterator[tuple[str, float]]:
         for event in line.events
         if event.name.startswith("end: ") or "hlo_op" in dict(event.stats)
     )
-    spans = []
-    latest = {}
+    spans: list[_Span] = []
+    latest: dict[str, _Span] = {}
     for start, end, name in events:
-        if (ended := latest.get(name.removeprefix("end: "))) and name.startswith("end: "):
-            ended[1] = max(ended[1], end)
-        elif not name.startswith(("end: ", "while", "call", "cond")):
-            latest[name] = [start, end, name]
+        if name.startswith("end: "):
+            if ended := latest.get(name.removeprefix("end: ")):
+                ended.end = max(ended.end, end)
+        elif not name.startswith(("while", "call", "cond")):
+            latest[name] = _Span(start, end, name)
             spans.append(latest[name])
     waiting = spans[::-1]
-    active = []
-    for now, then in itertools.pairwise(sorted({time for span in spans for time in span[:2]})):
-        while waiting and waiting[-1][0] <= now:
+    active: list[_Span] = []
+    for now, then in itertools.pairwise(sorted({time for span in spans for time in (span.start, span.end)})):
+        while waiting and waiting[-1].start <= now:
             active.append(waiting.pop())
-        if active := [span for span in active if span[1] > now]:
-            yield active[-1][2], then - now
+        active = [span for span in active if span.end > now]
+        if active:
+            yield active[-1].name, then - now

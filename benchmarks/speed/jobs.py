@@ -1,27 +1,36 @@
 """The jobs, on real data. Each writes its first weights and every step's examples, for the peers to read."""
 
 import json
+import operator
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from meshloom import recipes
 from meshloom.config.run_config import RunConfig
-from meshloom.data.batches import Arrays
 from meshloom.data.packing import one_per_row
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.task_job import TaskJob, task_job
+from meshloom.mesh.param import named_arrays
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.tables import Table
+from meshloom.tasks.pretraining.batches import MaskedBatch
+from meshloom.tasks.seq2seq.batches import Seq2SeqBatch
+from meshloom.tasks.shared.batches import Batch
+
+Example = dict[str, Any]
+"""The arguments of a model of `transformers`."""
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
 WIKITEXT = "wikitext-2/wiki.valid.raw.gz"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 T5 = "google-t5/t5-small"
 PREFIX = "translate English to German: "
+IGNORED = -100  # The label that `transformers` leaves out of its loss.
 PEERS = {
     "Trainer": ["stock_trainer.py"],
     "tuned": ["tuned_torch.py"],
@@ -33,43 +42,45 @@ PEERS = {
 class Training:
     batch: int
     config: Callable[[Path], RunConfig]
-    labels: Callable[[Arrays, int], dict[str, Any]]
-    """What `transformers` wants besides the tokens, from a row that holds one example of this length."""
+    example: Callable[[Any], Example]
+    """From a row that holds only one."""
     peers: Mapping[str, list[str]] = field(default_factory=PEERS.copy)
     script: str = "ours.py"
 
-    def job(self, data: Path, *, batch: int, dtype: str, mesh: str = "data=1") -> Job:
-        alike = {"train.dtype": dtype, "optimizer.schedule": "constant", "optimizer.warmup": 0}
+    def job(self, data: Path, *, batch: int, dtype: str, mesh: str = "data=1") -> TaskJob:
         config = self.config(data)
+        changes = {
+            "train.batch": batch,
+            "train.dtype": dtype,
+            "optimizer.schedule": "constant",
+            "optimizer.warmup": 0,
+            "execution.mesh": mesh,
+        }
         # With a GPU, 16 bits are the race of the fused kernels, and ours take no dropout.
-        alike |= (
-            {"model.attention_dropout": 0} if HAS_GPU and dtype != "float32" and config.init != T5 else {}
-        )
-        return Job(config.override(alike | {"train.batch": batch, "execution.mesh": mesh}))
+        if HAS_GPU and dtype != "float32" and config.init != T5:
+            changes["model.attention_dropout"] = 0
+        return task_job(config.override(changes))
 
     def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
         job = self.job(data, batch=batch, dtype=dtype)
         (folder / "config.json").write_text(json.dumps(job.description()))
         job.export(job.initial_state().model, folder / "model")
         examples = job.batches.examples
-        tokens = []
         for step in range(steps):
-            selection, packed = job.batches.plan(step)
-            sizes = examples.sizes(selection)
-            np.savez(folder / f"packed-{step}.npz", **examples.collate(selection, packed, packed.rows))
-            padded = examples.collate(selection, one_per_row(sizes), len(selection))
-            rows = (dict(zip(padded, values, strict=True)) for values in zip(*padded.values(), strict=True))
-            each = [
-                {"input_ids": row["tokens"][:n], **self.labels(row, n)}
-                for row, n in zip(rows, sizes[:, 0], strict=True)
-            ]
-            (folder / f"examples-{step}.json").write_text(json.dumps(each, default=lambda x: x.tolist()))
-            tokens.append(int(sizes[:, : job.task.sides].sum()))
+            selection, packing = job.batches.plan(step)
+            packed = examples.collate(selection, packing, packing.rows)
+            np.savez(folder / f"packed-{step}.npz", **named_arrays(packed))
+
+            padded = examples.collate(selection, one_per_row(examples.sizes(selection)), len(selection))
+            rows = (jax.tree.map(operator.itemgetter(number), padded) for number in range(len(selection)))
+            unpacked = json.dumps([self.example(row) for row in rows], default=lambda x: x.tolist())
+            (folder / f"examples-{step}.json").write_text(unpacked)
+        tokens = [count_tokens(job, step) for step in range(steps)]
         return {"recipe": job.config.recipe, "optimizer": asdict(job.config.optimizer), "tokens": tokens}
 
 
 @dataclass(frozen=True)
-class Writing:
+class Generation:
     batch: int
     model: str
     file: str
@@ -87,20 +98,16 @@ class Writing:
         return {"model": self.model, "new_tokens": self.new_tokens, "beams": self.beams, "prompts": prompts}
 
 
+def count_tokens(job: TaskJob, step: int) -> int:
+    """The real ones, of sources and targets alike."""
+    examples = job.batches.examples
+    selection, _ = job.batches.plan(step)
+    return int(examples.sizes(selection)[:, : examples.sequences].sum())
+
+
 def _pretraining(length: int) -> Callable[[Path], RunConfig]:
     options = {"tokenizer": "google-bert/bert-base-uncased", "set": {"model.attention_dropout": 0.1}}
     return lambda data: recipes.bert_pretrain(size="small", data=data / WIKITEXT, length=length, **options)
-
-
-def _masked(row: Arrays, length: int) -> dict[str, Any]:
-    labels = np.full(length, -100)
-    is_pair = row["random_next"][0]
-    labels[row["predict_at"][row["is_prediction"]]] = row["targets"][row["is_prediction"]]
-    return {"token_type_ids": row["types"][:length], "labels": labels, "next_sentence_label": is_pair}
-
-
-def _span(row: Arrays, _: int) -> dict[str, Any]:
-    return {"start_positions": (row["targets"] & 1).argmax(), "end_positions": (row["targets"] & 2).argmax()}
 
 
 def _multi30k(data: Path) -> RunConfig:
@@ -108,26 +115,59 @@ def _multi30k(data: Path) -> RunConfig:
     return recipes.translate(init=T5, **files, set={"task.prefix": PREFIX, "task.label_smoothing": 0})
 
 
-JOBS: dict[str, Training | Writing] = {
-    "pretrain": Training(32, _pretraining(128), _masked),
-    "pretrain-512": Training(8, _pretraining(512), _masked),
+def _masked_example(row: MaskedBatch) -> Example:
+    ids = row.token_ids()
+    labels = np.full(len(ids), IGNORED)
+    labels[row.indices[row.mask]] = row.labels[row.mask]
+    return {
+        "input_ids": ids,
+        "token_type_ids": row.tokens.type_ids[row.tokens.mask],
+        "labels": labels,
+        "next_sentence_label": int(row.is_random_next[0]),
+    }
+
+
+def _classify_example(row: Batch) -> Example:
+    return {"input_ids": row.token_ids(), "labels": row.labels[0]}
+
+
+def _qa_example(row: Batch) -> Example:
+    """One bit of a token's label marks the answer's start, and the next its end."""
+    return {
+        "input_ids": row.token_ids(),
+        "start_positions": (row.labels & 1).argmax(),
+        "end_positions": (row.labels & 2).argmax(),
+    }
+
+
+def _lm_example(row: Batch) -> Example:
+    return {"input_ids": row.token_ids(), "labels": row.token_ids()}
+
+
+def _seq2seq_example(row: Seq2SeqBatch) -> Example:
+    return {"input_ids": row.source.ids[row.source.mask], "labels": row.labels[row.target.mask]}
+
+
+JOBS: dict[str, Training | Generation] = {
+    "pretrain": Training(32, _pretraining(128), _masked_example),
+    "pretrain-512": Training(8, _pretraining(512), _masked_example),
     "sst2": Training(
         32,
         lambda data: recipes.classify(init=DISTILBERT, data=data / "glue/SST-2/train.tsv.gz"),
-        lambda row, _: {"labels": row["targets"][0]},
+        _classify_example,
     ),
     "squad": Training(
-        12, lambda data: recipes.qa(init=DISTILBERT, data=data / "squad/train-v1.1-part.json.gz"), _span
+        12,
+        lambda data: recipes.qa(init=DISTILBERT, data=data / "squad/train-v1.1-part.json.gz"),
+        _qa_example,
     ),
     "gpt2": Training(
         2,
         lambda data: recipes.lm(init="distilbert/distilgpt2", data=data / WIKITEXT, length=512),
-        lambda row, length: {"labels": row["tokens"][:length]},
+        _lm_example,
         PEERS | {"padding-free": ["stock_trainer.py", "padding-free"]},
     ),
-    "t5": Training(
-        32, _multi30k, lambda row, _: {"labels": row["target_tokens"][row["target_segments"] > 0]}
-    ),
-    "generate": Writing(8, "openai-community/gpt2", "glue/SST-2/dev.tsv", "sentence", new_tokens=32),
-    "beams": Writing(16, T5, "multi30k/val.en.gz", "text", new_tokens=64, beams=4, prefix=PREFIX),
+    "t5": Training(32, _multi30k, _seq2seq_example),
+    "generate": Generation(8, "openai-community/gpt2", "glue/SST-2/dev.tsv", "sentence", new_tokens=32),
+    "beams": Generation(16, T5, "multi30k/val.en.gz", "text", new_tokens=64, beams=4, prefix=PREFIX),
 }

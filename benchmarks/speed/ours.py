@@ -1,38 +1,40 @@
 """meshloom's trainer, with its own data pipeline inside the timing."""
 
 import time
-from typing import Any
 
 import jax
 from breakdown import breakdown
 from protocol import FOLDER, PLAN, process_memory, prove, reply, turns
 
 from meshloom import recipes
-from meshloom.jobs.task_job import Job
+from meshloom.data.batches import Microbatches
+from meshloom.jobs.task_job import task_job
 from meshloom.mesh.devices import on_accelerator
 from meshloom.planning.hardware import peak_memory
 from meshloom.training.evaluation import Evaluator
+from meshloom.training.loop import Step
 
-job = Job(getattr(recipes, PLAN["recipe"].replace("-", "_"))(config=FOLDER / "config.json"))
+recipe = getattr(recipes, PLAN["recipe"].replace("-", "_"))
+job = task_job(recipe(config=FOLDER / "config.json"))
 state = job.initial_state()
 trainer = job.trainer()
 prove(
-    lambda: Evaluator(job.task.forward, job.ctx)(state.model, [job.batches[0]]).figures["loss"],
+    lambda: Evaluator(job.setup.objective, job.ctx)(state.model, [job.batches[0]]).figures["loss"],
     on_gpu=on_accelerator(),
 )
-building: dict[int, float] = {}
+building_seconds: dict[int, float] = {}
 
 
-class Timed:
-    def __getitem__(self, step: int) -> Any:
+class TimedBatches:
+    def __getitem__(self, step: int) -> Microbatches:
         start = time.thread_time()
         batch = job.batches[step]
-        building[step] = time.thread_time() - start
+        building_seconds[step] = time.thread_time() - start
         return batch
 
 
-steps = trainer.steps(state, Timed(), until=PLAN["steps"])
-done = []
+steps = trainer.steps(state, TimedBatches(), until=PLAN["steps"])
+done: list[Step] = []
 for turn in turns():
     if turn.start == 1:  # The turn that warms up.
         for number in range(PLAN["steps"]):
@@ -48,6 +50,6 @@ reply(
     kernel=job.ctx.kernel,
     flops=[job.flops(step.metrics) for step in done],
     fill=[step.metrics["fill"] for step in done],
-    building=[building[number] for number in range(len(done))],
+    building=[building_seconds[number] for number in range(len(done))],
     profile=breakdown(trainer, state, feeds),
 )

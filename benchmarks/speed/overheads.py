@@ -11,17 +11,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from breakdown import breakdown
-from jobs import JOBS, Training
+from jobs import JOBS, Training, count_tokens
 from referee import wake_memory
 
 from meshloom import Layout
-from meshloom.jobs.task_job import Job
+from meshloom.jobs.task_job import TaskJob
 
 DATA = Path("../shared/data")
 TRAINING = {name: job for name, job in JOBS.items() if isinstance(job, Training)}
@@ -64,14 +65,13 @@ def input_pipeline(batch: int = 1024, steps: int = 12) -> None:
         start = time.perf_counter()
         jax.block_until_ready([trainer.feed([job.batches[step]]) for step in numbers])
         seconds = time.perf_counter() - start
-        batches = job.batches
-        tokens = sum(batches.examples.sizes(batches.plan(n)[0])[:, : job.task.sides].sum() for n in numbers)
+        tokens = sum(count_tokens(job, step) for step in numbers)
         print(f"{name}: {tokens / seconds / 1e6:.1f} million tokens/s, in batches of {batch}", flush=True)
     job = TRAINING["sst2"].job(DATA, batch=32, dtype="float32")  # It has the shortest steps.
     print(f"sst2: the device waits for {waiting(job, steps):.2%} of the time")
 
 
-def waiting(job: Job, steps: int) -> float:
+def waiting(job: TaskJob, steps: int) -> float:
     """The share of a run in which the step before was done, and the next batch was not."""
     state = job.initial_state()
     trainer = job.trainer()
@@ -81,7 +81,7 @@ def waiting(job: Job, steps: int) -> float:
         trainer.compile(state, trainer.feed([job.batches[step]]))
     feed = trainer.feed
 
-    def timed(batches: Any) -> Any:
+    def timed(batches: Sequence[Any]) -> Any:
         placed = feed(batches)
         ready.append(time.perf_counter())
         return placed
@@ -106,7 +106,8 @@ def start(*names: str) -> None:
     for name in names or ("pretrain", "sst2", "gpt2", "t5"):
         job = TRAINING[name].job(DATA, batch=TRAINING[name].batch, dtype="float32")
         with tempfile.TemporaryDirectory() as folder:
-            (config := Path(folder, "config.json")).write_text(json.dumps(job.description()))
+            config = Path(folder, "config.json")
+            config.write_text(json.dumps(job.description()))
             times = [
                 first_step([command, "train", job.config.recipe, "--config", config], Path(folder, str(n)))
                 for n in range(3)

@@ -25,7 +25,7 @@ class Contestant:
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [python, Path(__file__).with_name(script), folder, *options],
-                env=os.environ | {name: str(folder / name) for name in _CACHES},
+                env=os.environ | {cache: str(folder / cache) for cache in _CACHES},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -33,15 +33,16 @@ class Contestant:
                 bufsize=1,
             )
 
-    def hear(self) -> dict[str, Any]:
-        if not (line := self.process.stdout.readline()):
+    def receive(self) -> dict[str, Any]:
+        line = self.process.stdout.readline()
+        if not line:
             raise SystemExit(f"{self.name} failed:\n{self.log.read_text()[-4000:]}")
         return json.loads(line)
 
     def ask(self, *steps: int) -> dict[str, Any]:
         """To do the steps from one number to another, or without any, to finish."""
         print(json.dumps(steps), file=self.process.stdin)
-        return self.hear()
+        return self.receive()
 
 
 def race(
@@ -56,13 +57,14 @@ def race(
             return contestant
 
         peak = start("peak", [sys.executable, "peak.py"])
-        machine = peak.hear() | {"flops_per_second": []}
+        machine = peak.receive() | {"flops_per_second": []}
         contestants = []
         figures = {}
         for name, command in commands.items():
             began = time.perf_counter()
-            contestants.append(contestant := start(name, command))
-            proof = contestant.hear()
+            contestant = start(name, command)
+            contestants.append(contestant)
+            proof = contestant.receive()
             if proof["on_gpu"] != machine["on_gpu"]:
                 raise SystemExit(f"Only one of JAX and {name} finds the GPU. Install both with CUDA.")
             contestant.ask(0, 1)

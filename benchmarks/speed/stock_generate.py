@@ -4,9 +4,9 @@ import transformers
 from protocol import PLAN, prove, turns
 from torch_setup import DEVICE, ON_GPU, finish
 
-CONTINUES = not transformers.AutoConfig.from_pretrained(PLAN["model"]).is_encoder_decoder
-kind = transformers.AutoModelForCausalLM if CONTINUES else transformers.AutoModelForSeq2SeqLM
-model = kind.from_pretrained(PLAN["model"]).to(DEVICE)
+IS_SEQ2SEQ = transformers.AutoConfig.from_pretrained(PLAN["model"]).is_encoder_decoder
+class_ = transformers.AutoModelForSeq2SeqLM if IS_SEQ2SEQ else transformers.AutoModelForCausalLM
+model = class_.from_pretrained(PLAN["model"]).to(DEVICE)
 tokenizer = transformers.AutoTokenizer.from_pretrained(PLAN["model"], padding_side="left")
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 options = {
@@ -18,7 +18,9 @@ options = {
 
 def generate(prompts: list[str]) -> list[str]:
     inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)
-    ids = model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] * CONTINUES :]
+    ids = model.generate(**inputs, **options)
+    if not IS_SEQ2SEQ:
+        ids = ids[:, inputs["input_ids"].shape[1] :]
     return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from protocol import FOLDER, OPTIONS, PLAN, prove, turns
-from torch_setup import DEVICE, IS_HALF, ON_GPU, autocast, finish, load_model, wait
+from torch_setup import DEVICE, IS_BFLOAT16, ON_GPU, autocast, finish, load_model, wait
 
 Example = dict[str, torch.Tensor]
 
@@ -31,7 +31,8 @@ def collate(batch: list[Example]) -> Example:
         values = [example[name] for example in batch]
         if values[0].ndim == 0:
             return torch.stack(values)
-        return torch.nn.utils.rnn.pad_sequence(values, True, padding_value=-100 if name == "labels" else 0)
+        padding = -100 if name == "labels" else 0
+        return torch.nn.utils.rnn.pad_sequence(values, batch_first=True, padding_value=padding)
 
     return {name: join(name) for name in batch[0]}
 
@@ -49,7 +50,9 @@ class TakeTurns(transformers.TrainerCallback):
         self.turns = turns()
         self.turn = next(self.turns)
 
-    def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+    def on_step_end(
+        self, _: Any, state: transformers.TrainerState, control: transformers.TrainerControl, **__: Any
+    ) -> None:
         if state.global_step == self.turn.stop:
             wait()
             self.turn = next(self.turns, None)
@@ -80,8 +83,8 @@ arguments = transformers.TrainingArguments(
     max_grad_norm=optimizer["clip"],
     lr_scheduler_type="constant",
     save_strategy="no",
-    bf16=IS_HALF,
-    use_cpu=DEVICE == "cpu",
+    bf16=IS_BFLOAT16,
+    use_cpu=not ON_GPU,
     report_to="none",
     disable_tqdm=True,
 )

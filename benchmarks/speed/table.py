@@ -45,31 +45,16 @@ def rows_of(
 
 def speeds(rows: Iterable[Row]) -> str:
     head = ["job", "contestant", "examples/s", "tokens/s", "of peak", "memory, MB", "first step, s"]
-    return _markdown(
-        [*head, "meshloom's speed over it (range)"],
-        [
-            [
-                _job(row) * (row["contestant"] == OURS),
-                row["contestant"],
-                f"{row['examples_per_second']:.2f}",
-                f"{row['tokens_per_second']:,.0f}" if "tokens_per_second" in row else "",
-                f"{row['share_of_peak']:.0%}" if "share_of_peak" in row else "",
-                f"{row['peak_bytes'] / 1e6:,.0f}",
-                f"{row['first_step_seconds']:.0f}",
-                "**{median:.2f}** ({least:.2f} to {most:.2f})".format(**row["ratio"])
-                if "ratio" in row
-                else "",
-            ]
-            for row in rows
-        ],
-    )
+    return _markdown([*head, "meshloom's speed over it (range)"], [_speed_cells(row) for row in rows])
 
 
 def profiles(rows: Iterable[Row]) -> str:
     rows = [row for row in rows if row.get("profile")]
+    if not rows:
+        return ""
     shares = [[*row["profile"].values(), row["fill"]] for row in rows]
     return _markdown(
-        ["job", *rows[0]["profile"], "fill of the rows", "building batches"] if rows else [],
+        ["job", *rows[0]["profile"], "fill of the rows", "building batches"],
         [
             [_job(row), *(f"{share:.0%}" for share in each), f"{row['building']:.2%}"]
             for row, each in zip(rows, shares, strict=True)
@@ -77,9 +62,23 @@ def profiles(rows: Iterable[Row]) -> str:
     )
 
 
+def _speed_cells(row: Row) -> list[str]:
+    return [
+        _job(row) if row["contestant"] == OURS else "",
+        row["contestant"],
+        f"{row['examples_per_second']:.2f}",
+        f"{row['tokens_per_second']:,.0f}" if "tokens_per_second" in row else "",
+        f"{row['share_of_peak']:.0%}" if "share_of_peak" in row else "",
+        f"{row['peak_bytes'] / 1e6:,.0f}",
+        f"{row['first_step_seconds']:.0f}",
+        "**{median:.2f}** ({least:.2f} to {most:.2f})".format(**row["ratio"]) if "ratio" in row else "",
+    ]
+
+
 def _job(row: Row) -> str:
-    return f"`{row['job']}`" + ", bfloat16" * (row["dtype"] == "bfloat16")
+    name = f"`{row['job']}`"
+    return f"{name}, bfloat16" if row["dtype"] == "bfloat16" else name
 
 
 def _markdown(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *rows] if rows)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *rows])

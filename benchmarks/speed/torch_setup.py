@@ -6,7 +6,7 @@ from protocol import FOLDER, PLAN, process_memory, reply
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE == "cuda"
-IS_HALF = PLAN["dtype"] == "bfloat16"
+IS_BFLOAT16 = PLAN["dtype"] == "bfloat16"
 
 
 def load_model() -> transformers.PreTrainedModel:
@@ -15,13 +15,13 @@ def load_model() -> transformers.PreTrainedModel:
 
 
 def autocast() -> torch.autocast:
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=IS_HALF)
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=IS_BFLOAT16)
 
 
 def wait() -> None:
-    if DEVICE == "cuda":
+    if ON_GPU:
         torch.cuda.synchronize()
 
 
 def finish() -> None:
-    reply(peak_bytes=torch.cuda.max_memory_allocated() if DEVICE == "cuda" else process_memory())
+    reply(peak_bytes=torch.cuda.max_memory_allocated() if ON_GPU else process_memory())
