@@ -111,6 +111,7 @@ class Predict(_DecodingFlags):
     """squad and kilt are what those benchmarks' own scripts score."""
 
     def __call__(self) -> None:
+        from meshloom.mesh import processes
         from meshloom.storage.json_files import strict_json
         from meshloom.tasks.rag.task import for_kilt
 
@@ -133,7 +134,7 @@ class Predict(_DecodingFlags):
             self.write_result(stored, shown=document)
         else:
             self.write_result(stored, shown=None if self.out else stored)
-        if self.out:
+        if self.out and processes.rank() == 0:
             print(printable(f"{len(predictions):,} predictions are in {self.out}."), file=sys.stderr)
 
 

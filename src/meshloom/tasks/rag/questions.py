@@ -67,7 +67,9 @@ def _items(row: Row, column: Column, *, split: bool = False) -> list[Any]:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _texts(row: Row, items: Sequence[Any], *keys: str) -> Iterator[str]:

@@ -32,7 +32,8 @@ def code_in(settings: Mapping[str, Any]) -> dict[str, str]:
 def without_code(settings: Mapping[str, Any]) -> dict[str, Any]:
     kept = dict(settings)
     for key in code_in(settings):
-        if isinstance(metrics := kept.pop(key), list | tuple):
+        metrics = kept.pop(key)
+        if isinstance(metrics, list | tuple):
             kept[key] = [metric for metric in metrics if re.fullmatch(_NO_CODE, str(metric))]
     return kept
 
