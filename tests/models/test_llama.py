@@ -118,3 +118,9 @@ def test_the_large_sizes_are_metas_configs(shared, size, folder):
 
 def test_a_size_may_also_follow_the_architecture():
     assert ml.recipes.lm(size="tiny", set={"model.architecture": "llama"}) == ml.recipes.lm(size="llama-tiny")
+
+
+def test_a_folder_with_the_name_of_a_size_is_still_that_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make("Llama", "ForCausalLM", tmp_path / "llama-tiny")
+    assert ml.recipes.lm(size="llama-tiny") == ml.recipes.lm(size="./llama-tiny")

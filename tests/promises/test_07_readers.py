@@ -74,9 +74,8 @@ def test_without_blank_lines_each_line_is_a_document_unless_told_otherwise(write
 def test_windows_1252_comes_with_a_notice_and_other_encodings_must_be_named(write, cli):
     assert "read as Windows-1252" in cli("data", "count", write(TEXT.encode("cp1252")))[2]
     russian = write("Съешь этих мягких булок".encode("koi8-r"))
-    notice = cli("data", "count", russian)[2]
-    assert "which gives 'óßÅÛØ" in notice
-    assert "data.encoding" in notice
+    status, _, error = cli("data", "count", russian)
+    assert (status, "neither UTF-8 nor Windows-1252" in error, "data.encoding" in error) == (2, True, True)
     assert documents(russian, encoding="koi8-r") == [["Съешь этих мягких булок"]]
 
 

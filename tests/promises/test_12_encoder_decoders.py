@@ -118,10 +118,10 @@ def test_t5_generates_what_generate_does(t5, beams, mesh, monkeypatch):
     assert len(lengths) > 2 or beams == 1, "no beam ended early"
 
 
-@pytest.mark.parametrize("family", peers.LM_HEADS)
-def test_a_decoders_beams_are_those_of_generate(family, tmp_path):
+@pytest.mark.parametrize(("family", "mesh"), [("GPT2", "data=1"), ("Llama", "sequence=2,tensor=4")])
+def test_a_decoders_beams_are_those_of_generate(family, mesh, tmp_path):
     model = peers.make(family, peers.LM_HEADS[family], tmp_path)
-    assert_generated_alike(model, tmp_path, beams=3, penalty=1.0, mesh="data=1", most=7)
+    assert_generated_alike(model, tmp_path, beams=3, penalty=1.0, mesh=mesh, most=7)
 
 
 @pytest.mark.parametrize("first", [True, False])

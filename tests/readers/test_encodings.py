@@ -66,9 +66,10 @@ def test_the_first_accent_may_come_after_megabytes_of_ascii(path, caplog, encodi
         (b"caf\xe9\n" + "déjà vu".encode(), r"a.txt:1: byte 3 \(0xe9\) is not valid UTF-8"),
         (MEGABYTE.encode() * 3 + "é\n".encode() + b"\xe9", r"a.txt:3074: byte 3,145,731 \(0xe9\)"),
         (b"\xef\xbb\xbfok\ncaf\xe9\n", r"a.txt:2: byte 9 \(0xe9\) is not valid UTF-8"),
-        ("こんにちは、世界。".encode("shift-jis"), r"a.txt:1: byte 10 \(0x81\) .*data\.encoding"),
+        ("こんにちは、世界。".encode("shift-jis"), r"neither UTF-8 nor Windows-1252.*data\.encoding"),
+        (b"caf\xe9\n" + b"ascii\n" * 600_000 + "naïve\n".encode() * 9, "UTF-8 after line .* but not before"),
     ],
-    ids=["before any valid one", "late", "after a mark", "Shift JIS"],
+    ids=["before any valid one", "late", "after a mark", "Shift JIS", "long before any valid one"],
 )
 def test_a_broken_byte_is_an_error_with_its_line_and_offset(path, content, message):
     with pytest.raises(InputError, match=message):

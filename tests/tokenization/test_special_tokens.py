@@ -5,6 +5,7 @@ import json
 import pytest
 import tokenizers
 from labelled import tiny_config, write_lines
+from tokenizers import decoders, normalizers
 
 import meshloom as ml
 from meshloom.jobs.task_job import task_job
@@ -38,6 +39,7 @@ def write_tokenizer(folder, *, adds_bos=False, **files):
         ({"special_tokens_map": {"eos_token": {"content": "[end]", "lstrip": False}}}, END, (END,)),
         ({"config": {"eos_token_id": [TURN, END]}}, TURN, (TURN, END)),
         ({"config": {"eos_token_id": 50_256}}, USUAL, (USUAL,)),
+        ({"config": {"eos_token_id": 7}}, USUAL, (7,)),
         ({"tokenizer_config": NAMED, "config": {"eos_token_id": TURN}}, END, (TURN,)),
         ({"config": {"eos_token_id": END}, "generation_config": {"eos_token_id": [TURN]}}, END, (TURN,)),
     ],
@@ -99,3 +101,25 @@ def test_a_prompt_keeps_its_start_token_when_it_is_truncated(labelled, tmp_path,
 def test_the_start_token_comes_before_the_passages(labelled, tmp_path):
     [row] = rows_of(job_with(labelled, tmp_path, "rag", [{"question": "b", "answer": "d"}]))
     assert (row[:2], row[-4:], row.count(GO)) == (ids("[go] c"), ids("b a d [end]"), 1)
+
+
+@pytest.mark.parametrize("style", ["as Llama 2 was released", "as transformers 5 saves it"])
+def test_a_continuation_has_the_tokens_and_spaces_of_the_joined_text(labelled, tmp_path, style):
+    pieces = ["</s>", "▁", "a", "b", "▁a", "▁b"]
+    model = tokenizers.models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")])
+    backend = tokenizers.Tokenizer(model)
+    if "released" in style:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)])
+    backend.save(str(file := tmp_path / "tokenizer.json"))
+
+    records = [{"prompt": "a b", "completion": " b a"}, {"prompt": "a", "completion": "b"}]
+    data = write_lines(tmp_path / "data.jsonl", records)
+    job = task_job(tiny_config(labelled, "completions", {"data.tokenizer": file}, data=data))
+    assert rows_of(job) == [[*backend.encode(text).ids, 0] for text in ("a b b a", "ab")]
+    assert job.setup.generation.text(None, [5, 4]) == " b a"
+
+    as_in_format_1 = task_job(job.config.override({"task.space_before_parts": True}))
+    assert rows_of(as_in_format_1)[1] == [4, 5, 0]

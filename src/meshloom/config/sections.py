@@ -79,7 +79,7 @@ class ExecutionConfig:
     rules: Annotated[str | None, FREE, INFERENCE] = None
     microbatches: Annotated[int, FREE, INFERENCE] = 1
     steps_per_dispatch: Annotated[int, FREE] = 1
-    remat: Annotated[Remat, FREE, BUILT_IN_ONLY] = "none"
+    remat: Annotated[Remat, FREE] = "none"
     attention: Annotated[Literal["auto", "plain", "fused"], FREE, INFERENCE, BUILT_IN_ONLY] = "auto"
     overlap: Annotated[bool, FREE] = True
     packing: Annotated[bool, FREE, INFERENCE] = True

@@ -113,5 +113,6 @@ def _top_k(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     rows, beams, vocab = logits.shape
     found = jax.lax.top_k(logits.reshape(rows * beams, vocab), min(count, vocab))
     # Without the barrier, a later slice has the CPU sort the whole vocabulary.
-    values, ids = jax.lax.optimization_barrier(found)
+    # One barrier around both would abort the partitioner where the vocabulary is split and the batch is not.
+    values, ids = map(jax.lax.optimization_barrier, found)
     return values.reshape(rows, beams, -1), ids.reshape(rows, beams, -1)

@@ -104,12 +104,10 @@ class LoadedModel:
         require(texts, "There is no prompt. Give one or more, each in quotes.")
         prompts = setup.generation.prompts(texts, [f"Prompt {number + 1}" for number in range(len(texts))])
         generated = self._scorer.generate(self._model(setup), [prompt.ids for prompt in prompts])
-        sentinels = set(setup.tokenizer.sentinels)
-        results = []
-        for prompt, ids in zip(prompts, generated, strict=True):
-            text = setup.tokenizer.decode(ids, sentinels=not sentinels.isdisjoint(prompt.ids))
-            results.append({"text": text, "ids": ids, **prompt.details})
-        return results
+        return [
+            {"text": setup.generation.text(prompt, ids), "ids": ids, **prompt.details}
+            for prompt, ids in zip(prompts, generated, strict=True)
+        ]
 
     def _read_for_evaluation(self, paths: Sequence[str]) -> tuple[Features[Any], dict[str, Records]]:
         data = self.config.data

@@ -19,6 +19,7 @@ from meshloom.mesh.param import cast, named_params
 from meshloom.mesh.placement import as_params, to_host
 from meshloom.nn.context import Context
 from meshloom.storage.files import write_atomically
+from meshloom.training.loop import with_remat_check
 from meshloom.training.metrics import Loss, Metrics
 from meshloom.training.optimizers import make_optimizer
 from meshloom.training.state import Blueprint, layout_for
@@ -81,7 +82,7 @@ def own_job(config: RunConfig) -> OwnJob:
     job = OwnJob(
         config=config,
         ctx=make_context(config, layout),
-        loss=problem.loss,
+        loss=with_remat_check(problem.loss),
         blueprint=Blueprint(make_model, optimizer, layout),
         batches=batches,
         steps=steps,

@@ -62,7 +62,10 @@ def set_up(
 ) -> Setup:
     """`records` decide the settings that follow from the data. `run_tokenizer` is of a run that goes on."""
     task = TASKS[config.recipe]
-    own_tokenizer = run_tokenizer or (pretrained.tokenizer if pretrained else None)
+    own_tokenizer = run_tokenizer
+    # In inference, a named tokenizer may stand in for one that does not load.
+    if pretrained and not run_tokenizer and (training or config.data.tokenizer is None):
+        own_tokenizer = pretrained.tokenizer
     tokenizer = _choose_tokenizer(config, features, records, own_tokenizer, training=training)
     if run_tokenizer:  # It has the same ids, and the special tokens with which the run began.
         tokenizer = features.adapt_tokenizer(run_tokenizer)
@@ -139,7 +142,7 @@ def _choose_tokenizer(
             flag = "--tokenizer" if training else "--set data.tokenizer=MODEL"
             raise InputError(f"{config.init} has no tokenizer. Name its own with {flag}.")
         return features.adapt_tokenizer(own)
-    if own is None or not training:
+    if own is None:
         return features.adapt_tokenizer(load_tokenizer(name, lowercase=config.data.lowercase))
     own = features.adapt_tokenizer(own)
     try:

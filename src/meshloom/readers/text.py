@@ -81,6 +81,7 @@ def _decode(path: Path, encoding: str | None, *, lone_cr: bool) -> Iterator[str]
     line = 1
     with open_bytes(path) as file:
         encoding = _bom_encoding(file.read(4)) or encoding
+        is_detected = encoding is None
         file.seek(0)
         decoder = codecs.getincrementaldecoder(encoding or "ascii")()
         while True:
@@ -90,6 +91,11 @@ def _decode(path: Path, encoding: str | None, *, lone_cr: bool) -> Iterator[str]
                 chunk += file.read(_CHUNK)
                 encoding = _detect_encoding(path, chunk)
                 decoder = codecs.getincrementaldecoder(encoding)()
+            elif is_detected and encoding == "cp1252":
+                require(
+                    not _is_mostly_utf8(chunk, at_least=5),  # Fewer may be so by accident.
+                    f"{path}: this is UTF-8 after line {line:,}, but not before. Repair it. {_NAME_IT}",
+                )
             try:
                 text = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
             except UnicodeDecodeError as error:
@@ -120,6 +126,20 @@ def _bom_encoding(head: bytes) -> str | None:
 
 
 def _detect_encoding(path: Path, chunk: bytes) -> str:
+    if _is_mostly_utf8(chunk):
+        return "utf-8"
+    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", chunk)))
+    require(
+        in_runs <= len(re.findall(rb"[\x80-\xff]", chunk)) // 4,  # Western accents come one or two at a time.
+        f"{path}: the text is neither UTF-8 nor Windows-1252. {_NAME_IT}",
+    )
+    start = next(_NON_ASCII.finditer(chunk)).start()
+    excerpt = chunk[max(start - 20, 0) : start + 20].decode("cp1252", "replace")
+    _warn_once(f"{path} is not UTF-8, and is read as Windows-1252, which gives {excerpt!r}. {_NAME_IT}")
+    return "cp1252"
+
+
+def _is_mostly_utf8(chunk: bytes, *, at_least: int = 1) -> bool:
     """By character, as one broken byte would make the library take all of a UTF-8 file for Windows-1252."""
     sample = itertools.islice(_NON_ASCII.finditer(chunk), _SAMPLE)
     # Latin-1 fits any byte, so the answer never comes from whichever other detector is installed.
@@ -128,12 +148,7 @@ def _detect_encoding(path: Path, chunk: bytes) -> str:
     guesses = [
         UnicodeDammit(b" " + match[0], user_encodings=candidates).original_encoding for match in sample
     ]
-    if statistics.mode(guesses) == "utf-8":
-        return "utf-8"
-    start = next(_NON_ASCII.finditer(chunk)).start()
-    excerpt = chunk[max(start - 20, 0) : start + 20].decode("cp1252", "replace")
-    _warn_once(f"{path} is not UTF-8, and is read as Windows-1252, which gives {excerpt!r}. {_NAME_IT}")
-    return "cp1252"
+    return len(guesses) >= at_least and statistics.mode(guesses) == "utf-8"
 
 
 @functools.cache

@@ -27,9 +27,9 @@ def is_tiny(size: PathLike | None) -> bool:
 
 def size_name(size: PathLike | None) -> str:
     """Without the family that may come before it, as in llama-tiny."""
-    name = os.fspath(size or "").lower()
-    family, _, rest = name.partition("-")
-    return rest if family in FAMILIES else name
+    name = os.fspath(size or "")
+    family, _, rest = name.lower().partition("-")
+    return rest if family in FAMILIES and not _config_file(name) else name.lower()
 
 
 def pretrained_config(options: Options) -> ModelConfig | None:
@@ -54,13 +54,11 @@ def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, 
     of_any_family = _sizes_with_their_families(config)
     if name.lower() in sizes:
         return _settings_of(sizes[name.lower()])
-    if name.lower() in of_any_family:
+    path = _config_file(name)
+    if name.lower() in of_any_family and not path:  # A model's folder is often called bert-tiny, too.
         model = of_any_family[name.lower()]
         return {"model.architecture": model.architecture, **_settings_of(model)}
-    path = Path(name).expanduser()
-    if path.is_dir():
-        path = next((f for f in (path / "bert_config.json", path / "config.json") if f.is_file()), path)
-    if not path.is_file():
+    if not path:
         require("/" not in name and "." not in name, f"{name}: no model's config.json there. Check the path.")
         raise unknown("size", name, {**sizes, **of_any_family})
     shape = read_settings(read_json_object(path), source=path)
@@ -70,6 +68,11 @@ def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, 
         raise InputError(f"{path}: {error}") from None
     # A tokenizer that is trained on the spot fills the model's vocabulary.
     return shape | ({"data.vocab_size": max(vocab, 100)} if vocab else {})
+
+
+def _config_file(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    return next(filter(Path.is_file, (path, path / "bert_config.json", path / "config.json")), None)
 
 
 def _settings_of(size: ModelConfig) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 | 1      |                                                                                          |
 | 2      | A gated feed-forward's arrays are `gate` and `up`, where they were `up` and `gated`.     |
 |        | `optimizer.power` is null unless the schedule is polynomial.                             |
-|        | `task.add_bos` is there. An older `lm` or `rag` run goes on without a start token.       |
+|        | An older `lm` or `rag` run has `task.add_bos` false, and `task.space_before_parts` true. |
 
 config.json and each checkpoint state their own format, as a resumed run keeps its older checkpoints.
 """
@@ -45,7 +45,7 @@ def migrated_settings(description: Mapping[str, Any], *, source: Path) -> dict[s
 def with_released_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a run or its export, with the earlier behaviour where it is too old to state one."""
     is_decoder = stored.get("recipe") in ("lm", "rag")
-    return {"task.add_bos": False, **stored} if is_decoder else dict(stored)
+    return {"task.add_bos": False, "task.space_before_parts": True, **stored} if is_decoder else dict(stored)
 
 
 def load_config(description: Mapping[str, Any], *, source: Path) -> RunConfig:

@@ -179,6 +179,11 @@ class Generation(ABC, Generic[F]):
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens after which a text ends."""
 
+    def text(self, prompt: Prompt, ids: Sequence[int]) -> str:
+        """Of the tokens generated after a prompt. Sentinels show if the prompt has some."""
+        has_sentinels = not set(self.tokenizer.sentinels).isdisjoint(prompt.ids)
+        return self.tokenizer.decode(ids, sentinels=has_sentinels)
+
     def is_scored(self, dataset: Dataset) -> bool:
         """Whether an evaluation generates after each prompt, for `scores`."""
         return False

@@ -40,10 +40,13 @@ def usual_tokens(vocabulary: Collection[str]) -> dict[str, str]:
 def read_special_tokens(folder: str, backend: tokenizers.Tokenizer) -> SpecialTokens:
     """As in `transformers`, the tokenizer's files give the roles, and the model's the end of generation.
 
-    A role that the tokenizer's files leave open is taken from config.json.
+    A role that the tokenizer's files leave open is taken from config.json, unless that has an ordinary word
+    where the vocabulary has a usual special token: the id is then the default of its class.
     """
     model_config = _read(folder, "config.json")
     tokenizer_config = _read(folder, "special_tokens_map.json") | _read(folder, "tokenizer_config.json")
+    added = backend.get_added_tokens_decoder()
+    usual = usual_tokens(backend.get_vocab())
     tokens = {}
     for role in SPELLINGS:
         stated = tokenizer_config.get(f"{role}_token")
@@ -51,7 +54,7 @@ def read_special_tokens(folder: str, backend: tokenizers.Tokenizer) -> SpecialTo
         ids = _known_ids(model_config.get(f"{role}_token_id"), backend)
         if isinstance(token, str) and backend.token_to_id(token) is not None:
             tokens[role] = token
-        elif ids:
+        elif ids and (ids[0] in added or role not in usual):
             tokens[role] = str(backend.id_to_token(ids[0]))
     stop_ids = (
         _known_ids(_read(folder, "generation_config.json").get("eos_token_id"), backend)

@@ -18,6 +18,11 @@ from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import write_atomically
 from meshloom.tokenization.special_tokens import SPELLINGS, STOP_IDS_KEY, SpecialTokens, usual_tokens
 
+_NEUTRAL: dict[str, dict[str, Any]] = {
+    "Prepend": {"prepend": ""},
+    "Metaspace": {"prepend_scheme": "never"},
+    "Strip": {"start": 0},
+}
 _SENTINELS = tuple(f"<extra_id_{number}>" for number in range(100))
 
 
@@ -137,6 +142,16 @@ class Tokenizer:
         """The token of an id, as the vocabulary has it."""
         return self.backend.id_to_token(int(id_)) or f"<{id_}>"
 
+    @functools.cached_property
+    def continuation(self) -> "Tokenizer":
+        """For text that goes on from other text, and so without the space that SentencePiece puts first."""
+        steps = {step: self._tokenizer_json[step] for step in ("normalizer", "pre_tokenizer", "decoder")}
+        changed = _without_prefix_space(steps)
+        if changed == steps:
+            return self
+        backend = tokenizers.Tokenizer.from_str(json.dumps(self._tokenizer_json | changed))
+        return Tokenizer(backend, name=self.name, stated=self.stated)
+
     def with_prefix_space(self) -> "Tokenizer":
         """One that reads a lone word as it would inside a sentence, which for bytes is after a space."""
         if not isinstance(self.backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
@@ -205,3 +220,14 @@ class Tokenizer:
             config["model_max_length"] = max_length
         write_atomically(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
         write_atomically(folder / "tokenizer.json", self.backend.to_str())
+
+
+def _without_prefix_space(part: Any) -> Any:
+    """Some of a tokenizer.json, in which each step that adds that space, or strips it again, does nothing."""
+    if isinstance(part, list):
+        return [_without_prefix_space(each) for each in part]
+    if not isinstance(part, dict):
+        return part
+    part = {key: _without_prefix_space(value) for key, value in part.items()}
+    neutral = _NEUTRAL.get(part.get("type", ""), {})
+    return part | {key: value for key, value in neutral.items() if key in part}

@@ -178,17 +178,19 @@ def train(
     require(clip is None or clip > 0, f"The clipping norm is {clip}. It must be above 0, or None.")
     if remat not in get_args(Remat):
         raise unknown("remat", remat, get_args(Remat))
-    if remat != "none":
-        loss = _with_remat_check(loss)
     guard = Guard(clip=clip, loss_scale="dynamic" if jnp.dtype(dtype) == jnp.float16 else 1)
     ctx = Context(state.layout, dtype=jnp.dtype(dtype), remat=remat)
     trainer = Trainer(
-        loss, ctx, guard=guard, microbatches=microbatches, steps_per_dispatch=steps_per_dispatch
+        with_remat_check(loss),
+        ctx,
+        guard=guard,
+        microbatches=microbatches,
+        steps_per_dispatch=steps_per_dispatch,
     )
     return trainer.steps(state, batches, until=steps)
 
 
-def _with_remat_check(loss: LossFunction) -> LossFunction:
+def with_remat_check(loss: LossFunction) -> LossFunction:
     """Warns if `remat` leaves the loss as it is. A checkpoint around all of it would save nothing."""
     is_checked = False
 
@@ -198,7 +200,11 @@ def _with_remat_check(loss: LossFunction) -> LossFunction:
             return str(program).count("prevent_cse=")  # Each checkpoint states it once.
 
         nonlocal is_checked
-        if not is_checked and checkpoints(ctx) == checkpoints(replace(ctx, remat="none")):
+        if (
+            ctx.remat != "none"
+            and not is_checked
+            and checkpoints(ctx) == checkpoints(replace(ctx, remat="none"))
+        ):
             log.warning(
                 "remat=%r saves nothing, as the loss wraps no layer in ctx.checkpoint. Wrap each.",
                 ctx.remat,

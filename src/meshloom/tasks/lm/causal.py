@@ -22,13 +22,22 @@ from meshloom.training.metrics import Metrics
 class CausalConfig:
     add_bos: Annotated[Literal["auto"] | bool, DECIDED_ONCE] = "auto"
     """Whether each text begins with the start token. With "auto", it does if the tokenizer would add it."""
+    space_before_parts: Annotated[Literal["auto"] | bool, DECIDED_ONCE] = "auto"
+    """Whether SentencePiece's first space also goes before a completion, and each part of a prompt.
+
+    With "auto" it does not, unless the run began so.
+    """
+
+    def for_later_parts(self, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer if self.space_before_parts is True else tokenizer.continuation
 
     def start_ids(self, tokenizer: Tokenizer) -> list[int]:
         add_bos = tokenizer.adds_bos if self.add_bos == "auto" else self.add_bos
         return [tokenizer.special("bos")] if add_bos else []
 
-    def with_start_decided(self, tokenizer: Tokenizer) -> Self:
-        return replace(self, add_bos=bool(self.start_ids(tokenizer)))
+    def resolved(self, tokenizer: Tokenizer) -> Self:
+        add_bos = bool(self.start_ids(tokenizer))
+        return replace(self, add_bos=add_bos, space_before_parts=self.space_before_parts is True)
 
 
 class NextTokenObjective(Objective[Any]):

@@ -50,7 +50,7 @@ class LmFeatures(Features[LmConfig]):
         return (row.text(column) for row in table.rows for column in _columns(self.data))
 
     def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
-        return self.with_config(self.config.with_start_decided(tokenizer))
+        return self.with_config(self.config.resolved(tokenizer))
 
     def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         if isinstance(records, Corpus):
@@ -70,7 +70,7 @@ class LmFeatures(Features[LmConfig]):
     def encode_prompts(self, texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
         """Without a start token, an empty one is the end token, after which a document starts."""
         start = self.config.start_ids(tokenizer)
-        return [start + ids or [tokenizer.special("eos")] for ids in tokenizer.encode(texts)]
+        return [(start + ids) or [tokenizer.special("eos")] for ids in tokenizer.encode(texts)]
 
     def _running_text(self, corpus: Corpus, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         store = corpus.store(tokenizer)
@@ -112,7 +112,8 @@ class LmFeatures(Features[LmConfig]):
             notes["with the completion truncated"] += len(kept) + len(completion) >= length
             return Example(ids, [], range(len(kept) - 1, len(ids) - 1), ids[len(kept) :])
 
-        examples = Sequences(map(example, prompts, tokenizer.encode(references)), length=length)
+        completions = self.config.for_later_parts(tokenizer).encode(references)
+        examples = Sequences(map(example, prompts, completions), length=length)
         summary = f"{len(examples):,} prompts"
         if labelled:
             summary += " with their completions"
@@ -129,7 +130,8 @@ class LmScores(Scores[LmConfig]):
         return {"perplexity": perplexity(evaluation.figures["loss"])}
 
     def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
-        return [{"prediction": self.tokenizer.decode(ids)} for ids in outputs]
+        tokenizer = self.config.for_later_parts(self.tokenizer)
+        return [{"prediction": tokenizer.decode(ids)} for ids in outputs]
 
 
 class LmGeneration(Generation[LmFeatures]):
@@ -142,6 +144,9 @@ class LmGeneration(Generation[LmFeatures]):
         prompts = self.features.encode_prompts(texts, self.tokenizer)
         _require_space(prompts, locations, self.features.model.max_length)
         return [Prompt(ids) for ids in prompts]
+
+    def text(self, prompt: Prompt, ids: Sequence[int]) -> str:
+        return self.features.config.for_later_parts(self.tokenizer).decode(ids)
 
 
 LM = Task(

@@ -58,6 +58,7 @@ class Windows(Examples):
         )
 
     def _read(self, start: int, stop: int) -> Ints:
+        """The store has only the text. So the separators go in first, and the text fills what is left."""
         width = len(self._separator)
         first, last = np.searchsorted(self._ends, [start - width + 1, stop])
         indices = self._ends[first:last, None] + np.arange(width) - start
@@ -66,7 +67,8 @@ class Windows(Examples):
         tokens[indices[is_inside]] = np.broadcast_to(self._separator, indices.shape)[is_inside]
         is_text = tokens < 0
         if is_text.any():
-            separators_before = first * width + (indices < 0).sum() - 1  # The first end token is not there.
+            # The first separator lacks its end token, which would lie at -1.
+            separators_before = first * width + (indices < 0).sum() - 1
             offset = start - separators_before
             tokens[is_text] = self._store.read("tokens", offset, offset + is_text.sum())
         return tokens

@@ -41,7 +41,7 @@ class PromptBuilder:
     def __init__(self, config: RagConfig, tokenizer: Tokenizer, index: Index | None, *, length: int) -> None:
         self.length = length
         self._config = config
-        self._tokenizer = tokenizer
+        self._tokenizer = config.for_later_parts(tokenizer)
         self._index = index
         self._start = config.start_ids(tokenizer)
         self._for_answer = config.answer_room or length // 4
@@ -49,7 +49,8 @@ class PromptBuilder:
             self._for_answer < length,
             f"task.answer_room is {self._for_answer}, of {length} tokens. Lower it.",
         )
-        self._context_marker, self._newline = tokenizer.encode([config.context_marker or "", "\n"])
+        [self._context_marker] = tokenizer.encode([config.context_marker or ""])
+        [self._newline] = self._tokenizer.encode(["\n"])
         self._passage = functools.lru_cache(1 << 14)(self._encode_passage)
 
     def questions(self, questions: Sequence[Question]) -> list[list[int]]:

@@ -59,7 +59,7 @@ class RagFeatures(Features[RagConfig]):
             yield from (question.text, *question.answers)
 
     def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
-        config = self.config.with_start_decided(tokenizer)
+        config = self.config.resolved(tokenizer)
         config = replace(
             config,
             index=config.index and absolute(config.index),
