@@ -99,7 +99,7 @@ def test_tfrecords_train(corpus, tmp_path):
         ("--data TEXT --lr nan", "must be a number"),
         ("--data TEXT --tokenizer VOCAB --set model.vocab=100", "has 131 tokens"),
         ("--data TEXT --tokenizer ./vocab.txt", "no such file"),
-        ("--data TEXT --config records", "records:1: a NUL byte"),
+        ("--data TEXT --config records", "records:1: byte 0"),
         ("--data TEXT --checkpoint-every soon", "a time such as 90s"),
         ("--data TEXT --set checkpoint.best=acuracy", "Did you mean 'accuracy'"),
         ("--data TEXT --init .", "neither a model nor a run"),

@@ -124,3 +124,17 @@ def test_a_folder_with_the_name_of_a_size_is_still_that_folder(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     make("Llama", "ForCausalLM", tmp_path / "llama-tiny")
     assert ml.recipes.lm(size="llama-tiny") == ml.recipes.lm(size="./llama-tiny")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "size", "message"),
+    [
+        ("lm", "llama-7b", "Choose from llama-tiny, llama-135m"),
+        ("lm", "llama-3.1-8b", "Choose from llama-tiny"),
+        ("lm", "HuggingFaceTB/SmolLM2-135M", "use --init"),
+        ("qa", "llama-tiny", "qa is not for a llama"),
+    ],
+)
+def test_a_wrong_size_says_what_there_is(recipe, size, message):
+    with pytest.raises(ml.InputError, match=message):
+        getattr(ml.recipes, recipe)(size=size)

@@ -123,7 +123,7 @@ Steps = StepsByExamples | StepsByTokens
 class Batches:
     """The batches of a run or an evaluation.
 
-    Rows are dealt in turn to `shards` shards, and only those of the `local_shards` are read.
+    The mesh's `data` and `fsdp` axes split each into `shards`, of which a process reads its `local_shards`.
     """
 
     def __init__(
@@ -163,9 +163,11 @@ class Batches:
             raise IndexError(f"step {step} is not among the {len(self)} steps of these batches")
         selection, packing = self.plan(step)
         shape = fit_shape(packing.rows, self.shapes, shards=self._shards)
+        # Rows are dealt in turn to the shards, and each shard's in turn to the microbatches.
         row_in_shard, shard = np.divmod(packing.row, self._shards)
         local = np.flatnonzero(np.isin(shard, self._local_shards))
         row_in_microbatch, microbatch = np.divmod(row_in_shard[local], shape.microbatches)
+        # This process's arrays are then laid out as [microbatches, its shards, rows].
         local_shard = np.searchsorted(self._local_shards, shard[local])
         row = (microbatch * len(self._local_shards) + local_shard) * shape.rows + row_in_microbatch
         return self._collate(selection[local], Packing(row, packing.offsets[local]), shape)

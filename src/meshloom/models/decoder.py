@@ -1,8 +1,8 @@
-"""What the decoder-only families share: their heads."""
+"""What the decoder-only families share: the parts of their body, and their heads."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Protocol, runtime_checkable
 
 import jax
 from jaxtyping import Array, Float, Integer
@@ -17,6 +17,23 @@ from meshloom.nn.embedding import vocab_logits
 from meshloom.nn.inputs import Tokens
 from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module
+from meshloom.nn.norm import Norm
+from meshloom.nn.stack import Stack
+
+
+@runtime_checkable
+class DecoderBody(Body, Protocol):
+    """Generation goes through the parts one by one, with a key-value cache."""
+
+    @property
+    def stack(self) -> Stack: ...
+
+    @property
+    def norm(self) -> Norm:
+        """After the last block."""
+
+    def embed(self, ids: jax.Array, positions: jax.Array, ctx: Context) -> jax.Array:
+        """The input of the first block."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,13 +41,12 @@ class DecoderConfig(ModelConfig):
     structure: ClassVar[Literal["encoder", "decoder", "encoder-decoder"]] = "decoder"
 
     @abstractmethod
-    def body(self, init: Init) -> Body:
-        """Besides what every body has, it has `embed(ids, positions, ctx)` and a last `norm`."""
+    def body(self, init: Init) -> DecoderBody: ...
 
     @property
-    def has_lm_head(self) -> bool:
-        """Otherwise the output is tied to the input embeddings."""
-        return False
+    def is_output_tied(self) -> bool:
+        """Whether the logits come from the input embeddings, and not from an `lm_head`."""
+        return True
 
     def build(self, key: jax.Array, head: Head) -> Model:
         init = Init(key, self.init_std)
@@ -38,7 +54,7 @@ class DecoderConfig(ModelConfig):
         if head.kind == "none":
             return BaseModel(body)
         if head.kind == "lm":
-            return CausalLM(body, self.embeddings(init / "lm_head") if self.has_lm_head else None)
+            return CausalLM(body, None if self.is_output_tied else self.embeddings(init / "lm_head"))
         outputs = {"classes": 2 if head.kind == "qa" else len(head.labels)}
         classes = Linear.init(init / "classes", {"embed": self.embed}, outputs, bias=head.kind != "classify")
         rate = self.dropout if self.head_dropout is None else self.head_dropout
@@ -47,7 +63,7 @@ class DecoderConfig(ModelConfig):
 
 @module
 class CausalLM:
-    body: Body
+    body: DecoderBody
     lm_head: Annotated[Param | None, "vocab embed"]
 
     @property

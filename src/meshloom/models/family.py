@@ -31,7 +31,7 @@ class WeightNames:
     prefix: str
     """The start of the body's names, in a model that has a head."""
     body: Mapping[str, str]
-    """Layers that have one name lie side by side in one tensor."""
+    """Layers that have one name lie side by side in one tensor, as in GPT-2's `c_attn`."""
     heads: Mapping[HeadKind, Mapping[str, str]]
     tied: Mapping[str, str] = field(default_factory=dict)
     """Second names under which some files repeat a tensor."""
@@ -53,7 +53,10 @@ def _nothing(_: Any) -> Json:
 @dataclass(frozen=True, kw_only=True)
 class Family:
     defaults: ModelConfig
-    """What `transformers` takes for a key that a config.json lacks."""
+    """What `transformers` takes for a key that a config.json lacks.
+
+    The shape is never lacking. It is that of a model from scratch for which no size is named.
+    """
     sizes: Mapping[str, ModelConfig]
     classes: Mapping[HeadKind, str]
     """The heads that it can have, each with its class in `transformers`."""

@@ -1,6 +1,6 @@
 """A family's body with the head for a job. The fields' names are those of a checkpoint's arrays."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,17 @@ from meshloom.nn.mlp import ACTIVATIONS, Activation
 from meshloom.nn.module import module, static
 from meshloom.nn.norm import Norm
 
-Body = Any
-"""Has `words` and a `stack`. Called with Tokens, a Context and any indices, it gives the hidden states."""
+
+@runtime_checkable
+class Body(Protocol):
+    """A model without its head."""
+
+    @property
+    def words(self) -> Param:
+        """The input embeddings."""
+
+    def __call__(self, tokens: Tokens, ctx: Context, indices: jax.Array | None = None) -> jax.Array:
+        """The last hidden states, at some `indices` of each row or at all of them."""
 
 
 @module

@@ -117,8 +117,8 @@ class LlamaConfig(DecoderConfig):
         return RmsNorm.init(embed=self.embed, epsilon=self.norm_epsilon)
 
     @property
-    def has_lm_head(self) -> bool:
-        return not self.tie_output
+    def is_output_tied(self) -> bool:
+        return self.tie_output
 
     @property
     def head_size(self) -> int:
@@ -248,7 +248,7 @@ def _weight_names(config: LlamaConfig) -> WeightNames:
 
 
 LLAMA = Family(
-    defaults=LlamaConfig(layers=30, embed=576, heads=9, mlp=1536, vocab=32_000),
+    defaults=LlamaConfig(layers=12, embed=768, heads=12, mlp=2048, vocab=32_000),
     sizes=SIZES,
     classes=class_names("Llama", "none", "lm", "classify", "tag"),
     config_keys={

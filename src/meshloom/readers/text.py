@@ -89,7 +89,7 @@ def _decode(path: Path, encoding: str | None, *, lone_cr: bool) -> Iterator[str]
             # ASCII reads the same either way, so nothing is read ahead to look for the first other byte.
             if encoding is None and not chunk.isascii():
                 chunk += file.read(_CHUNK)
-                encoding = _detect_encoding(path, chunk)
+                encoding = _detect_encoding(path, chunk, line=line, offset=file.tell() - len(chunk))
                 decoder = codecs.getincrementaldecoder(encoding)()
             elif is_detected and encoding == "cp1252":
                 require(
@@ -125,15 +125,18 @@ def _bom_encoding(head: bytes) -> str | None:
     return codecs.lookup(encoding).name if encoding else None
 
 
-def _detect_encoding(path: Path, chunk: bytes) -> str:
+def _detect_encoding(path: Path, chunk: bytes, *, line: int, offset: int) -> str:
+    """`line` and `offset` say where the chunk starts."""
     if _is_mostly_utf8(chunk):
         return "utf-8"
+    start = next(_NON_ASCII.finditer(chunk)).start()
+    line += chunk.count(b"\n", 0, start)
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", chunk)))
     require(
         in_runs <= len(re.findall(rb"[\x80-\xff]", chunk)) // 4,  # Western accents come one or two at a time.
-        f"{path}: the text is neither UTF-8 nor Windows-1252. {_NAME_IT}",
+        f"{path}:{line}: byte {offset + start:,} starts text that is neither UTF-8 nor Windows-1252. "
+        f"{_NAME_IT}",
     )
-    start = next(_NON_ASCII.finditer(chunk)).start()
     excerpt = chunk[max(start - 20, 0) : start + 20].decode("cp1252", "replace")
     _warn_once(f"{path} is not UTF-8, and is read as Windows-1252, which gives {excerpt!r}. {_NAME_IT}")
     return "cp1252"

@@ -59,8 +59,7 @@ def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, 
         model = of_any_family[name.lower()]
         return {"model.architecture": model.architecture, **_settings_of(model)}
     if not path:
-        require("/" not in name and "." not in name, f"{name}: no model's config.json there. Check the path.")
-        raise unknown("size", name, {**sizes, **of_any_family})
+        raise _unknown_size(name, config, [*sizes, *of_any_family])
     shape = read_settings(read_json_object(path), source=path)
     try:
         vocab = config.override(shape).model.vocab
@@ -68,6 +67,22 @@ def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, 
         raise InputError(f"{path}: {error}") from None
     # A tokenizer that is trained on the spot fills the model's vocabulary.
     return shape | ({"data.vocab_size": max(vocab, 100)} if vocab else {})
+
+
+def _unknown_size(name: str, config: RunConfig, known: list[str]) -> InputError:
+    """A family's sizes are listed, as the one with the most similar name may be ten times as large."""
+    family = next((each for each in FAMILIES if f"{name.lower()}-".startswith(f"{each}-")), None)
+    suitable = families_with(TASKS[config.recipe].head)
+    if family and family not in suitable:
+        return InputError(
+            f"The recipe {config.recipe} is not for a {family}. It takes {', '.join(suitable)}."
+        )
+    if "/" in name or ("." in name and not family):
+        return InputError(f"{name}: no model's config.json there. Check the path, or for weights use --init.")
+    of_family = [each for each in known if each.startswith(f"{family}-")]
+    if of_family:
+        return InputError(f"Unknown size {name!r}. Choose from {', '.join(of_family)}.")
+    return unknown("size", name, known)
 
 
 def _config_file(name: str) -> Path | None:
