@@ -5,6 +5,7 @@ It runs in the environment of `make test`, and takes the path of CoNLL-2003's te
 
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -14,17 +15,16 @@ import torch
 import transformers
 
 import meshloom as ml
-from meshloom.jobs.pretrained import open_pretrained
-from meshloom.jobs.weights import match
-from meshloom.mesh.param import with_params
-from meshloom.models.bert import PretrainingBert
 from meshloom.models.config import Model
-from meshloom.models.heads import abstract_model
-from meshloom.nn.context import Context
+from meshloom.models.decoder import CausalLM
+from meshloom.models.heads import MaskedLM
 from meshloom.nn.embedding import vocab_logits
-from meshloom.nn.inputs import Segments
+from meshloom.nn.inputs import Tokens
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.tables import Table
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from logits import CTX, load_model
 
 MODELS = (
     "google-bert/bert-base-uncased",
@@ -49,24 +49,21 @@ PROMPTS = (
 )
 
 
+@jax.jit
+def forward(model: Model, tokens: Tokens) -> jax.Array:
+    if isinstance(model, MaskedLM):
+        return model.word_logits(model.encoder(tokens, CTX), CTX)
+    if isinstance(model, CausalLM):
+        return vocab_logits(model.body(tokens, CTX), model.output_embeddings, None, CTX)
+    logits = model(tokens, CTX)
+    return logits if model.pooler is None else logits[:, 0]  # A text's class is read at [CLS].
+
+
 def our_logits(name: str, inputs: transformers.BatchEncoding) -> np.ndarray:
-    origin = open_pretrained(name)
-    ctx = Context()
-    like = abstract_model(origin.model, origin.head)
-    tokens = inputs["input_ids"].numpy()
-    types = inputs.get("token_type_ids", 0 * inputs["input_ids"]).numpy()
-
-    @jax.jit
-    def forward(model: Model, tokens: jax.Array, types: jax.Array) -> jax.Array:
-        segments = Segments(0 * tokens + 1, jax.numpy.arange(tokens.shape[1])[None])
-        if isinstance(model, PretrainingBert):
-            return model.word_logits(model.encoder(tokens, types, segments, ctx), ctx)
-        x = model(tokens, types, segments, ctx)
-        return vocab_logits(x, model.body.words, None, ctx) if origin.head.kind == "lm" else x
-
-    model = with_params(like, match(origin, like, origin.head, complete=True).read(ctx.layout))
-    logits = np.asarray(forward(model, tokens, types))
-    return logits[:, 0] if origin.head.kind == "classify" else logits
+    tokens = Tokens.unpacked(inputs["input_ids"].numpy())
+    if "token_type_ids" in inputs:
+        tokens = replace(tokens, type_ids=inputs["token_type_ids"].numpy())
+    return np.asarray(forward(load_model(name), tokens))
 
 
 def their_logits(model: torch.nn.Module, inputs: transformers.BatchEncoding) -> np.ndarray:
@@ -84,7 +81,8 @@ def compare_logits() -> None:
             class_ = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
             exported, loading = class_.from_pretrained(folder, output_loading_info=True)
             again = transformers.AutoTokenizer.from_pretrained(folder)(*PAIR, return_tensors="pt")
-            theirs = their_logits(original := class_.from_pretrained(name), inputs)
+            original = class_.from_pretrained(name)
+            theirs = their_logits(original, inputs)
             weights = original.state_dict()
             same = all(torch.equal(value, weights[key]) for key, value in exported.state_dict().items())
             # Not to the bit: PyTorch's sums depend on how the weights are aligned in their file.
@@ -109,7 +107,7 @@ def compare_tags(file: Path, name: str = "dslim/bert-base-NER") -> None:
         best = model(**inputs).logits.argmax(-1).tolist()
         for row, (n, words) in enumerate(batch.items()):
             firsts = map(inputs.word_ids(row).index, range(len(words)))
-            theirs[n] = [model.config.id2label[best[row][at]] for at in firsts]
+            theirs[n] = [model.config.id2label[best[row][index]] for index in firsts]
     ours = [each["prediction"] for each in ml.predict(name, file)]
     f1 = seqeval.metrics.f1_score([row.fields["tags"] for row in rows], [theirs[n] for n in range(len(rows))])
     same = sum(tags == theirs[n] for n, tags in enumerate(ours))
@@ -129,8 +127,9 @@ def compare_text(name: str = "openai-community/gpt2") -> None:
     print(f"{same} of {len(PROMPTS)} prompts in one batch get the same 64 greedy tokens.")
 
 
-transformers.logging.set_verbosity_error()
-with torch.no_grad():
-    compare_logits()
-    compare_text()
-    compare_tags(Path(sys.argv[1]))
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    with torch.no_grad():
+        compare_logits()
+        compare_text()
+        compare_tags(Path(sys.argv[1]))

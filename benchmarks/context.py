@@ -36,9 +36,9 @@ masked = torch.nn.functional.pad(torch.rand(text.shape) < 0.15, (1, 1))
 targets = tokens[masked]
 
 shuffled = tokens.clone()
-for row, hidden in zip(shuffled, masked, strict=True):
-    places = (~hidden).nonzero()[1:-1, 0]
-    row[places] = row[places[torch.randperm(len(places))]]
+for row, is_masked in zip(shuffled, masked, strict=True):
+    indices = (~is_masked).nonzero()[1:-1, 0]
+    row[indices] = row[indices[torch.randperm(len(indices))]]
 
 counts = read(training_file).bincount(minlength=model.config.vocab_size) + 1
 print(f"{len(targets):,} held-out [MASK] positions, loss in nats")

@@ -27,11 +27,12 @@ def compare(name: str, passages: list[str], questions: list[str], folder: Path) 
     ml.index(folder / "passages.jsonl", encoder=name, out=folder / "index")
     index = Index.open(str(folder / "index"))
     theirs = SentenceTransformer(name, device="cpu")
-    query, passage = ("query: ", "passage: ") if "e5" in name else ("", "")  # From E5's model card.
+    query_prefix = "query: " if "e5" in name else ""  # From E5's model card.
+    passage_prefix = "passage: " if "e5" in name else ""
     texts = [f"{each.title} {each.text}".strip() for each in index.at(range(len(index)))]
-    of_passages = np.abs(index.vectors - theirs.encode(texts, prompt=passage)).max()
-    asked = Encoder(name, "question", {}, layout=ml.Layout(), cache=folder).alone(questions)
-    of_questions = np.abs(asked - theirs.encode(questions, prompt=query)).max()
+    of_passages = np.abs(index.vectors - theirs.encode(texts, prompt=passage_prefix)).max()
+    question_vectors = Encoder(name, "question", {}, layout=ml.Layout(), cache=folder).alone(questions)
+    of_questions = np.abs(question_vectors - theirs.encode(questions, prompt=query_prefix)).max()
 
     ours = Encoder(name, "passage", {}, layout=ml.Layout(), cache=folder)
     ratios = []
@@ -40,7 +41,7 @@ def compare(name: str, passages: list[str], questions: list[str], folder: Path) 
         start = time.perf_counter()
         ours.packed(texts)
         middle = time.perf_counter()
-        theirs.encode(texts, prompt=passage)
+        theirs.encode(texts, prompt=passage_prefix)
         ratios.append((time.perf_counter() - middle) / (middle - start))
     speed = f"{np.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
     print(f"{name}: passages differ by {of_passages:.1e}, questions by {of_questions:.1e}; {speed}")

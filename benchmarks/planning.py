@@ -10,14 +10,14 @@ import random
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 import meshloom as ml
+from meshloom.config.run_config import RunConfig
 from meshloom.mesh.axes import format_mesh, meshes
-from meshloom.planning.sketch import Sketch
+from meshloom.planning.sketch import sketch
 
 SIZES = {
     "bert_pretrain": ("small", "medium", "base", "large"),
@@ -36,7 +36,7 @@ TIMED = [
 ]
 
 
-def drawn(seed: int, count: int = 20) -> Iterator[Any]:
+def drawn(seed: int, count: int = 20) -> Iterator[RunConfig]:
     draws = random.Random(seed)
     while count:
         recipe = draws.choice(list(SIZES))
@@ -50,18 +50,18 @@ def drawn(seed: int, count: int = 20) -> Iterator[Any]:
             set={"execution.remat": draws.choice(["none", "none", "dots", "full"])},
         )
         try:
-            Sketch(config)
+            sketch(config)
         except ml.InputError:
             continue
         count -= 1
         yield config
 
 
-def named(config: Any) -> str:
+def named(config: RunConfig) -> str:
     model = config.model
-    how = config.execution
+    execution = config.execution
     job = f"{config.recipe} {model.layers}x{model.embed} {config.train.batch}x{config.data.length}"
-    return f"{job:<34}{how.mesh:<30}{how.microbatches} {how.remat:<5}"
+    return f"{job:<34}{execution.mesh:<30}{execution.microbatches} {execution.remat:<5}"
 
 
 def compiler(seed: str = "0") -> None:
@@ -83,7 +83,8 @@ def memory() -> None:
         chosen = {"execution.remat": remat, "model.positions": options["length"]}
         config = ml.recipes.lm(size="small", mesh=mesh, microbatches=microbatches, set=chosen, **options)
         report = ml.explain(config)
-        peak, temporary = (report[f"{key}_bytes_per_device"] / 1e6 for key in ("peak", "temporary"))
+        peak = report["peak_bytes_per_device"] / 1e6
+        temporary = report["temporary_bytes_per_device"] / 1e6
         layers = sum(each["bytes_per_device"] for each in report["tensors"] if "layer" in each["dims"]) / 1e6
         print(f"{named(config)} MB: state {peak - temporary:.0f}, layers {layers:.0f}, other {temporary:.0f}")
 
@@ -98,10 +99,10 @@ def clock() -> None:
     for recipe, size, batch, length, mesh, microbatches in TIMED:
         options = {"size": size, "batch": batch, "length": length, "mesh": mesh, "microbatches": microbatches}
         config = getattr(ml.recipes, recipe)(**options)
-        sketch = Sketch(config)
+        job = sketch(config)
         ends = []
-        state = sketch.blueprint.create(seed=0, given={})
-        for step in sketch.trainer().steps(state, sketch.usual_batches() * 5, until=5):
+        state = job.blueprint.create(seed=0, given={})
+        for step in job.trainer().steps(state, job.usual_batches() * 5, until=5):
             jax.block_until_ready(step.state)
             ends.append(time.perf_counter())
         planned = ml.plan(config)["layouts"][0]["step_seconds"]

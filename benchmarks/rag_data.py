@@ -28,11 +28,12 @@ def clapnq(folder: Path, passages: dict[str, Record]) -> Iterator[Record]:
     with gzip.open(folder / "nq_complex_qa.jsonl.gz") as file:
         paragraphs = {str(row["q_id"]): row for row in map(json.loads, file)}
     by_text: dict[str, str] = {}
-    for row in (
-        row for part in ("dev", "train") for row in table(folder / f"clapnq_question_{part}_answerable.tsv")
-    ):
+    dev = table(folder / "clapnq_question_dev_answerable.tsv")
+    train = table(folder / "clapnq_question_train_answerable.tsv")
+    for row in dev + train:
         right = row["doc-id-list"]
-        if right not in passages and (found := paragraphs.get(row["id"])):
+        found = paragraphs.get(row["id"])
+        if found and right not in passages:
             right = by_text.setdefault(found["answer"], f"nq-{row['id']}")
             passages[right] = {"id": right, "title": found["wiki_title"], "text": found["answer"].strip()}
         if right in passages:

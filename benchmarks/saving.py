@@ -18,7 +18,8 @@ import tyro
 import meshloom as ml
 from meshloom.config.sections import CheckpointConfig
 from meshloom.mesh.param import named_arrays
-from meshloom.models.bert import SIZES, PretrainingBert
+from meshloom.models.bert import SIZES
+from meshloom.models.config import Head
 from meshloom.rundir.checkpoints import Checkpoints, Record
 from meshloom.runs.saver import Saver
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer
@@ -26,7 +27,8 @@ from meshloom.training.optimizers import OptimizerConfig, make_optimizer
 
 def main(size: str = "base", rounds: int = 5, folder: Path | None = None) -> None:
     """`folder` picks the disk."""
-    make_model = functools.partial(PretrainingBert.init, config=replace(SIZES[size], vocab=30_522))
+    config = replace(SIZES[size], vocab=30_522)
+    make_model = functools.partial(config.build, head=Head("pretraining"))
     state = ml.init(make_model, make_optimizer(OptimizerConfig(), steps=1))
     # Stands in for the next step. It takes over the state's memory, so any copy that forces is timed.
     touch = jax.jit(lambda state: jax.tree.map(lambda x: x + 1, state), donate_argnums=0)
@@ -44,7 +46,9 @@ def main(size: str = "base", rounds: int = 5, folder: Path | None = None) -> Non
         )
 
         def in_background() -> None:
-            saver.save(state, Record(int(state.step), time.time(), 1, {}, {}))
+            saver.save(
+                state, Record(step=int(state.step), time=time.time(), processes=1, metrics={}, scores={})
+            )
 
         def synchronous() -> None:
             in_background()

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import tyro
 
-from meshloom.data.batches import Batches
+from meshloom.data.batches import Batches, StepsByExamples
+from meshloom.data.order import Order
 from meshloom.data.store import Store
 from meshloom.tasks.pretraining.from_text import TextExamples
 from meshloom.tasks.pretraining.masking import PretrainingConfig
@@ -49,11 +50,12 @@ def main(text: Path = Path("../shared/data/wikitext-2/wiki.valid.raw.gz"), megab
 
         tokenizer = load_tokenizer(str(store))
         examples = TextExamples(Store(store), tokenizer, PretrainingConfig(), length=128, cache=Path(name))
-        batches = Batches(examples, size=2048, total=2048 * 20_000_000, seed=0, shards=64)
+        steps = StepsByExamples(size=2048, total=2048 * 20_000_000)
+        batches = Batches(examples, Order(len(examples), seed=0), steps, shards=64)
         start = time.perf_counter()
-        real = [batches[10_000_000].arrays["segments"] > 0]
+        real = [batches[10_000_000].arrays.tokens.mask]
         print(f"seek to step 10,000,000 and build its batch of 2,048: {time.perf_counter() - start:.2f} s")
-        real += [batches[10_000_001 + n].arrays["segments"] > 0 for n in range(19)]
+        real += [batches[10_000_001 + n].arrays.tokens.mask for n in range(19)]
         tokens = sum(x.sum() for x in real)
         slots = sum(x.size for x in real)
         print(f"20 such batches: {tokens / (time.perf_counter() - start):,.0f} tokens/s")
