@@ -5,6 +5,8 @@ from typing import Self
 
 from beartype import BeartypeConf, beartype
 
+MARKERS = (object, bool, type(None))
+
 
 def check(function):
     if function.__name__ == "__init__" and any(
@@ -20,7 +22,7 @@ def check(function):
     @functools.wraps(function)
     def unless_marked(*arguments, **fields):
         """And also in parts that have no gradient, and in telling `vmap` what is batched."""
-        is_marked = any(type(each) in (object, bool) for each in (*arguments, *fields.values()))
+        is_marked = any(type(each) in MARKERS for each in (*arguments, *fields.values()))
         return (function if is_marked else checked)(*arguments, **fields)
 
     return unless_marked
