@@ -34,6 +34,7 @@ def test_every_format_has_its_fixture(unpack):
     assert {number: list(unpack(number)) for number in range(1, FORMAT + 1)} == STORED
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("number", "name"), CASES)
 def test_a_stored_run_resumes_on_another_mesh(unpack, number, name):
     expected = unpack(number)[name]
