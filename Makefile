@@ -26,7 +26,8 @@ test-optimised: $(VENV)/installed-dev $(VENV)/installed-torch
 	MESHLOOM_TEST_OPTIMISED=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m optimised
 
 # Every family on every kind of mesh, and each recipe's further cases. CI has no time for these.
-test-exhaustive: $(VENV)/installed-dev
+test-exhaustive: $(VENV)/installed-dev $(VENV)/installed-torch $(VENV)-transformers-4/installed
+	MESHLOOM_TEST_TRANSFORMERS_4=$(abspath $(VENV)-transformers-4) \
 	$(BIN)/pytest --quiet --numprocesses 2 -m exhaustive
 
 lint: $(VENV)/installed-dev
@@ -49,13 +50,18 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt
 	touch $@
 
 $(VENV)/installed-torch: $(VENV)/installed
-	$(BIN)/python $(INSTALL) torch
+	$(BIN)/python $(INSTALL) torch sentence-transformers
 	touch $@
 
 # Apart, because other libraries behave differently when TensorFlow is installed.
 $(VENV)-tf/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv $(VENV)-tf
 	$(VENV)-tf/bin/python $(INSTALL) --editable '.[tf]'
+	touch $@
+
+# Only packages, to go before the others on the path, so that PyTorch is not installed twice.
+$(VENV)-transformers-4/installed: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(@D) transformers==4.57.6
 	touch $@
 
 $(PEERS)/installed: requirements/pins.txt

@@ -186,6 +186,8 @@ def example_bytes(**features):
         return varint(number << 3 | 2) + varint(len(payload)) + payload
 
     def feature(values):
+        if isinstance(values[0], bytes):
+            return field(1, b"".join(field(1, value) for value in values))
         if isinstance(values[0], float):
             return field(2, field(1, struct.pack(f"<{len(values)}f", *values)))
         return field(3, field(1, b"".join(map(varint, values))))

@@ -1,5 +1,8 @@
 """The logits of any MODEL, for one example."""
 
+import functools
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -23,12 +26,32 @@ def load_model(name):
 
 @jax.jit
 def _of_decoder(model, tokens):
-    return vocab_logits(model.body(tokens, CTX), model.output_embeddings, None, CTX)[0]
+    return vocab_logits(model.body(tokens, CTX), model.output_embeddings, None, CTX, model.soft_cap)[0]
 
 
 @jax.jit
 def _of_pair(model, source, target):
     return vocab_logits(model(source, target, CTX), model.output_embeddings, None, CTX)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _of_head(kind, structure, model, tokens):
+    if kind == "classify":
+        return model(
+            tokens, CTX, jax.numpy.array([[0 if structure == "encoder" else tokens.ids.shape[1] - 1]])
+        )[0, 0]
+    if kind == "masked-lm":
+        return model.word_logits(model.encoder(tokens, CTX), CTX)[0]
+    if kind == "seq2seq":
+        target = replace(tokens, ids=jax.numpy.roll(tokens.ids, 1).at[0, 0].set(model.start_id))
+        return _of_pair(model, tokens, target)
+    return _of_decoder(model, tokens) if kind == "lm" else model(tokens, CTX)[0]
+
+
+def head_logits(name, ids):
+    """An encoder-decoder has the ids on both sides."""
+    pretrained = open_pretrained(str(name))
+    return np.asarray(_of_head(pretrained.head.kind, pretrained.model.structure, load_model(name), _row(ids)))
 
 
 def _row(ids):

@@ -1,10 +1,13 @@
 """Tiny models that `transformers` has made and saved, for comparisons with it."""
 
+import json
+
 import pytest
 from helpers import VOCAB
 from tokenizers import processors
 
-from meshloom.tokenization import bpe, wordpiece
+from meshloom.tokenization import bpe, classes, wordpiece
+from meshloom.tokenization.folder_config import FolderConfig
 from meshloom.tokenization.special_tokens import SpecialTokens
 from meshloom.tokenization.tokenizer import Tokenizer
 
@@ -33,13 +36,36 @@ SHAPES = {
     },
     "Llama": _LLAMA,
 }
-
-
+_WINDOW = _LLAMA | {"sliding_window": 5, "pad_token_id": None}
+_BART = {"d_model": 16, "max_position_embeddings": 64, "encoder_layers": 2, "decoder_layers": 1}
+_BART |= {
+    "encoder_ffn_dim": 24,
+    "decoder_ffn_dim": 24,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+}
+# The tests that take each of SHAPES have no time for these.
+MORE_SHAPES = {
+    "Albert": SHAPES["Bert"] | {"embedding_size": 8},
+    "ModernBert": SHAPES["Bert"] | {"local_attention": 6, "classifier_pooling": "mean", "pad_token_id": 0},
+    "Mistral": _WINDOW,
+    "Qwen2": _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "Qwen3": _LLAMA | {"head_dim": 8},
+    "Gemma2": _WINDOW | {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "Gemma3": _WINDOW | {"head_dim": 8, "sliding_window_pattern": 2},
+    "Bart": _BART,
+}
+DECODERS = ["Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3"]
 LM_HEADS = {"GPT2": "LMHeadModel", "Llama": "ForCausalLM"}
 
 
 def tokenizer_for(family):
-    if "Bert" in family:
+    if family in DECODERS:
+        tokenizer = tokenizer_for("Llama")
+        if family == "Qwen2":  # `AutoTokenizer` gives it Qwen's steps, whatever its files say.
+            classes.set_steps(tokenizer.backend, classes.QWEN2, FolderConfig())
+        return tokenizer
+    if "Bert" in family or family == "Albert":
         return Tokenizer(wordpiece.from_vocabulary(VOCAB, lowercase=True), name=family)
     if family == "T5":
         return Tokenizer(bpe.train_for_pairs(["w1 w1 w2"], size=263, lowercase=False), name=family)
@@ -60,15 +86,18 @@ def make(family, head, folder, *, labels=None, **changes):
     """Every weight is drawn, as fresh biases and norms are all alike and would hide a mix-up."""
     tokenizer = tokenizer_for(family)
     named = {"id2label": dict(enumerate(labels))} if labels else {}
-    stated = SHAPES[family] | named | changes
-    config = getattr(transformers, f"{family}Config")(vocab_size=tokenizer.size, **stated)
+    stated = (SHAPES | MORE_SHAPES)[family] | named | changes
+    model_class = getattr(transformers, f"{family}Text{head}", None) or getattr(transformers, family + head)
+    config = model_class.config_class(vocab_size=tokenizer.size, **stated)
+    if family == "Gemma2":
+        config._attn_implementation = "eager"  # No other has the soft cap.
     torch.manual_seed(0)
-    model = getattr(transformers, family + head)(config).eval()
+    model = model_class(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    tokenizer.save(folder, types=family == "Bert")
+    tokenizer.save(folder, types=family in ("Bert", "Albert"))
     return model
 
 
@@ -90,7 +119,42 @@ def make_t5(folder, *, version):
     return model
 
 
-def load(class_name, folder):
-    model, loading = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
+_AUTO_CLASSES = {
+    "masked-lm": "AutoModelForMaskedLM",
+    "classify": "AutoModelForSequenceClassification",
+    "lm": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+
+
+def make_from_json(stated, head, folder, *, noise=0.3):
+    """The folder keeps config.json as it is given, with no defaults filled in, and has no tokenizer."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(stated))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    torch.manual_seed(0)
+    # Only the eager attention has a soft cap.
+    auto = getattr(transformers, _AUTO_CLASSES[head])
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += noise * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(stated | {"architectures": [type(model).__name__]}))
+    return model
+
+
+def their_logits(model, ids):
+    """An encoder-decoder that generates has the ids on both sides."""
+    ids = torch.tensor([ids])
+    labels = {"labels": ids} if model.config.is_encoder_decoder and model.can_generate() else {}
+    with torch.no_grad():
+        return model(ids, **labels).logits[0].numpy()
+
+
+def load(class_name, folder, **options):
+    model, loading = getattr(transformers, class_name).from_pretrained(
+        folder, output_loading_info=True, **options
+    )
     assert not any(loading.values()), loading
     return model.eval()

@@ -13,6 +13,8 @@ from labelled import encoder_in, text, write_lines
 
 import meshloom as ml
 from meshloom.cli.main import parse
+from meshloom.models.registry import FAMILIES
+from meshloom.tasks.registry import TASKS
 from meshloom.tasks.toy import Toy
 
 ROOT = Path(__file__).parents[1]
@@ -148,6 +150,23 @@ def test_every_command_parses_and_every_link_and_setting_exists(page):
         r"`((?:train|optimizer|execution|checkpoint|eval|decode)\.[a-z_0-9]+)[`=]", PAGES[page]
     ):
         assert key.endswith(("jsonl", "json", "csv", "gin", "py")) or f"`{key}`" in PAGES["settings"], key
+
+
+def model_types():
+    """The manual's table."""
+    yield "| `model_type` | recipes | classes in and out | `--size` |"
+    yield "| --- | --- | --- | --- |"
+    for name, family in FAMILIES.items():
+        recipes = [f"`{recipe}`" for recipe, task in TASKS.items() if task.head in family.classes]
+        classes = [re.sub(r"^.*?(?=For|LMHead|Model$)", "", each) for each in family.classes.values()]
+        sizes = [size for size, config in family.sizes.items() if config.architecture == name]
+        sized = f"`{family.short_name}-` {', '.join(sizes)}" if sizes else "BERT's"
+        yield f"| {name} | {', '.join(recipes)} | {', '.join(classes)} | {sized} |"
+
+
+def test_the_table_of_model_types_is_what_the_code_says():
+    table = "\n".join(model_types())
+    assert table in PAGES["models"], f"docs/models.md should have:\n{table}"
 
 
 @pytest.mark.system

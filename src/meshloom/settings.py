@@ -187,18 +187,18 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
             return _as(option, value)
     literals = [option for option in options if typing.get_origin(option) is Literal]
     choices = [choice for literal in literals for choice in typing.get_args(literal)]
-    if choices:
+    others = [_WORDS.get(option, "a list") for option in options if option not in literals]
+    if choices and set(others) <= {"none"}:
         raise unknown(key, str(value), choices)
-    raise InputError(
-        f"{key} is {value!r}. It must be {' or '.join(_WORDS.get(o, 'a list') for o in options)}."
-    )
+    raise InputError(f"{key} is {value!r}. It must be {' or '.join([*others, *choices])}.")
 
 
 def _as(kind: Any, value: Any) -> Any:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     word = str(value).strip().lower()
     if typing.get_origin(kind) is tuple:
-        items = json.loads(value) if isinstance(value, str) and word.startswith(('["', "[]")) else value
+        opening = ('["', "[]") if typing.get_args(kind)[0] is str else "["  # A text may start with one too.
+        items = json.loads(value) if isinstance(value, str) and word.startswith(opening) else value
         if not isinstance(items, list | tuple):
             items = [] if is_none(value) else [items]
         return tuple(_as(typing.get_args(kind)[0], item) for item in items)

@@ -1,6 +1,7 @@
 """Models that are not ours: the toy, other libraries', rules, `partition`, and what `verify` catches."""
 
 import json
+import re
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
@@ -244,10 +245,54 @@ def test_partition_splits_inputs_and_outputs_works_under_transformations_and_com
 
 
 @pytest.mark.parametrize(
+    ("mesh", "rows", "named", "product", "result"),
+    [
+        ("data=2", 3, "inputs", "2,7", (3, 7)),
+        ("data=2", 3, "outputs", "2,7", (3, 7)),
+        ("data=4", 1, "inputs outputs", "1,7", (1, 7)),
+        ("data=2,fsdp=2,tensor=2", 6, "inputs outputs", "2,4", (3, 7)),
+    ],
+)
+def test_partition_splits_the_work_on_sizes_that_do_not_divide(mesh, rows, named, product, result):
+    def function(weights, x):
+        return jax.nn.softmax(x @ weights, axis=(0, 1))  # Any padding would take a share.
+
+    names = {"inputs": ("_ mlp", "batch"), "outputs": "batch"}
+    split = ml.partition(function, ml.Layout(mesh), **{side: names[side] for side in named.split()})
+    random = np.random.default_rng(0)
+    weights = random.standard_normal((16, 7), np.float32) / 4
+    x = random.standard_normal((rows, 16), np.float32)
+    shares = split(weights, x)
+    np.testing.assert_allclose(shares, np.exp(x @ weights) / np.exp(x @ weights).sum(), rtol=1e-5)
+    assert shares.addressable_shards[0].data.shape == result
+    # The compiled program is that of one device.
+    program = jax.jit(split).lower(weights, x).compile().as_text()
+    assert re.findall(r"f32\[([\d,]+)\]\S* dot\(", program) == [product]
+
+
+def test_partition_sends_each_device_only_its_rows_and_takes_keys_and_gradients(monkeypatch):
+    def function(x, keys):
+        return x * jax.vmap(jax.random.normal)(keys)[:, None] / len(x)
+
+    split = ml.partition(function, ml.Layout("data=2"), inputs="batch", outputs="batch")
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    keys = jax.random.split(jax.random.key(0), 3)
+    gradient = jax.grad(lambda x: split(x, keys).sum())(x)
+    np.testing.assert_allclose(gradient, function(np.ones_like(x), keys), rtol=1e-6)
+
+    sent = []
+    monkeypatch.setattr(
+        jax, "device_put", lambda *given, put=jax.device_put: sent.append(put(*given)) or sent[-1]
+    )
+    np.testing.assert_allclose(split(x, keys), function(x, keys), rtol=1e-6)
+    first, second = (shard.data for shard in sent[0].addressable_shards)
+    assert (first.tolist(), second[0].tolist(), len(second)) == (x[:2].tolist(), x[2].tolist(), 2)
+
+
+@pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        (({"a": "tensor"},), r"inputs.0.a has the shape \(6, 8\), and 'tensor' is split 4 ways"),
-        ("_ _ _", "too few dimensions"),
+        (({"a": "_ _ _"},), r"inputs.0.a has the shape \(6, 8\), too few dimensions"),
         ("mlp heads", "one axis for two dimensions"),
         ("bacth", "Did you mean 'batch'"),
         (("", ""), "does not have the structure"),

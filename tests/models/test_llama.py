@@ -75,7 +75,7 @@ def test_a_config_of_the_first_llama_takes_the_defaults_of_transformers(tmp_path
     ("changes", "message"),
     [
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling is of the type 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters is of the type 'yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters is of the type 'longrope'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks low_freq_factor, high_freq_factor"),
         ({"rope_scaling": "linear"}, "must be a JSON object"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),

@@ -29,6 +29,20 @@ FAMILIES = {
     "t5": ("seq2seq", {}),
     "transformer": ("translate", {}),
 }
+WINDOW = {"model.window": 5, "model.kv_heads": 2, "model.head": 6}
+# These vary the families above. CI has one mesh for each new mechanism, and the exhaustive tests every axis.
+RELATIVES = {
+    "albert": ("tag", {"model.embedding_size": 8}),
+    "modernbert": ("classify", {"model.window": 6, "model.pooling": "mean", "model.mlp_dropout": 0.1}),
+    "mistral": ("lm", WINDOW),
+    "qwen2": ("completions", WINDOW | {"model.window_pattern": "FS"}),
+    "qwen3": ("classify", {"model.rope.scaling": "yarn", "model.rope.factor": 2}),
+    "gemma2": ("lm", WINDOW | {"model.attention_cap": 0.5, "model.logits_cap": 2}),
+    "gemma3_text": ("completions", WINDOW | {"model.window_pattern": "SSF"}),
+    "bart": ("classify", {}),
+}
+MECHANISMS = [("gemma3_text", "stage=2,sequence=2,tensor=2", 2), ("albert", "data=2,stage=2,fsdp=2", 2)]
+EVERY_AXIS = ["stage=2,sequence=2,tensor=2", "data=2,stage=2,fsdp=2", "fsdp=2,sequence=2,tensor=2"]
 # Compiling every combination would take too long. These have every pair: of a family and an axis, and of two
 # axes. There are four heads, which tensor=2 with sequence=4 does not divide, and two key-value heads.
 PAIRWISE = [
@@ -47,7 +61,12 @@ PAIRWISE = [
 MESHES = ["stage=2", "stage=4", "sequence=4", "data=2,stage=2,tensor=2", "fsdp=2,sequence=2,tensor=2"]
 CASES = [
     *(pytest.param(*case, marks=pytest.mark.optimised) for case in PAIRWISE[:2]),
-    *(pytest.param(*case, marks=pytest.mark.system) for case in PAIRWISE[2:]),
+    *(pytest.param(*case, marks=pytest.mark.system) for case in PAIRWISE[2:] + MECHANISMS),
+    *(
+        pytest.param(*case, marks=pytest.mark.exhaustive)
+        for case in itertools.product(RELATIVES, EVERY_AXIS, [2])
+        if case not in MECHANISMS
+    ),
     *(
         pytest.param(*case, marks=pytest.mark.exhaustive)
         for case in itertools.product(FAMILIES, MESHES, [2, 8])
@@ -62,11 +81,13 @@ def test_ci_has_every_pair_of_a_family_and_an_axis_and_of_two_axes():
         assert any(set(pair) <= case for case in cases), pair
     # RoBERTa and DistilBERT are BERT with other names.
     classes = {name: type(family.defaults) for name, family in registry.FAMILIES.items()}
-    assert {classes[name] for name in FAMILIES} == set(classes.values())
+    assert {classes[name] for name in FAMILIES | RELATIVES} == set(classes.values())
 
 
 def config_of(folder, family, mesh="data=1", microbatches=1):
-    case, settings = FAMILIES[family]
+    case, settings = (FAMILIES | RELATIVES)[family]
+    if family in RELATIVES:
+        settings = settings | {"model.architecture": family}
     settings = SETTINGS | settings | {"execution.mesh": mesh, "execution.microbatches": microbatches}
     if case == "masked":
         return small_config(Corpus(folder / "text.txt", folder / "vocab.txt"), settings)
@@ -98,8 +119,9 @@ def test_the_mesh_does_not_change_the_run(labelled, capfd, family, mesh, microba
     sizes = state.layout.sizes
     assert axes == {axis for axis in AXES if sizes[axis] > 1}
     params = as_params(state.layout, state.model).values()
-    matrices = [param for param in params if {"layer", "embed", "mlp"} == set(param.dims)]
-    assert share_on_fullest_device(matrices) == 1 / (sizes["stage"] * sizes["fsdp"] * sizes["tensor"])
+    matrices = [param for param in params if {"embed", "mlp"} <= set(param.dims)]
+    stages = 1 if family == "albert" else sizes["stage"]  # Each holds the one block.
+    assert share_on_fullest_device(matrices) == 1 / (stages * sizes["fsdp"] * sizes["tensor"])
 
 
 @pytest.mark.system

@@ -148,6 +148,7 @@ def test_changes_on_purpose_apply_from_that_step_and_are_recorded(unbroken, copy
     )
 
 
+@pytest.mark.system
 def test_any_checkpoint_can_be_exported_or_start_another_run(corpus, unbroken, cli, tmp_path):
     scores = {row["step"]: row["loss"] for row in read_rows(unbroken / "eval.jsonl")}
     for which in ("2", "best", str(min(scores, key=scores.get))):

@@ -12,10 +12,13 @@ from helpers import losses, share_on_fullest_device, status_of
 
 import meshloom as ml
 from meshloom.inference.loaded_model import LoadedModel
+from meshloom.rundir.directory import RunDirectory
 from meshloom.rundir.formats import FORMAT
+from meshloom.runs.start import prepare_job
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-STORED = {1: [name for name in RUNS if name != "llama"], 2: ["llama", "seq2seq"]}
+STORED = {2: ["llama", "seq2seq"], 3: ["modernbert", "albert", "gemma3", "bart"]}
+STORED[1] = [name for name in RUNS if name not in ("llama", *STORED[3])]
 CASES = [(number, name) for number, names in STORED.items() for name in names]
 
 
@@ -53,6 +56,7 @@ def test_a_new_run_starts_from_the_weights_that_the_stored_one_did(unpack, numbe
     assert first_weights(config_of(name), "export") == pytest.approx(expected["weights"], abs=1e-4)
 
 
+@pytest.mark.system
 def test_the_first_command_and_the_stored_config_still_give_the_run_without_a_start_token(unpack):
     expected = unpack(1)["completions"]["losses"]
     where = {"execution.mesh": "data=2,tensor=2"}
@@ -68,6 +72,20 @@ def test_the_first_command_and_the_stored_config_still_give_the_run_without_a_st
     assert LoadedModel(exported.parent, {}).config.task.add_bos is False
 
 
+@pytest.mark.parametrize(
+    ("name", "recipe_defaults"),
+    [("bert-pretrain", {}), ("t5-pretrain", {}), ("translate", {"optimizer.adam_defaults": "auto"})],
+)
+def test_the_first_command_goes_on_with_the_optimizer_that_it_began_with(unpack, name, recipe_defaults):
+    unpack(1)
+    stored = RunDirectory(Path("runs", name)).config.optimizer
+    again = config_of(name).override(recipe_defaults)  # Those of the larger sizes.
+    job, _ = prepare_job(again, RunDirectory(Path("runs", name)), on_purpose=False, metric_names=())
+    assert job.config.optimizer == stored
+    assert (again.optimizer.resolved(6) == stored) == (name == "t5-pretrain")  # A new run would differ.
+
+
+@pytest.mark.system
 def test_a_gated_feed_forward_is_the_same_from_a_checkpoint_of_either_format(unpack):
     def exported(name):
         ml.export(name, out := Path(f"export-{len(list(Path().glob('export-*')))}"))

@@ -68,6 +68,7 @@ def test_what_a_kill_leaves_half_written_is_ignored_and_cleared(unbroken, copy):
 
 
 @pytest.mark.parametrize("failing", [4, 7], ids=["in the background", "at the end"])
+@pytest.mark.system
 def test_a_failed_save_fails_the_run_and_spares_the_last_checkpoint(
     unbroken, copy, cli, monkeypatch, failing
 ):
@@ -100,6 +101,7 @@ def test_the_last_the_periodic_and_the_best_are_kept():
     assert to_keep(records, last=1, every=None, metric="a/accuracy") == {6, 10}
 
 
+@pytest.mark.system
 def test_time_decides_saves_and_stops(corpus, unbroken, tmp_path):
     config = small_config(corpus, THREE_EPOCHS | {"checkpoint.every": "0.001s", "out": tmp_path})
     assert ml.run(config, stop_after="0.001s").status == "paused"

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 from helpers import share_on_fullest_device
 from labelled import tiny_config
-from peers import LM_HEADS, SHAPES, load, make, torch, transformers
+from peers import LM_HEADS, MORE_SHAPES, SHAPES, load, make, torch, transformers
 
 import meshloom as ml
 from meshloom.jobs.task_job import task_job
@@ -16,6 +16,14 @@ from meshloom.jobs.task_job import task_job
 HEADS = ["Model", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]
 CLASSES = [(f, h) for f in SHAPES for h in (*HEADS, LM_HEADS.get(f, "ForMaskedLM"))]
 CLASSES.remove(("Llama", "ForQuestionAnswering"))
+_OF_DECODER = ["ForCausalLM", "ForSequenceClassification", "ForTokenClassification"]
+_MORE_HEADS = {
+    "Albert": [*HEADS, "ForMaskedLM"],
+    "ModernBert": [*HEADS, "ForMaskedLM"],
+    "Gemma3": ["ForCausalLM"],
+    "Bart": ["ForConditionalGeneration", "ForSequenceClassification"],
+}
+CLASSES += [(family, head) for family in MORE_SHAPES for head in _MORE_HEADS.get(family, _OF_DECODER)]
 LABELS = ["no", "yes", "maybe"]
 
 
@@ -71,6 +79,15 @@ def test_old_names_buffers_and_repeated_tied_tensors_are_read(tmp_path):
     rewrite(tmp_path / "in", aged)
     ml.export(tmp_path / "in", tmp_path / "out")
     assert_same_tensors(load("BertForMaskedLM", tmp_path / "out"), theirs)
+
+
+def test_of_two_biases_that_should_be_one_the_one_that_transformers_uses_is_kept(tmp_path, caplog):
+    make("Albert", "ForMaskedLM", tmp_path / "in")
+    rewrite(tmp_path / "in", lambda t: t | {"predictions.decoder.bias": t["predictions.bias"] + 1})
+    ml.export(tmp_path / "in", tmp_path / "out")
+    before, after = (load("AlbertForMaskedLM", tmp_path / name).predictions.decoder for name in ("in", "out"))
+    assert_same_tensors(after, before)
+    assert "predictions.decoder.bias is used" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta"])

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from helpers import CLS, SEP, example_bytes, to_predict
 from labelled import tiny_config
@@ -78,9 +79,49 @@ def features(**changes):
 def test_the_records_of_run_squad(labelled, tmp_path):
     content = b"".join(features(start_positions=[a], end_positions=[b]) for a, b in [(3, 4), (0, 0)])
     job = job_on(labelled, "qa", tmp_path / "train.tf_record", content)
-    assert (job.train.dataset.references, job.config.task.no_answer) == ([["w5a"], []], True)
+    assert job.train.dataset.references == [["w5a"], []]
     tokens, targets = next(examples_of(job))
     assert (tokens, targets[3], targets[4]) == ([CLS, 9, SEP, 10, 125, 11, SEP], 1, 2)
+
+
+def squad_window(question, context, answer=(0, 0), **more):
+    """Full with three tokens of context."""
+    padding = [0] * (3 - len(context))
+    ids = [CLS, question, SEP, *context, SEP]
+    return features(
+        input_ids=ids + padding,
+        input_mask=[1] * len(ids) + padding,
+        segment_ids=[0, 0, 0] + [1] * (len(context) + 1) + padding,
+        start_positions=answer[:1],
+        end_positions=answer[1:],
+        **more,
+    )
+
+
+# Google's run_squad.py flags a question without an answer, and the Model Garden's any window without one.
+@pytest.mark.parametrize("of_a_miss", [{}, {"is_impossible": [0]}, {"is_impossible": [1]}], ids=str)
+def test_a_window_that_misses_the_answer_is_not_a_question_without_one(labelled, tmp_path, of_a_miss):
+    windows = [squad_window(9, [10, 11, 12], **of_a_miss), squad_window(9, [12, 13], (4, 4))]
+    job = job_on(labelled, "qa", tmp_path / "v1", b"".join(windows))
+    dataset = job.train.dataset
+    assert job.config.task.no_answer is False
+    assert (dataset.references, dataset.notes["without an answer"]) == ([["w8"]], 0)
+    assert [targets[0] for _, targets in examples_of(job)] == [3, 0]  # The miss points at [CLS], as there.
+    logits = np.zeros((7 + 6, 2))
+    logits[7 + 4] = 1
+    assert [each["prediction"] for each in job.setup.scores.predictions(dataset, logits)] == ["w8"]
+    assert (
+        job_on(labelled, "qa", tmp_path / "shuffled", b"".join(windows[::-1])).config.task.no_answer is False
+    )
+
+    windows.append(squad_window(20, [10, 11], is_impossible=[1]))
+    job = job_on(labelled, "qa", tmp_path / "v2", b"".join(windows))
+    assert (job.config.task.no_answer, job.train.dataset.references) == (True, [["w8"], []])
+
+
+def test_an_answer_that_no_window_holds_does_not_make_a_question_impossible(labelled, tmp_path):
+    job = job_on(labelled, "qa", tmp_path / "v1", squad_window(9, [10, 11], is_impossible=[0]))
+    assert job.config.task.no_answer is False
 
 
 def test_the_records_of_run_classifier_leave_out_padding_and_have_their_ids_checked(labelled, tmp_path):

@@ -117,6 +117,7 @@ def test_bad_steps_in_a_row_stop_the_run_also_across_a_resume(corpus, cli, tmp_p
     assert read_rows(tmp_path / "metrics.jsonl")[1]["grad_norm"] is None
 
 
+@pytest.mark.system
 def test_weights_and_checkpoints_have_their_own_dtypes(corpus, unbroken, tmp_path):
     settings = {"train.weight_dtype": "bfloat16", "checkpoint.dtype": "bfloat16", "out": tmp_path}
     ml.run(small_config(corpus, THREE_EPOCHS | settings), stop_after=3)

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import pytest
 from labelled import text, tiny_config
-from peers import LM_HEADS, SHAPES, load, make, torch, transformers
+from peers import DECODERS, LM_HEADS, SHAPES, load, make, torch, transformers
 
 import meshloom as ml
-from meshloom.decode.config import DecodeConfig
 from meshloom.decode.sampling import choose
+from meshloom.decode.strategy import Strategy
 from meshloom.jobs.task_job import task_job
 from meshloom.nn import log_probs
 from meshloom.nn.dropout import mix
@@ -21,6 +21,14 @@ from meshloom.training.metrics import report
 from meshloom.training.step import gradient
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC"]
+
+
+def slow(*cases, mark=pytest.mark.system):
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=mark) for case in cases]
+
+
+def rare(*cases):
+    return slow(*cases, mark=pytest.mark.exhaustive)
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +43,7 @@ def tokenizer_of(folder, **options):
     )
 
 
-@pytest.mark.parametrize("family", SHAPES)
+@pytest.mark.parametrize("family", [*SHAPES, *slow("ModernBert", "Bart"), *rare("Albert", *DECODERS)])
 def test_pairs_are_truncated_and_classified_alike(family, labelled, tmp_path):
     theirs = make(family, "ForSequenceClassification", tmp_path, labels=["no", "yes", "maybe"])
     ours = ml.predict(tmp_path, labelled / "pairs.csv", length=21, devices=1)
@@ -47,7 +55,9 @@ def test_pairs_are_truncated_and_classified_alike(family, labelled, tmp_path):
         assert predicted["score"] == pytest.approx(chances.max().item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["Bert", "Roberta", "GPT2", "Llama"])
+@pytest.mark.parametrize(
+    "family", ["Bert", "Roberta", "GPT2", "Llama", *rare("Albert", "ModernBert", "Qwen3", "Gemma2")]
+)
 def test_an_export_tags_words_by_their_first_pieces_alike(family, labelled, tmp_path):
     make(family, "ForTokenClassification", tmp_path / "in", labels=TAGS)
     loop = ml.Loop(tiny_config(labelled, "tag", init=tmp_path / "in"))
@@ -61,7 +71,7 @@ def test_an_export_tags_words_by_their_first_pieces_alike(family, labelled, tmp_
         assert predicted["prediction"] == [TAGS[n] for n in theirs(**inputs).logits[0, firsts].argmax(-1)]
 
 
-@pytest.mark.parametrize("family", ["DistilBert", "Roberta"])
+@pytest.mark.parametrize("family", ["DistilBert", "Roberta", *rare("Albert", "ModernBert")])
 def test_the_best_answer_is_the_best_of_all_spans_in_their_windows(family, labelled, tmp_path):
     theirs = make(family, "ForQuestionAnswering", tmp_path)
     settings = {"task.overlap": 5, "task.max_answer": 4, "task.no_answer": True}
@@ -79,7 +89,8 @@ def test_the_best_answer_is_the_best_of_all_spans_in_their_windows(family, label
         whole.truncate(40 - len(asked) - tokenizer.num_special_tokens_to_add(pair=True), stride=5)
         for part in (whole, *whole.overflowing):
             window = tokenizer.backend_tokenizer.post_process(asked, part)
-            output = theirs(torch.tensor([window.ids]))
+            types = {"token_type_ids": torch.tensor([window.type_ids])} if family == "Albert" else {}
+            output = theirs(torch.tensor([window.ids]), **types)
             starts = output.start_logits[0].tolist()
             ends = output.end_logits[0].tolist()
             inside = range(len(window) - 1 - len(part), len(window) - 1)
@@ -95,7 +106,7 @@ def test_the_best_answer_is_the_best_of_all_spans_in_their_windows(family, label
         assert predicted["prediction"].strip() == ("" if min(silences) > logit else answer.strip())
 
 
-@pytest.mark.parametrize("family", ["Roberta", "DistilBert"])
+@pytest.mark.parametrize("family", ["Roberta", "DistilBert", *rare("Albert", "ModernBert")])
 def test_pretraining_goes_on_from_the_same_masked_word_logits(family, corpus, tmp_path):
     theirs = make(family, "ForMaskedLM", tmp_path)
     job = task_job(ml.recipes.bert_pretrain(init=tmp_path, data=corpus.text, length=24, batch=3, devices=1))
@@ -108,10 +119,12 @@ def test_pretraining_goes_on_from_the_same_masked_word_logits(family, corpus, tm
     )
 
 
-@pytest.fixture(scope="module", params=LM_HEADS)
+@pytest.fixture(
+    scope="module", params=[*LM_HEADS, *slow("Gemma2"), *rare("Mistral", "Qwen2", "Qwen3", "Gemma3")]
+)
 def decoder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoder")
-    return folder, make(request.param, LM_HEADS[request.param], folder)
+    return folder, make(request.param, LM_HEADS.get(request.param, "ForCausalLM"), folder)
 
 
 def test_the_chunked_loss_on_completions_and_its_gradient_agree(decoder, labelled, monkeypatch):
@@ -168,9 +181,17 @@ def test_perplexity_is_that_of_the_text_as_it_stands(decoder, corpus, stride):
     )
 
 
-@pytest.mark.parametrize(("family", "mesh"), [("GPT2", "fsdp=2,tensor=2"), ("Llama", "data=2,tensor=4")])
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    [
+        ("GPT2", "fsdp=2,tensor=2"),
+        ("Llama", "data=2,tensor=4"),
+        *slow(("Gemma3", "tensor=2")),
+        *rare(*((family, "fsdp=2") for family in DECODERS[:-1])),
+    ],
+)
 def test_greedy_text_is_the_same_for_prompts_of_unequal_length(family, mesh, tmp_path):
-    theirs = make(family, LM_HEADS[family], tmp_path)
+    theirs = make(family, LM_HEADS.get(family, "ForCausalLM"), tmp_path)
     prompts = [text(n, 11) for n in range(7)] + ["x" * 58]
     tokenizer = tokenizer_of(tmp_path)
     # So that some texts end by themselves.
@@ -199,19 +220,31 @@ def test_sampled_text_follows_the_seed_and_not_the_mesh_or_batch(decoder):
 
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": 2.0}, {"top_k": 3}, {"top_p": 0.7}, {"temperature": 0.5, "top_k": 6, "top_p": 0.95}],
+    [
+        {"temperature": 2.0},
+        {"top_k": 3},
+        {"top_p": 0.7},
+        {"temperature": 0.5, "top_k": 6, "top_p": 0.95},
+        {"temperature": 1.5, "min_p": 0.4},
+    ],
     ids=str,
 )
 def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(options):
     logits = torch.tensor(np.random.default_rng(1).normal(size=(1, 12)).astype("f4"))
     expected = logits
-    for name, warper in (("temperature", "Temperature"), ("top_k", "TopK"), ("top_p", "TopP")):
+    for name, warper in (
+        ("temperature", "Temperature"),
+        ("top_k", "TopK"),
+        ("top_p", "TopP"),
+        ("min_p", "MinP"),
+    ):
         if name in options:
             expected = getattr(transformers, f"{warper}LogitsWarper")(options[name])(None, expected)
     draws = 40_000
     chances = expected.softmax(-1)[0].numpy()
     bits = mix(jax.numpy.zeros(draws, "uint32"), jax.numpy.arange(draws))
-    drawn = jax.jit(choose, static_argnums=2)(np.tile(logits, (draws, 1)), bits, DecodeConfig(**options))
+    strategy = Strategy(do_sample=True, **options)
+    drawn = jax.jit(choose, static_argnums=2)(np.tile(logits, (draws, 1)), bits, strategy)
     shares = np.bincount(drawn, minlength=12) / draws
     np.testing.assert_array_equal(shares > 0, chances > 0)
     np.testing.assert_allclose(shares, chances, atol=0.01)  # Four standard errors.

@@ -83,11 +83,15 @@ def test_vectors_are_those_of_transformers_pooled_as_the_encoder_says(
     (folder / "Pooling").mkdir()
     for name, content in {
         "modules.json": [
-            {"type": f"models.{kind}", "path": kind} for kind in ("Transformer", "Pooling", *modules)
+            {"type": f"sentence_transformers.models.{kind}", "path": kind.removeprefix("Transformer")}
+            for kind in ("Transformer", "Pooling", *modules)
         ],
         "Pooling/config.json": pooling,
         "sentence_bert_config.json": {"max_seq_length": 9},
-        "config_sentence_transformers.json": {"prompts": {"query": "w1 ", "document": "w2 w3 "}},
+        "config_sentence_transformers.json": {
+            "prompts": {"query": "w1 ", "document": "w2 w3 "},
+            "similarity_fn_name": "dot",
+        },
     }.items():
         (folder / name).write_text(json.dumps(content))
     built = ml.index(labelled / "passages.jsonl", encoder=folder, out=tmp_path / "index", mesh=mesh)

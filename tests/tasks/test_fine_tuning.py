@@ -181,6 +181,7 @@ def test_a_useless_pattern_is_refused(labelled, pattern, message):
         task_job(tiny_config(labelled, "classify", {"train.freeze": pattern}))
 
 
+@pytest.mark.system
 def test_a_run_stops_early_across_a_resume_and_exports_its_best(labelled, tmp_path):
     settings = {
         "eval.data": labelled / "pairs.csv",
@@ -268,6 +269,7 @@ def test_a_run_whose_score_is_never_a_number_exports_its_last_step(labelled, tmp
     assert status_of(tmp_path)["exported_step"] == 20
 
 
+@pytest.mark.system
 def test_frozen_layers_cost_no_backward_pass_and_no_optimizer_state(labelled):
     def costs(frozen):
         settings = {"model.layers": 4, "model.mlp": 512, "train.freeze": frozen}

@@ -92,6 +92,7 @@ def test_tasks_are_drawn_at_their_rates_and_scored_apart(run):
     ]
 
 
+@pytest.mark.system
 def test_stored_code_runs_only_when_it_is_named_again(run, folder, labelled, tmp_path, caplog):
     copy = shutil.copytree(run, tmp_path / "copy")
     (folder / "imported").unlink()
@@ -123,6 +124,7 @@ def test_no_spelling_of_a_function_in_a_model_s_config_is_imported(run, folder, 
         assert not code_in(all_settings.keys(LoadedModel(export, {}).config))
 
 
+@pytest.mark.system
 def test_a_run_stops_at_its_target_and_logs_that_for_mlperf(run, labelled, folder, tmp_path):
     first, second, _ = (row["loss"] for row in read_rows(run / "eval.jsonl") if row["dataset"] == "nli")
     settings = {

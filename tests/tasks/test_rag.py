@@ -160,6 +160,7 @@ def test_kilts_files_give_their_answers_and_pages(shared):
     assert not first.is_answered_by(Passage("242855", "", "Loom"))
 
 
+@pytest.mark.system
 def test_a_run_logs_scores_predicts_and_generates_with_its_passages(labelled, tmp_path, cli):
     data = labelled / "questions.jsonl"
     out = tmp_path / "run"

@@ -30,7 +30,16 @@ PLAIN = {
         {"beta1": 0.8},
         optax.chain(optax.add_decayed_weights(0.1, matrices), optax.adam(LR, 0.8, eps=1e-6)),
     ),
-    "lamb": ({"epsilon": 1e-4}, optax.lamb(LR, eps=1e-4, weight_decay=0.1, mask=matrices)),
+    "lamb": (
+        {"epsilon": 1e-4},
+        optax.chain(
+            optax.scale_by_adam(eps=1e-4),
+            optax.add_decayed_weights(0.1, matrices),
+            optax.masked(optax.scale_by_trust_ratio(), matrices),
+            optax.scale(-LR),
+        ),
+    ),
+    "lamb for all": ({"trust_ratio": "all"}, optax.lamb(LR, weight_decay=0.1, mask=matrices)),
     "adafactor": (
         {"decay": 0.7, "step_offset": -3},
         optax.adafactor(
@@ -41,9 +50,12 @@ PLAIN = {
 }
 
 
-@pytest.mark.parametrize("name", PLAIN)
-def test_ten_updates_agree_with_plain_optax(name):
-    settings, plain = PLAIN[name]
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.system] * (case == "lamb for all")) for case in PLAIN]
+)
+def test_ten_updates_agree_with_plain_optax(case):
+    settings, plain = PLAIN[case]
+    name = case.split()[0]
     config = OptimizerConfig(name=name, lr=LR, schedule="constant", warmup=0, weight_decay=0.1, **settings)
     layout = ml.Layout("fsdp=2,tensor=2")
     random = np.random.default_rng(0)

@@ -121,7 +121,9 @@ class Prepare(_Command):
             "One of these is a store. Name only files.",
         )
         tokenizer = Files(self.paths, config, cache=cache_folder(self.cache)).tokenizer()
-        if "mask" not in tokenizer.specials and not tokenizer.sentinels:  # It is a language model's.
+        tokenizer = tokenizer.parsing_control_tokens(config.parse_control_tokens)
+        is_for_masking = {"mask", "cls"} <= tokenizer.specials.keys()  # Gemma's has a mask token too.
+        if not is_for_masking and not tokenizer.sentinels:  # It is a language model's.
             config = replace(config, verbatim=True)
         files = Files(self.paths, config, cache=cache_folder(self.cache))
         folder = locate(self.out) if self.out else files.cached(tokenizer)

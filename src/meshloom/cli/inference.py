@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from tyro.conf import Positional, arg
+from tyro.conf import Positional, UseAppendAction, arg
 
 from meshloom.cli.terminal import ExecutionFlags, Paths
 from meshloom.errors import printable, require
@@ -45,6 +45,7 @@ class _ModelFlags(ExecutionFlags):
         if self.out is not None:
             check_writable(self.out, inputs=inputs)
         options = {f.name: getattr(self, f.name) for f in fields(self) if f.name in (*KEYS, "recipe")}
+        options["stop_strings"] = options.get("stop_strings") or None
         options = options | more | {"set": parse_assignments(self.set)}
         loaded = LoadedModel(self.model, options, generates=generates)
         with progress_callback() as loaded.on_progress:
@@ -66,17 +67,29 @@ class _ModelFlags(ExecutionFlags):
 @dataclass(frozen=True, kw_only=True)
 class _DecodingFlags(_ModelFlags):
     max_new_tokens: int | None = None
-    """The most tokens to generate after a prompt. The default is 64, or as many as a target may have."""
+    """The most tokens to generate after a prompt. By default, as the model says, or 64, or a target's."""
+    min_new_tokens: int | None = None
+    """No end token comes before this many others."""
     beams: int | None = None
     """Search with this many beams."""
     length_penalty: float | None = None
-    """A beam's log-probability is divided by its length to this power. The default is 1."""
+    """A beam's log-probability is divided by its length to this power."""
+    repetition_penalty: float | None = None
+    """Above 1, tokens that the text already has become less likely."""
+    no_repeat_ngram_size: int | None = None
+    """No run of this many tokens comes twice. 0 allows any."""
+    stop_strings: Annotated[UseAppendAction[tuple[str, ...]], arg(metavar="TEXT")] = ()
+    """End a text with the token that completes this. May be repeated."""
+    sample: bool = False
+    """Sample as the model's own settings suggest. Each of the next four flags samples too."""
     temperature: float | None = None
-    """Sample at this temperature. Without it, --top-k or --top-p, the likeliest token is taken."""
+    """Sample at this temperature. 0 takes the likeliest token."""
     top_k: int | None = None
     """Sample from this many of the likeliest tokens."""
     top_p: float | None = None
     """Sample from the fewest likeliest tokens that have this much of the probability."""
+    min_p: float | None = None
+    """Sample from the tokens that have at least this share of the likeliest one's probability."""
     seed: int | None = None
     """Decides what is sampled, which is the same on any mesh and in any batch."""
 

@@ -83,6 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.handlers = [StderrHandler()]
     logger.propagate = False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, at length, what it then raises.
+    logging.getLogger("huggingface_hub.file_download").setLevel(logging.ERROR)  # As does a cut download.
     try:
         if cluster := detect_cluster():
             fail_on_abort()

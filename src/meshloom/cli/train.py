@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import Positional, arg
 
@@ -85,12 +85,16 @@ class Export:
     """A new folder."""
     encoder_only: bool = False
     """Leave the head out, for AutoModel."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the weights as they are stored."""
+    shard_mb: float = 2000
+    """The most megabytes of weights in one file. A larger model is written as shards, with an index."""
     json: Json = False
 
     def __call__(self) -> None:
         from meshloom.inference.export import export
 
-        export(self.model, self.out, encoder_only=self.encoder_only)
+        export(self.model, self.out, encoder_only=self.encoder_only, dtype=self.dtype, shard_mb=self.shard_mb)
         print(json.dumps({"out": self.out}) if self.json else printable(f"The model is in {self.out}."))
 
 

@@ -32,7 +32,7 @@ class RunConfig:
     optimizer: OptimizerConfig
     train: TrainConfig
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
-    eval: Annotated[EvalConfig, BUILT_IN_ONLY] = field(default_factory=EvalConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     decode: Annotated[DecodeConfig, INFERENCE, BUILT_IN_ONLY] = field(default_factory=DecodeConfig)
     init: Annotated[str | None, BUILT_IN_ONLY] = None
@@ -92,8 +92,8 @@ class RunConfig:
             traits = settings.traits(self, key)
             if EXPORTED not in traits or NOT_EXPORTED in traits:
                 return False
-            if key.startswith("decode.") and not generates:
-                return False
+            if key.startswith("decode."):
+                return generates and value != getattr(DecodeConfig, key.removeprefix("decode."), None)
             return value is not None or key.startswith("task.")  # A task's None may differ from its default.
 
         return {key: value for key, value in chosen.items() if is_exported(key, value)}
@@ -148,5 +148,4 @@ def blank_config(recipe: str) -> RunConfig:
         task=TASKS[recipe].config(),
         optimizer=OptimizerConfig(),
         train=TrainConfig(steps=1),
-        decode=DecodeConfig(max_new_tokens=None) if TASKS[recipe].head == "seq2seq" else DecodeConfig(),
     )

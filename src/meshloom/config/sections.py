@@ -135,9 +135,9 @@ class CheckpointConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    data: Annotated[tuple[str, ...], FREE] = ()
+    data: Annotated[tuple[str, ...], FREE, BUILT_IN_ONLY] = ()
     """Each is PATH or NAME=PATH."""
-    target_data: Annotated[tuple[str, ...], FREE] = ()
+    target_data: Annotated[tuple[str, ...], FREE, BUILT_IN_ONLY] = ()
     every: Annotated[int | Literal["auto"] | None, FREE] = None
     batch: Annotated[int | None, FREE, INFERENCE] = None
     max_examples: Annotated[int | None, FREE, INFERENCE] = None

@@ -21,7 +21,7 @@ from meshloom.storage.checksums import digest, fingerprint
 from meshloom.storage.files import expand, require_data, write_atomically
 from meshloom.storage.paths import locate, remove
 from meshloom.tokenization import bpe, wordpiece
-from meshloom.tokenization.loading import load_tokenizer
+from meshloom.tokenization.loading import load_stored_tokenizer, load_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class DataConfig(ReaderConfig):
     tokenizer: Annotated[str | None, FREE] = None
     vocab_size: int = 30_522
     lowercase: bool | None = None
+    parse_control_tokens: bool | None = None
     max_examples: int | None = None
 
     def __post_init__(self) -> None:
@@ -163,7 +164,9 @@ class Corpus:
         part = next((part for part in self.parts if not isinstance(part, Files)), self.parts[0])
         if isinstance(part, Files):
             return part.tokenizer()
-        return load_tokenizer(self.config.tokenizer or str(part), lowercase=self.config.lowercase)
+        if self.config.tokenizer is None:
+            return load_stored_tokenizer(str(part))
+        return load_tokenizer(self.config.tokenizer, lowercase=self.config.lowercase)
 
     def texts(self) -> Iterator[str]:
         return (text for part in self.parts if isinstance(part, Files) for text in part.texts())
@@ -173,12 +176,25 @@ class Corpus:
         if store.tokenizer == tokenizer.fingerprint:
             return store
         # A newer library may serialise the same tokenizer differently.
-        stored = load_tokenizer(str(store.folders[0]))
+        stored = load_stored_tokenizer(str(store.folders[0]))
+        if tokenizer.fingerprint in (stored.fingerprint, stored.with_sentinels().fingerprint):
+            return store
+        parsed = stored.conventions.parse_control_tokens
         require(
-            stored.fingerprint == tokenizer.fingerprint
-            or stored.with_sentinels().fingerprint == tokenizer.fingerprint,
+            parsed == tokenizer.conventions.parse_control_tokens,
+            f"{store.folders[0]} was prepared with data.parse_control_tokens={str(parsed).lower()}. "
+            "Set the same here, or prepare it again.",
+        )
+        require(
+            stored.is_earlier_reading_of(tokenizer),
             f"{store.folders[0]} was prepared with another tokenizer than {tokenizer.name}. "
             "Use the store's own, or prepare it again with this one.",
+        )
+        log.warning(
+            "%s is used as an earlier version prepared it. %s has the same vocabulary, but gives some texts "
+            "other ids. To have those, prepare it again.",
+            store.folders[0],
+            tokenizer.name,
         )
         return store
 

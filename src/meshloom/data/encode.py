@@ -69,12 +69,16 @@ def _passage_size(passage: Passage) -> int:
 
 
 def _encode_text(lines: Sequence[Passage], tokenizer: Tokenizer) -> Columns:
-    numbered = ((index, piece) for index, line in enumerate(lines) for piece in split_text(line.text))
+    numbered = (
+        (index, piece, number > 0 or not line.opens_document)
+        for index, line in enumerate(lines)
+        for number, piece in enumerate(split_text(line.text))
+    )
     parts = []
     lengths = np.zeros(len(lines), np.int64)
     for group in grouped(numbered, _ENCODE_SIZE, size=lambda item: len(item[1]) + 16):
-        indices, texts = zip(*group, strict=True)
-        encoded = tokenizer.encode(texts)
+        indices, texts, continues = zip(*group, strict=True)
+        encoded = tokenizer.encode_parts(texts, continues)
         encoded = [_given_ids(lines[i], tokenizer) or ids for i, ids in zip(indices, encoded, strict=True)]
         parts.append(np.fromiter(itertools.chain.from_iterable(encoded), tokenizer.dtype))
         np.add.at(lengths, list(indices), [len(ids) for ids in encoded])

@@ -15,7 +15,7 @@ from meshloom.readers.rows import plain
 from meshloom.readers.tables import TableFile
 from meshloom.readers.text import read_lines
 from meshloom.readers.tfrecord import Record, TfRecords
-from meshloom.tokenization.loading import load_tokenizer
+from meshloom.tokenization.loading import load_stored_tokenizer
 
 _MAX_SHOWN = 2000  # Characters of a document.
 
@@ -72,7 +72,7 @@ def _records(source: Source | TableFile | Path) -> Iterator[dict[str, Any]]:
 
 def _stored_documents(folder: Path) -> Iterator[dict[str, Any]]:
     store = Store(folder)
-    tokenizer = load_tokenizer(str(folder))
+    tokenizer = load_stored_tokenizer(str(folder))
     for starts, stops in store.document_bounds():
         for start, stop in zip(starts, stops, strict=True):
             ids = store.read("tokens", start, min(stop, start + _MAX_SHOWN)).tolist() if start < stop else []

@@ -1,1 +1,1 @@
-"""Generating text, a token at a time: the key-value cache, sampling and beam search."""
+"""Generating text, a token at a time: the key-value cache, logit processors, sampling and beam search."""

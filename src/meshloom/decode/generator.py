@@ -11,13 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshloom.data.hashing import hashed
-from meshloom.decode.config import DecodeConfig
 from meshloom.decode.kv_cache import KVCache, next_logits, prefill
-from meshloom.decode.search import NO_TOKEN, Search, start_search
+from meshloom.decode.processors import NO_TOKEN
+from meshloom.decode.search import Search, start_search
+from meshloom.decode.stop_strings import StopStrings
+from meshloom.decode.strategy import Strategy
+from meshloom.errors import require
 from meshloom.mesh.compiler import compiler_options
 from meshloom.mesh.local import local_rows, place_batch
+from meshloom.models.config import ModelConfig
 from meshloom.models.generative import Generative
 from meshloom.nn.context import Context
+from meshloom.tokenization.token_bytes import token_bytes
+from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -41,25 +47,33 @@ class _State(NamedTuple):
 class Generator:
     def __init__(
         self,
-        config: DecodeConfig,
+        strategy: Strategy,
+        model: ModelConfig,
+        tokenizer: Tokenizer,
         ctx: Context,
         *,
-        stop_ids: tuple[int, ...],
-        max_length: int | None,
+        seed: int,
         batch: int,
         deterministic: bool,
     ) -> None:
-        """`max_length` is the limit, if there is one, to a prompt and its continuation together."""
-        assert config.max_new_tokens
         ctx = replace(ctx, layout=ctx.layout.without(*ctx.layout.axes_of("seq")))  # A step has one position.
-        self._config = config
+        self._strategy = strategy
         self._layout = ctx.layout
+        self._seed = seed
         self._batch = batch
-        self._max_new_tokens = config.max_new_tokens
-        self._max_length = max_length
+        self._positions = model.max_length
+        self._continues_prompt = model.structure == "decoder"
+        strings = strategy.stop_strings
+        stop_strings = StopStrings(strings, token_bytes(tokenizer)) if strings else None
         options = compiler_options(devices=ctx.layout.size, deterministic=deterministic)
         jit = functools.partial(jax.jit, compiler_options=options)
-        start = functools.partial(_start, config=config, ctx=ctx, stop_ids=stop_ids)
+        start = functools.partial(
+            _start,
+            strategy=strategy,
+            stop_strings=stop_strings,
+            continues_prompt=self._continues_prompt,
+            ctx=ctx,
+        )
         self._start = jit(start, static_argnames="max_steps")
         self._decode = jit(functools.partial(_decode, ctx=ctx), static_argnames="until")
         self._gather = jit(
@@ -74,10 +88,14 @@ class Generator:
         on_batch: Callable[[int, int], None] | None = None,
     ) -> list[list[int]]:
         """The new tokens of each prompt, in order, on every process."""
-        limited = sum(self._new_tokens_after(len(prompt)) < self._max_new_tokens for prompt in prompts)
+        self.check(prompts)
+        lengths = list(map(len, prompts))
+        limited = sum(self._new_tokens_after(length) < self._wanted_after(length) for length in lengths)
         if limited:
             log.warning(
-                "The model's %s positions may end %s of the texts early.", self._max_length, f"{limited:,}"
+                "The model's %s positions may end %s of the texts early.",
+                f"{self._positions:,}",
+                f"{limited:,}",
             )
         generated: dict[int, list[int]] = {}
         for numbers, batch in self._batches(prompts):
@@ -86,6 +104,15 @@ class Generator:
             if on_batch:
                 on_batch(len(generated), len(prompts))
         return [generated[number] for number in range(len(prompts))]
+
+    def check(self, prompts: Sequence[Sequence[int]]) -> None:
+        for number, prompt in enumerate(prompts):
+            require(
+                self._wanted_after(len(prompt)) > 0,
+                f"The model's generation settings have a max_length of {self._strategy.max_length}, which "
+                f"leaves nothing to generate after prompt {number + 1:,}, of {len(prompt):,} tokens. Set "
+                "--max-new-tokens, or for a run, decode.max_new_tokens.",
+            )
 
     def compile(self, model: Generative, prompts: Sequence[Sequence[int]]) -> None:
         """Go through every program that these prompts can need, with nothing to generate."""
@@ -97,7 +124,8 @@ class Generator:
         """Every step reads the whole cache, so that starts small, and doubles while any text goes on."""
         max_steps = self._new_tokens_after(0)
         state = self._start(model, place_batch(self._layout, batch, axis=0), max_steps=max_steps)
-        is_small = max_steps * self._config.beams <= 2 * _FIRST_CAPACITY  # And so not worth a second program.
+        # A small cache is not worth a second program.
+        is_small = max_steps * self._strategy.num_beams <= 2 * _FIRST_CAPACITY
         capacity = max_steps if is_small else _FIRST_CAPACITY
         until = 0
         while until < max_steps:
@@ -127,13 +155,19 @@ class Generator:
             batch.ids[row, width - len(prompt) :] = prompt
             batch.lengths[row] = len(prompt)
             batch.max_new_tokens[row] = self._new_tokens_after(len(prompt))
-            batch.random_bits[row] = hashed(self._config.seed, "sampling", number).astype(np.uint32)[0]
+            batch.random_bits[row] = hashed(self._seed, "sampling", number).astype(np.uint32)[0]
         return local_rows(self._layout, batch)
 
+    def _wanted_after(self, prompt_length: int) -> int:
+        if self._strategy.max_new_tokens:
+            return self._strategy.max_new_tokens
+        assert self._strategy.max_length
+        return self._strategy.max_length - (prompt_length if self._continues_prompt else 1)
+
     def _new_tokens_after(self, prompt_length: int) -> int:
-        if self._max_length is None:
-            return self._max_new_tokens
-        return min(self._max_new_tokens, self._max_length - prompt_length)
+        """As many as are wanted and have positions."""
+        free = self._positions - (prompt_length if self._continues_prompt else 0)
+        return min(self._wanted_after(prompt_length), free)
 
 
 def _start(
@@ -141,14 +175,27 @@ def _start(
     prompts: _Prompts,
     *,
     max_steps: int,
-    config: DecodeConfig,
+    strategy: Strategy,
+    stop_strings: StopStrings | None,
+    continues_prompt: bool,
     ctx: Context,
-    stop_ids: tuple[int, ...],
 ) -> _State:
     ids, lengths, max_new_tokens, random_bits = map(jnp.asarray, prompts)
     with ctx.precision():
-        cache = prefill(model, ids, lengths, ctx, beams=config.beams)
-    search = start_search(max_new_tokens, random_bits, config, max_steps=max_steps, stop_ids=stop_ids)
+        cache = prefill(model, ids, lengths, ctx, beams=strategy.num_beams)
+    if strategy.decoder_start_token_id is not None:
+        cache = replace(cache, next_ids=jnp.full_like(cache.next_ids, strategy.decoder_start_token_id))
+    width = ids.shape[1]
+    ids = jnp.where(jnp.arange(width)[None] < width - lengths[:, None], NO_TOKEN, ids)
+    search = start_search(
+        strategy,
+        stop_strings,
+        prompts=ids,
+        prefixes=ids if continues_prompt else cache.next_ids[:, :1],
+        max_new_tokens=max_new_tokens,
+        random_bits=random_bits,
+        max_steps=max_steps,
+    )
     return _constrained(_State(jnp.int32(0), cache, search), ctx)
 
 

@@ -99,9 +99,10 @@ def next_logits(
 
     x = model.embed(cache.next_ids, queries.positions, ctx)
     layers = []
-    for block, keys, values, cross in zip(blocks, cache.keys, cache.values, cache.cross, strict=True):
-        layer = KeyValues(keys, values, cached)
-        x, layer = block.decode(x, queries, layer, ctx, index=index, bias=bias, cross=cross)
+    for number, block in enumerate(blocks):
+        layer = KeyValues(cache.keys[number], cache.values[number], cached)
+        cross = cache.cross[number]
+        x, layer = block.decode(x, queries, layer, ctx.in_layer(number), index=index, bias=bias, cross=cross)
         layers.append(layer)
     cache = replace(
         cache,

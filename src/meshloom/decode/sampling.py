@@ -4,21 +4,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer, UInt32
 
-from meshloom.decode.config import DecodeConfig
+from meshloom.decode.strategy import Strategy
 from meshloom.nn.dropout import mix
 
 
 def choose(
-    logits: Float[Array, "batch vocab"], bits: UInt32[Array, "batch"], config: DecodeConfig
+    logits: Float[Array, "batch vocab"], bits: UInt32[Array, "batch"], strategy: Strategy
 ) -> Integer[Array, "batch"]:
     """The draw is a hash of a row's bits and each token's id, so no batch, mesh or padding changes it."""
-    if not config.samples:
+    if not strategy.do_sample:
         return logits.argmax(axis=-1)
-    logits = (logits - logits.max(axis=-1, keepdims=True)) / (config.temperature or 1)
-    if config.top_k is not None:
-        logits = jnp.where(_likeliest(logits, jnp.ones_like(logits), config.top_k), logits, -jnp.inf)
-    if config.top_p is not None and config.top_p < 1:
-        logits = jnp.where(_likeliest(logits, jax.nn.softmax(logits), config.top_p), logits, -jnp.inf)
+    logits = (logits - logits.max(axis=-1, keepdims=True)) / strategy.temperature
+    if strategy.top_k is not None:
+        logits = jnp.where(_likeliest(logits, jnp.ones_like(logits), strategy.top_k), logits, -jnp.inf)
+    if strategy.top_p < 1:
+        logits = jnp.where(_likeliest(logits, jax.nn.softmax(logits), strategy.top_p), logits, -jnp.inf)
+    if strategy.min_p:
+        logits = jnp.where(jnp.exp(logits) >= strategy.min_p, logits, -jnp.inf)
     noise = mix(bits[:, None], jax.lax.broadcasted_iota(int, logits.shape, 1))
     uniform = ((noise >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
     return (logits - jnp.log(-jnp.log(uniform))).argmax(axis=-1)  # The Gumbel-max trick.

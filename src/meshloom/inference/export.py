@@ -1,46 +1,95 @@
 """`meshloom export`."""
 
+import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from meshloom.errors import require
-from meshloom.jobs.pretrained import open_pretrained
+from meshloom.errors import require, unknown
+from meshloom.jobs.model_card import Card, folder_card, run_card, write_card
+from meshloom.jobs.pretrained import SavedRun, open_pretrained
 from meshloom.jobs.weights import find_weights
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import Param, with_params
-from meshloom.models.config import Head, Model
+from meshloom.mesh.param import Param, cast, named_params
+from meshloom.models.config import Head, ModelConfig
 from meshloom.pretrained.export import write_folder
+from meshloom.pretrained.folder import PretrainedModel
+from meshloom.pretrained.shards import SHARD_MB
+from meshloom.pretrained.tensor_map import Wanted, each_tensor, tensor_map
 from meshloom.storage.paths import children, locate
 
+_DTYPES = ("float32", "bfloat16")
 
-def export(model: str | os.PathLike[str], out: str | os.PathLike[str], *, encoder_only: bool = False) -> None:
-    """Write any `MODEL` as a Hugging Face folder: with its head, or with `encoder_only`, without one."""
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    encoder_only: bool = False,
+    dtype: str = "float32",
+    shard_mb: float = SHARD_MB,
+) -> None:
+    """Write any `MODEL` as a Hugging Face folder: with its head, or with `encoder_only`, without one.
+
+    Weights of more than `shard_mb` megabytes are written as shards. The host holds one at a time.
+    """
+    if dtype not in _DTYPES:
+        raise unknown("dtype", dtype, _DTYPES)
+    require(shard_mb > 0, f"--shard-mb is {shard_mb}. It must be above 0.")
     pretrained = open_pretrained(os.fspath(model))
     folder = free_folder(out)
     layout = Layout()
     config = pretrained.model
     head = Head("none") if encoder_only else pretrained.head
-    weights = find_weights(pretrained, config, config.abstract(head), head, complete=head.kind != "none")
-    loaded = weights.load(layout)
-
-    def completed(loaded: dict[str, Param]) -> Model:
-        """The bare BERT of `transformers` has a pooler, which a tagger, for one, never had."""
-        return with_params(config.build(jax.random.key(0), head), loaded)
-
+    like = jax.eval_shape(lambda model: cast(model, dtype), config.abstract(head))
+    found = find_weights(pretrained, config, like, head, complete=head.kind != "none")
+    tensors = itertools.chain(
+        pretrained.tensors(found.wanted, dtype=jnp.dtype(dtype)),
+        _fresh_tensors(config, head, found.wanted, layout, dtype=jnp.dtype(dtype)),
+    )
     write_folder(
         folder,
-        jax.jit(completed, donate_argnums=0)(loaded),
+        like,
         config=config,
         head=head,
         tokenizer=pretrained.tokenizer,
         settings={} if encoder_only else pretrained.settings,
         layout=layout,
+        kept_files=pretrained.kept_files,
+        tensors=tensors,
+        dtype=dtype,
+        shard_mb=shard_mb,
     )
+    write_card(folder, lambda: _card(pretrained))
 
 
 def free_folder(out: str | os.PathLike[str]) -> Path:
     folder = locate(os.fspath(out))
     require(not folder.is_file() and not children(folder), f"{folder} is in use. Choose another --out.")
     return folder
+
+
+def _fresh_tensors(
+    config: ModelConfig, head: Head, wanted: Wanted, layout: Layout, *, dtype: np.dtype
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The bare BERT of `transformers` has a pooler, which a tagger, for one, never had. That is drawn."""
+    every = tensor_map(config, config.abstract(head), head.kind)
+    slices = {path: where for path, where in every.items() if path not in wanted}
+
+    def draw() -> dict[str, Param]:
+        params = named_params(config.build(jax.random.key(0), head))
+        return {path: params[path] for path in slices}
+
+    if slices:
+        yield from each_tensor(slices, jax.jit(draw)().items(), layout, dtype=dtype)
+
+
+def _card(pretrained: PretrainedModel) -> Card:
+    if isinstance(pretrained, SavedRun):
+        assert pretrained.record
+        return run_card(pretrained.directory, step=pretrained.record.step, scores=pretrained.record.scores)
+    return folder_card(pretrained)

@@ -92,6 +92,7 @@ class LoadedModel:
         paths = tuple(as_path_list(data)) or config.data.paths
         records = self._features.read(replace(config.data, paths=paths), "predict")
         split = make_split(self._setup, records, "predict", limit=config.data.max_examples)
+        self._scorer.check_prompts(split.dataset.prompts)
         return self._scorer.predictions(self._model(self._setup), split)
 
     def generate(self, texts: Sequence[str]) -> list[dict[str, Any]]:
@@ -103,7 +104,10 @@ class LoadedModel:
             )
         require(texts, "There is no prompt. Give one or more, each in quotes.")
         prompts = setup.generation.prompts(texts, [f"Prompt {number + 1}" for number in range(len(texts))])
-        generated = self._scorer.generate(self._model(setup), [prompt.ids for prompt in prompts])
+        setup.tokenizer.control_count.report()
+        prompt_ids = [prompt.ids for prompt in prompts]
+        self._scorer.check_prompts(prompt_ids)
+        generated = self._scorer.generate(self._model(setup), prompt_ids)
         return [
             {"text": setup.generation.text(prompt, ids), "ids": ids, **prompt.details}
             for prompt, ids in zip(prompts, generated, strict=True)
@@ -134,7 +138,7 @@ class LoadedModel:
         return self._new_scorer(self._setup, None)
 
     def _new_scorer(self, setup: Setup, metrics: Mapping[str, UserMetric] | None) -> Scorer:
-        scorer = Scorer(setup, metrics)
+        scorer = Scorer(setup, metrics, generation_settings=lambda: self._pretrained.generation)
         scorer.on_batch = lambda done, total: self.on_progress(done, total)
         return scorer
 

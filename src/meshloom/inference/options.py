@@ -7,7 +7,9 @@ from typing import Any, TypedDict
 
 from meshloom import settings
 from meshloom.config.run_config import RunConfig, blank_config
+from meshloom.decode.config import FLAGS, SAMPLING
 from meshloom.errors import InputError, require, unknown
+from meshloom.models.encoder_decoder import EncoderDecoderConfig
 from meshloom.pretrained.folder import PretrainedModel
 from meshloom.rundir.formats import with_released_defaults
 from meshloom.storage.paths import PathLike
@@ -33,16 +35,21 @@ class Options(TypedDict, total=False):
     deterministic: bool
     cache: PathLike
     max_new_tokens: int
+    min_new_tokens: int
     beams: int
     length_penalty: float
+    repetition_penalty: float
+    no_repeat_ngram_size: int
+    stop_strings: str | Sequence[str]
+    sample: bool
     temperature: float
     top_k: int
     top_p: float
+    min_p: float
     seed: int
     set: Mapping[str, Any]
 
 
-_SAMPLING = ("temperature", "top_k", "top_p")
 KEYS = {
     "batch": "eval.batch",
     "length": "data.length",
@@ -52,7 +59,7 @@ KEYS = {
     "dtype": "train.dtype",
     "cache": "cache",
     **{name: f"execution.{name}" for name in ("mesh", "devices", "rules", "microbatches", "deterministic")},
-    **{name: f"decode.{name}" for name in ("max_new_tokens", "beams", "length_penalty", *_SAMPLING, "seed")},
+    **{name: f"decode.{name}" for name in FLAGS},
 }
 _TOKENS_IN_A_BATCH = 1 << 13
 
@@ -63,10 +70,15 @@ def as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         if name not in KEYS:
             raise unknown("option", name, Options.__annotations__)
+    if isinstance(given.get("stop_strings"), str):  # As a setting, "none" and "auto" would mean more.
+        given["stop_strings"] = [given["stop_strings"]]
+    if not given.get("sample"):
+        given.pop("sample", None)
     changes = {KEYS[name]: value for name, value in given.items()} | changes
     if "task.index" in changes:  # What a model records of its own index does not hold for another.
         changes = {"task.search": "auto", "task.encoder": None} | changes
-    if any(f"decode.{name}" in changes for name in _SAMPLING):  # A model may record a beam search.
+    asks_for_sampling = any(f"decode.{name}" in changes for name in ("sample", *SAMPLING))
+    if asks_for_sampling:  # A model may record a beam search.
         changes = {"decode.beams": 1} | changes
     return changes
 
@@ -80,6 +92,9 @@ def inference_config(
             "%s names Python code, which is left out. If you trust it, add %s", pretrained.name, flags
         )
     config = _as_trained(pretrained, recipe, generates=generates)
+    stated = {*changes, *pretrained.settings}
+    if config.recipe == "classify" and stated.isdisjoint(["data.length", "data.tokenizer"]):
+        config = _within_tokenizer_limit(config, pretrained)
     for key in changes:
         is_misspelt = key.partition(".")[0] not in RunConfig.__annotations__  # `override` will say so.
         require(
@@ -87,6 +102,12 @@ def inference_config(
             f"{key} is a setting for training, and would do nothing here. Leave it out.",
         )
     return config.override(changes)
+
+
+def _within_tokenizer_limit(config: RunConfig, pretrained: PretrainedModel) -> RunConfig:
+    """`transformers` truncates a text to the tokenizer's model_max_length, even if the model takes more."""
+    limit = pretrained.tokenizer and pretrained.tokenizer.conventions.max_length
+    return config.override({"data.length": min(config.data.length, limit)}) if limit else config
 
 
 def not_fine_tuned(pretrained: PretrainedModel) -> str:
@@ -112,6 +133,8 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
     )
     max_length = pretrained.model.max_length
     length = min(TASKS[recipe].default_length or max_length, max_length)
+    if head.kind == "seq2seq" and max_length < EncoderDecoderConfig.positions:
+        length = max_length  # A table of positions says what length the model was trained with.
     chosen: dict[str, Any] = {
         "data.length": length,
         "data.verbatim": head.kind == "lm",

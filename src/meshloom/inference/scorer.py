@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.decode.generator import Generator
+from meshloom.decode.strategy import choose_strategy
 from meshloom.errors import require
 from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import EVAL_SEED, Split
@@ -27,12 +27,20 @@ class Scored(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, setup: Setup, metrics: Mapping[str, UserMetric] | None = None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        metrics: Mapping[str, UserMetric] | None = None,
+        *,
+        generation_settings: Callable[[], Mapping[str, Any]] = dict,
+    ) -> None:
+        """`generation_settings` gives the model's own, and is called only if it is to generate."""
         config = setup.config
         self.on_batch: Callable[[int, int], None] = lambda done, total: None
         self.batches = functools.cache(self._batches)  # A run evaluates the same splits again and again.
         self._setup = setup
         self._metrics = metrics or {}
+        self._generation_settings = generation_settings
         self._batch = config.eval.batch or config.train.batch
         self._evaluator = Evaluator(setup.objective, setup.ctx, deterministic=config.execution.deterministic)
 
@@ -41,6 +49,8 @@ class Scorer:
             not self._metrics or split.dataset.references,
             "Running text has no predictions to give a metric. Leave `metrics` out, or use labelled data.",
         )
+        if self._generates(split.dataset):
+            self.check_prompts(split.dataset.prompts)
 
     def compile(self, model: Model, split: Split) -> None:
         self._evaluator(model, self.batches(split).blanks())
@@ -90,6 +100,10 @@ class Scorer:
         ]
         return Scored(scores, samples)
 
+    def check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
+        if prompts:
+            self._generator.check(prompts)
+
     def _generates(self, dataset: Dataset) -> bool:
         generation = self._setup.generation
         return generation is not None and (
@@ -101,12 +115,20 @@ class Scorer:
         setup = self._setup
         config = setup.config
         assert setup.generation is not None
-        max_new_tokens = config.decode.max_new_tokens or config.data.target_length or config.data.length
-        return Generator(
-            replace(config.decode, max_new_tokens=max_new_tokens),
-            setup.ctx,
+        strategy = choose_strategy(
+            config.decode,
+            self._generation_settings(),
+            config.model,
+            source=config.init or "the model",
             stop_ids=setup.generation.stop_ids,
-            max_length=config.model.max_length if config.model.structure == "decoder" else None,
+            target_length=config.data.target_length or config.data.length,
+        )
+        return Generator(
+            strategy,
+            config.model,
+            setup.tokenizer,
+            setup.ctx,
+            seed=config.decode.seed,
             batch=self._batch,
             deterministic=config.execution.deterministic,
         )

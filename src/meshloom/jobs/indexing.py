@@ -18,7 +18,16 @@ from meshloom.retrieve import search
 from meshloom.retrieve.build import embed_passages, store_passages
 from meshloom.retrieve.encoder import Encoder
 from meshloom.retrieve.encoder_config import Pooling, Role
-from meshloom.retrieve.index import APPROXIMATE, OFFSETS, PASSAGES, RECORD, Index, local_folder
+from meshloom.retrieve.index import (
+    APPROXIMATE,
+    FORMAT,
+    OFFSETS,
+    PASSAGES,
+    RECORD,
+    Index,
+    Record,
+    local_folder,
+)
 from meshloom.rundir.lock import lock_for_all
 from meshloom.storage.files import cache_folder, expand
 from meshloom.storage.paths import PathLike, as_path_list, children, is_remote, locate
@@ -63,12 +72,19 @@ def index(
     cached = os.fspath(cache or "")
     check_mesh(layout)
     keep_compiled_programs(cached)
+    begun = Record.read(folder) if (folder / RECORD).is_file() else None
+    index_format = begun.format if begun else FORMAT
 
     def open_encoder(name: PathLike, role: Role, prefix: str | None) -> Encoder:
         chosen = {"length": length, "pooling": pooling, "normalize": normalize, "prefix": prefix}
         chosen = {key: value for key, value in chosen.items() if value is not None}
+        if begun and index_format < FORMAT:
+            # It goes on as it began, though the encoder's files now mean more.
+            chosen = begun.encoders[role]["habits"] | chosen
         lasting = _lasting(os.fspath(name))
-        return Encoder(lasting, role, chosen, layout=layout, cache=cache_folder(cached))
+        return Encoder(
+            lasting, role, chosen, layout=layout, cache=cache_folder(cached), index_format=index_format
+        )
 
     encoders = {
         "question": open_encoder(question_encoder or encoder, "question", question_prefix),

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.config.run_config import RunConfig
-from meshloom.jobs.splits import Split
 from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Context
+from meshloom.pretrained.kept_files import KeptFiles
 from meshloom.rundir.formats import describe
 from meshloom.storage.files import cache_folder
 from meshloom.tokenization.tokenizer import Tokenizer
@@ -65,7 +65,11 @@ class Job(TrainStep, ABC):
     steps: int
     fingerprints: dict[str, str]
     tokenizer: Tokenizer | None = None
-    held_out: Mapping[str, Split] = field(default_factory=dict)
+    held_out: Mapping[str, Any]
+    """The datasets by name, in the form that the job's scorer takes."""
+    kept_files: KeptFiles = field(default_factory=dict)
+    init_commit: str | None = None
+    """Of the `--init` model, if that is on the hub, when the run first started."""
 
     @property
     def cache(self) -> Path:
@@ -94,4 +98,5 @@ class Job(TrainStep, ABC):
     def description(self) -> dict[str, Any]:
         """The content of config.json."""
         versions = {name: version(name) for name in _LIBRARIES}
-        return {**describe(self.config), "versions": versions, "fingerprints": self.fingerprints}
+        description = {**describe(self.config), "versions": versions, "fingerprints": self.fingerprints}
+        return description | ({"init_commit": self.init_commit} if self.init_commit else {})

@@ -1,34 +1,44 @@
 """A user's own model, in a run like any other: with a directory, checkpoints and logs."""
 
 import hashlib
+import logging
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
 from meshloom import settings
 from meshloom.config.run_config import RunConfig, own_config
 from meshloom.errors import require
+from meshloom.jobs.best_score import MAX_EVALUATIONS, with_best_score
 from meshloom.jobs.job import Job
+from meshloom.jobs.own_held_out import HeldOut, has_eval_data, held_out_of
 from meshloom.jobs.setup import make_context, with_dtype
 from meshloom.mesh import processes
 from meshloom.mesh.param import cast, named_params
-from meshloom.mesh.placement import as_params, to_host
+from meshloom.mesh.placement import as_params, for_loss, to_host
 from meshloom.nn.context import Context
+from meshloom.rundir.checkpoints import lower_is_better
 from meshloom.storage.files import write_atomically
 from meshloom.training.loop import with_remat_check
-from meshloom.training.metrics import Loss, Metrics
+from meshloom.training.metrics import Loss, Metric, Metrics, compute_metrics, loss_terms
 from meshloom.training.optimizers import make_optimizer
 from meshloom.training.state import Blueprint, layout_for
+
+log = logging.getLogger(__name__)
 
 
 class Problem(Protocol):
     """A frozen dataclass, whose fields are the run's `model.` settings.
 
-    It may also have `paths`, as `init` takes them, and a method `optimizer()` that gives one of optax's.
+    It may also have `paths`, as `init` takes them, a method `optimizer()` that gives one of optax's, and a
+    method `eval_data()` that gives held-out arrays like a batch's, or a dict of such datasets.
     """
 
     def init(self, key: jax.Array) -> Any:
@@ -50,7 +60,15 @@ class _Batches:
         return self.problem.batch(step, size=self.size, seed=self.seed)
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
 class OwnJob(Job):
+    held_out: Mapping[str, HeldOut]
+
+    def eval_metrics(self, model: Any, batch: Any) -> Metrics:
+        """The loss sees the weights as it does in training."""
+        problem: Any = self.config.model
+        return compute_metrics(problem.loss, for_loss(self.layout, cast(model, jnp.float32)), batch, self.ctx)
+
     def export(self, model: Any, out: Path) -> None:
         """The weights under their dotted paths."""
         params = as_params(self.layout, model)
@@ -78,7 +96,8 @@ def own_job(config: RunConfig) -> OwnJob:
         config = replace(config, optimizer=config.optimizer.resolved(steps))
         optimizer = make_optimizer(config.optimizer, steps=steps)
     batches = _Batches(problem, config.train.batch, config.train.seed)
-    first_batch = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(batches[0]))
+    first_batch = batches[0]
+    first_bytes = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(first_batch))
     job = OwnJob(
         config=config,
         ctx=make_context(config, layout),
@@ -86,10 +105,64 @@ def own_job(config: RunConfig) -> OwnJob:
         blueprint=Blueprint(make_model, optimizer, layout),
         batches=batches,
         steps=steps,
-        fingerprints={"data": hashlib.sha256(first_batch).hexdigest()[:24]},
+        fingerprints={"data": hashlib.sha256(first_bytes).hexdigest()[:24]},
+        held_out={},
     )
     job.trainer().feed(job.usual_batches())  # Refuses rows that the mesh does not divide.
-    return job
+    return _with_evaluation(job, like=first_batch) if has_eval_data(problem) else job
+
+
+def _with_evaluation(job: OwnJob, *, like: Any) -> OwnJob:
+    config = job.config
+    batch = config.eval.batch or config.train.batch // config.execution.microbatches
+    held_out = held_out_of(config.model, like=like, batch=batch, max_examples=config.eval.max_examples)
+    if config.eval.every == "auto":
+        config = config.override({"eval.every": math.ceil(job.steps / MAX_EVALUATIONS)})
+    metrics: dict[str, Metric] = {}
+    for name, dataset in held_out.items():
+        for rows in dataset.batch_of_each_size():
+            metrics |= _abstract_metrics(job, dataset, rows, name=name)
+    for name in metrics:
+        require(
+            name not in ("step", "dataset"),
+            f"The loss returns a metric called {name!r}, which eval.jsonl needs for itself. Rename it.",
+        )
+    scores = [name for name in {"loss": None, **metrics} if "/" not in name]  # That means DATASET/SCORE.
+    config = with_best_score(config, scores, list(held_out))
+    return replace(job, config=_with_terms_best_low(config, loss_terms(metrics)), held_out=held_out)
+
+
+def _abstract_metrics(job: OwnJob, dataset: HeldOut, rows: np.ndarray, *, name: str) -> Metrics:
+    """Tracing the loss also finds rows that it cannot take, before any step is spent."""
+    try:
+        metrics: Metrics = jax.eval_shape(job.eval_metrics, job.abstract_state().model, dataset.take(rows))
+    except Exception as error:
+        shards = job.layout.batch_shards
+        note = f"This is from the loss on {len(rows)} rows of the held-out dataset {name}."
+        if len(rows) % shards:
+            note += (
+                f" If it needs a multiple of {shards}, as shard_map does, make eval.batch one, and pad "
+                "the dataset to one with rows of weight 0."
+            )
+        error.add_note(note)
+        raise
+    return metrics
+
+
+def _with_terms_best_low(config: RunConfig, terms: Collection[str]) -> RunConfig:
+    """Training minimises a term of the loss, so that is best low, whatever the user calls it."""
+
+    def is_unsigned_term(score: str) -> bool:
+        _, _, name = score.rpartition("/")
+        return name in terms and not lower_is_better(score)
+
+    best = config.checkpoint.best
+    target = config.eval.target
+    if best and is_unsigned_term(best):
+        config = config.override({"checkpoint.best": f"-{best}"})
+    if target and is_unsigned_term(target[0]):
+        config = config.override({"eval.stop_at": f"-{target[0]}={target[1]}"})
+    return config
 
 
 def _require_named_dimensions(problem: Problem) -> None:
@@ -103,6 +176,9 @@ def _require_named_dimensions(problem: Problem) -> None:
 
 
 def _refuse_unused(config: RunConfig, *, has_optimizer: bool) -> None:
+    name = type(config.model).__name__
+    if config.checkpoint.export == "best" and not has_eval_data(config.model):
+        log.warning("The last step is exported, and not the best, as %s has no method eval_data().", name)
     defaults = settings.keys(own_config(config.model))
     for key, value in settings.keys(config).items():
         is_unused = settings.BUILT_IN_ONLY in settings.traits(config, key)
@@ -110,5 +186,9 @@ def _refuse_unused(config: RunConfig, *, has_optimizer: bool) -> None:
             is_unused |= key.startswith("optimizer.") or key == "checkpoint.dtype"
         require(
             value == defaults[key] or not is_unused,
-            f"{key} would do nothing for {type(config.model).__name__}, which brings its own. Leave it out.",
+            f"{key} would do nothing for {name}, which brings its own. Leave it out.",
+        )
+        require(
+            value == defaults[key] or not key.startswith("eval.") or has_eval_data(config.model),
+            f"{key} needs held-out data. Give {name} a method eval_data(), or leave the setting out.",
         )

@@ -1,23 +1,28 @@
 """What `MODEL` names: a model on the hub or in a folder, or a checkpoint of a run."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from meshloom import settings
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
-from meshloom.pretrained.folder import ModelFolder, PretrainedModel, Wanted
-from meshloom.pretrained.tensor_map import TensorSlice, tensor_map
-from meshloom.rundir.directory import RunDirectory
+from meshloom.pretrained.folder import ModelFolder, PretrainedModel
+from meshloom.pretrained.kept_files import KeptFiles, kept_generation
+from meshloom.pretrained.tensor_map import TensorSlice, Wanted, each_tensor, tensor_map
+from meshloom.rundir.checkpoints import Record
+from meshloom.rundir.directory import Checkpoint, RunDirectory
 from meshloom.storage.files import cache_folder
 from meshloom.storage.paths import absolute, locate
 from meshloom.tasks.registry import TASKS
 
-_STEP_SUFFIX = r"@(best|\d+)$"
+_STEP_SUFFIX = r"@(best|\d{1,39})$"  # Any other is a revision on the hub, where a commit has 40 digits.
 
 
 def open_pretrained(name: str, *, cache: str | None = None) -> PretrainedModel:
@@ -48,14 +53,48 @@ class SavedRun:
         self.tokenizer = directory.tokenizer
         self.head = TASKS[config.recipe].objective(config.task, config.model).head
         self.settings: Mapping[str, Any] = config.exported(settings.keys(config))
-        self._directory = directory
+        self.commit: str | None = None
+        self.directory = directory
+        self.record: Record | None = None
+        """Of the checkpoint that was read. It is known only then, as a damaged one is passed over."""
         self._scratch = cache / "scratch"
 
     @property
+    def generation(self) -> Mapping[str, Any]:
+        return kept_generation(self.kept_files)
+
+    @property
+    def kept_files(self) -> KeptFiles:
+        return self.directory.kept_files
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: where.shape for where in self._tensor_map.values() for name in where.names}
+        return {name: where.shape for where in self._tensor_map.values() for name in where.stored_names}
 
     def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]:
+        with self._checkpoint() as checkpoint:
+            return self._read_from(checkpoint, wanted, layout)
+
+    def tensors(self, wanted: Wanted, *, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+        layout = Layout()
+        with self._checkpoint() as checkpoint:
+
+            def weights() -> Iterator[tuple[str, Param]]:
+                for path in wanted:
+                    yield from self._read_from(checkpoint, {path: wanted[path]}, layout).items()
+
+            slices = {path: where for path, (_, where) in wanted.items()}
+            yield from each_tensor(slices, weights(), layout, dtype=dtype)
+
+    @contextlib.contextmanager
+    def _checkpoint(self) -> Iterator[Checkpoint]:
+        with self.directory.checkpoint(scratch=self._scratch) as checkpoint:
+            if checkpoint is None:
+                raise InputError(f"{self.name} has no checkpoint yet. Let it train until it saves one.")
+            self.record = checkpoint.record
+            yield checkpoint
+
+    def _read_from(self, checkpoint: Checkpoint, wanted: Wanted, layout: Layout) -> dict[str, Param]:
         def identity(where: TensorSlice) -> tuple[str, int]:
             return where.names[0], where.columns.start
 
@@ -63,10 +102,7 @@ class SavedRun:
         by_tensor = {identity(where): path for path, where in self._tensor_map.items()}
         saved_paths = {path: by_tensor[identity(where)] for path, (_, where) in wanted.items()}
         like = {saved_paths[path]: param for path, (param, _) in wanted.items()}
-        with self._directory.checkpoint(scratch=self._scratch) as checkpoint:
-            if checkpoint is None:
-                raise InputError(f"{self.name} has no checkpoint yet. Let it train until it saves one.")
-            params = checkpoint.read({"model": like}, layout)["model"]
+        params = checkpoint.read({"model": like}, layout)["model"]
         return {path: params[saved_paths[path]] for path in wanted}
 
     @functools.cached_property

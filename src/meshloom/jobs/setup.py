@@ -45,7 +45,8 @@ def open_features(config: RunConfig) -> Features[Any]:
     layout = config.execution.layout
     layout.open()
     # Any vocabulary is padded to fit, so this need not wait for the tokenizer.
-    check_mesh(layout, replace(config.model, vocab=1).abstract(Head("none")))
+    any_vocab = config.model.vocab or 1 << 20
+    check_mesh(layout, replace(config.model, vocab=any_vocab).abstract(Head("none")))
     return TASKS[config.recipe].features(
         config.task, config.data, config.model, cache_folder(config.cache), layout
     )
@@ -71,6 +72,7 @@ def set_up(
         tokenizer = features.adapt_tokenizer(run_tokenizer)
     elif training:
         tokenizer = tokenizer.stopping_at_eos()
+    tokenizer = tokenizer.parsing_control_tokens(config.data.parse_control_tokens)
     if records is not None:
         features = features.resolve(records, tokenizer, pretrained.head if pretrained else None)
     config = replace(config, task=features.config, data=features.data)
@@ -150,6 +152,9 @@ def _choose_tokenizer(
     except InputError as error:
         log.warning("Using the copy in %s, because of this: %s", own.name, error)
         return own
+    if own.is_earlier_reading_of(named):
+        return own
+    named = named.parsing_control_tokens(own.conventions.parse_control_tokens)
     require(
         named.fingerprint == own.fingerprint,
         f"The tokenizer has changed: {named.name} is not the one that the weights were trained with. "

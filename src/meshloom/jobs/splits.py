@@ -105,6 +105,7 @@ def make_split(
         f"{doing}: the data gives {dataset.summary}{notes}. Check it with `meshloom data preview`.",
     )
     log.info("%s on %s%s.", doing, dataset.summary, notes)
+    setup.tokenizer.control_count.report()
     size = _limited(len(dataset.examples), sum(source.size for source in dataset.mixture) or limit)
     return Split(dataset, size, min(sample or size, size))
 

@@ -13,7 +13,8 @@ from meshloom.config.periods import MAX_STEPS
 from meshloom.config.run_config import RunConfig
 from meshloom.config.sections import by_name
 from meshloom.data.batches import Batches, Steps, StepsByExamples
-from meshloom.errors import require, unknown
+from meshloom.errors import require
+from meshloom.jobs.best_score import MAX_EVALUATIONS, with_best_score
 from meshloom.jobs.job import Job
 from meshloom.jobs.own_job import own_job
 from meshloom.jobs.pretrained import lasting_name, open_pretrained
@@ -24,10 +25,10 @@ from meshloom.jobs.weights import PretrainedWeights, find_weights, make_blueprin
 from meshloom.models.config import Model
 from meshloom.pretrained.export import write_folder
 from meshloom.pretrained.folder import PretrainedModel
+from meshloom.storage.hub import at_commit
 from meshloom.storage.paths import absolute, locate
 from meshloom.tasks.shared.labels import listing
 from meshloom.tasks.shared.preview import preview
-from meshloom.tasks.shared.user_code import code_in
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.state import State
 
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 
 _EXAMPLES_NAMED = 32
 _EXAMPLES_SHOWN = 3
-_MAX_EVALUATIONS = 20
 
 
 def open_job(
@@ -46,7 +46,7 @@ def open_job(
     metric_names: Collection[str] = (),
 ) -> Job:
     if config.is_own:
-        require(not metric_names, "A model of your own has no evaluation. Return an ml.Mean from its loss.")
+        require(not metric_names, "A model of your own has no predictions. Return an ml.Mean from its loss.")
         return own_job(config)
     config = with_sample_data(config)
     return task_job(config, run_tokenizer=run_tokenizer, resuming=resuming, metric_names=metric_names)
@@ -75,7 +75,7 @@ def task_job(
 
     config = _with_absolute_paths(setup.config)
     config = _with_schedule(config, batches, train)
-    config = _with_best_score(config, [*setup.scores.names, *metric_names], list(held_out))
+    config = with_best_score(config, [*setup.scores.names, *metric_names], list(held_out))
     return TaskJob(
         config=config,
         ctx=setup.ctx,
@@ -89,6 +89,8 @@ def task_job(
         setup=setup,
         train=train,
         pretrained=pretrained,
+        kept_files=pretrained.kept_files if pretrained else {},
+        init_commit=pretrained.commit if pretrained else None,
     )
 
 
@@ -97,6 +99,7 @@ class TaskJob(Job):
     """Trains one of our families on one of our tasks."""
 
     batches: Batches
+    held_out: Mapping[str, Split]
     setup: Setup
     train: Split
     pretrained: PretrainedModel | None
@@ -142,12 +145,15 @@ class TaskJob(Job):
             tokenizer=self.tokenizer,
             settings=self.config.exported(settings.keys(self.config)),
             layout=self.layout,
+            kept_files=self.kept_files,
         )
 
     @functools.cached_property
     def _pretrained_weights(self) -> PretrainedWeights | None:
         """Only a run that has no checkpoint yet needs them."""
-        pretrained = self.pretrained or _open_init(self.config)
+        pretrained = self.pretrained
+        if pretrained is None or self.init_commit not in (None, pretrained.commit):
+            pretrained = _open_init(self.config, commit=self.init_commit)
         if pretrained is None:
             return None
         fresh_head = getattr(self.config.task, "fresh_head", False)
@@ -162,10 +168,10 @@ class TaskJob(Job):
         )
 
 
-def _open_init(config: RunConfig) -> PretrainedModel | None:
+def _open_init(config: RunConfig, *, commit: str | None = None) -> PretrainedModel | None:
     if not config.init:
         return None
-    pretrained = open_pretrained(config.init, cache=config.cache)
+    pretrained = open_pretrained(at_commit(config.init, commit), cache=config.cache)
     theirs = pretrained.model.architecture
     ours = config.model.architecture
     require(theirs == ours, f"{pretrained.name} is a {theirs}, but model.architecture is {ours}.")
@@ -219,24 +225,6 @@ def _with_schedule(config: RunConfig, batches: Batches, train: Split) -> RunConf
     every = config.eval.every
     if every == "auto":
         steps_per_epoch = train.size / batches.steps.size
-        epochs_between = math.ceil(steps / math.ceil(steps_per_epoch) / _MAX_EVALUATIONS)
+        epochs_between = math.ceil(steps / math.ceil(steps_per_epoch) / MAX_EVALUATIONS)
         every = math.ceil(steps_per_epoch * epochs_between)
     return replace(config, optimizer=config.optimizer.resolved(steps), eval=replace(config.eval, every=every))
-
-
-def _with_best_score(config: RunConfig, scores: list[str], datasets: list[str]) -> RunConfig:
-    best = scores[0] if config.checkpoint.best == "auto" else config.checkpoint.best
-    target = config.eval.target
-    known = [*scores, *(f"{dataset}/{name}" for dataset in datasets for name in scores)]
-    # A function of the user's names its own scores, which only running it would show.
-    if not any(key.endswith("metrics") for key in code_in(settings.keys(config))):
-        if best is not None and best.removeprefix("-") not in known:
-            raise unknown("checkpoint.best", best, known)
-        if target and target[0].removeprefix("-") not in known:
-            raise unknown("score in eval.stop_at", target[0], known)
-    require(datasets or not target, "eval.stop_at needs data to score. Add --eval-data.")
-    require(
-        (best and datasets) or not (config.eval.patience or config.checkpoint.export == "best"),
-        "Stopping early and exporting the best checkpoint need --eval-data, and a score in checkpoint.best.",
-    )
-    return replace(config, checkpoint=replace(config.checkpoint, best=best))

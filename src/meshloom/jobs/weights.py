@@ -15,8 +15,8 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param, cast, named_params
 from meshloom.mesh.placement import check_rules, idle_axes, padded_shapes, to_devices, to_host
 from meshloom.models.config import Head, Model, ModelConfig
-from meshloom.pretrained.folder import PretrainedModel, Wanted
-from meshloom.pretrained.tensor_map import TensorSlice, first_few, require_tensors, tensor_map
+from meshloom.pretrained.folder import PretrainedModel
+from meshloom.pretrained.tensor_map import TensorSlice, Wanted, first_few, require_tensors, tensor_map
 from meshloom.tasks.shared.labels import Labels, listing
 from meshloom.training.freezing import Frozen
 from meshloom.training.optimizers import make_optimizer

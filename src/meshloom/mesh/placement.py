@@ -1,6 +1,7 @@
 """Sharding a model's weights over a layout's devices: their padding, their shardings, and moving them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -117,18 +118,32 @@ def for_loss(layout: Layout, model: Any) -> Any:
     return model if layout._named_dims is None else jax.tree.map_with_path(prepare, model, is_leaf=is_param)
 
 
-def to_devices(layout: Layout, value: np.ndarray, like: Param) -> Param:
-    """A weight from the host, padded and stored as `like` is. Each device is sent only its own part."""
+def to_devices(layout: Layout, value: np.ndarray | list[np.ndarray], like: Param) -> Param:
+    """A weight from the host, padded and stored as `like` is. A stack may be a list of its layers.
+
+    The parts are copied out and sent one after another, so a mapped file is never in memory as a whole.
+    """
     shape = like.value.shape
-
-    def part(index: tuple[slice, ...] | None) -> np.ndarray:
-        assert index is not None
-        real = value[index].astype(like.value.dtype, copy=False)
-        sizes = [len(range(size)[each]) for each, size in zip(index, shape, strict=True)]
-        return np.pad(real, [(0, size - have) for size, have in zip(sizes, real.shape, strict=True)])
-
     sharding = stored_shardings(layout, like).value
-    return replace(like, value=jax.make_array_from_callback(shape, sharding, part))
+    holders = defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        holders[tuple(range(size)[each] for each, size in zip(index, shape, strict=True))].append(device)
+    shards = []
+    for ranges, devices in holders.items():
+        part = np.zeros(tuple(map(len, ranges)), like.value.dtype)
+        _fill(part, value, tuple(slice(each.start, each.stop) for each in ranges))
+        shards += jax.block_until_ready([jax.device_put(part, device) for device in devices])
+    return replace(like, value=jax.make_array_from_single_device_arrays(shape, sharding, shards))
+
+
+def _fill(part: np.ndarray, value: np.ndarray | list[np.ndarray], index: tuple[slice, ...]) -> None:
+    """What lies beyond the value is padding, and stays as it is."""
+    if isinstance(value, list):
+        for place, layer in zip(part, value[index[0]], strict=True):
+            _fill(place, layer, index[1:])
+    else:
+        real = value[index]
+        part[tuple(map(slice, real.shape))] = real
 
 
 def to_host(layout: Layout, param: Param) -> np.ndarray:

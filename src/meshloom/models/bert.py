@@ -35,6 +35,8 @@ class Bert:
     stack: Stack
     dropout: float = static()
     first_position: int = static()
+    projection: Linear | None = None
+    """From ALBERT's narrow embeddings to the width of its layers."""
 
     def __call__(
         self, tokens: Tokens, ctx: Context, indices: Integer[Array, "batch n"] | None = None
@@ -46,7 +48,28 @@ class Bert:
             x += embed_ids(self.types, jnp.minimum(type_ids, len(self.types.value) - 1), ctx)
         x += embed_ids(self.positions, self.first_position + tokens.segments.positions, ctx)
         x = dropout(self.norm(x, ctx), self.dropout, (ctx / "embeddings").noise)
+        if self.projection is not None:
+            x = ctx.constrain(self.projection(x, ctx), "batch seq embed")
         return self.stack(x, tokens.segments, ctx, indices)
+
+
+def block(config: ModelConfig, init: Init) -> Block:
+    return Block(
+        attention=Attention.init(
+            init / "attention",
+            embed=config.embed,
+            heads=config.heads,
+            head=config.head_size,
+            dropout=config.attention_dropout,
+            causal=False,
+        ),
+        attention_norm=LayerNorm.init(embed=config.embed, epsilon=config.norm_epsilon),
+        mlp=Mlp.init(init / "mlp", embed=config.embed, mlp=config.mlp, activation=config.activation),
+        mlp_norm=LayerNorm.init(embed=config.embed, epsilon=config.norm_epsilon),
+        norm_first=False,
+        attention_output_dropout=config.dropout,
+        mlp_output_dropout=config.dropout,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,22 +132,8 @@ class BertConfig(ModelConfig):
         )
 
     def block(self, init: Init) -> Block:
-        return Block(
-            attention=Attention.init(
-                init / "attention",
-                embed=self.embed,
-                heads=self.heads,
-                head=self.head_size,
-                dropout=self.attention_dropout,
-                causal=False,
-            ),
-            attention_norm=self.norm(),
-            mlp=Mlp.init(init / "mlp", embed=self.embed, mlp=self.mlp, activation=self.activation),
-            mlp_norm=self.norm(),
-            norm_first=False,
-            attention_output_dropout=0.0 if self._is_distilbert else self.dropout,
-            mlp_output_dropout=self.dropout,
-        )
+        shared = block(self, init)
+        return replace(shared, attention_output_dropout=0.0) if self._is_distilbert else shared
 
     def norm(self) -> LayerNorm:
         return LayerNorm.init(embed=self.embed, epsilon=self.norm_epsilon)
@@ -150,9 +159,9 @@ class BertConfig(ModelConfig):
     def _classifier_dropout(self, head: Head) -> float:
         if head.kind == "qa":
             return 0.0
-        if self.head_dropout is None or (head.kind == "tag" and self._is_distilbert):
+        if head.kind == "tag" and self._is_distilbert:
             return self.dropout
-        return self.head_dropout
+        return self.classifier_dropout
 
     @property
     def _first_position(self) -> int:
@@ -177,12 +186,12 @@ SIZES = {
 }
 
 _BASE = replace(SIZES["base"], vocab=30_522, attention_dropout=0.1)
-_EMBEDDINGS = {
+EMBEDDINGS = {
     "words": "embeddings.word_embeddings.weight",
     "positions": "embeddings.position_embeddings.weight",
     "norm": "embeddings.LayerNorm",
 }
-_BUFFERS = (".position_ids", ".token_type_ids")
+BUFFERS = (".position_ids", ".token_type_ids")
 _MASKED_WORDS = {
     "transform": "cls.predictions.transform.dense",
     "transform_norm": "cls.predictions.transform.LayerNorm",
@@ -192,9 +201,9 @@ _MASKED_WORDS = {
 
 _BERT_NAMES = WeightNames(
     prefix="bert",
-    buffers=_BUFFERS,
+    buffers=BUFFERS,
     body={
-        **_EMBEDDINGS,
+        **EMBEDDINGS,
         "types": "embeddings.token_type_embeddings.weight",
         "stack.blocks.attention.query": "encoder.layer.{}.attention.self.query",
         "stack.blocks.attention.key": "encoder.layer.{}.attention.self.key",
@@ -243,9 +252,9 @@ _ROBERTA_NAMES = replace(
 )
 _DISTILBERT_NAMES = WeightNames(
     prefix="distilbert",
-    buffers=_BUFFERS,
+    buffers=BUFFERS,
     body={
-        **_EMBEDDINGS,
+        **EMBEDDINGS,
         "stack.blocks.attention.query": "transformer.layer.{}.attention.q_lin",
         "stack.blocks.attention.key": "transformer.layer.{}.attention.k_lin",
         "stack.blocks.attention.value": "transformer.layer.{}.attention.v_lin",

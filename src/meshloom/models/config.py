@@ -8,6 +8,7 @@ import jax
 
 from meshloom.errors import require
 from meshloom.mesh.param import Param
+from meshloom.nn.attention.sliding import SlidingWindow
 from meshloom.nn.attention.spec import Feature
 from meshloom.nn.mlp import Activation
 from meshloom.nn.module import Init
@@ -69,6 +70,7 @@ class ModelConfig(ABC):
             self.head_size,
             f"model.heads is {self.heads}, which does not divide model.embed, {self.embed}. Change either.",
         )
+        _ = self.sliding_window  # It checks its settings.
 
     @abstractmethod
     def build(self, key: jax.Array, head: Head) -> Model:
@@ -80,7 +82,7 @@ class ModelConfig(ABC):
 
     def embeddings(self, init: Init) -> Param:
         assert self.vocab is not None, "the vocabulary's size comes from the tokenizer"
-        return init.normal(vocab=self.vocab, embed=self.embed)
+        return init.normal(vocab=self.vocab, embed=self.word_size)
 
     @property
     def head_size(self) -> int:
@@ -96,6 +98,19 @@ class ModelConfig(ABC):
         return 2
 
     @property
+    def word_size(self) -> int:
+        """The width of the embeddings."""
+        return self.embed
+
+    @property
+    def classifier_dropout(self) -> float:
+        return self.dropout if self.head_dropout is None else self.head_dropout
+
+    @property
+    def sliding_window(self) -> SlidingWindow | None:
+        return None
+
+    @property
     def max_length(self) -> int:
         return self.positions
 
@@ -109,13 +124,23 @@ class ModelConfig(ABC):
         features: set[Feature] = set()
         if self.group_size > 1:
             features.add("grouped_query")
+        if self.sliding_window:
+            features.add("window")
         if training and self.attention_dropout:
             features.add("dropout")
         return features
 
+    def flops_per_text(self, *, length: float) -> float:
+        """The blocks' matrix products in a forward pass of the whole model on one text."""
+        return length * self.flops_per_token(length=length)
+
     def flops_per_token(self, *, length: float) -> float:
-        """One stack's matrix products in a forward pass, as usually counted: attention with no mask."""
+        """One stack's matrix products in a forward pass, as usually counted: no mask but a window."""
         inner = self.heads * self.head_size
         projections = 2 * self.embed * (inner + inner // self.group_size)
         feed_forward = self.mlp_matrices * self.embed * self.mlp
-        return 2 * self.layers * (projections + feed_forward + 2 * inner * length)
+        keys = self.layers * length
+        if window := self.sliding_window:
+            # Counted to both sides, as the causal mask is not.
+            keys -= sum(map(window.applies, range(self.layers))) * max(length - 2 * window.size, 0)
+        return 2 * (self.layers * (projections + feed_forward) + 2 * inner * keys)

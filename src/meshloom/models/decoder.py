@@ -16,7 +16,7 @@ from meshloom.nn.context import Context
 from meshloom.nn.embedding import vocab_logits
 from meshloom.nn.inputs import Tokens
 from meshloom.nn.linear import Linear
-from meshloom.nn.module import Init, module
+from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
 from meshloom.nn.stack import Stack
 
@@ -48,23 +48,29 @@ class DecoderConfig(ModelConfig):
         """Whether the logits come from the input embeddings, and not from an `lm_head`."""
         return True
 
+    @property
+    def logits_soft_cap(self) -> float | None:
+        return None
+
     def build(self, key: jax.Array, head: Head) -> Model:
         init = Init(key, self.init_std)
         body = self.body(init / "body")
         if head.kind == "none":
             return BaseModel(body)
         if head.kind == "lm":
-            return CausalLM(body, None if self.is_output_tied else self.embeddings(init / "lm_head"))
+            lm_head = None if self.is_output_tied else self.embeddings(init / "lm_head")
+            return CausalLM(body, lm_head, self.logits_soft_cap)
         outputs = {"classes": 2 if head.kind == "qa" else len(head.labels)}
         classes = Linear.init(init / "classes", {"embed": self.embed}, outputs, bias=head.kind != "classify")
-        rate = self.dropout if self.head_dropout is None else self.head_dropout
-        return Classifier(body, pooler=None, classes=classes, dropout=0.0 if head.kind == "qa" else rate)
+        rate = 0.0 if head.kind == "qa" else self.classifier_dropout
+        return Classifier(body, pooler=None, classes=classes, dropout=rate)
 
 
 @module
 class CausalLM:
     body: DecoderBody
     lm_head: Annotated[Param | None, "vocab embed"]
+    soft_cap: float | None = static(default=None)
 
     @property
     def output_embeddings(self) -> Param:
@@ -78,8 +84,8 @@ class CausalLM:
         earlier = jax.tree.map(lambda x: x[:, :-1], prompts)
         x = self.embed(earlier.ids, earlier.positions, ctx)
         cache = []
-        for block in self.decoder_blocks():
-            x, key_values = block.decode(x, earlier.segments, None, ctx)
+        for number, block in enumerate(self.decoder_blocks()):
+            x, key_values = block.decode(x, earlier.segments, None, ctx.in_layer(number))
             cache.append(key_values)
         return Prefill(prompts.ids[:, -1], cache, cross=[None] * len(cache))
 
@@ -92,4 +98,4 @@ class CausalLM:
         return None
 
     def logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n vocab"]:
-        return vocab_logits(self.body.norm(x, ctx), self.output_embeddings, None, ctx)
+        return vocab_logits(self.body.norm(x, ctx), self.output_embeddings, None, ctx, self.soft_cap)

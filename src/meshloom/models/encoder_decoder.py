@@ -20,12 +20,12 @@ from meshloom.nn.embedding import embed_ids, vocab_logits
 from meshloom.nn.inputs import Tokens
 from meshloom.nn.mlp import Activation, Mlp
 from meshloom.nn.module import Init, module, static
-from meshloom.nn.norm import Norm
+from meshloom.nn.norm import LayerNorm, Norm
 from meshloom.nn.positions import RelativeBias, sinusoids
 from meshloom.nn.stack import Stack
 
 DECODER_START_ID = 0
-"""The id that a decoder reads first. It is padding in T5's vocabulary, and in those trained here."""
+"""The id that most decoders read first. It is padding in T5's vocabulary, and in those trained here."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class EncoderDecoderConfig(ModelConfig):
     """As many as the encoder's, unless set."""
     tie_output: bool = True
     positions: int = 65_536
-    """Only a limit to the length, as these models learn no table of positions."""
+    """Only a limit to the length, for a model that learns no table of positions."""
     activation: Activation = "relu"
     norm_epsilon: float = 1e-6
     init_std: float = 1.0
@@ -47,14 +47,21 @@ class EncoderDecoderConfig(ModelConfig):
         layers = self.decoder_layers
         require(layers is None or layers > 0, f"model.decoder_layers is {layers}. It must be above 0.")
 
-    @abstractmethod
-    def attention(self, init: Init, *, causal: bool) -> Attention: ...
+    def attention(self, init: Init, *, causal: bool) -> Attention:
+        return Attention.init(
+            init,
+            embed=self.embed,
+            heads=self.heads,
+            head=self.head_size,
+            dropout=self.attention_dropout,
+            causal=causal,
+        )
 
     @abstractmethod
     def feed_forward(self, init: Init) -> Mlp: ...
 
-    @abstractmethod
-    def norm(self) -> Norm: ...
+    def norm(self) -> Norm:
+        return LayerNorm.init(embed=self.embed, epsilon=self.norm_epsilon)
 
     def stack(self, init: Init, *, is_decoder: bool, norm_first: bool) -> Stack:
         def block(init: Init) -> Block:
@@ -73,8 +80,20 @@ class EncoderDecoderConfig(ModelConfig):
         return Stack.init(init, block, layers=self.decoder_depth if is_decoder else self.layers)
 
     @property
+    def decoder_start_id(self) -> int:
+        return DECODER_START_ID
+
+    @property
+    def texts_start_with_bos(self) -> bool:
+        """Whether sources and targets have a token before them, as well as one after."""
+        return False
+
+    @property
     def decoder_depth(self) -> int:
         return self.decoder_layers or self.layers
+
+    def flops_per_text(self, *, length: float) -> float:
+        return self.flops_per_pair(source=length, target=length)
 
     def flops_per_pair(self, *, source: float, target: float) -> float:
         """The blocks' matrix products in a forward pass, as usually counted: attention with no mask."""
@@ -86,14 +105,31 @@ class EncoderDecoderConfig(ModelConfig):
 
 
 @module
+class LearnedPositions:
+    """BART's. Its table begins with rows that no position uses."""
+
+    table: Annotated[Param, "positions embed"]
+    norm: Norm
+    first_position: int = static()
+    word_scale: float = static()
+
+    def __call__(
+        self, words: Float[Array, "batch seq embed"], positions: Integer[Array, "batch seq"], ctx: Context
+    ) -> Float[Array, "batch seq embed"]:
+        x = words * self.word_scale + embed_ids(self.table, self.first_position + positions, ctx)
+        return self.norm(x, ctx)
+
+
+@module
 class EncoderOrDecoder:
-    """Without a relative bias, positions come in as sinusoids."""
+    """Without a relative bias or learned positions, positions come in as sinusoids."""
 
     bias: RelativeBias | None
     stack: Stack
     norm: Norm | None
     embedding_dropout: float = static()
     output_dropout: float = static()
+    positions: LearnedPositions | None = None
 
     def __call__(
         self, words: Param, tokens: Tokens, ctx: Context, encoded: EncoderOutput | None = None
@@ -111,7 +147,9 @@ class EncoderOrDecoder:
         ctx: Context,
     ) -> Float[Array, "batch seq embed"]:
         x = embed_ids(words, ids, ctx)
-        if self.bias is None:
+        if self.positions:
+            x = self.positions(x, positions, ctx)
+        elif self.bias is None:
             x = x * x.shape[-1] ** 0.5 + sinusoids(positions, x.shape[-1])
         return dropout(x.astype(ctx.dtype), self.embedding_dropout, (ctx / "embeddings").noise)
 
@@ -131,6 +169,7 @@ class EncoderDecoder:
     encoder: EncoderOrDecoder
     decoder: EncoderOrDecoder
     output_scale: float = static()
+    start_id: int = static(default=DECODER_START_ID)
 
     def __call__(self, source: Tokens, target: Tokens, ctx: Context) -> Float[Array, "batch seq embed"]:
         """The hidden states whose products with the output embeddings are the logits of the next tokens."""
@@ -157,7 +196,7 @@ class EncoderDecoder:
         encoded = self.encode(prompts, ctx)
         blocks = self.decoder_blocks()
         return Prefill(
-            next_ids=jnp.full(len(prompts.ids), DECODER_START_ID),
+            next_ids=jnp.full(len(prompts.ids), self.start_id),
             cache=[block.attention.no_key_values(len(prompts.ids), ctx) for block in blocks],
             cross=[block.cross_key_values(encoded, ctx) for block in blocks],
         )

@@ -37,6 +37,12 @@ class WeightNames:
     """Second names under which some files repeat a tensor."""
     buffers: tuple[str, ...] = ()
     """The ends of the names of tensors that some files hold, and that are no weights."""
+    zeros: tuple[str, ...] = ()
+    """Tensors that files hold and our model lacks, which is the same model only if they are all zeros."""
+    absent: tuple[str, ...] = ()
+    """Names that `body` gives to a weight that its layer does not use, and files do not hold."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Other starts that names have in some files."""
     roots: tuple[str, ...] = ("body.", "encoder.")
     """The start of the body's paths in our models."""
     inputs_first: bool = False
@@ -62,14 +68,16 @@ class Family:
     """The heads that it can have, each with its class in `transformers`."""
     config_keys: Mapping[str, str]
     """Our settings, and what config.json calls them."""
-    fixed: Json
-    """Keys that would make it another model, with the only value that is supported."""
+    fixed: Json = field(default_factory=dict)
+    """Keys that would make it another model, with the only value that is supported. None is not written."""
     read_config: Callable[[Json], Json] = _nothing
     """The settings that take more than a key to read."""
     write_config: Callable[[Any], Json] = _nothing
     """The keys that take more than a setting to write."""
     weight_names: Callable[[Any], WeightNames]
     """Given its config."""
+    multimodal_type: str | None = None
+    """A `model_type` whose `text_config` is one of this family. Only that part of it is loaded."""
     released_vocabs: Mapping[int, int] = field(default_factory=dict)
     """For a tokenizer's size, the larger vocabulary that the released models have."""
     keeps_whitespace: bool = False
@@ -79,3 +87,8 @@ class Family:
     @property
     def name(self) -> str:
         return self.defaults.architecture
+
+    @property
+    def short_name(self) -> str:
+        """Before the name of a size, as in gemma3-1b."""
+        return self.multimodal_type or self.name

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.param import Param
-from meshloom.nn.context import Context
+from meshloom.nn.context import Context, gather
 from meshloom.nn.dropout import dropout
 from meshloom.nn.embedding import vocab_logits
 from meshloom.nn.inputs import Tokens
@@ -45,18 +45,36 @@ class Classifier:
     pooler: Linear | None
     classes: Linear
     dropout: float = static()
-    pooler_activation: Literal["tanh", "relu"] = static(default="tanh")
+    pooler_activation: Literal["tanh"] | Activation = static(default="tanh")
+    pooler_norm: Norm | None = None
+    mean_pooling: bool = static(default=False)
+    """Whether an index stands for the mean of its example's tokens."""
 
     def __call__(
         self, tokens: Tokens, ctx: Context, indices: Integer[Array, "batch n"] | None = None
     ) -> Float[Array, "batch n classes"]:
         """The logits at some `indices` of each row, or at all of them."""
-        x = self.body(tokens, ctx, indices)
+        if self.mean_pooling:
+            x = _example_means(self.body(tokens, ctx), tokens.segments.ids, indices)
+        else:
+            x = self.body(tokens, ctx, indices)
         if self.pooler is not None:
             x = ctx.constrain(self.pooler(x, ctx), "batch n embed")
-            x = jnp.tanh(x) if self.pooler_activation == "tanh" else jax.nn.relu(x)
+            x = jnp.tanh(x) if self.pooler_activation == "tanh" else ACTIVATIONS[self.pooler_activation](x)
+        if self.pooler_norm is not None:
+            x = self.pooler_norm(x, ctx)
         noise = (ctx.with_dropout(tokens).gather(indices) / "head").noise
         return self.classes(dropout(x, self.dropout, noise), ctx).astype(jnp.float32)
+
+
+def _example_means(
+    x: Float[Array, "batch seq embed"],
+    segment_ids: Integer[Array, "batch seq"],
+    indices: Integer[Array, "batch n"] | None,
+) -> Float[Array, "batch n embed"]:
+    is_member = gather(segment_ids, indices)[:, :, None] == segment_ids[:, None, :]
+    sums = jnp.einsum("bns,bse->bne", is_member.astype(x.dtype), x, preferred_element_type=jnp.float32)
+    return (sums / is_member.sum(axis=-1, keepdims=True, dtype=jnp.float32)).astype(x.dtype)
 
 
 @module
@@ -66,7 +84,7 @@ class MaskedLM:
     encoder: Body
     transform: Linear
     transform_norm: Norm
-    word_bias: Annotated[Param, "vocab"]
+    word_bias: Annotated[Param | None, "vocab"]
     pooler: Linear | None
     next_sentence: Linear | None
     activation: Activation = static()

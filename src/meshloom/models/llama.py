@@ -1,8 +1,7 @@
 """Llama 1, 2 and 3 (Touvron et al., 2023; Grattafiori et al., 2024), and SmolLM and others of their kind."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from jaxtyping import Array, Float, Integer
 
@@ -11,13 +10,14 @@ from meshloom.mesh.param import Param
 from meshloom.models.config import SHAPE
 from meshloom.models.decoder import DecoderConfig
 from meshloom.models.family import Family, Json, WeightNames, class_names
+from meshloom.models.rope_config import read_rope, write_rope
 from meshloom.nn.attention.layer import Attention
 from meshloom.nn.block import Block
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import embed_ids
 from meshloom.nn.inputs import Tokens
 from meshloom.nn.mlp import Activation, Mlp
-from meshloom.nn.module import Init, module
+from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import RmsNorm
 from meshloom.nn.rotary import Rotary
 from meshloom.nn.stack import Stack
@@ -29,6 +29,7 @@ class Llama:
     words: Annotated[Param, "vocab embed"]
     stack: Stack
     norm: RmsNorm
+    embedding_scale: float = static(default=1.0)
 
     def __call__(
         self, tokens: Tokens, ctx: Context, indices: Integer[Array, "batch n"] | None = None
@@ -41,20 +42,19 @@ class Llama:
         self, ids: Integer[Array, "batch seq"], positions: Integer[Array, "batch seq"], ctx: Context
     ) -> Float[Array, "batch seq embed"]:
         """The positions come in later, as each layer rotates its queries and keys."""
-        return embed_ids(self.words, ids, ctx).astype(ctx.dtype)
+        return (embed_ids(self.words, ids, ctx) * self.embedding_scale).astype(ctx.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaConfig(DecoderConfig):
-    architecture: Literal["llama"] = "llama"
+class LlamaLikeConfig(DecoderConfig):
+    """What Mistral, Qwen and Gemma share with Llama."""
+
     kv_heads: int | None = None
     """As many as `heads`, unless set."""
     head: int | None = None
     """The size of each head: `embed` over `heads`, unless set."""
     rope: Rotary = field(default_factory=Rotary)
     tie_output: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
     positions: int = 2048
     """Only a limit to the length, as there is no table of positions."""
     activation: Activation = "silu"
@@ -88,33 +88,48 @@ class LlamaConfig(DecoderConfig):
     def block(self, init: Init) -> Block:
         return Block(
             attention_norm=self.norm(),
-            attention=Attention.init(
-                init / "attention",
-                embed=self.embed,
-                heads=self.heads,
-                kv_heads=self.heads // self.group_size,
-                head=self.head_size,
-                rotary=self.rope,
-                causal=True,
-                bias=self.attention_bias,
-                dropout=self.attention_dropout,
-            ),
+            attention=self.attention(init / "attention"),
             mlp_norm=self.norm(),
-            mlp=Mlp.init(
-                init / "mlp",
-                embed=self.embed,
-                mlp=self.mlp,
-                activation=self.activation,
-                gated=True,
-                bias=self.mlp_bias,
-            ),
+            mlp=self.feed_forward(init / "mlp"),
             norm_first=True,
             attention_output_dropout=self.dropout,
             mlp_output_dropout=self.dropout,
         )
 
+    def attention(self, init: Init) -> Attention:
+        return Attention.init(
+            init,
+            embed=self.embed,
+            heads=self.heads,
+            kv_heads=self.heads // self.group_size,
+            head=self.head_size,
+            rotary=self.rope,
+            window=self.sliding_window,
+            causal=True,
+            bias=self.has_attention_bias,
+            dropout=self.attention_dropout,
+        )
+
+    def feed_forward(self, init: Init) -> Mlp:
+        return Mlp.init(
+            init,
+            embed=self.embed,
+            mlp=self.mlp,
+            activation=self.activation,
+            gated=True,
+            bias=self.has_mlp_bias,
+        )
+
     def norm(self) -> RmsNorm:
         return RmsNorm.init(embed=self.embed, epsilon=self.norm_epsilon)
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return False
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return False
 
     @property
     def is_output_tied(self) -> bool:
@@ -131,6 +146,21 @@ class LlamaConfig(DecoderConfig):
     @property
     def mlp_matrices(self) -> int:
         return 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaConfig(LlamaLikeConfig):
+    architecture: Literal["llama"] = "llama"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return self.mlp_bias
 
 
 _SMOL_LM2 = LlamaConfig(
@@ -167,60 +197,29 @@ SIZES = {
     "70b": replace(_LLAMA_3_1, layers=80, embed=8192, heads=64, mlp=28_672),
 }
 
-# The settings of each kind of scaling, and what config.json calls them.
-_SCALINGS: Mapping[str, Mapping[str, str]] = {
-    "default": {},
-    "linear": {"factor": "factor"},
-    "llama3": {
-        "factor": "factor",
-        "low_freq_factor": "low_freq_factor",
-        "high_freq_factor": "high_freq_factor",
-        "original_positions": "original_max_position_embeddings",
-    },
+CONFIG_KEYS = {
+    "layers": "num_hidden_layers",
+    "embed": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head": "head_dim",
+    "mlp": "intermediate_size",
+    "vocab": "vocab_size",
+    "positions": "max_position_embeddings",
+    "activation": "hidden_act",
+    "tie_output": "tie_word_embeddings",
+    "attention_dropout": "attention_dropout",
+    "head_dropout": "classifier_dropout",
+    "norm_epsilon": "rms_norm_eps",
+    "init_std": "initializer_range",
 }
 
 
-def _read_rope(stated: Json) -> Json:
-    """Version 4 of `transformers` has `rope_theta` and `rope_scaling`, and 5 both in `rope_parameters`."""
-    key = "rope_scaling" if stated.get("rope_scaling") else "rope_parameters"
-    parameters = stated.get(key) or {}
-    require(isinstance(parameters, dict), f"{key} is {parameters!r}. It must be a JSON object.")
-    rope = {
-        "rope_theta": stated.get("rope_theta", Rotary.theta),
-        "partial_rotary_factor": stated.get("partial_rotary_factor"),
-        "original_max_position_embeddings": stated.get("max_position_embeddings", LlamaConfig.positions),
-        **parameters,
-    }
-    kind = str(rope.get("rope_type", rope.get("type", "default")))
-    require(
-        kind in _SCALINGS, f"{key} is of the type {kind!r}, and only {', '.join(_SCALINGS)} are supported."
-    )
-    part = rope["partial_rotary_factor"]
-    require(part in (None, 1), f"partial_rotary_factor is {part!r}, and only 1 is supported.")
-    missing = [name for name in _SCALINGS[kind].values() if name not in rope]
-    require(not missing, f"{key} lacks {', '.join(missing)}. Copy the config again.")
-    return {
-        "rope.theta": rope["rope_theta"],
-        "rope.scaling": None if kind == "default" else kind,
-        **{f"rope.{ours}": rope[theirs] for ours, theirs in _SCALINGS[kind].items()},
-    }
+def write_heads(config: LlamaLikeConfig) -> Json:
+    return {"num_key_value_heads": config.heads // config.group_size, "head_dim": config.head_size}
 
 
-def _write_config(config: LlamaConfig) -> Json:
-    rope = config.rope
-    kind = rope.scaling or "default"
-    scaling: dict[str, Any] = {theirs: getattr(rope, ours) for ours, theirs in _SCALINGS[kind].items()}
-    scaling["rope_type"] = kind
-    return {
-        "num_key_value_heads": config.heads // config.group_size,
-        "head_dim": config.head_size,
-        "rope_theta": rope.theta,
-        "rope_scaling": scaling if rope.scaling else None,
-        "rope_parameters": {**scaling, "rope_theta": rope.theta},
-    }
-
-
-def _weight_names(config: LlamaConfig) -> WeightNames:
+def weight_names(config: LlamaLikeConfig) -> WeightNames:
     return WeightNames(
         prefix="model",
         body={
@@ -230,6 +229,8 @@ def _weight_names(config: LlamaConfig) -> WeightNames:
             "stack.blocks.attention.key": "layers.{}.self_attn.k_proj",
             "stack.blocks.attention.value": "layers.{}.self_attn.v_proj",
             "stack.blocks.attention.out": "layers.{}.self_attn.o_proj",
+            "stack.blocks.attention.query_norm": "layers.{}.self_attn.q_norm",
+            "stack.blocks.attention.key_norm": "layers.{}.self_attn.k_norm",
             "stack.blocks.mlp_norm": "layers.{}.post_attention_layernorm",
             "stack.blocks.mlp.gate": "layers.{}.mlp.gate_proj",
             "stack.blocks.mlp.up": "layers.{}.mlp.up_proj",
@@ -251,25 +252,8 @@ LLAMA = Family(
     defaults=LlamaConfig(layers=12, embed=768, heads=12, mlp=2048, vocab=32_000),
     sizes=SIZES,
     classes=class_names("Llama", "none", "lm", "classify", "tag"),
-    config_keys={
-        "layers": "num_hidden_layers",
-        "embed": "hidden_size",
-        "heads": "num_attention_heads",
-        "kv_heads": "num_key_value_heads",
-        "head": "head_dim",
-        "mlp": "intermediate_size",
-        "vocab": "vocab_size",
-        "positions": "max_position_embeddings",
-        "activation": "hidden_act",
-        "tie_output": "tie_word_embeddings",
-        "attention_bias": "attention_bias",
-        "mlp_bias": "mlp_bias",
-        "attention_dropout": "attention_dropout",
-        "norm_epsilon": "rms_norm_eps",
-        "init_std": "initializer_range",
-    },
-    fixed={"is_causal": True},
-    read_config=_read_rope,
-    write_config=_write_config,
-    weight_names=_weight_names,
+    config_keys={**CONFIG_KEYS, "attention_bias": "attention_bias", "mlp_bias": "mlp_bias"},
+    read_config=lambda stated: read_rope(stated, positions=LlamaConfig.positions),
+    write_config=lambda config: {**write_heads(config), **write_rope(config.rope)},
+    weight_names=weight_names,
 )

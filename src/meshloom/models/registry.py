@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from meshloom.models import bert, gpt2, llama, t5, transformer
+from meshloom.models import albert, bart, bert, gemma, gpt2, llama, mistral, modernbert, qwen, t5, transformer
 from meshloom.models.config import HeadKind, ModelConfig
 from meshloom.models.family import Family
 
@@ -14,9 +14,17 @@ FAMILIES: Mapping[str, Family] = {
         bert.ROBERTA,
         bert.XLM_ROBERTA,
         bert.DISTILBERT,
+        albert.ALBERT,
+        modernbert.MODERNBERT,
         gpt2.GPT2,
         llama.LLAMA,
+        mistral.MISTRAL,
+        qwen.QWEN2,
+        qwen.QWEN3,
+        gemma.GEMMA2,
+        gemma.GEMMA3,
         t5.T5,
+        bart.BART,
         transformer.TRANSFORMER,
     )
 }

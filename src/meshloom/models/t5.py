@@ -73,7 +73,7 @@ class T5Config(EncoderDecoderConfig):
                 stack=self.stack(init / name, is_decoder=is_decoder, norm_first=True),
                 norm=self.norm(),
                 embedding_dropout=self.dropout,
-                output_dropout=self.dropout if self.head_dropout is None else self.head_dropout,
+                output_dropout=self.classifier_dropout,
             )
 
         return EncoderDecoder(

@@ -9,10 +9,8 @@ from meshloom.models import t5
 from meshloom.models.config import Head
 from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig, EncoderOrDecoder
 from meshloom.models.family import Family, WeightNames, class_names
-from meshloom.nn.attention.layer import Attention
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import Init
-from meshloom.nn.norm import LayerNorm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,21 +44,8 @@ class TransformerConfig(EncoderDecoderConfig):
             output_scale=1.0,
         )
 
-    def attention(self, init: Init, *, causal: bool) -> Attention:
-        return Attention.init(
-            init,
-            embed=self.embed,
-            heads=self.heads,
-            head=self.head_size,
-            dropout=self.attention_dropout,
-            causal=causal,
-        )
-
     def feed_forward(self, init: Init) -> Mlp:
         return Mlp.init(init, embed=self.embed, mlp=self.mlp, activation=self.activation)
-
-    def norm(self) -> LayerNorm:
-        return LayerNorm.init(embed=self.embed, epsilon=self.norm_epsilon)
 
 
 SIZES = {

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from meshloom.nn.attention.layer import Attention, KeyValues
@@ -37,6 +38,11 @@ class Block:
     mlp_output_dropout: float = static()
     cross: Attention | None = None
     cross_norm: Norm | None = None
+    attention_output_norm: Norm | None = None
+    mlp_output_norm: Norm | None = None
+    """With `attention_output_norm`, a second norm at the end of each branch, as in Gemma 2."""
+    skips_first_norm: bool = static(default=False)
+    """Whether layer 0 attends to its input as it is, which in ModernBERT has just been through a norm."""
 
     def __call__(
         self,
@@ -49,7 +55,7 @@ class Block:
         encoded: EncoderOutput | None = None,
     ) -> Float[Array, "batch n embed"]:
         """The output at some `indices` of each row, or at all of them."""
-        normed = self._branch_input(x, self.attention_norm, ctx)
+        normed = self._attention_input(x, ctx)
         key_values = self.attention.key_values(normed, segments, ctx)
         x, normed, segments = gather((x, normed, segments), indices)
         ctx = ctx.gather(indices)
@@ -78,7 +84,7 @@ class Block:
             written = jax.lax.dynamic_update_slice_in_dim(old, new, index, axis=2)
             return ctx.constrain(written, "batch heads seq head")
 
-        normed = self._branch_input(x, self.attention_norm, ctx)
+        normed = self._attention_input(x, ctx)
         new = self.attention.key_values(normed, segments, ctx)
         if cache is not None:
             new = replace(cache, keys=write(cache.keys, new.keys), values=write(cache.values, new.values))
@@ -88,13 +94,22 @@ class Block:
     def _after_attention(
         self, x: jax.Array, attended: jax.Array, segments: Segments, cross: KeyValues | None, ctx: Context
     ) -> jax.Array:
+        attended = self._branch_output(attended, self.attention_output_norm, ctx)
         x = self._add(x, attended, self.attention_norm, self.attention_output_dropout, ctx / "attention")
         if self.cross and self.cross_norm and cross:
             normed = self._branch_input(x, self.cross_norm, ctx)
             attended = self.cross(normed, segments, cross, ctx / "cross weights")
             x = self._add(x, attended, self.cross_norm, self.attention_output_dropout, ctx / "cross")
         transformed = self.mlp(self._branch_input(x, self.mlp_norm, ctx), ctx / "hidden")
+        transformed = self._branch_output(transformed, self.mlp_output_norm, ctx)
         return self._add(x, transformed, self.mlp_norm, self.mlp_output_dropout, ctx / "mlp")
+
+    def _attention_input(self, x: jax.Array, ctx: Context) -> jax.Array:
+        normed = self._branch_input(x, self.attention_norm, ctx)
+        return jnp.where(ctx.layer == 0, x, normed) if self.skips_first_norm else normed
+
+    def _branch_output(self, branch: jax.Array, norm: Norm | None, ctx: Context) -> jax.Array:
+        return norm(ctx.constrain(branch, "batch seq embed"), ctx) if norm else branch
 
     def _branch_input(self, x: jax.Array, norm: Norm, ctx: Context) -> jax.Array:
         return norm(x, ctx) if self.norm_first else x

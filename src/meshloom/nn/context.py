@@ -31,6 +31,8 @@ class Context:
     step_bits: jax.Array | None = None
     """A hash of the seed and the step while training, and None in evaluation."""
     noise: Noise | None = None
+    layer: jax.Array | int = 0
+    """The number of the block that is being computed."""
 
     def weight(self, param: Param, dtype: DTypeLike | None = None) -> jax.Array:
         """A weight in the dtype and layout to compute with. Under FSDP, this is where it is gathered."""
@@ -69,12 +71,15 @@ class Context:
         """The context of some tokens of each row, which keep their noise."""
         return replace(self, noise=gather(self.noise, indices))
 
+    def in_layer(self, number: jax.Array | int) -> Self:
+        return replace(self / number, layer=number)
+
     @property
     def untraced(self) -> Self:
         """Without its arrays, to be a static argument."""
-        return replace(self, step_bits=None, noise=None)
+        return replace(self, step_bits=None, noise=None, layer=0)
 
-    def __truediv__(self, site: str | jax.Array) -> Self:
+    def __truediv__(self, site: str | jax.Array | int) -> Self:
         """The context of a part of the model, which has noise of its own. Stored runs depend on the names."""
         return self if self.noise is None else replace(self, noise=self.noise / site)
 

@@ -31,9 +31,9 @@ class Noise:
 
     bits: UInt32[Array, "batch seq"]
 
-    def __truediv__(self, site: str | jax.Array) -> Self:
-        number = np.uint32(zlib.crc32(site.encode())) if isinstance(site, str) else site
-        return replace(self, bits=mix(self.bits, number))
+    def __truediv__(self, site: str | int | jax.Array) -> Self:
+        number = zlib.crc32(site.encode()) if isinstance(site, str) else site
+        return replace(self, bits=mix(self.bits, np.uint32(number) if isinstance(number, int) else number))
 
 
 def keep_mask(

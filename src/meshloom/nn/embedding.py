@@ -17,12 +17,18 @@ def embed_ids(
 
 @jax.named_scope("vocabulary")
 def vocab_logits(
-    x: Float[Array, "batch seq embed"], table: Param, bias: Param | None, ctx: Context
+    x: Float[Array, "batch seq embed"],
+    table: Param,
+    bias: Param | None,
+    ctx: Context,
+    soft_cap: float | None = None,
 ) -> Float[Array, "batch seq vocab"]:
     """In float32. The vocabulary's padding gets the lowest logit there is, and so no probability."""
     logits = jnp.einsum("bse,ve->bsv", x, ctx.weight(table), preferred_element_type=jnp.float32)
     if bias is not None:
         logits += ctx.weight(bias, jnp.float32)[None, None]
+    if soft_cap is not None:
+        logits = soft_cap * jnp.tanh(logits / soft_cap)
     if table.padding:
         real = jax.lax.broadcasted_iota(int, logits.shape, 2) < table.sizes[VOCAB]
         logits = jnp.where(real, logits, jnp.finfo(jnp.float32).min)

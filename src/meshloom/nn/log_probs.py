@@ -40,6 +40,15 @@ class TokenLogProbs(NamedTuple):
     """The sum of the cross-entropies and their penalties."""
 
 
+@dataclass(frozen=True)
+class _Softmax:
+    """All that is static."""
+
+    ctx: Context
+    penalties: Penalties
+    soft_cap: float | None
+
+
 def token_log_probs(
     hidden: Float[Array, "batch seq embed"],
     table: Param,
@@ -47,8 +56,9 @@ def token_log_probs(
     mask: Bool[Array, "batch seq"],
     ctx: Context,
     penalties: Penalties = NO_PENALTIES,
+    soft_cap: float | None = None,
 ) -> TokenLogProbs:
-    """Under the softmax of `hidden` times the output embeddings in `table`.
+    """Under the softmax of `hidden` times the output embeddings in `table`, within any `soft_cap`.
 
     The gradient of `loss` is taken in the forward pass, while a chunk's logits are at hand. That of anything
     else that is made of `log_probs` computes the logits a second time.
@@ -68,7 +78,8 @@ def token_log_probs(
         return jnp.moveaxis(x.reshape(chunks, rows, shards, -1), 0, 2).reshape(rows, -1)[:, :length]
 
     with jax.named_scope("vocabulary"):
-        result = _chunked(ctx.untraced, penalties, split(hidden), table, split(labels), split(mask))
+        softmax = _Softmax(ctx.untraced, penalties, soft_cap)
+        result = _chunked(softmax, split(hidden), table, split(labels), split(mask))
     return TokenLogProbs(join(result.log_probs), join(result.is_top), result.loss)
 
 
@@ -94,23 +105,24 @@ def _of_logits(
     return loss, TokenLogProbs(log_probs, is_top & mask, loss)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked(
-    ctx: Context, penalties: Penalties, hidden: jax.Array, table: Param, labels: jax.Array, mask: jax.Array
+    softmax: _Softmax, hidden: jax.Array, table: Param, labels: jax.Array, mask: jax.Array
 ) -> TokenLogProbs:
     def of_chunk(chunk: Any) -> TokenLogProbs:
         hidden, labels, weights = chunk
-        logits = vocab_logits(hidden, table, None, ctx)
-        return _of_logits(logits, labels, weights, penalties, table.sizes[VOCAB])[1]
+        logits = vocab_logits(hidden, table, None, softmax.ctx, softmax.soft_cap)
+        return _of_logits(logits, labels, weights, softmax.penalties, table.sizes[VOCAB])[1]
 
     result = jax.lax.map(of_chunk, (hidden, labels, mask.astype(jnp.float32)))
     return result._replace(loss=result.loss.sum())
 
 
 def _with_gradients(
-    ctx: Context, penalties: Penalties, hidden: jax.Array, table: Param, labels: jax.Array, weights: jax.Array
+    softmax: _Softmax, hidden: jax.Array, table: Param, labels: jax.Array, weights: jax.Array
 ) -> tuple[TokenLogProbs, tuple[jax.Array, Param]]:
     """The gradients are those of the weighted loss, for `hidden` and `table`."""
+    ctx = softmax.ctx
     row_shards = math.gcd(hidden.shape[1], ctx.layout.row_shards(hidden.shape[1]))
     sequence_shards = ctx.layout.ways("seq")
 
@@ -119,9 +131,11 @@ def _with_gradients(
 
     def add_chunk(dtable: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
         hidden, labels, weights = chunk
-        logits = vocab_logits(hidden, table, None, ctx)
+        logits = vocab_logits(hidden, table, None, ctx, softmax.soft_cap)
         differentiate = jax.grad(_of_logits, has_aux=True)
-        dlogits, result = differentiate(logits, labels, weights, penalties, table.sizes[VOCAB])
+        dlogits, result = differentiate(logits, labels, weights, softmax.penalties, table.sizes[VOCAB])
+        if softmax.soft_cap is not None:  # The vocabulary's padding lies far below the cap.
+            dlogits *= 1 - jnp.square(jnp.maximum(logits / softmax.soft_cap, -1))
         dlogits = dlogits.astype(hidden.dtype)
         dhidden = ctx.constrain(jnp.einsum("bsv,ve->bse", dlogits, ctx.weight(table)), "batch seq embed")
         # Embed by vocab, so that the small operand is the one that the CPU has to transpose.
@@ -137,14 +151,14 @@ def _with_gradients(
     return result._replace(loss=result.loss.sum()), (dhidden, replace(table, value=dtable))
 
 
-def _forward(ctx: Context, penalties: Penalties, *primals: Any) -> tuple[TokenLogProbs, Any]:
+def _forward(softmax: _Softmax, *primals: Any) -> tuple[TokenLogProbs, Any]:
     inputs = custom_vjp_primal_tree_values(primals)
     hidden, table, labels, mask = inputs
-    result, loss_gradients = _with_gradients(ctx, penalties, hidden, table, labels, mask.astype(jnp.float32))
+    result, loss_gradients = _with_gradients(softmax, hidden, table, labels, mask.astype(jnp.float32))
     return result, (loss_gradients, inputs)
 
 
-def _backward(ctx: Context, penalties: Penalties, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+def _backward(softmax: _Softmax, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     """An output that the caller does not use has a symbolic zero, and the compiler drops its work."""
     loss_gradients, (hidden, table, labels, mask) = residuals
     terms = []
@@ -152,7 +166,8 @@ def _backward(ctx: Context, penalties: Penalties, residuals: Any, cotangents: An
         terms.append(jax.tree.map(lambda x: (cotangents.loss * x).astype(x.dtype), loss_gradients))
     if not isinstance(cotangents.log_probs, SymbolicZero):
         weights = jnp.where(mask, -cotangents.log_probs, 0)
-        terms.append(_with_gradients(ctx, NO_PENALTIES, hidden, table, labels, weights)[1])
+        plain = replace(softmax, penalties=NO_PENALTIES)
+        terms.append(_with_gradients(plain, hidden, table, labels, weights)[1])
     dhidden, dtable = jax.tree.map(lambda *parts: sum(parts), *terms) if terms else (None, None)
     return dhidden, dtable, None, None
 

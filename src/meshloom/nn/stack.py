@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from meshloom.errors import require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import LAYER, map_params, named_params, with_params
 from meshloom.mesh.pipeline import pipeline
@@ -28,8 +29,8 @@ _REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
-Layers = tuple[jax.Array, Block]
-"""Blocks with their numbers, from which their dropout follows."""
+Layers = tuple[jax.Array, Block | None]
+"""Layers' numbers, from which their dropout and windows follow, and their blocks unless they share one."""
 
 
 def trims_last_layer(depth: int, outputs: int, length: int, sequence_shards: int) -> bool:
@@ -60,17 +61,22 @@ class Stack:
     ) -> Float[Array, "batch n embed"]:
         """The output at some `indices` of each row, or at all of them."""
         layout = ctx.layout
-        if layout.ways(LAYER) > 1:
+        stages = layout.ways(LAYER)
+        if stages > 1:
+            require(
+                self.depth % stages == 0,
+                f"The mesh has {stages} stages, which do not divide the {self.depth} layers. Change `stage`.",
+            )
 
             def stage(layout: Layout, layers: Layers, x: jax.Array, per_token: Any) -> jax.Array:
                 segments, noise, encoded = per_token
                 inside = replace(ctx, layout=layout, noise=noise)
-                return _scan(_layer_function(segments, inside, bias, encoded), x, layers)
+                return _scan(self._layer_function(segments, inside, bias, encoded), x, layers)
 
             per_token = (segments, ctx.noise, encoded)
             x = pipeline(stage, self._layers, x, per_token, layout=layout, microbatches=ctx.microbatches)
         else:
-            apply = _layer_function(segments, ctx, bias, encoded)
+            apply = self._layer_function(segments, ctx, bias, encoded)
             if indices is not None and trims_last_layer(
                 self.depth, indices.shape[1], x.shape[1], layout.ways("seq")
             ):
@@ -84,7 +90,19 @@ class Stack:
         return len(self.blocks.mlp_norm.scale.value)
 
     def unstacked(self) -> list[Block]:
-        return _unstack(self._layers[1])
+        return [block or self.blocks for _, block in _unstack(self._layers)]
+
+    def _layer_function(
+        self, segments: Segments, ctx: Context, bias: Bias | None, encoded: EncoderOutput | None
+    ) -> Callable[..., jax.Array]:
+        def apply(x: jax.Array, layer: Layers, indices: jax.Array | None = None) -> jax.Array:
+            number, own_block = layer
+            block = own_block or self.blocks
+            return block(x, segments, ctx.in_layer(number), indices, bias=bias, encoded=encoded)
+
+        if ctx.remat == "none":
+            return apply
+        return jax.checkpoint(apply, policy=_REMAT_POLICIES[ctx.remat], prevent_cse=False)
 
     def _with_last_layer_trimmed(
         self, apply: Callable[..., jax.Array], x: jax.Array, indices: jax.Array, ctx: Context
@@ -110,8 +128,8 @@ class Stack:
         groups = []
         for start, stop in itertools.pairwise(sorted({0, *changes, *boundaries, self.depth})):
             numbers, blocks = jax.tree.map(operator.itemgetter(slice(start, stop)), self._layers)
-            params = named_params(blocks)
-            constants = {path: jax.lax.stop_gradient(params[path]) for path in frozen[start]}
+            params = named_params(blocks).items()
+            constants = {path: jax.lax.stop_gradient(x) for path, x in params if path in frozen[start]}
             groups.append((numbers, with_params(blocks, constants)))
         return groups
 
@@ -122,16 +140,23 @@ class Stack:
         return jnp.arange(self.depth), blocks
 
 
-def _layer_function(
-    segments: Segments, ctx: Context, bias: Bias | None, encoded: EncoderOutput | None
-) -> Callable[..., jax.Array]:
-    def apply(x: jax.Array, layer: Layers, indices: jax.Array | None = None) -> jax.Array:
-        number, block = layer
-        return block(x, segments, ctx / number, indices, bias=bias, encoded=encoded)
+@module
+class SharedStack(Stack):
+    """One block for all layers, as in ALBERT. Its weights have no `layer`, so each stage holds them."""
 
-    if ctx.remat == "none":
-        return apply
-    return jax.checkpoint(apply, policy=_REMAT_POLICIES[ctx.remat], prevent_cse=False)
+    layers: int = static(default=1)
+
+    @classmethod
+    def init(cls, init: Init, make_block: Callable[[Init], Block], *, layers: int) -> Self:
+        return cls(make_block(init), layers=layers)
+
+    @property
+    def depth(self) -> int:
+        return self.layers
+
+    @property
+    def _layers(self) -> Layers:
+        return jnp.arange(self.depth), None
 
 
 def _scan(apply: Callable[..., jax.Array], x: jax.Array, layers: Layers) -> jax.Array:

@@ -17,7 +17,7 @@ from meshloom.nn.block import EncoderOutput
 from meshloom.nn.context import Context, Remat
 from meshloom.nn.dropout import Noise
 from meshloom.nn.inputs import Segments
-from meshloom.nn.stack import Stack
+from meshloom.nn.stack import SharedStack, Stack
 from meshloom.planning.sketch import Sketch, token_widths
 from meshloom.tasks.registry import TASKS
 
@@ -83,9 +83,13 @@ class Workload:
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Stack))
         stacks = [node for node in nodes if isinstance(node, Stack)]
         widths = token_widths(batch)
+        widths += widths[-1:] * (len(stacks) - len(widths))  # BART's classifier gives both stacks its text.
         source_widths = [0, *widths]  # A second stack also attends to the first one's tokens.
         shapes = [_shape_of(*each, ctx=ctx) for each in zip(stacks, widths, source_widths, strict=False)]
         one_of_each = {(each.dims, each.shape): (path, each) for path, each in named_params(model).items()}
+        for stack in stacks:  # Stages must divide its layers, even where those share their weights.
+            layers = Param(jnp.zeros(stack.depth), (LAYER,))
+            one_of_each.setdefault((layers.dims, layers.shape), ("layers", layers))
         weights = Counter[tuple[str, ...]]()
         state_bytes = Counter[tuple[str, ...]]()
         for param in named_params(model).values():
@@ -115,7 +119,7 @@ def _shape_of(stack: Stack, length: int, source: int, *, ctx: Context) -> StackS
     sizes = block.attention.query.weight.sizes
     mlp = block.mlp.up.weight.sizes["mlp"]
     return StackShape(
-        depth=sizes[LAYER],
+        depth=stack.depth,
         length=length,
         source=source,
         embed=sizes["embed"],
@@ -124,9 +128,15 @@ def _shape_of(stack: Stack, length: int, source: int, *, ctx: Context) -> StackS
         head=sizes["head"],
         mlp=mlp,
         mlp_inputs=2 if block.mlp.gate else 1,
-        weights=sum(x.size for x in jax.tree.leaves(block)) // sizes[LAYER],
+        weights=sum(x.size for x in jax.tree.leaves(block)) // sizes.get(LAYER, 1),
         saved={remat: _saved(stack, replace(ctx, remat=remat)) for remat in get_args(Remat)},
     )
+
+
+def _with_three_layers(stack: Stack) -> Stack:
+    if isinstance(stack, SharedStack):
+        return replace(stack, layers=3)
+    return Stack(jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape[1:]), x.dtype), stack.blocks))
 
 
 def _saved(stack: Stack, ctx: Context) -> Saved:
@@ -148,11 +158,10 @@ def _saved(stack: Stack, ctx: Context) -> Saved:
 
         return jax.tree.leaves(jax.vjp(forward, stack, x, encoded.hidden)[1])
 
-    three_layers = jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape[1:]), x.dtype), stack)
     whole = 0.0
     by_tensor = 0.0
     of_source = 0.0
-    for x in jax.eval_shape(backward, three_layers):
+    for x in jax.eval_shape(backward, _with_three_layers(stack)):
         if x.shape[:1] != (3,):  # It is not saved for each layer.
             continue
         size = math.prod(x.shape[1:]) * x.dtype.itemsize

@@ -9,7 +9,7 @@ from meshloom.models.config import SHAPE, Head, ModelConfig
 from meshloom.models.family import Family, Json
 from meshloom.models.registry import FAMILIES, family_of
 
-_UNSUPPORTED: Json = {"pruned_heads": {}, "quantization_config": None}
+_UNSUPPORTED: Json = {"pruned_heads": {}, "quantization_config": None, "per_layer_config": {}}
 _SAME_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 
 
@@ -23,6 +23,7 @@ def read_model(stated: Json, *, source: Path | str) -> ModelConfig:
 
 def read_settings(stated: Json, *, source: Path | str) -> dict[str, Any]:
     """The `model.` settings that a config states."""
+    stated = _text_config(stated)
     family = _supported_family(stated, source=source)
     found = {name: stated[key] for name, key in family.config_keys.items() if key in stated}
     try:
@@ -31,8 +32,9 @@ def read_settings(stated: Json, *, source: Path | str) -> dict[str, Any]:
         raise InputError(f"{source}: {error}") from None
     missing = [family.config_keys[name] for name in SHAPE if name not in found]
     require(not missing, f"{source}: lacks {', '.join(missing)}. Check that it is a config of {family.name}.")
-    if "activation" in found:
-        found["activation"] = _SAME_ACTIVATIONS.get(str(found["activation"]), found["activation"])
+    for name in found:
+        if name.endswith("activation"):
+            found[name] = _SAME_ACTIVATIONS.get(str(found[name]), found[name])
     return {f"model.{name}": value for name, value in found.items()} | {"model.architecture": family.name}
 
 
@@ -50,7 +52,7 @@ def to_json(model: ModelConfig, head: Head) -> dict[str, Any]:
     stated = {
         "architectures": [family.classes[head.kind]],
         "model_type": family.name,
-        **family.fixed,
+        **{key: value for key, value in family.fixed.items() if value is not None},
         **{key: getattr(model, name) for name, key in family.config_keys.items()},
         **family.write_config(model),
     }
@@ -62,6 +64,16 @@ def to_json(model: ModelConfig, head: Head) -> dict[str, Any]:
     return stated
 
 
+def _text_config(stated: Json) -> Json:
+    """Of a multimodal model, its language model's config. Any other is returned as it is."""
+    text = stated.get("text_config")
+    for family in FAMILIES.values():
+        if family.multimodal_type == stated.get("model_type", "") and isinstance(text, dict):
+            outer = {key: stated[key] for key in (*_UNSUPPORTED, "tie_word_embeddings") if key in stated}
+            return text | outer | {"model_type": family.name}
+    return stated
+
+
 def _supported_family(stated: Json, *, source: Path | str) -> Family:
     """Refuses what would be another model than ours."""
     name = stated.get("model_type", "bert")  # Google's files name no type.
@@ -69,7 +81,11 @@ def _supported_family(stated: Json, *, source: Path | str) -> Family:
         isinstance(name, str) and name in FAMILIES,
         f"{source}: the architecture {name!r} is not supported. Use one of {', '.join(FAMILIES)}.",
     )
-    supported = {**FAMILIES[name].fixed, **_UNSUPPORTED, "embedding_size": stated.get("hidden_size")}
+    supported = {**FAMILIES[name].fixed, **_UNSUPPORTED}
+    if FAMILIES[name].defaults.structure != "encoder":
+        supported["is_causal"] = True
+    if "embedding_size" not in FAMILIES[name].config_keys.values():
+        supported["embedding_size"] = stated.get("hidden_size")
     for key, value in supported.items():
         require(
             stated.get(key) in (None, value),

@@ -1,20 +1,26 @@
 """Writing a model as a Hugging Face folder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
+import jax.numpy as jnp
+import numpy as np
 
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import named_params
 from meshloom.models.config import Head, Model, ModelConfig
 from meshloom.models.registry import family_of
 from meshloom.pretrained import configs
 from meshloom.pretrained.folder import SETTINGS_KEY
-from meshloom.pretrained.tensor_map import to_tensors
+from meshloom.pretrained.generation import GENERATION, exported_generation
+from meshloom.pretrained.kept_files import CONFIG, KeptFiles, json_bytes, write_files
+from meshloom.pretrained.shards import SHARD_MB, write_shards
+from meshloom.pretrained.tensor_map import each_tensor, tensor_map
 from meshloom.storage.files import write_atomically
+from meshloom.tokenization.classes import warn_if_overruled
 from meshloom.tokenization.tokenizer import Tokenizer
 
 
@@ -27,37 +33,86 @@ def write_folder(
     tokenizer: Tokenizer | None,
     settings: Mapping[str, Any],
     layout: Layout,
+    kept_files: KeptFiles | None = None,
+    tensors: Iterable[tuple[str, np.ndarray]] | None = None,
+    dtype: str = "float32",
+    shard_mb: float = SHARD_MB,
 ) -> None:
-    """Every process takes part in gathering the weights, and process 0 writes them."""
-    tensors = to_tensors(config, model, head.kind, layout)
-    if head.kind == "none":
-        prefix = family_of(config).weight_names(config).prefix
-        tensors = {name.removeprefix(f"{prefix}."): value for name, value in tensors.items()}
+    """Every process takes part in gathering the weights, and process 0 writes them.
 
-    def write() -> None:
+    For an abstract `model`, `tensors` gives each with its name, in the order of `tensor_map`.
+    """
+    slices = tensor_map(config, model, head.kind)
+    prefix = f"{family_of(config).weight_names(config).prefix}." if head.kind == "none" else ""
+    if tensors is None:
+        tensors = each_tensor(slices, named_params(model).items(), layout, dtype=jnp.dtype(dtype))
+    renamed = ((name.removeprefix(prefix), tensor) for name, tensor in tensors)
+    shapes = {
+        name.removeprefix(prefix): where.shape for where in slices.values() for name in where.stored_names
+    }
+    write_shards(folder, renamed, shapes=shapes, dtype=jnp.dtype(dtype), shard_mb=shard_mb)
+
+    def write_the_rest() -> None:
+        files = dict(kept_files or {})
+        own = json.loads(files.pop(CONFIG, b"{}"))
+        generation = json.loads(files.pop(GENERATION, b"{}"))
         stated = configs.to_json(config, head)
-        if tokenizer:
-            ids = _special_ids(tokenizer, head)
-            stated = ids | stated
-            tokenizer.save(
-                folder, max_length=config.max_length, pad=ids["pad_token_id"], types=config.uses_token_types
-            )
+        stated = _with_special_ids(own, tokenizer, config, head) | stated
+        stated |= {"dtype": dtype, "torch_dtype": dtype}  # For `transformers` 5 and 4.
         if settings:
             stated[SETTINGS_KEY] = settings
-        write_atomically(
-            folder / "model.safetensors", safetensors.numpy.save(tensors, metadata={"format": "pt"})
-        )
-        write_atomically(folder / "config.json", json.dumps(stated, indent=2) + "\n")
+        if head.kind in ("lm", "seq2seq"):
+            stop_ids = _stop_ids(tokenizer, config) if tokenizer else ()
+            files[GENERATION] = json_bytes(exported_generation(generation, stated, settings, stop_ids))
+        if tokenizer:
+            max_length = _max_length(tokenizer, config, settings)
+            tokenizer.save(
+                folder, max_length=max_length, pad=_pad(tokenizer, head), types=config.uses_token_types
+            )
+            warn_if_overruled(tokenizer.backend, model_type=config.architecture)
+        write_files(folder, files)
+        write_atomically(folder / CONFIG, json_bytes(stated))
 
-    processes.on_leader(write)
+    processes.on_leader(write_the_rest)
 
 
-def _special_ids(tokenizer: Tokenizer, head: Head) -> dict[str, Any]:
+def _with_special_ids(
+    own: Mapping[str, Any], tokenizer: Tokenizer | None, config: ModelConfig, head: Head
+) -> dict[str, Any]:
+    """What is kept of a model's config. The tokenizer gives the ids that this lacks, or has out of range."""
+    if tokenizer is None:
+        return dict(own)
+    stop_ids = _stop_ids(tokenizer, config)
+    ids = {
+        "pad_token_id": _pad(tokenizer, head),
+        "bos_token_id": tokenizer.find("bos"),
+        "eos_token_id": list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None),
+    }
+    kept = {key: value for key, value in own.items() if key not in ids or _are_ids(value, tokenizer)}
+    if head.kind == "classify":  # `transformers` finds a text's last token by the tokenizer's padding.
+        kept.pop("pad_token_id", None)
+    return ids | kept
+
+
+def _are_ids(stated: Any, tokenizer: Tokenizer) -> bool:
+    ids = stated if isinstance(stated, list) else [stated]
+    return all(isinstance(id_, int) and 0 <= id_ < tokenizer.size for id_ in ids)
+
+
+def _max_length(tokenizer: Tokenizer, config: ModelConfig, settings: Mapping[str, Any]) -> int:
+    """The tokenizer's own limit stays, unless the model was trained on longer texts."""
+    limit = tokenizer.conventions.max_length or config.max_length
+    return min(max(limit, settings.get("data.length", 0)), config.max_length)
+
+
+def _pad(tokenizer: Tokenizer, head: Head) -> int | None:
     pad = tokenizer.find("pad")
     if pad is None and head.kind != "lm":  # `transformers` needs one to classify a batch.
-        pad = tokenizer.find("eos")
-    stop_ids = tokenizer.stop_ids
-    if head.kind == "seq2seq" and not stop_ids:
-        stop_ids = (tokenizer.end,)
-    eos = list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None)
-    return {"pad_token_id": pad, "bos_token_id": tokenizer.find("bos"), "eos_token_id": eos}
+        return tokenizer.find("eos")
+    return pad
+
+
+def _stop_ids(tokenizer: Tokenizer, config: ModelConfig) -> tuple[int, ...]:
+    if config.structure == "encoder-decoder" and not tokenizer.stop_ids:
+        return (tokenizer.end,)  # BART's classifier, too, finds the end of a text by it.
+    return tokenizer.stop_ids

@@ -1,32 +1,30 @@
 """Reading a model from a Hugging Face folder, here or on the hub, or a checkpoint of TensorFlow or T5X."""
 
 import functools
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from meshloom.errors import require
+from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
-from meshloom.mesh.placement import to_devices
-from meshloom.models.config import Head, HeadKind, ModelConfig, default_labels
-from meshloom.models.registry import family_of
+from meshloom.models.config import Head, ModelConfig
 from meshloom.pretrained import configs
-from meshloom.pretrained.legacy import t5, t5x, tensorflow
-from meshloom.pretrained.tensor_map import TensorSlice
-from meshloom.pretrained.tensors import Tensor, read_safetensors
-from meshloom.storage.hub import model_file
+from meshloom.pretrained.folder_weights import FolderWeights
+from meshloom.pretrained.generation import read_generation, settings_stated_by
+from meshloom.pretrained.kept_files import KeptFiles, find_kept_files
+from meshloom.pretrained.legacy.checkpoints import find_checkpoint
+from meshloom.pretrained.tensor_map import Wanted
+from meshloom.pretrained.tensors import read_safetensors
+from meshloom.storage.hub import at_commit, look_up, model_file
 from meshloom.storage.json_files import read_json_object
 from meshloom.tokenization.loading import find_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
 
 SETTINGS_KEY = "meshloom"
 """The key in config.json for settings that `transformers` has no word for."""
-Wanted = Mapping[str, tuple[Param, TensorSlice]]
-"""By path: an abstract weight, and the tensors that hold it."""
 
 
 class PretrainedModel(Protocol):
@@ -36,6 +34,8 @@ class PretrainedModel(Protocol):
     model: ModelConfig
     settings: Mapping[str, Any]
     """Those that it was trained with, as far as it says."""
+    commit: str | None
+    """Of a model on the hub."""
 
     @property
     def head(self) -> Head: ...
@@ -44,10 +44,20 @@ class PretrainedModel(Protocol):
     def tokenizer(self) -> Tokenizer | None: ...
 
     @property
+    def generation(self) -> Mapping[str, Any]:
+        """Its generation settings, under the keys of generation_config.json. Their values are unchecked."""
+
+    @property
+    def kept_files(self) -> KeptFiles: ...
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of its tensors, by the names that `transformers` gives them."""
 
     def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]: ...
+
+    def tensors(self, wanted: Wanted, *, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+        """Those that hold the weights, one at a time, for a model that may not fit in memory."""
 
 
 class ModelFolder:
@@ -56,95 +66,65 @@ class ModelFolder:
     def __init__(self, name: str, *, cache: Path) -> None:
         self.name = name
         self._cache = cache
-        self._tensorflow = tensorflow.find_checkpoint(name)
-        self._t5x = None if self._tensorflow else t5x.find_checkpoint(name)
-        checkpoint = self._tensorflow or self._t5x
-        self._folder = str(checkpoint.parent) if checkpoint else name
-        file = model_file(self._folder, "config.json") or model_file(self._folder, "bert_config.json")
+        self._legacy = find_checkpoint(name)
+        self._folder = str(self._legacy.folder) if self._legacy else name
         require(
-            file or checkpoint,
-            f"{name}: has no config.json, so it is neither a model nor a run. Check the name.",
+            not model_file(self._folder, "adapter_config.json"),
+            f"{name}: has a PEFT adapter (adapter_config.json), and adapters are not supported. Merge it "
+            "into its base model with PEFT's merge_and_unload, and save that in another folder.",
         )
-        self._json = read_json_object(file) if file else t5.implied_config(self._as_stored, source=name)
+        config = look_up(self._folder, "config.json")
+        self.commit = config.commit
+        self._folder = at_commit(self._folder, self.commit)  # The weights may be fetched hours later.
+        self._json = self._read_config(config.file)
         self.model = configs.read_model(self._json, source=name)
-        self._family = family_of(self.model)
-        self._names = self._family.weight_names(self.model)
         settings = self._json.get(SETTINGS_KEY)
         self.settings: Mapping[str, Any] = settings if isinstance(settings, dict) else {}
+        if any(key.startswith("decode.") for key in self.settings):
+            # An export has these in generation_config.json too, which is where people change them.
+            stated = [*settings_stated_by(self.generation), "decode.from_model"]
+            self.settings = {key: value for key, value in self.settings.items() if key not in stated}
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return find_tokenizer(self._folder)
+        in_assets = self._legacy.find_tokenizer() if self._legacy else None
+        return in_assets or find_tokenizer(self._folder)
+
+    @functools.cached_property
+    def generation(self) -> Mapping[str, Any]:
+        return read_generation(self._folder, self._json)
+
+    @functools.cached_property
+    def kept_files(self) -> KeptFiles:
+        return find_kept_files(
+            self._folder, config=self._json, generation=self.generation, max_length=self.model.max_length
+        )
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tensor.shape for name, tensor in self._tensors.items()}
+        return self._weights.shapes
 
-    @functools.cached_property
+    @property
     def head(self) -> Head:
-        kind = self._head_kind()
-        if kind not in ("classify", "tag"):
-            return Head(kind)
-        output = self._tensors.get(f"{self._names.heads[kind]['classes']}.weight")
-        labels = configs.read_labels(self._json, source=self.name)
-        return Head(kind, labels or default_labels(output.shape[0] if output and output.shape else 2))
+        return self._weights.head
 
     def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]:
-        """The host holds one weight at a time."""
-        return {
-            path: to_devices(layout, where.read(lambda name: self._tensors[name].read(), like), like)
-            for path, (like, where) in wanted.items()
-        }
+        return self._weights.read(wanted, layout)
 
-    def _head_kind(self) -> HeadKind:
-        """By the class that the config names, or else by the tensors. A head that we lack counts as none."""
-        if self._json.get("problem_type") == "multi_label_classification":
-            return "none"
-        classes = str(self._json.get("architectures") or "")
-        classifiers: list[HeadKind] = [k for k in ("qa", "classify", "tag") if k in self._family.classes]
-        for kind in classifiers:
-            # Any model's class counts, so that a relative that is stored as BERT keeps its head.
-            if f"For{self._family.classes[kind].rpartition('For')[2]}" in classes:
-                return kind
-        kinds: list[HeadKind] = [
-            "pretraining",
-            "masked-lm",
-            *([] if classes else classifiers),
-            "lm",
-            "seq2seq",
-        ]
-        return next(filter(self._has_head, kinds), "none")
+    def tensors(self, wanted: Wanted, *, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+        for name in dict.fromkeys(name for _, where in wanted.values() for name in where.stored_names):
+            yield name, np.ascontiguousarray(self._weights.tensor(name), dtype)
 
-    def _has_head(self, kind: HeadKind) -> bool:
-        layers = self._names.heads.get(kind)
-        return layers is not None and all(
-            any(name.startswith(layer) for name in self._tensors) for layer in layers.values()
+    def _read_config(self, config: Path | None) -> dict[str, Any]:
+        if self._legacy and not config:
+            return self._legacy.config(source=self.name)
+        if file := config or model_file(self._folder, "bert_config.json"):
+            return read_json_object(file)
+        raise InputError(
+            f"{self.name}: has no config.json, so it is neither a model nor a run. Check the name."
         )
 
     @functools.cached_property
-    def _as_stored(self) -> dict[str, Tensor]:
-        if self._t5x:
-            return t5.rename_tensors(t5x.read_checkpoint(self._t5x))
-        if self._tensorflow:
-            found = tensorflow.read_checkpoint(self._tensorflow)
-            return t5.rename_tensors(found) if "shared/embedding" in found else tensorflow.rename_bert(found)
-        return read_safetensors(self.name, cache=self._cache)
-
-    @functools.cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        """Under today's names, as a model with a head has them, and each tied tensor once."""
-        unprefixed = {name.partition(".")[0] for name in self._names.body.values()} | {"pooler"}
-        tensors = {}
-        for name, tensor in self._as_stored.items():
-            name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
-            if name.partition(".")[0] in unprefixed:
-                name = self._names.prefixed(name)
-            if not name.endswith(self._names.buffers):
-                tensors[name] = tensor
-        for second, first in self._names.tied.items():
-            if repeated := tensors.pop(second, None):
-                require(
-                    np.array_equal(tensors.setdefault(first, repeated).read(), repeated.read()),
-                    f"{self.name}: {second} differs from {first}, and only tied weights are supported.",
-                )
-        return tensors
+    def _weights(self) -> FolderWeights:
+        stored = self._legacy.tensors if self._legacy else read_safetensors(self._folder, cache=self._cache)
+        return FolderWeights(stored, model=self.model, stated=self._json, source=self.name)

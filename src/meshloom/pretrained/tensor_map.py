@@ -1,6 +1,7 @@
 """Which tensors of `transformers` hold each of a model's weights, and converting between the two."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ from meshloom.mesh.param import LAYER, Param, named_params
 from meshloom.mesh.placement import to_host
 from meshloom.models.config import HeadKind, Model, ModelConfig
 from meshloom.models.registry import family_of
+
+_LARGE_STACK = 1 << 27  # Bytes.
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,29 @@ class TensorSlice:
     """Of each of those tensors."""
     transposed: bool
     columns: slice
-    """Our part of a tensor that holds several weights side by side."""
+    """Our part of the outputs of a tensor that holds several weights side by side."""
     in_body: bool
+    absent: Collection[str] = ()
+    """Names that no file holds, because that layer does not use the weight."""
 
-    def read(self, tensor: Callable[[str], np.ndarray], like: Param) -> np.ndarray:
-        layers = [tensor(name)[..., self.columns] for name in self.names]
-        if self.transposed:
-            layers = [layer.T for layer in layers]
-        return (np.stack(layers) if LAYER in like.dims else layers[0]).reshape(like.shape)
+    @property
+    def stored_names(self) -> list[str]:
+        return [name for name in self.names if name not in self.absent]
+
+    def part_of(self, tensor: np.ndarray) -> np.ndarray:
+        """A view, with the inputs first."""
+        return (tensor.T if self.transposed else tensor)[..., self.columns]
+
+    def read(self, tensor: Callable[[str], np.ndarray], like: Param) -> np.ndarray | list[np.ndarray]:
+        """Views of the tensors, so that nothing is read yet: for a stack, one for each layer."""
+        tensors = [np.zeros(self.shape) if name in self.absent else tensor(name) for name in self.names]
+        if LAYER in like.dims:
+            return [self.part_of(layer).reshape(like.shape[1:]) for layer in tensors]
+        return self.part_of(tensors[0]).reshape(like.shape)
+
+
+Wanted = Mapping[str, tuple[Param, TensorSlice]]
+"""By path: an abstract weight, and the tensors that hold it."""
 
 
 def tensor_map(config: ModelConfig, model: Model, kind: HeadKind) -> dict[str, TensorSlice]:
@@ -40,7 +58,7 @@ def tensor_map(config: ModelConfig, model: Model, kind: HeadKind) -> dict[str, T
     slices = {}
     for path, param in named_params(model).items():
         root = next(filter(path.startswith, names.roots), None)
-        in_body = root is not None
+        in_body = root is not None and path.partition(".")[0] not in names.heads[kind]
         table = body if in_body else names.heads[kind]
         key = path.removeprefix(root or "")
         if key in table:  # A table of embeddings, or a lone bias.
@@ -52,37 +70,60 @@ def tensor_map(config: ModelConfig, model: Model, kind: HeadKind) -> dict[str, T
             name = f"{table[layer]}.{'bias' if part == 'bias' else 'weight'}"
             transposed = part == "weight" and not (in_body and names.inputs_first)
         fused = [other for other in table if table[other] == table[layer]]
-        sides = [param.count(side) for side in param.sides]
-        *rows, width = reversed(sides) if transposed else sides
+        *rows, width = (param.count(side) for side in param.sides)
+        shape = (*rows, width * len(fused))
         start = width * fused.index(layer)
         slices[path] = TensorSlice(
             names=[name.format(number) for number in range(param.sizes.get(LAYER, 1))],
-            shape=(*rows, width * len(fused)),
+            shape=shape[::-1] if transposed else shape,
             transposed=transposed,
             columns=slice(start, start + width),
             in_body=in_body,
+            absent=names.absent,
         )
     return slices
 
 
 def to_tensors(config: ModelConfig, model: Model, kind: HeadKind, layout: Layout) -> dict[str, np.ndarray]:
     """A model, or its gradient, in float32 and in their names and shapes. Every process must take part."""
-    params = named_params(model)
-    tensors: dict[str, np.ndarray] = {}
-    for path, where in tensor_map(config, model, kind).items():
-        param = params[path]
-        layers = to_host(layout, param).reshape(len(where.names), *map(param.count, param.sides))
-        for name, value in zip(where.names, layers, strict=True):
-            tensor = tensors.setdefault(name, np.empty(where.shape, np.float32))
-            tensor[..., where.columns] = value.T if where.transposed else value
-    return tensors
+    slices = tensor_map(config, model, kind)
+    return dict(each_tensor(slices, named_params(model).items(), layout, dtype=np.dtype(np.float32)))
+
+
+def each_tensor(
+    slices: Mapping[str, TensorSlice], params: Iterable[tuple[str, Param]], layout: Layout, *, dtype: np.dtype
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each tensor, as soon as the weights in it have come. Every process must take part."""
+    parts_left = Counter(name for where in slices.values() for name in where.names)
+    unfinished: dict[str, np.ndarray] = {}
+    for path, param in params:
+        where = slices[path]
+        for name, value in zip(where.names, _layers_on_host(param, layout), strict=True):
+            if name in where.absent:
+                continue
+            tensor = unfinished.setdefault(name, np.empty(where.shape, dtype))
+            where.part_of(tensor)[...] = value
+            parts_left[name] -= 1
+            if not parts_left[name]:
+                yield name, unfinished.pop(name)
+        del param, value  # Or they would be held while the next weight is read.
+
+
+def _layers_on_host(param: Param, layout: Layout) -> Iterator[np.ndarray]:
+    """A large stack comes a layer at a time. For a small one, that is not worth compiling a slice."""
+    sides = tuple(map(param.count, param.sides))
+    if LAYER in param.dims and param.value.nbytes > _LARGE_STACK:
+        for layer in range(param.sizes[LAYER]):
+            yield to_host(layout, Param(param.value[layer], param.dims[1:])).reshape(sides)
+    else:
+        yield from to_host(layout, param).reshape(-1, *sides)
 
 
 def require_tensors(
     source: str, shapes: Mapping[str, tuple[int, ...]], needed: Iterable[TensorSlice], *, advice: str = ""
 ) -> list[str]:
     """Refuse a source that lacks a tensor or has it in another shape. Gives those that are left over."""
-    used = {name: each.shape for each in needed for name in each.names}
+    used = {name: each.shape for each in needed for name in each.stored_names}
     missing = [name for name in used if name not in shapes]
     require(not missing, f"{source} lacks {first_few(missing)}. {advice}Check its config, or copy it again.")
     for name, shape in used.items():

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +30,8 @@ class Row:
     columns: tuple[str, ...]
     """Of its file: the header, or the fields of the first record."""
     word_lines: tuple[int, ...] = ()
+    features: Callable[[], Mapping[str, Any]] | None = None
+    """Of a TFRecord: its fields as they are stored, each a list."""
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.location}: {problem}")
@@ -87,6 +89,11 @@ class Row:
     def as_text(self, value: Any, role: str) -> str:
         if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
             return str(value)  # A spreadsheet makes a number of a text such as 1984.
+        if isinstance(value, bytes):
+            raise self.error(
+                f"the {role} is bytes that are not read as text: {value[:30]!r}. "
+                "If they are text in a TFRecord, name its encoding with --set data.encoding=NAME."
+            )
         if not isinstance(value, str):
             raise self.error(f"the {role} is {json.dumps(value, default=str)[:40]}. Make it text.")
         if value.isascii():

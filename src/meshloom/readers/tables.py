@@ -139,8 +139,8 @@ class TableFile:
 
     def _records(self) -> Iterator[Row]:
         for record in TfRecords(self.path).records():
-            features = record.features()
-            yield Row(record.location, features, tuple(features))
+            fields = record.fields(self.config.encoding)
+            yield Row(record.location, fields, tuple(fields), features=record.features)
 
     def _parquet(self) -> Iterator[Row]:
         pyarrow = from_extra("pyarrow", extra="parquet", needed_for=f"{self.path}: Parquet")

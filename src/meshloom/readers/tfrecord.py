@@ -1,16 +1,20 @@
 """TFRecord files and the `tf.train.Example` messages in them, without TensorFlow."""
 
+import io
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import google_crc32c
 from google.protobuf import message
 
 from meshloom.errors import InputError
 from meshloom.readers.protobuf import example_class
+from meshloom.readers.zlib_streams import ZlibReader, inflated_start
 from meshloom.storage.files import open_bytes, suffix
 
 MAX_RECORD = 256 << 20
@@ -33,7 +37,21 @@ def starts_with_record(head: bytes) -> bool:
 
 def is_tfrecord(path: Path, head: bytes) -> bool:
     # The name counts too, so that a file with a damaged first header is reported as such.
-    return starts_with_record(head) or bool(re.fullmatch(r"tf_?records?(-\d+-of-\d+)?", suffix(path)))
+    has_the_name = bool(re.fullmatch(r"tf_?records?(-\d+-of-\d+)?", suffix(path)))
+    return starts_with_record(head) or _is_zlib(head) or has_the_name
+
+
+def _is_zlib(head: bytes) -> bool:
+    """By what it holds, since zlib's own header is two bytes that a text or a record may start with."""
+    return not starts_with_record(head) and starts_with_record(inflated_start(head, _HEADER.size))
+
+
+@contextmanager
+def _open_records(path: Path) -> Iterator[BinaryIO]:
+    with open_bytes(path) as file:
+        head = file.read(8192)
+    with open_bytes(path) as file:
+        yield io.BufferedReader(ZlibReader(file, path)) if _is_zlib(head) else file
 
 
 def frame(payload: bytes) -> bytes:
@@ -69,6 +87,19 @@ class Record:
             for name, entry in sorted(entries.items())
         }
 
+    def fields(self, encoding: str | None) -> dict[str, Any]:
+        """As a table has them. A single string is a text, and beside a text, a single number is no list."""
+        fields: dict[str, Any] = dict(self.features())
+        singles = {name: values[0] for name, values in fields.items() if len(values) == 1}
+        if not any(isinstance(value, bytes) for value in singles.values()):
+            return fields
+        for name, value in singles.items():
+            try:
+                fields[name] = value.decode(encoding or "utf-8") if isinstance(value, bytes) else value
+            except UnicodeError:  # It may be an image, which is a fault only if a task reads it.
+                fields[name] = value
+        return fields
+
 
 @dataclass(frozen=True)
 class TfRecords:
@@ -85,7 +116,7 @@ class TfRecords:
         def damaged(problem: str) -> InputError:
             return Record(b"", self.path, number, offset).error(f"{problem}. Copy or write the file again.")
 
-        with open_bytes(self.path) as file:
+        with _open_records(self.path) as file:
             while header := file.read(_HEADER.size):
                 if len(header) < _HEADER.size:
                     raise damaged("truncated inside its header")

@@ -25,7 +25,7 @@ def translate(*, size: PathLike | None = None, **options: Unpack[Options]) -> Ru
         blank,
         data=DataConfig(length=256, vocab_size=32_768),
         task=replace(blank.task, label_smoothing=0.1),
-        optimizer=OptimizerConfig(lr=7e-4, schedule="inverse-sqrt", warmup=0.04),
+        optimizer=OptimizerConfig(lr=7e-4, schedule="inverse-sqrt", warmup=0.04, adam_defaults="auto"),
         train=TrainConfig(steps=100_000, batch_tokens=50_000),
         eval=EvalConfig(every="auto", batch=64),
         decode=replace(blank.decode, beams=4),
@@ -36,7 +36,7 @@ def translate(*, size: PathLike | None = None, **options: Unpack[Options]) -> Ru
         config = replace(
             config,
             data=DataConfig(length=128, vocab_size=4096 if is_tiny(size) else 8192),
-            optimizer=replace(config.optimizer, lr=2e-3, warmup=0.1),
+            optimizer=replace(config.optimizer, lr=2e-3, warmup=0.1, adam_defaults="bert"),
             train=TrainConfig(epochs=10, batch_tokens=2500),
         )
     return finish(config, options, size=size)

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from meshloom.config.run_config import RunConfig, blank_config, own_config
 from meshloom.errors import require
+from meshloom.jobs.own_held_out import has_eval_data
 from meshloom.jobs.own_job import Problem
 from meshloom.recipes.options import Options, apply_options
 from meshloom.recipes.start import is_tiny
@@ -24,7 +25,10 @@ def recipe(problem: Problem, **options: Unpack[Options]) -> RunConfig:
             f"The field {name} is a setting, to be kept in config.json, so it must be a number or text. "
             "Make it a ClassVar, or for data, a functools.cached_property.",
         )
-    return apply_options(own_config(problem), options, sized={})
+    defaults = own_config(problem)
+    if has_eval_data(problem):
+        defaults = defaults.override({"eval.every": "auto"})
+    return apply_options(defaults, options, sized={})
 
 
 def toy(*, size: str | None = None, **options: Unpack[Options]) -> RunConfig:

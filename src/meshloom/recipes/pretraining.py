@@ -8,7 +8,7 @@ from meshloom.config.sections import EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
 from meshloom.models.registry import FAMILIES, family_of
 from meshloom.recipes.options import Options
-from meshloom.recipes.start import finish, is_tiny, pretrained_config
+from meshloom.recipes.start import chosen_family, finish, is_tiny, pretrained_config
 from meshloom.storage.paths import PathLike
 from meshloom.tasks.pretraining.masking import PretrainingConfig
 from meshloom.training.optimizers import OptimizerConfig
@@ -17,7 +17,8 @@ from meshloom.training.optimizers import OptimizerConfig
 def bert_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Pretrain BERT on raw text or TFRecords, or with --init, go on pretraining one on your own text.
 
-    `size` is tiny, small, medium, base (the default) or large, or the path of a bert_config.json.
+    `size` is tiny, small, medium, base (the default) or large, one of another family, such as
+    modernbert-base or albert-base, or the path of a config.json or bert_config.json.
     """
     # The schedule of Devlin et al. (2019).
     config = RunConfig(
@@ -29,12 +30,14 @@ def bert_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -
         train=TrainConfig(steps=1_000_000, batch=256),
         eval=EvalConfig(every=10_000),
     )
-    if model := pretrained_config(options):
+    model = pretrained_config(options)
+    family = family_of(model) if model else chosen_family(config, options, size=size)
+    config = replace(config, task=PretrainingConfig(next_sentence="pretraining" in family.classes))
+    if model:
         config = replace(
             config,
             model=model,
-            data=DataConfig(verbatim=family_of(model).keeps_whitespace),
-            task=PretrainingConfig(next_sentence="pretraining" in family_of(model).classes),
+            data=DataConfig(verbatim=family.keeps_whitespace),
             optimizer=OptimizerConfig(lr=5e-5, warmup=0.06),
             train=TrainConfig(epochs=3, batch=32),
             eval=EvalConfig(every="auto"),

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.config.run_config import RunConfig
+from meshloom.decode.config import DecodeConfig
 from meshloom.errors import InputError, require, unknown
 from meshloom.jobs.pretrained import open_pretrained
 from meshloom.models.config import ModelConfig
+from meshloom.models.family import Family
 from meshloom.models.registry import FAMILIES, families_with, family_of, with_architecture
 from meshloom.pretrained.configs import read_settings
+from meshloom.pretrained.generation import settings_stated_by
 from meshloom.recipes.options import Options, apply_options, init_of, stated_setting
 from meshloom.settings import flatten
 from meshloom.storage.json_files import read_json_object
@@ -19,6 +22,7 @@ from meshloom.storage.paths import PathLike
 from meshloom.tasks.registry import TASKS
 
 _SAMPLE_DATA_STEPS = 200
+_BY_SHORT_NAME = {family.short_name: family for family in FAMILIES.values()}
 
 
 def is_tiny(size: PathLike | None) -> bool:
@@ -29,7 +33,7 @@ def size_name(size: PathLike | None) -> str:
     """Without the family that may come before it, as in llama-tiny."""
     name = os.fspath(size or "")
     family, _, rest = name.lower().partition("-")
-    return rest if family in FAMILIES and not _config_file(name) else name.lower()
+    return rest if family in _BY_SHORT_NAME and not _config_file(name) else name.lower()
 
 
 def pretrained_config(options: Options) -> ModelConfig | None:
@@ -38,9 +42,18 @@ def pretrained_config(options: Options) -> ModelConfig | None:
     return None if init is None else open_pretrained(init).model
 
 
+def chosen_family(config: RunConfig, options: Options, *, size: PathLike | None) -> Family:
+    """The one that `--size` or a setting chooses, for a recipe whose defaults depend on that."""
+    sized = {} if size is None else _size_settings(os.fspath(size), config, options)
+    architecture = stated_setting(options, "model.architecture") or sized.get("model.architecture")
+    return FAMILIES.get(str(architecture), family_of(config.model))
+
+
 def finish(config: RunConfig, options: Options, *, size: PathLike | None) -> RunConfig:
     """A recipe's defaults with the user's options. The default length yields to a shorter model."""
     require(size is None or not init_of(options), "--init brings its own size. Leave out --size.")
+    if config.decode != DecodeConfig() and (init := init_of(options)):  # The model's own come first.
+        config = config.override(dict.fromkeys(settings_stated_by(open_pretrained(init).generation), "auto"))
     sized = {} if size is None else _size_settings(os.fspath(size), config, options)
     chosen = apply_options(config, options, sized=sized)
     if chosen.wants_sample_data and config.train.steps:
@@ -71,9 +84,9 @@ def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, 
 
 def _unknown_size(name: str, config: RunConfig, known: list[str]) -> InputError:
     """A family's sizes are listed, as the one with the most similar name may be ten times as large."""
-    family = next((each for each in FAMILIES if f"{name.lower()}-".startswith(f"{each}-")), None)
+    family = next((each for each in _BY_SHORT_NAME if f"{name.lower()}-".startswith(f"{each}-")), None)
     suitable = families_with(TASKS[config.recipe].head)
-    if family and family not in suitable:
+    if family and _BY_SHORT_NAME[family].name not in suitable:
         return InputError(
             f"The recipe {config.recipe} is not for a {family}. It takes {', '.join(suitable)}."
         )
@@ -99,7 +112,7 @@ def _settings_of(size: ModelConfig) -> dict[str, Any]:
 def _sizes_with_their_families(config: RunConfig) -> dict[str, ModelConfig]:
     """Such as llama-8b, for each family that suits the recipe and has sizes of its own."""
     return {
-        f"{family}-{name}": size
+        f"{FAMILIES[family].short_name}-{name}": size
         for family in families_with(TASKS[config.recipe].head)
         for name, size in FAMILIES[family].sizes.items()
         if size.architecture == family

@@ -37,7 +37,12 @@ def store_passages(
     """If they are there already, check that they are these, and meant for these encoders."""
     # "habits" is the stored key of the encoder config.
     described = {
-        role: {"name": each.name, "habits": asdict(each.config), "fingerprint": each.fingerprint}
+        role: {
+            "name": each.name,
+            "commit": each.commit,
+            "habits": each.config.stored(),
+            "fingerprint": each.fingerprint,
+        }
         for role, each in encoders.items()
     }
 
@@ -74,6 +79,7 @@ def embed_passages(folder: Path, encoder: Encoder, *, on_progress: Callable[[int
         if processes.rank() == 0:
             _write_at(folder / VECTORS, start * record.width * 4, vectors.astype("<f4").tobytes())
             record.write(folder)
+    encoder.control_count.report(has_setting=False)
 
 
 def _require_same(folder: Path, sources: str, encoders: Mapping[str, Any]) -> None:

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,9 @@ from meshloom.nn.context import Context
 from meshloom.nn.inputs import Tokens
 from meshloom.pretrained.folder import ModelFolder
 from meshloom.pretrained.tensor_map import require_tensors, tensor_map
+from meshloom.retrieve.earlier_tokenizer import earlier_tokenizer
 from meshloom.retrieve.encoder_config import EncoderConfig, Role, read_encoder_config
+from meshloom.retrieve.index import FORMAT
 from meshloom.storage.checksums import fingerprint
 from meshloom.tokenization.template import Template
 
@@ -39,28 +40,38 @@ class Encoder:
     """Making one reads only configs and the tokenizer. The weights are loaded on first use."""
 
     def __init__(
-        self, name: str, role: Role, overrides: Mapping[str, Any], *, layout: Layout, cache: Path
+        self,
+        name: str,
+        role: Role,
+        overrides: Mapping[str, Any],
+        *,
+        layout: Layout,
+        cache: Path,
+        index_format: int = FORMAT,
     ) -> None:
         """`overrides` replaces fields of the encoder config that the model's files give."""
         self.name = name
         self._layout = layout
         self._source = ModelFolder(name, cache=cache)
         config = self._source.model
-        tokenizer = self._source.tokenizer
+        tokenizer = earlier_tokenizer(name) if index_format == 1 else None
+        tokenizer = tokenizer or self._source.tokenizer
         if config.structure != "encoder" or tokenizer is None:
             raise InputError(
                 f"{name} is not an encoder such as BERT with a tokenizer. "
                 "Try sentence-transformers/all-MiniLM-L6-v2."
             )
         require(tokenizer.size <= (config.vocab or 0), f"{name}: its tokenizer has ids that its model lacks.")
-        self.width = config.embed
         self._tokenizer = tokenizer
+        self.control_count = tokenizer.control_count
         self._template = Template(tokenizer, pair=False)
         self.config = read_encoder_config(name, role, overrides, max_length=config.max_length)
         require(
             8 <= self.config.length <= config.max_length,
             f"--length is {self.config.length}. For {name} it must be from 8 to {config.max_length}.",
         )
+        self.width = min(self.config.dimensions or config.embed, config.embed)
+        self.commit = self._source.commit
         self.truncated = 0
         embed = functools.partial(_embed, config=self.config, ctx=Context(layout))
         self._embed = jax.jit(embed, out_shardings=layout.replicated, static_argnames="slots")
@@ -73,7 +84,7 @@ class Encoder:
             digest.update(to_host(self._layout, param).tobytes())
         config = self._source.model
         shape = [config.architecture, config.heads, config.activation, config.norm_epsilon]
-        return fingerprint(digest.hexdigest(), shape, self._tokenizer.fingerprint, asdict(self.config))
+        return fingerprint(digest.hexdigest(), shape, self._tokenizer.fingerprint, self.config.stored())
 
     def packed(self, texts: Sequence[str]) -> np.ndarray:
         """The vectors of many texts, as fast as the mesh can. Every process gets them all."""
@@ -160,7 +171,7 @@ def _embed(
 
     if config.pooling == "cls":
         ids = jnp.where(tokens.positions == 0, ids, 0)
-    vectors = pooled(x, ids)
+    vectors = pooled(x[..., : config.dimensions], ids)
     if config.pooling == "mean":
         vectors /= jnp.maximum(pooled(jnp.ones_like(x[..., :1]), ids), 1)
     if config.normalize:

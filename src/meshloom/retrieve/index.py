@@ -16,7 +16,8 @@ from meshloom.storage.files import write_atomically
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import is_remote, locate
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 ignored the similarity function, the default prompt, truncate_dim and most tokenizer keys."""
 RECORD = "index.json"
 PASSAGES = "passages.jsonl"
 OFFSETS = "offsets.i64"
@@ -28,6 +29,7 @@ APPROXIMATE = "approximate.faiss"
 class Record:
     """The content of index.json."""
 
+    format: int = FORMAT
     sources: str
     """A fingerprint of the files, and of how they were read."""
     content: str
@@ -36,22 +38,25 @@ class Record:
     skipped: int
     width: int
     encoders: dict[str, dict[str, Any]]
-    """For questions and for passages: the name, the encoder config (as "habits"), and the fingerprint."""
+    """For questions and passages: the name, any commit, the encoder config ("habits") and the fingerprint."""
     embedded: int = 0
     truncated: int = 0
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         stored = read_json_object(folder / RECORD)
-        format_ = stored.pop("format", None)
-        require(format_ == FORMAT, f"{folder}: an index of format {format_}, not {FORMAT}. Upgrade meshloom.")
+        format_ = stored.get("format")
+        require(
+            format_ in range(1, FORMAT + 1),
+            f"{folder}: an index of format {format_}, and the newest known is {FORMAT}. Upgrade meshloom.",
+        )
         try:
             return cls(**stored)
         except TypeError as error:
             raise InputError(f"{folder / RECORD}: damaged ({error}). Build the index again.") from None
 
     def write(self, folder: Path) -> None:
-        write_atomically(folder / RECORD, json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+        write_atomically(folder / RECORD, json.dumps(asdict(self), indent=2) + "\n")
 
 
 def local_folder(name: str) -> Path:

@@ -16,6 +16,7 @@ from meshloom.retrieve.index import APPROXIMATE, Index
 from meshloom.retrieve.search import Approximate, Exact, Hits, Search, nearest
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import open_atomically
+from meshloom.storage.hub import at_commit
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +91,17 @@ class Retriever:
     def _encoder(self) -> Encoder:
         stored = self.index.record.encoders["question"]
         folder = self.index.folder
-        name = self._encoder_name or stored["name"]
+        name = self._encoder_name or at_commit(stored["name"], stored.get("commit"))
         layout = OneDevice()
         try:
-            encoder = Encoder(name, "question", stored["habits"], layout=layout, cache=self._cache)
+            encoder = Encoder(
+                name,
+                "question",
+                stored["habits"],
+                layout=layout,
+                cache=self._cache,
+                index_format=self.index.record.format,
+            )
         except InputError as error:
             advice = f"The encoder of {folder} is named by --set task.encoder=MODEL."
             raise InputError(f"{error} {advice}") from None

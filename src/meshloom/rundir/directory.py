@@ -13,15 +13,19 @@ from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
+from meshloom.pretrained.kept_files import KeptFiles, read_files
 from meshloom.rundir import arrays
 from meshloom.rundir.checkpoints import Checkpoints, DamagedError, Record
 from meshloom.rundir.formats import array_name, load_config
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import children, locate
-from meshloom.tokenization.loading import load_tokenizer
+from meshloom.tokenization.loading import load_stored_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+KEPT = "kept"
+"""The folder with the files that a run carries from its `--init` model to its export."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class RunDirectory:
         if self.path.is_file():
             return False
         names = {child.name for child in children(self.path) if not child.name.startswith(".config.json.")}
-        return not names or (".lock" in names and names <= {".lock", "tokenizer"})
+        return not names or (".lock" in names and names <= {".lock", "tokenizer", KEPT})
 
     @functools.cached_property
     def description(self) -> dict[str, Any]:
@@ -78,7 +82,15 @@ class RunDirectory:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str(self.path / "tokenizer"))
+        return load_stored_tokenizer(str(self.path / "tokenizer"))
+
+    @functools.cached_property
+    def kept_files(self) -> KeptFiles:
+        return read_files(self.path / KEPT)
+
+    @property
+    def init_commit(self) -> str | None:
+        return self.description.get("init_commit")
 
     @contextlib.contextmanager
     def checkpoint(self, *, scratch: Path) -> Iterator[Checkpoint | None]:

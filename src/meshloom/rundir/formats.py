@@ -6,13 +6,14 @@
 | 2      | A gated feed-forward's arrays are `gate` and `up`, where they were `up` and `gated`.     |
 |        | `optimizer.power` is null unless the schedule is polynomial.                             |
 |        | An older `lm` or `rag` run has `task.add_bos` false, and `task.space_before_parts` true. |
+| 3      | Only settings: those that `EARLIER` lists under 3.                                       |
 
 config.json and each checkpoint state their own format, as a resumed run keeps its older checkpoints.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, make_dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, make_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,38 @@ from meshloom import settings
 from meshloom.config.run_config import OWN, RunConfig, blank_config, own_config
 from meshloom.errors import InputError, require
 
-FORMAT = 2
-_NOT_SETTINGS = ("format", "versions", "fingerprints")
+FORMAT = 3
+_NOT_SETTINGS = ("format", "versions", "fingerprints", "init_commit")
+
+Stored = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The value of a setting with which runs from before that setting go on as they began."""
+
+    key: str
+    value: Any
+    applies: Callable[[Stored], bool] = lambda _: True
+    """To which runs, by their stored settings. A run whose config has no such key must be left out."""
+
+
+def _where(key: str, *values: Any) -> Callable[[Stored], bool]:
+    return lambda stored: stored.get(key) in values
+
+
+# By the format that brought each setting. One whose default is the earlier behaviour needs no line.
+EARLIER: dict[int, list[Earlier]] = {
+    2: [
+        Earlier("task.add_bos", False, _where("recipe", "lm", "rag")),
+        Earlier("task.space_before_parts", True, _where("recipe", "lm", "rag")),
+    ],
+    3: [
+        Earlier("optimizer.trust_ratio", "all", _where("optimizer.name", "lamb")),
+        Earlier("optimizer.scale_parameter", True, _where("optimizer.name", "adafactor")),
+        Earlier("optimizer.min_factored_size", 128, _where("optimizer.name", "adafactor")),
+    ],
+}
 
 
 def describe(config: RunConfig) -> dict[str, Any]:
@@ -39,13 +70,19 @@ def migrated_settings(description: Mapping[str, Any], *, source: Path) -> dict[s
     stored = settings.flatten({key: value for key, value in description.items() if key not in _NOT_SETTINGS})
     if stored_format < 2 and stored.get("optimizer.schedule") != "polynomial":
         stored.pop("optimizer.power", None)
-    return with_released_defaults(stored) if stored_format < 2 else stored
+    if stored_format < 3 and stored.get("recipe") in (OWN, "toy"):
+        # These are the earlier defaults, which a model that cannot generate would refuse as settings.
+        stored = {key: value for key, value in stored.items() if not key.startswith("decode.")}
+    return with_released_defaults(stored, stored_format=stored_format)
 
 
-def with_released_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a run or its export, with the earlier behaviour where it is too old to state one."""
-    is_decoder = stored.get("recipe") in ("lm", "rag")
-    return {"task.add_bos": False, "task.space_before_parts": True, **stored} if is_decoder else dict(stored)
+def with_released_defaults(stored: Stored, *, stored_format: int = 1) -> dict[str, Any]:
+    """The settings of a run or its export, with the earlier behaviour where it is too old to state one.
+
+    An export states no format, so whatever it leaves out counts as newer than it.
+    """
+    newer = [earlier for number in EARLIER if number > stored_format for earlier in EARLIER[number]]
+    return {earlier.key: earlier.value for earlier in newer if earlier.applies(stored)} | dict(stored)
 
 
 def load_config(description: Mapping[str, Any], *, source: Path) -> RunConfig:

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from meshloom.inference.own_scorer import OwnScorer
 from meshloom.inference.scorer import Scored, Scorer, UserMetric
 from meshloom.jobs.job import Job
+from meshloom.jobs.own_job import OwnJob
 from meshloom.jobs.task_job import TaskJob
+from meshloom.pretrained.kept_files import kept_generation
 from meshloom.rundir.logs import Row
 
 
@@ -20,11 +23,8 @@ class Evaluations:
     ) -> None:
         self._splits = job.held_out
         self._pending: list[tuple[Row, Future[Scored]]] = []
-        if isinstance(job, TaskJob):  # No other job has held-out data.
-            self._scorer = Scorer(job.setup, metrics)
-            self._scorer.on_batch = on_batch
-        for split in self._splits.values():
-            self._scorer.check(split)
+        self._scorer = _scorer_of(job, metrics)
+        self._scorer.on_batch = on_batch
 
     def compile(self, model: Any) -> None:
         for split in self._splits.values():
@@ -57,3 +57,13 @@ class Evaluations:
         while self._pending:
             row, scored = self._pending.pop(0)
             yield row | scored.result().scores, scored.result().samples
+
+
+def _scorer_of(job: Job, metrics: Mapping[str, UserMetric] | None) -> Scorer | OwnScorer:
+    if isinstance(job, OwnJob):
+        return OwnScorer(job)
+    assert isinstance(job, TaskJob)
+    scorer = Scorer(job.setup, metrics, generation_settings=lambda: kept_generation(job.kept_files))
+    for split in job.held_out.values():
+        scorer.check(split)
+    return scorer

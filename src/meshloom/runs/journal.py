@@ -10,6 +10,8 @@ from meshloom.jobs.job import Job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.placement import bytes_per_device
+from meshloom.pretrained.kept_files import write_files
+from meshloom.rundir.directory import KEPT
 from meshloom.rundir.logs import Logs, Row
 from meshloom.storage.files import write_atomically
 from meshloom.storage.json_files import read_json_object, strict_json
@@ -35,6 +37,7 @@ class WritingJournal(Journal):
         self._mesh = format_mesh(job.layout.sizes)
         if changes is None and job.tokenizer:
             job.tokenizer.save(out / "tokenizer")
+            write_files(out / KEPT, job.kept_files)
         write_atomically(out / "config.json", strict_json(job.description(), indent=2) + "\n")
         self._logs = Logs(out, step=step)
         state_bytes = bytes_per_device(job.layout, job.abstract_state())

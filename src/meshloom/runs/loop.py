@@ -7,6 +7,7 @@ from typing import Any
 from meshloom.config.run_config import RunConfig
 from meshloom.inference.export import free_folder
 from meshloom.inference.scorer import UserMetric
+from meshloom.jobs.model_card import training_card, write_card
 from meshloom.jobs.setup import keep_compiled_programs
 from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
@@ -25,6 +26,7 @@ class Loop:
         config = config.override({"execution.steps_per_dispatch": 1})
         self._job = open_job(with_planned_mesh(config), metric_names=list(metrics or {}))
         self._evaluations = Evaluations(self._job, metrics)
+        self._scores: dict[str, dict[str, Any]] = {}
         self._job.introduce()
         self._trainer = self._job.trainer()
         self.state = self._job.initial_state()
@@ -40,7 +42,16 @@ class Loop:
 
     def evaluate(self) -> dict[str, dict[str, Any]]:
         """The scores on each held-out dataset."""
-        return self._evaluations.scores(self.state.model)
+        scores = self._evaluations.scores(self.state.model)
+        self._scores = {name: row | {"step": int(self.state.step)} for name, row in scores.items()}
+        return scores
 
     def export(self, out: str | os.PathLike[str]) -> None:
-        self._job.export(self.state.model, free_folder(out))
+        job = self._job
+        folder = free_folder(out)
+        job.export(self.state.model, folder)
+        if not job.config.is_own:
+            card = training_card(
+                job.config, init_commit=job.init_commit, step=int(self.state.step), scores=self._scores
+            )
+            write_card(folder, lambda: card)

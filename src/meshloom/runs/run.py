@@ -17,6 +17,7 @@ from meshloom.config.periods import parse_period
 from meshloom.config.run_config import OWN, RunConfig
 from meshloom.errors import Stopped, require
 from meshloom.inference.scorer import UserMetric
+from meshloom.jobs.model_card import run_card, write_card
 from meshloom.jobs.own_job import Problem
 from meshloom.jobs.setup import keep_compiled_programs
 from meshloom.mesh import processes
@@ -340,6 +341,9 @@ class Run:
         self._watchdog.heartbeat("exporting")
         step, model = self._model_to_export()
         self.job.export(model, self.directory.path / "export")
+        if not self.job.config.is_own:
+            as_stored = RunDirectory(self.directory.path)  # With the settings of the latest resume.
+            write_card(as_stored.path / "export", lambda: run_card(as_stored, step=step, scores=self.scores))
         self._write_status("finished", exported_step=step)
 
     def _model_to_export(self) -> tuple[int, Model]:

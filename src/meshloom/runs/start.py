@@ -5,6 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from meshloom.config.changes import Change, compare, with_earlier_decisions
@@ -74,6 +75,7 @@ def prepare_job(
             resuming=on_purpose,
             metric_names=metric_names,
         )
+        job = replace(job, kept_files=directory.kept_files, init_commit=directory.init_commit)
         changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
         _require_same_data(job, directory, changes)
     # This is also where processes wait for the slowest to prepare, with no deadline running.

@@ -103,7 +103,7 @@ class ClassifyFeatures(Features[ClassifyConfig]):
 
         def example(inputs: ModelInput, label: float) -> Example:
             # Only a decoder's last token has seen all the others.
-            position = len(inputs.ids) - 1 if self.model.structure == "decoder" else 0
+            position = 0 if self.model.structure == "encoder" else len(inputs.ids) - 1
             return Example(inputs.ids, inputs.type_ids, [position], [label])
 
         examples = Sequences(

@@ -136,7 +136,8 @@ class TagFeatures(Features[TagConfig]):
         template = Template(tokenizer, pair=False)
         capacity = self.data.length - template.overhead
         distinct = list({word for words in sentences for word in words})
-        pieces = dict(zip(distinct, tokenizer.encode(distinct), strict=True))
+        pieces = dict(zip(distinct, tokenizer.encode(distinct, count=False), strict=True))
+        tokenizer.control_count.add(map(" ".join, sentences))
         unknown = [tokenizer.special("unk" if "unk" in tokenizer.specials else "eos")]
         for words, word_labels in zip(sentences, labels, strict=True):
             notes["with a word that has no pieces, read as unknown"] += not all(map(pieces.get, words))

@@ -125,9 +125,10 @@ class Objective(ABC, Generic[C]):
 
     def flops(self, counts: Mapping[str, int]) -> float:
         """A step's matrix products, forward and back, as usually counted: every layer on every token."""
-        per_token = self.model.flops_per_token(length=counts["tokens"] / max(counts["examples"], 1))
-        per_prediction = 2 * self.model.embed * (self.model.vocab or 0)
-        return 3 * (counts["tokens"] * per_token + counts.get("predictions", 0) * per_prediction)
+        examples = max(counts["examples"], 1)
+        per_example = self.model.flops_per_text(length=counts["tokens"] / examples)
+        per_prediction = 2 * self.model.word_size * (self.model.vocab or 0)
+        return 3 * (examples * per_example + counts.get("predictions", 0) * per_prediction)
 
 
 @dataclass(frozen=True)

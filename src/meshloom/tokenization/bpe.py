@@ -11,8 +11,13 @@ END = "<|endoftext|>"
 _ROBERTA = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 
 
-def from_vocabulary(ids: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
+def from_vocabulary(
+    ids: dict[str, int], merges: list[tuple[str, str]], *, usual_specials: bool = True
+) -> tokenizers.Tokenizer:
+    """With `usual_specials`, their spellings tell which tokens are special, and whether it is RoBERTa's."""
     tokenizer = _byte_level_tokenizer(models.BPE(ids, merges))
+    if not usual_specials:
+        return tokenizer
     tokenizer.add_special_tokens([token for token in (END, *_ROBERTA) if token in ids])
     if "<s>" in ids and "</s>" in ids:
         ends = (("</s>", ids["</s>"]), ("<s>", ids["<s>"]))

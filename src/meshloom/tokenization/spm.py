@@ -1,5 +1,6 @@
 """A SentencePiece model as a tokenizer of the `tokenizers` library, which is what exports hold."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,22 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from meshloom.errors import InputError, require
 
-_SPACE = "\u2581"
+SPACE = "\u2581"
 _MAX_BYTES = 256 << 20
 _UNMATCHABLE_SCORE = -1e4  # So low that no text is read as a control token.
 
 
-def from_model(file: Path) -> tokenizers.Tokenizer:
+def from_model(
+    file: Path, *, as_in_fairseq: bool = False, add_symbols: bool = False, prefix_once: bool = False
+) -> tokenizers.Tokenizer:
+    """It gives SentencePiece's own ids. The options are for what `transformers` makes of such a file.
+
+    `as_in_fairseq` numbers the pieces as XLM-RoBERTa does. `add_symbols` makes added tokens of the
+    user-defined symbols. With `prefix_once`, the space that starts a text does not also follow those.
+    """
     proto = _read(file)
+    if as_in_fairseq:
+        _renumber(proto)
     trainer_spec = proto.trainer_spec
     normalizer_spec = proto.normalizer_spec
     pieces = proto.pieces
@@ -32,15 +42,20 @@ def from_model(file: Path) -> tokenizers.Tokenizer:
         raise InputError(f"{file}: this SentencePiece model is damaged ({error}). Copy it again.") from None
     if normalizer_spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z| +(?= )"), ""))
-    if normalizer_spec.add_dummy_prefix:
+    if normalizer_spec.add_dummy_prefix and not prefix_once:
         steps.append(normalizers.Prepend(" "))
     tokenizer.normalizer = normalizers.Sequence(steps)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
-        _SPACE, "never", split=trainer_spec.split_by_whitespace
-    )
+    scheme = "first" if normalizer_spec.add_dummy_prefix and prefix_once else "never"
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=trainer_spec.split_by_whitespace)
+    symbols = [each.piece for each in pieces if each.type == each.USER_DEFINED]
+    if symbols and trainer_spec.model_type == trainer_spec.BPE:  # A unigram model finds them by their scores.
+        if add_symbols:
+            tokenizer.add_tokens([tokenizers.AddedToken(symbol, normalized=False) for symbol in symbols])
+        else:
+            _isolate(tokenizer, symbols, prepend_scheme=scheme)
     strip_prefix = decoders.Strip(" ", left=int(normalizer_spec.add_dummy_prefix))
     tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip_prefix]
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip_prefix]
     )
     tokenizer.add_special_tokens([each.piece for each in pieces if each.type in (each.CONTROL, each.UNKNOWN)])
     eos_id = tokenizer.token_to_id("</s>")
@@ -48,6 +63,26 @@ def from_model(file: Path) -> tokenizers.Tokenizer:
         specials = [("</s>", eos_id)]
         tokenizer.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", specials)
     return tokenizer
+
+
+def _isolate(tokenizer: tokenizers.Tokenizer, symbols: list[str], *, prepend_scheme: str) -> None:
+    """Makes each a word, which is looked up whole. An added token would put a space after itself."""
+    pattern = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+    spaces = pre_tokenizers.Metaspace(SPACE, prepend_scheme, split=False)
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([spaces, split])
+    tokenizer.model.ignore_merges = True
+
+
+def _renumber(proto: Any) -> None:
+    """In place of SentencePiece's <unk>, <s> and </s> come fairseq's four, and <mask> goes last."""
+    piece = type(proto.pieces[0])
+    first = [piece(piece=token, type=piece.CONTROL) for token in ("<s>", "<pad>", "</s>")]
+    unknown = piece(piece="<unk>", type=piece.UNKNOWN)
+    pieces = [*first, unknown, *proto.pieces[3:], piece(piece="<mask>", type=piece.CONTROL)]
+    del proto.pieces[:]
+    proto.pieces.extend(pieces)
+    proto.trainer_spec.unk_id = len(first)
 
 
 def _read(file: Path) -> Any:

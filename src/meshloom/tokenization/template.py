@@ -26,9 +26,11 @@ class Template:
     """Inferred from how the tokenizer encodes an example, so it holds for any kind."""
 
     def __init__(self, tokenizer: Tokenizer, *, pair: bool) -> None:
+        self._cut = tokenizer.truncated
         sample = tokenizer.backend.encode("a", "a" if pair else None)
+        type_ids = sample.type_ids if tokenizer.conventions.token_types else [0] * len(sample)
         self._parts: list[_Part] = []
-        for part in map(_Part, sample.sequence_ids, sample.ids, sample.type_ids):
+        for part in map(_Part, sample.sequence_ids, sample.ids, type_ids):
             if part.text is None or not self._parts or self._parts[-1].text != part.text:
                 self._parts.append(part)
         self.overhead = sum(part.text is None for part in self._parts)
@@ -44,12 +46,12 @@ class Template:
         return inputs
 
     def truncate(self, texts: Sequence[list[int]], length: int) -> list[list[int]]:
-        """As `transformers` does: from the end, and of a pair the longer text first."""
+        """As `transformers` does: of a pair, the longer text first."""
         capacity = length - self.overhead
         if len(texts) == 1:
-            return [texts[0][:capacity]]
+            return [self._cut(texts[0], capacity)]
         first, second = texts
         shorter = min(len(first), len(second), capacity // 2)
         if len(first) > len(second):
-            return [first[: capacity - shorter], second[:shorter]]
-        return [first[:shorter], second[: capacity - shorter]]
+            return [self._cut(first, capacity - shorter), self._cut(second, shorter)]
+        return [self._cut(first, shorter), self._cut(second, capacity - shorter)]

@@ -13,18 +13,23 @@ SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 def from_vocabulary(vocabulary: Sequence[str], *, lowercase: bool) -> tokenizers.Tokenizer:
-    ids = {token: index for index, token in enumerate(vocabulary)}
-    tokenizer = tokenizers.Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
+    tokenizer = tokenizers.Tokenizer(model(vocabulary))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="[CLS]:0 $A:0 [SEP]:0",
-        pair="[CLS]:0 $A:0 [SEP]:0 $B:1 [SEP]:1",
-        special_tokens=[("[CLS]", ids["[CLS]"]), ("[SEP]", ids["[SEP]"])],
-    )
+    tokenizer.post_processor = template(*((each, vocabulary.index(each)) for each in ("[CLS]", "[SEP]")))
     tokenizer.decoder = decoders.WordPiece()
     tokenizer.add_special_tokens(list(SPECIALS))
     return tokenizer
+
+
+def model(vocabulary: Sequence[str]) -> models.WordPiece:
+    return models.WordPiece({token: index for index, token in enumerate(vocabulary)}, unk_token="[UNK]")
+
+
+def template(cls: tuple[str, int], sep: tuple[str, int]) -> processors.PostProcessor:
+    """Each is a token with its id."""
+    single = [f"{cls[0]}:0", "$A:0", f"{sep[0]}:0"]
+    return processors.TemplateProcessing(single, [*single, "$B:1", f"{sep[0]}:1"], [cls, sep])
 
 
 def train(texts: Iterable[str], *, size: int, lowercase: bool) -> tokenizers.Tokenizer:

@@ -13,14 +13,18 @@ import optax
 
 from meshloom.mesh.param import LAYER, VOCAB, Param, is_param, map_params, named_params
 
-_MIN_SIDE_TO_FACTOR = 128
 _MIN_WEIGHT_SCALE = 1e-3
 
 
-def scale_by_trust_ratio() -> optax.GradientTransformation:
-    """LAMB (You et al., 2020): an update as large as its weight, unless either is zero."""
+def scale_by_trust_ratio(*, vectors: bool) -> optax.GradientTransformation:
+    """LAMB (You et al., 2020): an update as large as its weight, unless either is zero.
+
+    With `vectors` also for biases and norms, so that a bias that starts at zero hardly moves.
+    """
 
     def scale(update: Param, weight: Param) -> Param:
+        if len(weight.sides) <= 1 and not vectors:
+            return update
         update_rms = _rms(update)
         weight_rms = _rms(weight)
         ratio = jnp.where((update_rms == 0) | (weight_rms == 0), 1, weight_rms / update_rms)
@@ -35,14 +39,21 @@ class AdafactorState(NamedTuple):
     """For each weight, the mean squared gradient: by row and by column for a large matrix, or else whole."""
 
 
-def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> optax.GradientTransformation:
-    """Adafactor (Shazeer and Stern, 2018), with clipped updates that are relative to the weight's scale."""
+def scale_by_adafactor(
+    *, decay: float, step_offset: int, epsilon: float, scale_parameter: bool, min_factored_size: int
+) -> optax.GradientTransformation:
+    """Adafactor (Shazeer and Stern, 2018), with clipped updates, and no first moment."""
+
+    def moment_dims(param: Param) -> tuple[tuple[str, ...], ...]:
+        """The dimensions that each of a weight's moments is a mean over."""
+        factored = len(param.sides) == 2 and min(map(param.count, param.sides)) >= min_factored_size
+        return param.sides if factored else ((),)
 
     def init(weights: Any) -> AdafactorState:
         def zeros(weight: Param) -> tuple[Param, ...]:
             return tuple(
                 _without_dims(weight, jnp.zeros_like(_mean(weight, over)), over)
-                for over in _moment_dims(weight)
+                for over in moment_dims(weight)
             )
 
         moments = {name: zeros(weight) for name, weight in named_params(weights).items()}
@@ -53,13 +64,13 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
 
         def update_moments(grad: Param, moments: tuple[Param, ...]) -> tuple[Param, ...]:
             squared = replace(grad, value=jnp.square(grad.value))
-            means = [_without_dims(grad, _mean(squared, over), over) for over in _moment_dims(grad)]
+            means = [_without_dims(grad, _mean(squared, over), over) for over in moment_dims(grad)]
             pairs = zip(moments, [mean.value + epsilon for mean in means], strict=True)
             return tuple(replace(old, value=beta2 * old.value + (1 - beta2) * new) for old, new in pairs)
 
         def scale(grad: Param, moments: tuple[Param, ...], weight: Param) -> Param:
             value = grad.value
-            for moment, over in zip(moments, _moment_dims(grad), strict=True):
+            for moment, over in zip(moments, moment_dims(grad), strict=True):
                 # The padding's moment is zero after a restore, and its gradient always.
                 factor = jnp.where(moment.value > 0, jax.lax.rsqrt(moment.value), 0)
                 value *= jnp.expand_dims(factor, _axes(grad, over))
@@ -67,7 +78,9 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
                 overall = _mean(moments[0], grad.sides[1])
                 value *= jnp.expand_dims(jnp.sqrt(overall), _axes(grad, grad.sides[0]))
             value /= jnp.maximum(_rms(replace(grad, value=value)), 1)
-            return replace(grad, value=value * jnp.maximum(_rms(weight), _MIN_WEIGHT_SCALE))
+            if scale_parameter:
+                value *= jnp.maximum(_rms(weight), _MIN_WEIGHT_SCALE)
+            return replace(grad, value=value)
 
         by_name = named_params(grads)
         weights = named_params(weights)
@@ -77,12 +90,6 @@ def scale_by_adafactor(*, decay: float, step_offset: int, epsilon: float) -> opt
         return jax.tree.unflatten(structure, updates), AdafactorState(state.steps + 1, moments)
 
     return optax.GradientTransformation(init, update)
-
-
-def _moment_dims(param: Param) -> tuple[tuple[str, ...], ...]:
-    """The dimensions that each of a weight's moments is a mean over."""
-    factored = len(param.sides) == 2 and min(map(param.count, param.sides)) >= _MIN_SIDE_TO_FACTOR
-    return param.sides if factored else ((),)
 
 
 def _axes(param: Param, dims: tuple[str, ...]) -> tuple[int, ...]:

@@ -1,6 +1,9 @@
 """Multi-head attention that keeps the examples in a packed row apart."""
 
+import functools
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import jax
@@ -12,13 +15,15 @@ from meshloom.mesh.param import KV_HEADS
 from meshloom.nn.attention.kernels import KERNELS
 from meshloom.nn.attention.plain import PLAIN
 from meshloom.nn.attention.sequence_parallel import attend_by_heads
+from meshloom.nn.attention.sliding import SlidingWindow
 from meshloom.nn.attention.spec import AttentionSpec, Bias
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.inputs import Segments
 from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module, static
-from meshloom.nn.rotary import Rotary
+from meshloom.nn.norm import RmsNorm
+from meshloom.nn.rotary import Rotary, rotate
 
 
 @module
@@ -41,6 +46,12 @@ class Attention:
     scaled: bool = static()
     """Whether scores are divided by the root of a head's size. T5 has that in its weights."""
     rotary: Rotary | None = static(default=None)
+    window: SlidingWindow | None = static(default=None)
+    soft_cap: float | None = static(default=None)
+    scale: float | None = static(default=None)
+    """Of the scores, in place of that root's inverse."""
+    query_norm: RmsNorm | None = None
+    key_norm: RmsNorm | None = None
 
     @classmethod
     def init(
@@ -56,6 +67,7 @@ class Attention:
         bias: bool = True,
         scaled: bool = True,
         rotary: Rotary | None = None,
+        window: SlidingWindow | None = None,
     ) -> Self:
         """With `kv_heads`, each key-value head serves a group of query heads (Ainslie et al., 2023)."""
         model_dims = {"embed": embed}
@@ -71,14 +83,16 @@ class Attention:
             causal=causal,
             scaled=scaled,
             rotary=rotary,
+            window=window,
         )
 
     def key_values(self, x: Float[Array, "batch seq embed"], segments: Segments, ctx: Context) -> KeyValues:
         heads_dim = self.key.weight.dims[1]
         keys = ctx.constrain(self.key(x, ctx), f"batch seq {heads_dim} head")
         values = ctx.constrain(self.value(x, ctx), f"batch seq {heads_dim} head")
-        if self.rotary:
-            keys = self.rotary(keys, segments.positions)
+        if self.key_norm:
+            keys = self.key_norm(keys, ctx)
+        keys = self._rotated(keys, segments, ctx)
         repeats = self._kv_repeats(ctx)
         if repeats > 1:
             keys = ctx.constrain(keys.repeat(repeats, axis=2), "batch seq heads head")
@@ -103,10 +117,11 @@ class Attention:
     ) -> Float[Array, "batch n embed"]:
         query = ctx.constrain(self.query(x, ctx), "batch seq heads head")
         _, _, heads, head = query.shape
-        if self.rotary:
-            query = self.rotary(query, segments.positions)
+        if self.query_norm:
+            query = self.query_norm(query, ctx)
+        query = self._rotated(query, segments, ctx)
         if self.scaled:
-            query *= head**-0.5
+            query *= self.scale or head**-0.5
         dropout_bits = None
         if self.dropout and ctx.noise:
             dropout_bits = mix(ctx.noise.bits[:, None], jnp.arange(heads)[None, :, None])
@@ -114,13 +129,40 @@ class Attention:
             queries=segments,
             keys=key_values.segments,
             causal=self.causal,
+            soft_cap=self.soft_cap,
             bias=bias,
             group_size=heads // key_values.keys.shape[1],
             dropout=self.dropout,
             dropout_bits=dropout_bits,
         )
-        attended = attend(query, key_values, spec, ctx)
+        attended = self._attend_within_window(query, key_values, spec, ctx)
         return self.out(ctx.constrain(attended, "batch seq heads head"), ctx)
+
+    def _attend_within_window(
+        self, query: jax.Array, key_values: KeyValues, spec: AttentionSpec, ctx: Context
+    ) -> jax.Array:
+        window = self.window
+        if window is None or window.size >= spec.keys.ids.shape[1]:
+            return attend(query, key_values, spec, ctx)
+        return window.choose(
+            ctx.layer,
+            sliding=lambda: attend(query, key_values, replace(spec, window=window.size), ctx),
+            full=lambda: attend(query, key_values, spec, ctx),
+        )
+
+    def _rotated(self, x: jax.Array, segments: Segments, ctx: Context) -> jax.Array:
+        if self.rotary is None:
+            return x
+
+        def sinusoids_of(rotary: Rotary) -> Callable[[], jax.Array]:
+            return functools.partial(rotary.sinusoids, segments.positions, x.shape[-1])
+
+        full = sinusoids_of(self.rotary)
+        if self.window and self.window.rotary:
+            return rotate(
+                x, self.window.choose(ctx.layer, sliding=sinusoids_of(self.window.rotary), full=full)
+            )
+        return rotate(x, full())
 
     def _kv_repeats(self, ctx: Context) -> int:
         _, heads, _ = self.query.weight.shape

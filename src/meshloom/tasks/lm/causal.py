@@ -47,7 +47,9 @@ class NextTokenObjective(Objective[Any]):
 
     def __call__(self, model: CausalLM, batch: Batch, ctx: Context) -> tuple[Metrics, None]:
         hidden = model.body(batch.tokens, ctx, batch.indices)
-        result = token_log_probs(hidden, model.output_embeddings, batch.labels, batch.mask, ctx)
+        result = token_log_probs(
+            hidden, model.output_embeddings, batch.labels, batch.mask, ctx, soft_cap=model.soft_cap
+        )
         return counts(batch.tokens) | next_token_metrics(result, batch.mask), None
 
 

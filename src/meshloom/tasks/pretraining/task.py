@@ -1,13 +1,15 @@
 """The pretraining task: which examples a store gives, and the loss on them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.errors import require
-from meshloom.models.config import Head
+from meshloom.models.config import Head, ModelConfig
 from meshloom.models.heads import MaskedLM
 from meshloom.models.registry import FAMILIES, family_of
 from meshloom.nn.context import Context
@@ -22,6 +24,8 @@ from meshloom.tasks.task import Dataset, Features, Mode, Objective, Records, Sco
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.metrics import Count, Loss, Mean, Metrics
 
+log = logging.getLogger(__name__)
+
 
 class PretrainingFeatures(Features[PretrainingConfig]):
     def read(self, data: DataConfig, mode: Mode) -> Records:
@@ -32,9 +36,14 @@ class PretrainingFeatures(Features[PretrainingConfig]):
         config = self.config
         store = records.store(tokenizer)
         require(
-            self.model.uses_token_types or not config.next_sentence,
+            predicts_next_sentence(self.model) or not config.next_sentence,
             "Predicting the next sentence needs BERT with 2 token types. Use --set task.next_sentence=false.",
         )
+        if store.kind == "text" and isinstance(tokenizer.backend.decoder, tokenizers.decoders.ByteLevel):
+            log.warning(
+                "The text was prepared without its line breaks, so this byte-level tokenizer joins each "
+                "line's last word to the next one's first. To keep them, add --set data.verbatim=true."
+            )
         if store.kind != "bert-records":
             from_text = TextExamples(store, tokenizer, config, length=self.data.length, cache=self.cache)
             return Dataset(from_text, store.fingerprint, str(from_text))
@@ -94,7 +103,7 @@ class PretrainingObjective(Objective[PretrainingConfig]):
         return metrics, None
 
     def flops(self, counts: Mapping[str, int]) -> float:
-        return super().flops(counts) + 6 * counts["predictions"] * self.model.embed**2
+        return super().flops(counts) + 6 * counts["predictions"] * self.model.embed * self.model.word_size
 
 
 class PretrainingScores(Scores[PretrainingConfig]):
@@ -102,6 +111,10 @@ class PretrainingScores(Scores[PretrainingConfig]):
     def names(self) -> Sequence[str]:
         nsp_names = ("nsp_loss", "nsp_accuracy") if self.config.next_sentence else ()
         return ("loss", "mlm_loss", "mask_loss", "accuracy", *nsp_names)
+
+
+def predicts_next_sentence(model: ModelConfig) -> bool:
+    return model.uses_token_types and "pretraining" in family_of(model).classes
 
 
 BERT_PRETRAIN = Task(

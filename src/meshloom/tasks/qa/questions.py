@@ -1,7 +1,7 @@
 """Questions from SQuAD's JSON, from flat tables, and from the TFRecords of run_squad.py."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +91,7 @@ class Tokenised(NamedTuple):
 
 
 def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool) -> Tokenised:
-    """A record is one window, without text. It counts as a question, whose context its tokens spell."""
+    """A record is one window, without text. Its context is what its tokens spell."""
     tokens, types = bert_features.tokens_and_types(row, tokenizer)
     context_start = types.index(1) if 1 in types else len(tokens)
     question_ids = tokens[1 : context_start - 1]
@@ -119,3 +119,38 @@ def from_features(row: Row, tokenizer: Tokenizer, *, number: int, labelled: bool
     id_ = str(int(bert_features.single(row, "unique_ids", default=number)))
     question = Question(id_, tokenizer.decode(question_ids), text, answers)
     return Tokenised(question, question_ids, context, np.reshape(offsets, (-1, 2)))
+
+
+def has_unanswerable(rows: Iterable[Row], tokenizer: Tokenizer) -> bool:
+    """Whether these records are of any question that has no answer, as opposed to windows that miss it.
+
+    Google's code sets is_impossible only for the first kind. The Model Garden's sets it for both, so the
+    other windows of the question decide.
+    """
+    answerable = set()
+    questions = set()
+    for row in rows:
+        question, question_ids, _, _ = from_features(row, tokenizer, number=0, labelled=True)
+        questions.add(tuple(question_ids))
+        if question.answers or not bert_features.single(row, "is_impossible", default=1):
+            answerable.add(tuple(question_ids))
+    return questions != answerable
+
+
+def is_next_window(row: Row, previous: Row) -> bool:
+    """Of one question's records, all but the last are full."""
+    if not (bert_features.is_tokenised(row) and bert_features.is_tokenised(previous)):
+        return False
+    return all(previous.fields["input_mask"]) and _question_ids(row) == _question_ids(previous)
+
+
+def _question_ids(row: Row) -> list[int]:
+    types = row.fields["segment_ids"]
+    return row.fields["input_ids"][: types.index(1) if 1 in types else None]
+
+
+def joined(question: Question, window: Question) -> Question:
+    """With the context and the answer of its next window after its own."""
+    shift = len(question.context)
+    answers = question.answers or [Answer(text, start + shift) for text, start in window.answers]
+    return replace(question, context=question.context + window.context, answers=answers)

@@ -1,6 +1,7 @@
 """The task: a question's context in sliding windows, and the loss on where its answer starts and ends."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,9 @@ from meshloom.tasks.qa.questions import (
     Question,
     Tokenised,
     from_features,
+    has_unanswerable,
+    is_next_window,
+    joined,
     question_and_context,
     read_question,
 )
@@ -66,8 +70,10 @@ class QaFeatures(Features[QaConfig]):
         assert isinstance(records, Table)
         if self.config.no_answer is not None:
             return self
-        questions = (self._question(row, 0, tokenizer, labelled=True) for row in records.rows)
-        some_lack_one = not all(question.answers for question in questions)
+        windows = filter(is_tokenised, records.rows)
+        texts = itertools.filterfalse(is_tokenised, records.rows)
+        questions = (self._question(row, 0, labelled=True) for row in texts)
+        some_lack_one = has_unanswerable(windows, tokenizer) or not all(each.answers for each in questions)
         return self.with_config(replace(self.config, no_answer=some_lack_one))
 
     def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
@@ -83,6 +89,8 @@ class QaFeatures(Features[QaConfig]):
                 yield from (example for example, _ in windows)
 
         examples = Sequences(all_examples(), length=self.data.length)
+        if mode != "predict":  # That gives a row for each record.
+            questions = _whole_questions(questions, records.rows)
         summary = f"{len(questions):,} questions in {len(examples):,} windows"
         references = [[answer.text for answer in question.answers] for question, _ in questions]
         if mode != "predict":
@@ -97,9 +105,7 @@ class QaFeatures(Features[QaConfig]):
         labels = row.labels_by_index().items()
         return {index: words[bits] if index else "no answer here" for index, bits in labels if bits}
 
-    def _question(self, row: Row, number: int, tokenizer: Tokenizer, *, labelled: bool) -> Question:
-        if is_tokenised(row):
-            return from_features(row, tokenizer, number=number, labelled=labelled).question
+    def _question(self, row: Row, number: int, *, labelled: bool) -> Question:
         return read_question(
             row, self.data, number=number, labelled=labelled, may_be_blank=bool(self.config.no_answer)
         )
@@ -107,15 +113,15 @@ class QaFeatures(Features[QaConfig]):
     def _tokenised(self, rows: Sequence[Row], tokenizer: Tokenizer, *, labelled: bool) -> Iterator[Tokenised]:
         @functools.lru_cache(1)  # The questions about a context come together.
         def encode(context: str) -> tuple[list[int], Any]:
-            encoded = tokenizer.backend.encode(context, add_special_tokens=False)
-            offsets = [_trimmed(context, *each) for each in encoded.offsets]
-            return encoded.ids, np.array(offsets, np.int32).reshape(-1, 2)
+            ids, spans = tokenizer.encode_with_offsets(context)
+            offsets = [_trimmed(context, *each) for each in spans]
+            return ids, np.array(offsets, np.int32).reshape(-1, 2)
 
         for number, row in enumerate(rows):
             if is_tokenised(row):
                 yield from_features(row, tokenizer, number=number, labelled=labelled)
             else:
-                question = self._question(row, number, tokenizer, labelled=labelled)
+                question = self._question(row, number, labelled=labelled)
                 yield Tokenised(question, tokenizer.encode([question.text])[0], *encode(question.context))
 
     def _windows(
@@ -221,6 +227,21 @@ QA = Task(
     default_model=FAMILIES["bert"].sizes["base"],
     default_length=384,
 )
+
+
+def _whole_questions(
+    by_row: Sequence[tuple[Question, list[Window]]], rows: Sequence[Row]
+) -> list[tuple[Question, list[Window]]]:
+    """With the TFRecords of each question together, so that a window that misses the answer is not scored."""
+    questions: list[tuple[Question, list[Window]]] = []
+    for number, (question, windows) in enumerate(by_row):
+        if number and is_next_window(rows[number], rows[number - 1]):
+            start, earlier = questions.pop()
+            shifted = [Window(first, offsets + len(start.context)) for first, offsets in windows]
+            questions.append((joined(start, question), earlier + shifted))
+        else:
+            questions.append((question, windows))
+    return questions
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:

@@ -89,8 +89,9 @@ class PairExamples(Examples):
 
     sequences = 2
 
-    def __init__(self, *sources: Source) -> None:
+    def __init__(self, *sources: Source, start_id: int = DECODER_START_ID) -> None:
         self.sources = sources
+        self.start_id = start_id
         self.starts = [0, *itertools.accumulate(map(len, sources))]
         self.capacity = _capacity(*np.max([source.longest for source in sources], axis=0))
 
@@ -145,7 +146,7 @@ class PairExamples(Examples):
         target_shape = (rows, self.capacity[1])
 
         example, position = ragged_indices(target_lengths)
-        target_ids = np.where(position == 0, DECODER_START_ID, np.roll(labels, 1))
+        target_ids = np.where(position == 0, self.start_id, np.roll(labels, 1))
         batch = Seq2SeqBatch(
             source=pack_tokens(source_ids, source_lengths, selection, packing, shape=source_shape),
             target=pack_tokens(target_ids, target_lengths, selection, packing, shape=target_shape, kind=1),

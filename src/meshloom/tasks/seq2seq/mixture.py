@@ -110,7 +110,7 @@ class MixtureFeatures(PairsFeatures[Seq2SeqConfig]):
             )
             sources += dataset.examples.sources
             notes.update({f"of {name} {note}": count for note, count in dataset.notes.items()})
-        examples = PairExamples(*sources)
+        examples = self.examples(*sources)
         limit = self.data.max_examples or len(examples)
         sizes = {name: min(len(dataset.examples), limit) for name, dataset in datasets.items()}
         rates = mixing_rates(sizes, self.config)

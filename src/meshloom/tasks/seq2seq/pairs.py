@@ -11,7 +11,7 @@ from meshloom.models.config import Head
 from meshloom.models.registry import FAMILIES
 from meshloom.readers.rows import Row
 from meshloom.readers.tables import Table
-from meshloom.tasks.seq2seq.batches import PairExamples, TokenisedPairs
+from meshloom.tasks.seq2seq.batches import TokenisedPairs
 from meshloom.tasks.seq2seq.config import PairsConfig, TextConfig, TranslateConfig
 from meshloom.tasks.seq2seq.metrics import text_scores
 from meshloom.tasks.seq2seq.task import Seq2SeqFeatures, Seq2SeqObjective, Seq2SeqScores
@@ -42,20 +42,21 @@ class PairsFeatures(Seq2SeqFeatures[P]):
         for name in filter(is_function, text_config.metrics):
             load_function(name)  # A wrong name shows now, and not at the first evaluation.
         notes = Counter[str]()
-        kept = list(self._usable(table, text_config, mode, notes))
+        kept = list(self._usable(table, text_config, tokenizer, mode, notes))
         tokenised = self._tokenised(kept, tokenizer, mode, notes)
         # Only an evaluation needs the sources again, as prompts.
         held_out = [] if mode == "train" else list(tokenised)
         source = TokenisedPairs(tokenised if mode == "train" else held_out)
         summary = f"{len(source):,} {'texts' if mode == 'predict' else 'pairs'}"
-        dataset = Dataset(PairExamples(source), source.fingerprint, summary, part=part, notes=notes)
+        dataset = Dataset(self.examples(source), source.fingerprint, summary, part=part, notes=notes)
         if mode == "train":
             return dataset
+        kept = [_with_texts(pair, tokenizer) for pair in kept]
         references = ["" if mode == "predict" else _postprocessed(pair.target, text_config) for pair in kept]
         return replace(dataset, records=kept, references=references, prompts=[ids for ids, _ in held_out])
 
     def _usable(
-        self, table: Table, text_config: TextConfig, mode: Mode, notes: Counter[str]
+        self, table: Table, text_config: TextConfig, tokenizer: Tokenizer, mode: Mode, notes: Counter[str]
     ) -> Iterator[Pair]:
         found = pairs(table, self.data, text_config, labelled=mode != "predict")
         for row, pair in zip(table.rows, found, strict=True):
@@ -66,7 +67,10 @@ class PairsFeatures(Seq2SeqFeatures[P]):
             if pair is None:
                 notes[f"left out by {text_config.preprocess}"] += 1
                 continue
-            empty_sides = [pair.is_empty, not pair.target]
+            if pair.ids:
+                ids = pair.ids.trimmed(tokenizer, first=self.first_ids(tokenizer))
+                pair = pair._replace(ids=ids, is_empty=not ids.source)
+            empty_sides = [pair.is_empty, not pair.has_target]
             is_empty = any(empty_sides) if self.config.needs_both_sides else all(empty_sides)
             if mode == "train" and is_empty:
                 notes["skipped as empty"] += 1
@@ -76,21 +80,27 @@ class PairsFeatures(Seq2SeqFeatures[P]):
     def _tokenised(
         self, kept: Sequence[Pair], tokenizer: Tokenizer, mode: Mode, notes: Counter[str]
     ) -> Iterator[tuple[list[int], list[int]]]:
-        source_length, target_length = self.max_lengths
+        first = self.first_ids(tokenizer)
+        source_capacity, target_capacity = (length - len(first) - 1 for length in self.max_lengths)
         end = tokenizer.end
         for start in range(0, len(kept), _TEXTS_AT_ONCE):
             group = kept[start : start + _TEXTS_AT_ONCE]
-            sources = tokenizer.encode([pair.source for pair in group])
+            sources = tokenizer.encode([pair.source.rstrip() if pair.ids else pair.source for pair in group])
             targets = tokenizer.encode([pair.target for pair in group])
-            for source, target in zip(sources, targets, strict=True):
-                is_source_long = len(source) >= source_length
-                is_target_long = len(target) >= target_length
+            for pair, source, target in zip(group, sources, targets, strict=True):
+                if pair.ids:
+                    source = [*source, *pair.ids.source]
+                    target = list(pair.ids.target)
+                is_source_long = len(source) > source_capacity
+                is_target_long = len(target) > target_capacity
                 if (is_source_long or is_target_long) and mode == "train" and self.config.overlong == "drop":
                     notes["dropped as too long"] += 1
                     continue
                 notes["with the source truncated"] += is_source_long
                 notes["with the target truncated"] += is_target_long
-                yield [*source[: source_length - 1], end], [*target[: target_length - 1], end]
+                source = tokenizer.truncated(source, source_capacity)
+                target = tokenizer.truncated(target, target_capacity)
+                yield [*first, *source, end], [*first, *target, end]
 
 
 class PairsScores(Seq2SeqScores[P]):
@@ -103,7 +113,8 @@ class PairsScores(Seq2SeqScores[P]):
         predictions = []
         for pair, ids in zip(dataset.records, outputs, strict=True):
             is_blank = pair.is_empty and self.config.needs_both_sides
-            text = "" if is_blank else self.tokenizer.decode(ids).strip()
+            has_sentinels = "<extra_id_" in pair.source
+            text = "" if is_blank else self.tokenizer.decode(ids, sentinels=has_sentinels).strip()
             predictions.append({"prediction": _postprocessed(text, text_config)})
         return predictions
 
@@ -116,10 +127,17 @@ class PairsGeneration(Generation[PairsFeatures[Any]]):
     def prompts(self, texts: Sequence[str], locations: Sequence[str]) -> list[Prompt]:
         text_config = self.features.config.text_config(None)
         length = self.features.data.length
+        positions = self.features.model.max_length
+        first = self.features.first_ids(self.tokenizer)
         prompts = []
         for text, location in zip(texts, locations, strict=True):
             source = with_template(Row(location, {}, ()).as_text(text, "text"), text_config)
-            ids = [*self.tokenizer.encode_with_sentinels(source), self.tokenizer.end]
+            ids = [*first, *self.tokenizer.encode_with_sentinels(source), self.tokenizer.end]
+            require(
+                len(ids) <= positions,
+                f"{location}: this has {len(ids):,} tokens, and the model has {positions:,} positions. "
+                "Shorten it, or give it to `predict` in a file, which truncates it.",
+            )
             require(
                 len(ids) <= length,
                 f"{location}: this has {len(ids):,} tokens, and --length is {length}. Raise that.",
@@ -146,6 +164,14 @@ TRANSLATE = Task(
     default_model=FAMILIES["transformer"].sizes["base"],
     default_length=512,
 )
+
+
+def _with_texts(pair: Pair, tokenizer: Tokenizer) -> Pair:
+    """Scores compare texts, so a pair of ids gets those that they spell."""
+    if not pair.ids:
+        return pair
+    source = pair.source + tokenizer.decode(pair.ids.source).strip()
+    return Pair(source, tokenizer.decode(pair.ids.target).strip(), pair.is_empty)
 
 
 def _postprocessed(text: str, text_config: TextConfig) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshloom.data.corpus import Corpus, DataConfig
-from meshloom.errors import require
+from meshloom.errors import InputError, require
 from meshloom.models.config import Head
 from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
 from meshloom.models.registry import FAMILIES
@@ -16,7 +16,7 @@ from meshloom.nn.context import Context
 from meshloom.nn.log_probs import NO_PENALTIES, Penalties, token_log_probs
 from meshloom.readers.tables import Table
 from meshloom.tasks.seq2seq import texts
-from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch
+from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch, Source
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig
 from meshloom.tasks.seq2seq.spans import CorruptedSpans
 from meshloom.tasks.shared.batches import blank_tokens
@@ -56,6 +56,16 @@ class Seq2SeqFeatures(Features[L]):
         """Of a source and of a target."""
         return self.data.length, self.data.target_length or self.data.length
 
+    def examples(self, *sources: Source) -> PairExamples:
+        assert isinstance(self.model, EncoderDecoderConfig)
+        return PairExamples(*sources, start_id=self.model.decoder_start_id)
+
+    def first_ids(self, tokenizer: Tokenizer) -> list[int]:
+        """What each source and each target begins with."""
+        assert isinstance(self.model, EncoderDecoderConfig)
+        bos = tokenizer.find("bos") if self.model.texts_start_with_bos else None
+        return [] if bos is None else [bos]
+
     def _texts(self, records: Records, config: Any) -> Iterable[str]:
         if isinstance(records, Mapping):
             parts = records.items()
@@ -63,16 +73,24 @@ class Seq2SeqFeatures(Features[L]):
         if isinstance(records, Corpus):
             return records.texts()
         assert isinstance(records, Table)
-        # Joined, so that a sample of every other text still has both languages.
-        pairs = texts.pairs(records, self.data, config, labelled=True)
-        return (f"{pair.source} {pair.target}" for pair in pairs if pair)
+        return map(_training_text, filter(None, texts.pairs(records, self.data, config, labelled=True)))
 
     def _corrupted_spans(self, corpus: Corpus, tokenizer: Tokenizer, config: SpansConfig) -> Dataset:
         store = corpus.store(tokenizer)
         require(store.kind != "bert-records", f"{store.folders[0]} holds BERT's TFRecords. Give raw text.")
         spans = CorruptedSpans(store, tokenizer, config, capacity=self.max_lengths)
         summary = f"{len(spans):,} windows of {store.tokens:,} tokens in {store.documents:,} documents"
-        return Dataset(PairExamples(spans), spans.fingerprint, summary)
+        return Dataset(self.examples(spans), spans.fingerprint, summary)
+
+
+def _training_text(pair: texts.Pair) -> str:
+    if pair.ids:
+        raise InputError(
+            f"{pair.ids.location}: this holds ids, and no text to train a tokenizer on. Name the one that "
+            "made them with --tokenizer, or its model with --init."
+        )
+    # Joined, so that a sample of every other text still has both languages.
+    return f"{pair.source} {pair.target}"
 
 
 class Seq2SeqObjective(Objective[L]):

@@ -13,6 +13,7 @@ from meshloom.readers.rows import Column, Row
 from meshloom.readers.tables import Table, TableFile
 from meshloom.storage.files import expand, require_data
 from meshloom.tasks.seq2seq.config import TextConfig
+from meshloom.tasks.seq2seq.token_ids import PairIds, compact, find_ids
 from meshloom.tasks.shared.user_code import call
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,12 @@ class Pair(NamedTuple):
     target: str
     is_empty: bool
     """Whether the source was, before it got its prefix."""
+    ids: PairIds | None = None
+    """Of a record that has them in place of texts. Then `source` is only the prefix."""
+
+    @property
+    def has_target(self) -> bool:
+        return bool(self.ids.target if self.ids else self.target)
 
 
 def read_table(paths: Sequence[str], data: DataConfig, *, labelled: bool) -> Table:
@@ -71,6 +78,8 @@ def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]
     if file.format == "CoNLL" and data.format == "auto":  # Pairs of single words look like tagged ones.
         file = replace(file, config=replace(data, format="tsv"))
     rows = Table.of(file).rows
+    if file.format == "TFRecord":
+        return list(map(compact, rows))
     if file.format == "CSV or TSV" and data.header is None and _header_is_a_pair(file, rows[0], data):
         return Table.of(replace(file, config=replace(file.config, header=False))).rows
     # The hub's translation sets have {"translation": {"de": ..., "en": ...}}.
@@ -108,7 +117,8 @@ def pairs(
     found: dict[tuple[str, ...], tuple[Column, Column]] = {}
     for row in table.rows:
         if text_config.preprocess:
-            fields = call(text_config.preprocess, dict(row.fields), location=row.location)
+            record = dict(row.features() if row.features else row.fields)
+            fields = call(text_config.preprocess, record, location=row.location)
             if fields is None:
                 yield None
                 continue
@@ -116,6 +126,16 @@ def pairs(
         if row.columns not in found:
             found[row.columns] = _find_columns(row, data, text_config)
         source_column, target_column = found[row.columns]
+        ids = (
+            None
+            if text_config.template
+            else find_ids(row, source_column, target_column if labelled else None)
+        )
+        if ids:
+            if text_config.target_template or text_config.classes:
+                raise row.error("this holds ids, and target_template and classes need text. Leave them out.")
+            yield Pair(text_config.prefix, "", is_empty=not ids.source, ids=ids)
+            continue
         if text_config.template:
             source = _fill_template(text_config.template, row, "template")
         else:

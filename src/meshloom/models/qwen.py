@@ -1,0 +1,127 @@
+"""Qwen2 and Qwen2.5 (Yang et al., 2024), and Qwen3 (Yang et al., 2025).
+
+Both are Llama with a window that can be turned on. Qwen2 has biases for its queries, keys and values, and
+Qwen3 has norms for its queries and keys.
+"""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
+
+from meshloom.errors import require
+from meshloom.models import llama
+from meshloom.models.family import Family, Json, class_names
+from meshloom.models.layer_types import layer_types, read_count, read_pattern
+from meshloom.models.rope_config import read_rope, write_rope
+from meshloom.nn.attention.layer import Attention
+from meshloom.nn.attention.sliding import SlidingWindow
+from meshloom.nn.module import Init
+from meshloom.nn.norm import RmsNorm
+from meshloom.nn.rotary import Rotary
+
+
+@dataclass(frozen=True, kw_only=True)
+class QwenConfig(llama.LlamaLikeConfig):
+    window: int | None = None
+    """How many tokens a token sees, itself included. None for all."""
+    window_pattern: str = "S"
+    positions: int = 32_768
+
+    sized: ClassVar[tuple[str, ...]] = (*llama.LlamaLikeConfig.sized, "head")
+
+    @property
+    def sliding_window(self) -> SlidingWindow | None:
+        return None if self.window is None else SlidingWindow(self.window, self.window_pattern)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen2Config(QwenConfig):
+    architecture: Literal["qwen2"] = "qwen2"
+
+    def attention(self, init: Init) -> Attention:
+        attention = super().attention(init)
+        return replace(attention, out=replace(attention.out, bias=None))
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3Config(QwenConfig):
+    architecture: Literal["qwen3"] = "qwen3"
+    attention_bias: bool = False
+
+    def attention(self, init: Init) -> Attention:
+        def norm() -> RmsNorm:
+            return RmsNorm.init(head=self.head_size, epsilon=self.norm_epsilon)
+
+        return replace(super().attention(init), query_norm=norm(), key_norm=norm())
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return self.attention_bias
+
+
+def _read_config(stated: Json) -> Json:
+    window = stated.get("sliding_window", 4096) if stated.get("use_sliding_window") else None
+    pattern = "F"
+    if window is not None:
+        layers = read_count(stated, "num_hidden_layers", default=1)
+        full_layers = min(read_count(stated, "max_window_layers", default=28, least=0), layers)
+        pattern = "F" * full_layers + "S" * (layers - full_layers)
+    pattern = read_pattern(stated, otherwise=pattern)
+    require(
+        window is not None or "S" not in pattern,
+        "layer_types has sliding_attention, which needs use_sliding_window and a sliding_window.",
+    )
+    windowed = {"window": window, "window_pattern": pattern} if "S" in pattern else {}
+    return {**read_rope(stated, positions=QwenConfig.positions), **windowed}
+
+
+def _write_config(config: QwenConfig) -> Json:
+    types = layer_types(config.sliding_window, config.layers)
+    return {
+        **llama.write_heads(config),
+        **write_rope(config.rope),
+        "use_sliding_window": config.window is not None,
+        "sliding_window": config.window,
+        "max_window_layers": types.count("full_attention"),
+        "layer_types": types,
+    }
+
+
+_ROPE = Rotary(theta=1_000_000.0)
+
+QWEN2 = Family(
+    defaults=Qwen2Config(layers=12, embed=1024, heads=32, kv_heads=32, mlp=2816, vocab=151_936),
+    sizes={
+        "tiny": Qwen2Config(layers=2, embed=128, heads=4, kv_heads=2, mlp=384, tie_output=True),
+        "7b": Qwen2Config(layers=28, embed=3584, heads=28, kv_heads=4, mlp=18_944, vocab=152_064, rope=_ROPE),
+    },
+    classes=class_names("Qwen2", "none", "lm", "classify", "tag"),
+    config_keys=llama.CONFIG_KEYS,
+    read_config=_read_config,
+    write_config=_write_config,
+    weight_names=llama.weight_names,
+)
+QWEN3 = replace(
+    QWEN2,
+    defaults=Qwen3Config(layers=12, embed=1024, heads=32, kv_heads=32, head=128, mlp=2816, vocab=151_936),
+    sizes={
+        "tiny": Qwen3Config(layers=2, embed=128, heads=4, kv_heads=2, mlp=384, tie_output=True),
+        "0.6b": Qwen3Config(
+            layers=28,
+            embed=1024,
+            heads=16,
+            kv_heads=8,
+            head=128,
+            mlp=3072,
+            vocab=151_936,
+            tie_output=True,
+            positions=40_960,
+            rope=_ROPE,
+        ),
+    },
+    classes=class_names("Qwen3", "none", "lm", "classify", "tag"),
+    config_keys={**llama.CONFIG_KEYS, "attention_bias": "attention_bias"},
+)

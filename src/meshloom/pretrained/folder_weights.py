@@ -1,0 +1,119 @@
+"""The tensors of a model folder: their names, the head that they make, and their way to the devices."""
+
+import functools
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from meshloom.errors import require
+from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import Param
+from meshloom.mesh.placement import to_devices
+from meshloom.models.config import Head, HeadKind, ModelConfig, default_labels
+from meshloom.models.registry import family_of
+from meshloom.pretrained import configs
+from meshloom.pretrained.tensor_map import Wanted
+from meshloom.pretrained.tensors import Tensor
+
+log = logging.getLogger(__name__)
+
+
+class FolderWeights:
+    def __init__(
+        self, stored: Mapping[str, Tensor], *, model: ModelConfig, stated: Mapping[str, Any], source: str
+    ) -> None:
+        """`stated` is the folder's config.json."""
+        self._as_stored = stored
+        self._stated = stated
+        self._source = source
+        self._family = family_of(model)
+        self._names = self._family.weight_names(model)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self._tensors.items()}
+
+    @functools.cached_property
+    def head(self) -> Head:
+        kind = self._head_kind()
+        if kind not in ("classify", "tag"):
+            return Head(kind)
+        output = self._tensors.get(f"{self._names.heads[kind]['classes']}.weight")
+        labels = configs.read_labels(self._stated, source=self._source)
+        return Head(kind, labels or default_labels(output.shape[0] if output and output.shape else 2))
+
+    def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]:
+        """The files are mapped, and the host holds one device's part of one weight at a time."""
+        return {
+            path: to_devices(layout, where.read(lambda name: self._tensors[name].read(), like), like)
+            for path, (like, where) in wanted.items()
+        }
+
+    def tensor(self, name: str) -> np.ndarray:
+        return self._tensors[name].read()
+
+    def _head_kind(self) -> HeadKind:
+        """By the class that the config names, or else by the tensors. A head that we lack counts as none."""
+        if self._stated.get("problem_type") == "multi_label_classification":
+            return "none"
+        classes = str(self._stated.get("architectures") or "")
+        classifiers: list[HeadKind] = [k for k in ("qa", "classify", "tag") if k in self._family.classes]
+        for kind in classifiers:
+            # Any model's class counts, so that a relative that is stored as BERT keeps its head.
+            if f"For{self._family.classes[kind].rpartition('For')[2]}" in classes:
+                return kind
+        kinds: list[HeadKind] = [
+            "pretraining",
+            "masked-lm",
+            *([] if classes else classifiers),
+            "lm",
+            "seq2seq",
+        ]
+        return next(filter(self._has_head, kinds), "none")
+
+    def _has_head(self, kind: HeadKind) -> bool:
+        layers = self._names.heads.get(kind)
+        return layers is not None and all(
+            any(name.startswith(layer) for name in self._tensors) for layer in layers.values()
+        )
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        """Under today's names, as a model with a head has them, and each tied tensor once."""
+        unprefixed = {name.partition(".")[0] for name in self._names.body.values()} | {"pooler"}
+        tensors = {}
+        for name, tensor in self._as_stored.items():
+            name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+            for old, new in self._names.renamed.items():
+                name = re.sub(f"^{re.escape(old)}", new, name)
+            if name.partition(".")[0] in unprefixed:
+                name = self._names.prefixed(name)
+            if not name.endswith(self._names.buffers):
+                tensors[name] = tensor
+        for name in self._names.zeros:
+            if zeros := tensors.pop(name, None):
+                require(
+                    not zeros.read().any(), f"{self._source}: {name} is supported only if it is all zeros."
+                )
+        for second, first in self._names.tied.items():
+            repeated = tensors.pop(second, None)
+            if repeated is None or np.array_equal(
+                tensors.setdefault(first, repeated).read(), repeated.read()
+            ):
+                continue
+            require(
+                second.endswith(".bias"),
+                f"{self._source}: {second} differs from {first}, and only tied weights are supported.",
+            )
+            # As in albert-base-v2.
+            log.warning(
+                "%s: %s is used, as in `transformers`, and not %s, which differs.",
+                self._source,
+                second,
+                first,
+            )
+            tensors[first] = repeated
+        return tensors
