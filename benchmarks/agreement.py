@@ -1,10 +1,12 @@
 """Real hub models in meshloom and in `transformers`: logits, exports, entity tags and greedy text.
 
 It runs in the environment of `make test`, and takes the path of CoNLL-2003's test file.
+With `--logits MODEL...` in its place, it compares only those models' logits and exports.
 """
 
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from meshloom.readers.config import ReaderConfig
 from meshloom.readers.tables import Table
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from logits import CTX, load_model
+from logits import CTX, head_logits, load_model
 
 MODELS = (
     "google-bert/bert-base-uncased",
@@ -36,10 +38,25 @@ MODELS = (
     "dslim/bert-base-NER",
     "openai-community/gpt2",
     "distilbert/distilgpt2",
+    "answerdotai/ModernBERT-base",
+    "albert/albert-base-v2",
+    "facebook/bart-large-mnli",
+    "facebook/bart-large-cnn",
 )
 PAIR = (
     "Who wove the first cloth in Zürich?",
     "Nobody knows, but Ada Weber's loom of 1843 still stands there.",
+)
+LONGER_THAN_A_WINDOW = (
+    "A loom holds one set of threads, the warp, under tension, while the weaver passes another, the weft, "
+    "across them. The oldest looms were pegged out on the ground or hung from a beam with weights of clay. "
+    "Treadles came much later, and freed both hands for the shuttle. In the eighteenth century a cord and "
+    "two boxes let one person throw it across a cloth far wider than their arms could reach, and soon the "
+    "spinners could not keep up. Water wheels and then steam engines took over the work, and whole valleys "
+    "filled with mills. Patterned silk still needed a child to lift the right threads for every row, until "
+    "a chain of punched cards did that instead. Those cards later gave engineers the idea of storing "
+    "numbers and instructions in the same way. Today a jet of air carries the weft, "
+    "a thousand times a minute."
 )
 PROMPTS = (
     "Hello",
@@ -60,6 +77,8 @@ def forward(model: Model, tokens: Tokens) -> jax.Array:
 
 
 def our_logits(name: str, inputs: transformers.BatchEncoding) -> np.ndarray:
+    if transformers.AutoConfig.from_pretrained(name).is_encoder_decoder:
+        return head_logits(name, inputs["input_ids"][0].tolist())[None]
     tokens = Tokens.unpacked(inputs["input_ids"].numpy())
     if "token_type_ids" in inputs:
         tokens = replace(tokens, type_ids=inputs["token_type_ids"].numpy())
@@ -71,20 +90,25 @@ def their_logits(model: torch.nn.Module, inputs: transformers.BatchEncoding) -> 
     return (torch.stack(output[:2], -1) if "start_logits" in output else output[0]).numpy()
 
 
-def compare_logits() -> None:
+def compare_logits(names: Sequence[str] = MODELS) -> None:
     print("| model | largest logit | ours less theirs | theirs less float64 | ours less float64 |")
     print("| --- | --- | --- | --- | --- |")
-    for name in MODELS:
-        inputs = transformers.AutoTokenizer.from_pretrained(name)(*PAIR, return_tensors="pt")
+    for name in names:
+        model_type = transformers.AutoConfig.from_pretrained(name).model_type
+        pair = (PAIR[0], LONGER_THAN_A_WINDOW) if model_type == "modernbert" else PAIR
+        types = {"return_token_type_ids": True} if model_type == "albert" else {}  # Version 5 omits them.
+        inputs = transformers.AutoTokenizer.from_pretrained(name)(*pair, return_tensors="pt", **types)
         with tempfile.TemporaryDirectory() as folder:
             ml.export(name, folder)
             class_ = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
             exported, loading = class_.from_pretrained(folder, output_loading_info=True)
-            again = transformers.AutoTokenizer.from_pretrained(folder)(*PAIR, return_tensors="pt")
+            again = transformers.AutoTokenizer.from_pretrained(folder)(*pair, return_tensors="pt")
             original = class_.from_pretrained(name)
             theirs = their_logits(original, inputs)
             weights = original.state_dict()
-            same = all(torch.equal(value, weights[key]) for key, value in exported.state_dict().items())
+            kept = exported.state_dict()
+            kept.pop("predictions.bias", None)  # albert-base-v2 has one that `transformers` never uses.
+            same = all(torch.equal(value, weights[key]) for key, value in kept.items())
             # Not to the bit: PyTorch's sums depend on how the weights are aligned in their file.
             alike = np.allclose(their_logits(exported, again), theirs, rtol=0, atol=1e-5)
             if any(loading.values()) or not (same and alike):
@@ -130,6 +154,9 @@ def compare_text(name: str = "openai-community/gpt2") -> None:
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     with torch.no_grad():
-        compare_logits()
-        compare_text()
-        compare_tags(Path(sys.argv[1]))
+        if sys.argv[1] == "--logits":
+            compare_logits(sys.argv[2:])
+        else:
+            compare_logits()
+            compare_text()
+            compare_tags(Path(sys.argv[1]))
