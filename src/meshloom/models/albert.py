@@ -5,7 +5,6 @@ from typing import Annotated, ClassVar, Literal
 
 import jax
 
-from meshloom.errors import require
 from meshloom.models import bert
 from meshloom.models.config import Head, Model, ModelConfig
 from meshloom.models.family import Family, WeightNames, class_names
@@ -31,9 +30,7 @@ class AlbertConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("embedding_size", "types"):
-            value = getattr(self, name)
-            require(value > 0, f"model.{name} is {value}. It must be above 0.")
+        self._require_positive("embedding_size", "types")
 
     def build(self, key: jax.Array, head: Head) -> Model:
         init = Init(key, self.init_std)
@@ -43,7 +40,7 @@ class AlbertConfig(ModelConfig):
         pooler = Linear.init(init / "pooler", {"hidden": self.embed}, {"embed": self.embed})
         if head.kind == "none":
             return BaseModel(body, pooler)
-        classes = {"classes": 2 if head.kind == "qa" else len(head.labels)}
+        classes = {"classes": head.num_labels}
         return Classifier(
             body,
             pooler=pooler if head.kind == "classify" else None,

@@ -87,7 +87,7 @@ class BartConfig(EncoderDecoderConfig):
         return Classifier(
             BartBody(model),
             pooler=Linear.init(init / "pooler", {"hidden": self.embed}, {"embed": self.embed}),
-            classes=Linear.init(init / "classes", {"embed": self.embed}, {"classes": len(head.labels)}),
+            classes=Linear.init(init / "classes", {"embed": self.embed}, {"classes": head.num_labels}),
             dropout=self.classifier_dropout,
         )
 

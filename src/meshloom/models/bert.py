@@ -83,7 +83,7 @@ class BertConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.types > 0, f"model.types is {self.types}. It must be above 0.")
+        self._require_positive("types")
         require(
             not self._is_distilbert or self.norm_epsilon == 1e-12,
             "An export of DistilBERT could not keep model.norm_epsilon. Leave it unset.",
@@ -107,7 +107,7 @@ class BertConfig(ModelConfig):
         return Classifier(
             body,
             pooler=self._dense(init / "pooler") if head.kind == "classify" else None,
-            classes=self._classes(init / "classes", 2 if head.kind == "qa" else len(head.labels)),
+            classes=self._classes(init / "classes", head.num_labels),
             dropout=self._classifier_dropout(head),
             pooler_activation="relu" if self._is_distilbert else "tanh",
         )

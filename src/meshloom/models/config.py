@@ -28,6 +28,11 @@ class Head:
     """For classify and tag. A single one means regression."""
 
     @property
+    def num_labels(self) -> int:
+        """For qa, the start and the end of an answer."""
+        return 2 if self.kind == "qa" else len(self.labels)
+
+    @property
     def is_named(self) -> bool:
         """`transformers` makes up LABEL_0, LABEL_1 and so on for a model whose author gave no names."""
         return self.labels != default_labels(len(self.labels))
@@ -60,9 +65,7 @@ class ModelConfig(ABC):
     """What `--size` sets."""
 
     def __post_init__(self) -> None:
-        for name in (*SHAPE, "vocab", "positions", "norm_epsilon", "init_std"):
-            value = getattr(self, name)
-            require(value is None or value > 0, f"model.{name} is {value}. It must be above 0.")
+        self._require_positive(*SHAPE, "vocab", "positions", "norm_epsilon", "init_std")
         for name, value in vars(self).items():
             if name.endswith("dropout") and value is not None:
                 require(0 <= value < 1, f"model.{name} is {value}. It must be at least 0, and below 1.")
@@ -71,6 +74,11 @@ class ModelConfig(ABC):
             f"model.heads is {self.heads}, which does not divide model.embed, {self.embed}. Change either.",
         )
         _ = self.sliding_window  # It checks its settings.
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            require(value is None or value > 0, f"model.{name} is {value}. It must be above 0.")
 
     @abstractmethod
     def build(self, key: jax.Array, head: Head) -> Model:

@@ -60,7 +60,7 @@ class DecoderConfig(ModelConfig):
         if head.kind == "lm":
             lm_head = None if self.is_output_tied else self.embeddings(init / "lm_head")
             return CausalLM(body, lm_head, self.logits_soft_cap)
-        outputs = {"classes": 2 if head.kind == "qa" else len(head.labels)}
+        outputs = {"classes": head.num_labels}
         classes = Linear.init(init / "classes", {"embed": self.embed}, outputs, bias=head.kind != "classify")
         rate = 0.0 if head.kind == "qa" else self.classifier_dropout
         return Classifier(body, pooler=None, classes=classes, dropout=rate)

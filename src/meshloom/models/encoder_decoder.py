@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from meshloom.errors import require
 from meshloom.mesh.param import Param
 from meshloom.models.config import ModelConfig
 from meshloom.models.generative import Prefill
@@ -44,8 +43,7 @@ class EncoderDecoderConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        layers = self.decoder_layers
-        require(layers is None or layers > 0, f"model.decoder_layers is {layers}. It must be above 0.")
+        self._require_positive("decoder_layers")
 
     def attention(self, init: Init, *, causal: bool) -> Attention:
         return Attention.init(

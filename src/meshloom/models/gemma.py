@@ -7,7 +7,6 @@ scores, and Gemma 3 has norms for queries and keys in place of that.
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
-from meshloom.errors import require
 from meshloom.models import llama
 from meshloom.models.config import SHAPE
 from meshloom.models.family import Family, Json, WeightNames, class_names
@@ -40,9 +39,7 @@ class GemmaConfig(llama.LlamaLikeConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in vars(self).items():
-            if name.endswith(("_scalar", "_cap")):
-                require(value is None or value > 0, f"model.{name} is {value}. It must be above 0.")
+        self._require_positive("query_scalar", "logits_cap")
 
     def body(self, init: Init) -> llama.Llama:
         return replace(super().body(init), embedding_scale=self.embed**0.5)
@@ -76,6 +73,10 @@ class Gemma2Config(GemmaConfig):
     logits_cap: float | None = 30.0
     positions: int = 8192
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("attention_cap")
+
     def attention(self, init: Init) -> Attention:
         return replace(super().attention(init), soft_cap=self.attention_cap)
 
@@ -93,6 +94,10 @@ class Gemma3Config(GemmaConfig):
     rope: Rotary = field(default_factory=lambda: Rotary(theta=1_000_000.0))
     positions: int = 131_072
 
+    def __post_init__(self) -> None:
+        self._require_positive("window_theta")
+        super().__post_init__()
+
     def attention(self, init: Init) -> Attention:
         def norm() -> RmsNorm:
             return RmsNorm.init(head=self.head_size, epsilon=self.norm_epsilon, zero_centered=True)
@@ -105,7 +110,6 @@ class Gemma3Config(GemmaConfig):
 
     @property
     def window_rope(self) -> Rotary:
-        require(self.window_theta > 0, f"model.window_theta is {self.window_theta}. It must be above 0.")
         return Rotary(theta=self.window_theta)
 
 

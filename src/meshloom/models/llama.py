@@ -64,9 +64,7 @@ class LlamaLikeConfig(DecoderConfig):
     sized: ClassVar[tuple[str, ...]] = (*SHAPE, "kv_heads", "tie_output", "positions", "norm_epsilon", "rope")
 
     def __post_init__(self) -> None:
-        for name in ("kv_heads", "head"):
-            value = getattr(self, name)
-            require(value is None or value > 0, f"model.{name} is {value}. It must be above 0.")
+        self._require_positive("kv_heads", "head")
         super().__post_init__()
         require(
             self.heads % (self.kv_heads or 1) == 0,

@@ -74,9 +74,7 @@ class ModernBertConfig(ModelConfig):
     sized: ClassVar[tuple[str, ...]] = (*SHAPE, "window")
 
     def __post_init__(self) -> None:
-        for name in ("window", "window_theta"):
-            value = getattr(self, name)
-            require(value > 0, f"model.{name} is {value}. It must be above 0.")
+        self._require_positive("window", "window_theta")
         super().__post_init__()
         require(
             self.head_size % 2 == 0,
@@ -107,7 +105,7 @@ class ModernBertConfig(ModelConfig):
                 next_sentence=None,
                 activation=self.head_activation,
             )
-        classes = {"classes": 2 if head.kind == "qa" else len(head.labels)}
+        classes = {"classes": head.num_labels}
         return Classifier(
             body,
             mean_pooling=head.kind == "classify" and self.pooling == "mean",

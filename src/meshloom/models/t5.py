@@ -34,7 +34,7 @@ class T5Config(EncoderDecoderConfig):
     sized: ClassVar[tuple[str, ...]] = (*SHAPE, "head", "gated", "activation", "tie_output")
 
     def __post_init__(self) -> None:
-        require(self.head > 0, f"model.head is {self.head}. It must be above 0.")
+        self._require_positive("head")
         require(
             self.buckets >= 4 and self.buckets // 2 < self.max_distance <= 1 << 20,
             f"model.buckets is {self.buckets} and model.max_distance {self.max_distance}. There must be 4 or "
