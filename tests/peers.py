@@ -6,8 +6,9 @@ import pytest
 from helpers import VOCAB
 from tokenizers import processors
 
-from meshloom.tokenization import bpe, classes, wordpiece
-from meshloom.tokenization.folder_config import FolderConfig
+from meshloom.tokenization import bpe, wordpiece
+from meshloom.tokenization.folder import classes
+from meshloom.tokenization.folder.config import FolderConfig
 from meshloom.tokenization.special_tokens import SpecialTokens
 from meshloom.tokenization.tokenizer import Tokenizer
 

@@ -15,7 +15,7 @@ from meshloom.data.corpus import Corpus, DataConfig, Files
 from meshloom.jobs.task_job import task_job
 from meshloom.rundir.directory import RunDirectory
 from meshloom.tasks.shared.batches import only_row
-from meshloom.tokenization.classes import warn_if_overruled
+from meshloom.tokenization.folder.classes import warn_if_overruled
 from meshloom.tokenization.loading import load_stored_tokenizer, load_tokenizer
 from meshloom.tokenization.template import Template
 

@@ -20,7 +20,7 @@ from meshloom.pretrained.kept_files import CONFIG, KeptFiles, json_bytes, write_
 from meshloom.pretrained.shards import SHARD_MB, write_shards
 from meshloom.pretrained.tensor_map import each_tensor, tensor_map
 from meshloom.storage.files import write_atomically
-from meshloom.tokenization.classes import warn_if_overruled
+from meshloom.tokenization.folder.classes import warn_if_overruled
 from meshloom.tokenization.tokenizer import Tokenizer
 
 

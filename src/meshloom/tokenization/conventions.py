@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from meshloom.tokenization.folder_config import FolderConfig
+from meshloom.tokenization.folder.config import FolderConfig
 
 _PARSE_KEY = "meshloom_parse_control_tokens"
 _NO_LIMIT = 1e20  # `transformers` writes 1e30 where a model has none.

@@ -13,11 +13,12 @@ from meshloom.readers.text import read_lines
 from meshloom.storage.hub import model_file
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import locate
-from meshloom.tokenization import bpe, classes, spm, tensor2tensor, wordpiece
-from meshloom.tokenization.added_tokens import add_stated_tokens, without_unembedded
-from meshloom.tokenization.classes import TokenizerClass
+from meshloom.tokenization import bpe, spm, tensor2tensor, wordpiece
 from meshloom.tokenization.conventions import Conventions
-from meshloom.tokenization.folder_config import FolderConfig
+from meshloom.tokenization.folder import classes
+from meshloom.tokenization.folder.added_tokens import add_stated_tokens, without_unembedded
+from meshloom.tokenization.folder.classes import TokenizerClass
+from meshloom.tokenization.folder.config import FolderConfig
 from meshloom.tokenization.special_tokens import (
     CONTROL_KEY,
     SpecialTokens,
@@ -226,8 +227,11 @@ def _role_tokens(
     backend: tokenizers.Tokenizer, config: FolderConfig, kind: TokenizerClass | None
 ) -> dict[str, tuple[str, int]]:
     roles = read_roles(config, backend, defaults=kind.roles if kind else classes.LLAMA.roles)
-    ids = backend.get_vocab()
-    return {role: (token, ids[token]) for role, token in roles.items() if token}
+    return {
+        role: (token, id_)
+        for role, token in roles.items()
+        if token and (id_ := backend.token_to_id(token)) is not None
+    }
 
 
 def _with_conventions(

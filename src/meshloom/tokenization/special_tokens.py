@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from meshloom.storage.hub import model_file
-from meshloom.tokenization.folder_config import FolderConfig
+from meshloom.tokenization.folder.config import FolderConfig
 
 SPELLINGS = {
     "pad": ("[PAD]", "<pad>"),
@@ -45,6 +45,11 @@ def special_tokens_of(backend: tokenizers.Tokenizer) -> dict[str, int]:
     return {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
 
 
+def token_content(stated: Any) -> Any:
+    """The files give a token as a string, or as an object with its flags."""
+    return stated.get("content") if isinstance(stated, Mapping) else stated
+
+
 def read_roles(
     config: FolderConfig, backend: tokenizers.Tokenizer, *, defaults: Mapping[str, str | None]
 ) -> dict[str, str | None]:
@@ -58,8 +63,7 @@ def read_roles(
     in_template = template_ids(backend)
     roles: dict[str, str | None] = {}
     for role, spellings in SPELLINGS.items():
-        stated = config.keys.get(f"{role}_token", defaults.get(role, ""))
-        token = stated.get("content") if isinstance(stated, Mapping) else stated
+        token = token_content(config.keys.get(f"{role}_token", defaults.get(role, "")))
         ids = _known_ids(config.model.get(f"{role}_token_id"), backend)
         usual_ids = [id_ for id_ in map(backend.token_to_id, spellings) if id_ is not None]
         if token and isinstance(token, str) and backend.token_to_id(token) is not None:

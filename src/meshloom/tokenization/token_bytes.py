@@ -1,18 +1,17 @@
 """The bytes that each token adds to a text. A token may hold only a part of a character."""
 
-import json
 import re
-from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
 
+from meshloom.tokenization.folder.class_steps import step_types
 from meshloom.tokenization.tokenizer import Tokenizer
 
 
 def token_bytes(tokenizer: Tokenizer) -> dict[int, bytes]:
     """By id. Special tokens count with their spelling."""
     backend = tokenizer.backend
-    decoders = _kinds(json.loads(backend.to_str())["decoder"])
+    decoders = step_types(backend.decoder)
     byte_of = _byte_level_alphabet()
     # Decoders treat a text's first token differently, so each is decoded after some others.
     before = backend.encode("abcdef", add_special_tokens=False).ids
@@ -27,12 +26,6 @@ def token_bytes(tokenizer: Tokenizer) -> dict[int, bytes]:
         return backend.decode([*before, id_], skip_special_tokens=False)[start:].encode()
 
     return {id_: spelt(token, id_) for token, id_ in backend.get_vocab().items()}
-
-
-def _kinds(decoder: dict[str, Any] | None) -> set[str]:
-    if decoder is None:
-        return set()
-    return {decoder["type"]}.union(*map(_kinds, decoder.get("decoders", [])))
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from meshloom.errors import InputError, require
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import write_atomically
-from meshloom.tokenization import classes, wordpiece
 from meshloom.tokenization.control_tokens import ControlTokenCount
 from meshloom.tokenization.conventions import Conventions, cleaned_up
+from meshloom.tokenization.folder import classes
+from meshloom.tokenization.folder.class_steps import step_types
 from meshloom.tokenization.special_tokens import (
     CONTROL_KEY,
     SPELLINGS,
@@ -252,7 +253,7 @@ class Tokenizer:
     @property
     def _marks_each_word(self) -> bool:
         """As T5's does, which has no other way to spell one."""
-        return "WhitespaceSplit" in json.dumps(self._tokenizer_json["pre_tokenizer"])
+        return "WhitespaceSplit" in step_types(self.backend.pre_tokenizer)
 
     def spell(self, id_: int) -> str:
         """The token of an id, as the vocabulary has it."""
@@ -336,7 +337,9 @@ class Tokenizer:
         """
         roles = {**self.stated.tokens, **self.specials}
         config: dict[str, Any] = {f"{role}_token": token for role, token in roles.items()}
-        config |= self._bert_keys() or {"tokenizer_class": "PreTrainedTokenizerFast"}
+        with_ids = {role: (token, self.ids[token]) for role, token in self.specials.items()}
+        bert_keys = classes.bert_keys(self.backend, self._tokenizer_json, with_ids)
+        config |= bert_keys or {"tokenizer_class": "PreTrainedTokenizerFast"}
         conventions = replace(self.conventions, token_types=types and self.conventions.token_types)
         config |= conventions.to_json(is_bpe=isinstance(self.backend.model, tokenizers.models.BPE))
         if self.stated.markers:
@@ -352,29 +355,6 @@ class Tokenizer:
             config["model_max_length"] = max_length
         write_atomically(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
         write_atomically(folder / "tokenizer.json", self.backend.to_str())
-
-    def _bert_keys(self) -> dict[str, Any]:
-        """Those from which `BertTokenizer` builds this very tokenizer, if there are any."""
-        normalizer = self._tokenizer_json["normalizer"] or {}
-        model = self._tokenizer_json["model"]
-        if (
-            normalizer.get("type") != "BertNormalizer"
-            or not classes.BERT.roles.keys() <= self.specials.keys()
-        ):
-            return {}
-        keys = {
-            "tokenizer_class": classes.BERT.name,
-            "do_lower_case": normalizer["lowercase"],
-            "strip_accents": normalizer["strip_accents"],
-            "tokenize_chinese_chars": normalizer["handle_chinese_chars"],
-        }
-        template = wordpiece.template(*((self.specials[role], self.special(role)) for role in ("cls", "sep")))
-        is_same = (
-            classes.has_steps_of(classes.BERT, self.backend, keys)
-            and (model["continuing_subword_prefix"], model["max_input_chars_per_word"]) == ("##", 100)
-            and json.loads(template.__getstate__()) == self._tokenizer_json["post_processor"]
-        )
-        return keys if is_same else {}
 
 
 def _without_prefix_space(part: Any) -> Any:

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers, processors
 
 from meshloom.tokenization import wordpiece
-from meshloom.tokenization.folder_config import FolderConfig
+from meshloom.tokenization.folder.config import FolderConfig
 from meshloom.tokenization.spm import SPACE
 
 _QWEN2_WORDS = (
@@ -27,14 +27,18 @@ class Steps:
 
 
 def flattened(step: Any) -> Iterator[dict[str, Any]]:
-    """The steps in a normalizer or a pre-tokenizer, as tokenizer.json has them."""
+    """The steps in a normalizer, a pre-tokenizer or a decoder, as tokenizer.json has them."""
     pending = [json.loads(step.__getstate__())] if step is not None else []
     while pending:
         each = pending.pop()
         if each["type"] == "Sequence":
-            pending += each.get("normalizers", []) + each.get("pretokenizers", [])
+            pending += each.get("normalizers", []) + each.get("pretokenizers", []) + each.get("decoders", [])
         else:
             yield each
+
+
+def step_types(step: Any) -> set[str]:
+    return {each["type"] for each in flattened(step)}
 
 
 def bert_steps(backend: tokenizers.Tokenizer, config: FolderConfig) -> Steps:

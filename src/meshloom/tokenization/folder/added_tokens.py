@@ -9,8 +9,8 @@ import tokenizers
 from tokenizers import AddedToken
 
 from meshloom.errors import require
-from meshloom.tokenization.folder_config import FolderConfig
-from meshloom.tokenization.special_tokens import SPELLINGS, special_tokens_of, template_ids
+from meshloom.tokenization.folder.config import FolderConfig
+from meshloom.tokenization.special_tokens import SPELLINGS, special_tokens_of, template_ids, token_content
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _listed_tokens(
         config.check(key, is_by_id, "an object with a token for each id")
         tokens = [_token(stated[id_], config, key) for id_ in sorted(stated, key=int)]
         for token in tokens:
-            if any(_content(config.keys.get(f"{role}_token")) == token.content for role in _ROLES):
+            if any(token_content(config.keys.get(f"{role}_token")) == token.content for role in _ROLES):
                 token.special = True
         return tokens
     ids = config.file("added_tokens.json")
@@ -129,7 +129,3 @@ def _token(stated: Any, config: FolderConfig, key: str) -> AddedToken:
     flags = {flag: stated[flag] for flag in _FLAGS if flag in stated}
     config.check(key, all(isinstance(value, bool) for value in flags.values()), expected)
     return AddedToken(stated["content"], **flags)
-
-
-def _content(stated: Any) -> Any:
-    return stated.get("content") if isinstance(stated, Mapping) else stated

@@ -4,6 +4,7 @@
 So do we, except where that would lose a step which the model's maker put in, such as SmolLM2's `Digits`.
 """
 
+import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,9 +14,10 @@ import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 
 from meshloom.errors import require
-from meshloom.tokenization import bpe, class_steps
-from meshloom.tokenization.class_steps import Steps, flattened
-from meshloom.tokenization.folder_config import FolderConfig
+from meshloom.tokenization import bpe
+from meshloom.tokenization.folder import class_steps
+from meshloom.tokenization.folder.class_steps import Steps, flattened, step_types
+from meshloom.tokenization.folder.config import FolderConfig
 
 log = logging.getLogger(__name__)
 
@@ -74,17 +76,17 @@ def check_class(config: FolderConfig, *, has_json: bool) -> None:
 
 def fits(kind: TokenizerClass, backend: tokenizers.Tokenizer) -> bool:
     """Folders often name the class of the model's family for a vocabulary of another kind."""
-    is_byte_level = "ByteLevel" in _types(backend.pre_tokenizer)
+    is_byte_level = "ByteLevel" in step_types(backend.pre_tokenizer)
     return isinstance(backend.model, kind.model) and is_byte_level == ("ByteLevel" in kind.usual_steps)
 
 
 def set_steps(backend: tokenizers.Tokenizer, kind: TokenizerClass, config: FolderConfig) -> None:
     steps = kind.steps(backend, config)
-    if _types(backend.normalizer) <= set(kind.usual_steps):
+    if step_types(backend.normalizer) <= set(kind.usual_steps):
         backend.normalizer = steps.normalizer
     else:
         _require_same_case(backend.normalizer, steps.normalizer, config)
-    if _types(backend.pre_tokenizer) <= set(kind.usual_steps):
+    if step_types(backend.pre_tokenizer) <= set(kind.usual_steps):
         backend.pre_tokenizer = steps.pre_tokenizer
         backend.decoder = steps.decoder
     else:
@@ -100,6 +102,28 @@ def has_steps_of(kind: TokenizerClass, backend: tokenizers.Tokenizer, keys: Mapp
     steps = kind.steps(backend, FolderConfig(keys=keys))
     pairs = ((steps.normalizer, backend.normalizer), (steps.pre_tokenizer, backend.pre_tokenizer))
     return all(_without_offsets(built) == _without_offsets(own) for built, own in pairs)
+
+
+def bert_keys(
+    backend: tokenizers.Tokenizer, tokenizer_json: Mapping[str, Any], roles: Mapping[str, tuple[str, int]]
+) -> dict[str, Any]:
+    """Those from which `BertTokenizer` builds this very tokenizer, if there are any."""
+    normalizer = tokenizer_json["normalizer"] or {}
+    model = tokenizer_json["model"]
+    if normalizer.get("type") != "BertNormalizer" or not BERT.roles.keys() <= roles.keys():
+        return {}
+    keys = {
+        "tokenizer_class": BERT.name,
+        "do_lower_case": normalizer["lowercase"],
+        "strip_accents": normalizer["strip_accents"],
+        "tokenize_chinese_chars": normalizer["handle_chinese_chars"],
+    }
+    is_same = (
+        has_steps_of(BERT, backend, keys)
+        and (model["continuing_subword_prefix"], model["max_input_chars_per_word"]) == ("##", 100)
+        and json.loads(class_steps.bert_template(roles).__getstate__()) == tokenizer_json["post_processor"]
+    )
+    return keys if is_same else {}
 
 
 def adds_prefix_space(backend: tokenizers.Tokenizer) -> bool:
@@ -137,7 +161,7 @@ def fix_mistral_regex(backend: tokenizers.Tokenizer, config: FolderConfig) -> No
     applies = config.model.get("model_type") == "mistral" and not is_from_version_5
     if config.flag("fix_mistral_regex", False) and applies and backend.get_vocab_size() > 100_000:
         require(
-            _types(backend.pre_tokenizer) == {"Split", "ByteLevel"},
+            step_types(backend.pre_tokenizer) == {"Split", "ByteLevel"},
             f"{config.folder}: fix_mistral_regex in tokenizer_config.json is for a tokenizer.json that "
             "splits by a pattern, and this one does not. Remove the key.",
         )
@@ -151,10 +175,6 @@ def _stated_class(config: FolderConfig) -> str | None:
 
 def _without_offsets(step: Any) -> list[dict[str, Any]]:
     return [each | {"trim_offsets": None} for each in flattened(step)]
-
-
-def _types(step: Any) -> set[str]:
-    return {each["type"] for each in flattened(step)}
 
 
 def _require_same_case(

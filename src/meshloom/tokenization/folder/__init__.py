@@ -1,0 +1,1 @@
+"""What `transformers` makes of a folder's tokenizer: its keys, its class and its added tokens."""
