@@ -12,6 +12,9 @@ from helpers import losses, share_on_fullest_device, status_of
 
 import meshloom as ml
 from meshloom.inference.loaded_model import LoadedModel
+from meshloom.mesh.layout import OneDevice
+from meshloom.retrieve.index import Index
+from meshloom.retrieve.retriever import Retriever
 from meshloom.rundir.directory import RunDirectory
 from meshloom.rundir.formats import FORMAT
 from meshloom.runs.start import prepare_job
@@ -35,6 +38,16 @@ def unpack(tmp_path, monkeypatch):
 
 def test_every_format_has_its_fixture(unpack):
     assert {number: list(unpack(number)) for number in range(1, FORMAT + 1)} == STORED
+
+
+@pytest.mark.parametrize(("number", "index_format"), [(1, 1), (3, 2)])
+def test_a_stored_index_gives_a_passage_the_vector_that_it_has(unpack, tmp_path, number, index_format):
+    unpack(number)
+    index = Index.open("index")
+    assert index.record.format == index_format
+    retriever = Retriever(index, encoder=None, probes=None, layout=OneDevice(), cache=tmp_path)
+    scores = index.vectors @ index.vectors[3]
+    np.testing.assert_allclose(retriever([index[3].text], 1).scores[0], scores.max(), rtol=1e-4)
 
 
 @pytest.mark.system

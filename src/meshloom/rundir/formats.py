@@ -6,7 +6,8 @@
 | 2      | A gated feed-forward's arrays are `gate` and `up`, where they were `up` and `gated`.     |
 |        | `optimizer.power` is null unless the schedule is polynomial.                             |
 |        | An older `lm` or `rag` run has `task.add_bos` false, and `task.space_before_parts` true. |
-| 3      | Only settings: those that `EARLIER` lists under 3.                                       |
+| 3      | The settings that `EARLIER` lists under 3, `init_commit`, and the folder `kept/`.        |
+|        | The tokenizer lists its control tokens. One that does not reads text as it did before.   |
 
 config.json and each checkpoint state their own format, as a resumed run keeps its older checkpoints.
 """
