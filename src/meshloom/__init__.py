@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from meshloom.runs.run import resume, run
     from meshloom.training.loop import train
     from meshloom.training.metrics import Loss, Mean
+    from meshloom.training.muon import muon
     from meshloom.training.state import init
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "generate",
     "index",
     "init",
+    "muon",
     "partition",
     "plan",
     "predict",
@@ -75,6 +77,7 @@ _HOMES = {
     "Loss": "training.metrics",
     "Mean": "training.metrics",
     "init": "training.state",
+    "muon": "training.muon",
 }
 
 

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -24,6 +25,31 @@ def matrices(tree):
     return {name: value.ndim == 2 for name, value in tree.items()}
 
 
+def plain_muon(momentum):
+    """As published, with each Newton-Schulz step taken on the matrix itself."""
+
+    def labels(tree):
+        tables = ("embeddings", "seq_relationship")
+        is_hidden = {name: x.ndim == 2 and not any(map(name.count, tables)) for name, x in tree.items()}
+        return {name: "muon" if hidden else "adam" for name, hidden in is_hidden.items()}
+
+    def direction(x):
+        x /= jnp.linalg.norm(x)
+        for _ in range(5):
+            gram = x @ x.T
+            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        return 0.2 * max(x.shape) ** 0.5 * x
+
+    muon = optax.chain(
+        optax.trace(momentum, nesterov=True), optax.stateless_with_tree_map(lambda x, _: direction(x))
+    )
+    return optax.chain(
+        optax.partition({"muon": muon, "adam": optax.scale_by_adam(eps=1e-6)}, labels),
+        optax.add_decayed_weights(0.1, matrices),
+        optax.scale(-LR),
+    )
+
+
 PLAIN = {
     "adamw": ({"beta2": 0.9}, optax.adamw(LR, b2=0.9, eps=1e-6, weight_decay=0.1, mask=matrices)),
     "adam": (
@@ -40,6 +66,7 @@ PLAIN = {
         ),
     ),
     "lamb for all": ({"trust_ratio": "all"}, optax.lamb(LR, weight_decay=0.1, mask=matrices)),
+    "muon": ({"momentum": 0.9}, plain_muon(0.9)),
     "adafactor": (
         {"decay": 0.7, "step_offset": -3},
         optax.adafactor(
@@ -60,7 +87,9 @@ def test_ten_updates_agree_with_plain_optax(case):
     layout = ml.Layout("fsdp=2,tensor=2")
     random = np.random.default_rng(0)
     state = ml.init(
-        functools.partial(MODEL.build, head=Head("pretraining")), make_optimizer(config, steps=10), layout
+        functools.partial(MODEL.build, head=Head("pretraining")),
+        make_optimizer(config, steps=10, layout=layout),
+        layout,
     )
     assert state.model.encoder.words.padding == 1
     assert share_on_fullest_device(state.optimizer_state) < 0.55

@@ -94,7 +94,7 @@ def own_job(config: RunConfig) -> OwnJob:
     else:
         _require_named_dimensions(problem)
         config = replace(config, optimizer=config.optimizer.resolved(steps))
-        optimizer = make_optimizer(config.optimizer, steps=steps)
+        optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout)
     batches = _Batches(problem, config.train.batch, config.train.seed)
     first_batch = batches[0]
     first_bytes = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(first_batch))
@@ -171,7 +171,7 @@ def _require_named_dimensions(problem: Problem) -> None:
     require(
         len(named) == len(jax.tree.leaves(model)),
         "The optimizer settings are for ml.Params whose dimensions have distinct names. For others, give "
-        f"{type(problem).__name__} a method optimizer() that returns one of optax's.",
+        f"{type(problem).__name__} a method optimizer() that returns one of optax's, or ml.muon.",
     )
 
 

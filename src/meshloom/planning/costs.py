@@ -68,6 +68,8 @@ class Cost:
         every = list(self._of_embeddings_and_head())
         for stack in self.work.stacks:
             every += [*self._of_weights(stack), *self._of_activations(stack)]
+            if self.work.trades_layers:
+                every += self._of_whole_layers(stack)
         return [each for each in every if self._ways(*each.axes) > 1]
 
     def seconds(self, chip: Chip) -> Seconds:
@@ -190,6 +192,12 @@ class Cost:
         yield Transfer("reduce-scatter", ("fsdp",), 4 * weights, backwards)
         yield Transfer("all-reduce", ("sequence",), gradient_shard, backwards)
         yield Transfer("all-reduce", ("data",), gradient_shard * layers, 1)
+
+    def _of_whole_layers(self, stack: StackShape) -> Iterator[Transfer]:
+        share = 4 * stack.weights * math.ceil(stack.depth / self._ways(*self.sizes))
+        yield Transfer("all-to-all", ("fsdp",), share, 2)
+        yield Transfer("all-to-all", ("tensor",), share, 2)
+        yield Transfer("all-gather", ("data", "sequence"), share * self._ways("data", "sequence"), 1)
 
     def _of_activations(self, stack: StackShape) -> Iterator[Transfer]:
         runs = self._layer_runs(stack)

@@ -73,6 +73,8 @@ class Workload:
     """Numbers, by the names of their dimensions."""
     state: Mapping[tuple[str, ...], int]
     """Bytes of the weights and the optimizer's state, likewise."""
+    trades_layers: bool
+    """Whether the update needs each layer of a stacked weight whole, as Muon's does."""
 
     @classmethod
     def of(cls, step: Sketch | TaskJob) -> Self:
@@ -106,6 +108,7 @@ class Workload:
             params=dict(one_of_each.values()),
             weights=weights,
             state=state_bytes,
+            trades_layers=step.config.optimizer.name == "muon" and any(LAYER in dims for dims in weights),
         )
 
 

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from meshloom.errors import require
+from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param, map_params
 from meshloom.settings import ADJUSTABLE, DECIDED_ONCE
 from meshloom.training.layerwise import scale_by_adafactor, scale_by_trust_ratio
+from meshloom.training.muon import scale_by_muon
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {**_ADAM, "weight_decay": 0.01},
     "adam": {**_ADAM, "weight_decay": 0.0},
     "lamb": {**_ADAM, "weight_decay": 0.01},
+    "muon": {**_ADAM, "weight_decay": 0.01, "momentum": 0.95},
     "adafactor": {
         "decay": 0.8,
         "step_offset": 0,
@@ -38,7 +41,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    name: Literal["adamw", "adam", "lamb", "adafactor", "sgd"] = "adamw"
+    name: Literal["adamw", "adam", "lamb", "muon", "adafactor", "sgd"] = "adamw"
     lr: Annotated[float, ADJUSTABLE] = 1e-4
     schedule: Annotated[Schedule, ADJUSTABLE] = "linear"
     warmup: Annotated[float, ADJUSTABLE] = 0.01
@@ -92,10 +95,11 @@ class OptimizerConfig:
     def may_overflow(self) -> bool:
         """Whether an update can overflow float32 weights, given a gradient whose square is finite.
 
-        Within these bounds AdamW's step is below 2e29, which cannot round the largest float up.
+        Within these bounds AdamW's step is below 2e29, which cannot round the largest float up. Muon's is
+        smaller still.
         """
         settings: Any = self.with_defaults()
-        if self.name != "adamw":
+        if self.name not in ("adamw", "muon"):
             return True
         return max(settings.lr, settings.weight_decay) > 1 or settings.epsilon < 1e-10
 
@@ -156,7 +160,9 @@ def make_schedule(config: OptimizerConfig, *, steps: int) -> optax.Schedule:
     return rate
 
 
-def make_optimizer(config: OptimizerConfig, *, steps: int) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(
+    config: OptimizerConfig, *, steps: int, layout: Layout | None = None
+) -> optax.GradientTransformationExtraArgs:
     """For a model whose weights are all Params. Clipping is left to the step, which has the norm at hand."""
     settings: Any = config.with_defaults()
     decay = _add_weight_decay(settings.weight_decay)
@@ -179,7 +185,10 @@ def make_optimizer(config: OptimizerConfig, *, steps: int) -> optax.GradientTran
             "adam": [decay, adam],
             "lamb": [adam, decay, scale_by_trust_ratio(vectors=config.trust_ratio == "all")],
         }
-        parts = chains[config.name]
+        if config.name == "muon":
+            parts = [scale_by_muon(settings.momentum, others=adam, layout=layout), decay]
+        else:
+            parts = chains[config.name]
     return optax.chain(*parts, _scale_by_learning_rate(make_schedule(config, steps=steps)))
 
 
