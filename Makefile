@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEERS := benchmarks/.peers
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test test-without-torch test-system test-optimised test-exhaustive lint benchmark
+.PHONY: demo test test-without-torch test-system test-optimised test-exhaustive test-gpu lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/meshloom demo
@@ -29,6 +29,10 @@ test-optimised: $(VENV)/installed-dev $(VENV)/installed-torch
 test-exhaustive: $(VENV)/installed-dev $(VENV)/installed-torch $(VENV)-transformers-4/installed
 	MESHLOOM_TEST_TRANSFORMERS_4=$(abspath $(VENV)-transformers-4) \
 	$(BIN)/pytest --quiet --numprocesses 2 -m exhaustive
+
+# Needs JAX's plugin for CUDA in the environment. docs/accelerators.md has the command for an offline machine.
+test-gpu: $(VENV)/installed-dev
+	MESHLOOM_TEST_GPU=1 $(BIN)/pytest --quiet tests/gpu
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -8,8 +8,13 @@ from hypothesis import HealthCheck, settings
 from jaxtyping import install_import_hook
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+# A process has one default device, so it runs either the tests marked `gpu` or all the others.
+ON_GPU = bool(os.environ.get("MESHLOOM_TEST_GPU"))
+if not ON_GPU:
+    os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}  # For subprocesses and PyTorch.
+    jax.config.update("jax_platforms", "cpu")
 # The tests' programs are tiny and run a few times, so nearly all their time would go into optimising them.
-if not os.environ.get("MESHLOOM_TEST_OPTIMISED"):
+if not (ON_GPU or os.environ.get("MESHLOOM_TEST_OPTIMISED")):
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     if jax.__version_info__ < (0, 11):  # The older emitters compile in three quarters of the time.
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
@@ -53,7 +58,10 @@ def failed_if_skipped(report, config):
     return report
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    elsewhere = {item for item in items if bool(item.get_closest_marker("gpu")) != ON_GPU}
+    config.hook.pytest_deselected(items=list(elsewhere))
+    items[:] = [item for item in items if item not in elsewhere]
     for item in items:
         if "shared" in item.fixturenames:
             item.add_marker(pytest.mark.shared_data)

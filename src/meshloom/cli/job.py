@@ -49,7 +49,7 @@ class JobFlags(ExecutionFlags):
     lr: float | None = None
     """The peak learning rate."""
     optimizer: Annotated[str | None, arg(metavar="NAME")] = None
-    """adamw, adam, lamb, adafactor or sgd."""
+    """adamw, adam, lamb, muon, adafactor or sgd."""
     dtype: Annotated[str | None, arg(metavar="NAME")] = None
     """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
     seed: int | None = None
@@ -78,6 +78,14 @@ def given_flags(command: ExecutionFlags) -> dict[str, Any]:
 
     values = {field: getattr(command, field.name) for field in fields(command) if field.name in KEYS}
     return {field.name: value for field, value in values.items() if value != field.default}
+
+
+def given_settings(command: ExecutionFlags) -> dict[str, Any]:
+    """The same by their dotted keys, and those of --set."""
+    from meshloom.recipes.options import KEYS
+
+    flags = {KEYS[name]: value for name, value in given_flags(command).items()}
+    return flags | parse_assignments(command.set)
 
 
 def all_recipes() -> dict[str, Callable[..., "RunConfig"]]:

@@ -16,6 +16,7 @@ from tyro.conf import Positional
 from meshloom.cli.aborts import fail_on_abort
 from meshloom.cli.data import Count, Prepare, Preview
 from meshloom.cli.demo import Demo
+from meshloom.cli.doctor import Doctor
 from meshloom.cli.index import Index
 from meshloom.cli.inference import Eval, Generate, Predict
 from meshloom.cli.launch import Launch
@@ -51,6 +52,7 @@ COMMANDS: Any = (
     | Verify
     | Explain
     | Plan
+    | Doctor
     | Index
     | _Data
     | Launch
@@ -74,9 +76,9 @@ def parse(arguments: Sequence[str]) -> Any:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if arguments == ["--version"]:
-        from importlib.metadata import version
+        from meshloom.jobs.versions import library_version
 
-        print(f"meshloom {version('meshloom')}")
+        print(f"meshloom {library_version('meshloom')}")
         return 0
     command = parse(arguments)
     logger = logging.getLogger("meshloom")

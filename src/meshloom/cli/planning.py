@@ -25,7 +25,7 @@ class Verify(JobFlags):
 
         config = self.resolved(mesh=None, rules=None)
         report = verify(config, self.mesh, steps=self.steps or 5, rules=self.rules)
-        _print_report(report, _verify_lines, as_json=self.json)
+        print_report(report, _verify_lines, as_json=self.json)
         return 0 if report["same"] else 1
 
 
@@ -36,7 +36,7 @@ class Explain(JobFlags):
     def __call__(self) -> None:
         from meshloom.planning.explain import explain
 
-        _print_report(explain(self.resolved()), _explain_lines, as_json=self.json)
+        print_report(explain(self.resolved()), _explain_lines, as_json=self.json)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,15 +51,15 @@ class Plan(JobFlags):
     def __call__(self) -> None:
         from meshloom.planning.plan import plan
 
-        _print_report(plan(self.resolved(), self.hardware, top=self.top), _plan_lines, as_json=self.json)
+        print_report(plan(self.resolved(), self.hardware, top=self.top), _plan_lines, as_json=self.json)
 
 
-def _print_report(report: Report, format_lines: Callable[[Report], Iterable[str]], *, as_json: bool) -> None:
+def print_report(report: Report, format_lines: Callable[[Report], Iterable[str]], *, as_json: bool) -> None:
     from meshloom.mesh import processes
     from meshloom.storage.json_files import strict_json
 
     if processes.rank() == 0:
-        print(strict_json(report) if as_json else "\n".join(map(printable, format_lines(report))))
+        print(strict_json(report) if as_json else "\n".join(map(printable, format_lines(report))), flush=True)
 
 
 def _verify_lines(report: Report) -> Iterable[str]:
@@ -72,7 +72,7 @@ def _verify_lines(report: Report) -> Iterable[str]:
         )
         for x in report["layouts"]
     ]
-    yield from _table((f"against {report['reference']}", "gradients", "losses", "first difference"), rows)
+    yield from table((f"against {report['reference']}", "gradients", "losses", "first difference"), rows)
     yield ""
     if report["same"]:
         yield f"These are the same run, over {report['steps']} steps."
@@ -91,7 +91,7 @@ def _explain_lines(report: Report) -> Iterable[str]:
         )
         for x in report["tensors"]
     ]
-    yield from _table(("tensor", "shape", "dimensions", "axes", "per device"), tensors)
+    yield from table(("tensor", "shape", "dimensions", "axes", "per device"), tensors)
     yield ""
     collectives = [
         (
@@ -104,7 +104,7 @@ def _explain_lines(report: Report) -> Iterable[str]:
         for x in _with_small_ones_merged(report["collectives"], report["communication_bytes"] / 1000)
     ]
     if collectives:
-        yield from _table(("collective", "axis", "times", "per step", "arrays"), collectives)
+        yield from table(("collective", "axis", "times", "per step", "arrays"), collectives)
     else:
         yield "No collectives."
     yield ""
@@ -152,11 +152,11 @@ def _plan_lines(report: Report) -> Iterable[str]:
         )
         for x in report["layouts"]
     ]
-    yield from ("", *_table(("mesh", "microbatches", "remat", "memory", *parts), rows), "")
+    yield from ("", *table(("mesh", "microbatches", "remat", "memory", *parts), rows), "")
     yield f"Times are {report['times']}. For the first, use: {shlex.join(report['layouts'][0]['flags'])}"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
 

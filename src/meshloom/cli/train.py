@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.job import JobFlags, all_recipes, given_flags
+from meshloom.cli.job import JobFlags, all_recipes, given_settings
 from meshloom.cli.terminal import ExecutionFlags, Json
 from meshloom.errors import printable
-from meshloom.settings import parse_assignments
 
 if TYPE_CHECKING:
     from meshloom.runs.run import Result, Run
@@ -67,11 +66,9 @@ class Resume(_RunFlags):
     """A new length for the run, which may extend a finished one."""
 
     def __call__(self) -> None:
-        from meshloom.recipes.options import KEYS
         from meshloom.runs.run import Run
 
-        settings = {KEYS[name]: value for name, value in given_flags(self).items()}
-        settings |= parse_assignments(self.set)
+        settings = given_settings(self)
         self.show(with_progress(Run.resumed(self.directory, settings, stop_after=self.stop_after)))
 
 

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from meshloom.config.run_config import RunConfig
+from meshloom.jobs.versions import library_versions
 from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Context
 from meshloom.pretrained.kept_files import KeptFiles
@@ -17,8 +17,6 @@ from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.loop import Indexed, Trainer
 from meshloom.training.metrics import LossFunction
 from meshloom.training.state import Blueprint, State
-
-_LIBRARIES = ("meshloom", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint", "tokenizers")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -97,6 +95,6 @@ class Job(TrainStep, ABC):
 
     def description(self) -> dict[str, Any]:
         """The content of config.json."""
-        versions = {name: version(name) for name in _LIBRARIES}
+        versions = library_versions()
         description = {**describe(self.config), "versions": versions, "fingerprints": self.fingerprints}
         return description | ({"init_commit": self.init_commit} if self.init_commit else {})

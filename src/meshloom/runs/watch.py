@@ -10,6 +10,11 @@ from typing import Any, Self
 
 log = logging.getLogger(__name__)
 
+_ADVICE = (
+    "Another process or the storage has probably died or stalled. Resume the run; if it is only slow, raise "
+    "execution.deadline."
+)
+
 
 class Signals:
     """Turns SIGTERM and Ctrl-C into a flag. A second Ctrl-C interrupts as usual."""
@@ -39,9 +44,10 @@ class Watchdog:
     A thread that is stuck in a collective cannot be interrupted, so there is no exception to raise.
     """
 
-    def __init__(self, deadline: float, *, on_timeout: Callable[[str], None]) -> None:
+    def __init__(self, deadline: float, *, on_timeout: Callable[[str], None], advice: str = _ADVICE) -> None:
         self.deadline = deadline
         self._on_timeout = on_timeout
+        self._advice = advice
         self._done = threading.Event()
         self.heartbeat("starting")
 
@@ -64,11 +70,7 @@ class Watchdog:
         while not self._done.wait(tick):
             self._idle += tick
             if self._idle > self.deadline:
-                message = (
-                    f"No progress for {self.deadline:g} s while {self._activity}. Another process or the "
-                    "storage has probably died or stalled. Resume the run; if it is only slow, raise "
-                    "execution.deadline."
-                )
+                message = f"No progress for {self.deadline:g} s while {self._activity}. {self._advice}"
                 log.error("%s", message)
                 self._on_timeout(message)
                 os._exit(1)
