@@ -9,10 +9,13 @@ from importlib import metadata
 import jax
 import pytest
 
-from meshloom.jobs import kernels as trials
+from meshloom.errors import RunError
+from meshloom.jobs.kernels import PLATFORM_KERNELS
 from meshloom.jobs.versions import library_versions
 from meshloom.mesh import layout, processes
 from meshloom.nn.attention.kernels import KERNELS
+from meshloom.nn.attention.plain import PLAIN
+from meshloom.nn.attention.spec import Backend
 from meshloom.planning.doctor import kernels, machine, report, same_run, speed
 from meshloom.planning.doctor.finding import Finding
 from meshloom.training import step
@@ -155,7 +158,7 @@ def test_a_check_that_crashes_fails_and_the_others_go_on(cli, doctor, monkeypatc
     status, checks = doctor()
     assert (status, list(failed(checks)), checks["all-reduce"]["status"]) == (1, ["product"], "ok")
     monkeypatch.setattr(processes, "count", lambda: 2)
-    with pytest.raises(report.RunError, match=r"in process 0.*RESOURCE_EXHAUSTED"):
+    with pytest.raises(RunError, match=r"in process 0.*RESOURCE_EXHAUSTED"):
         report._run(lambda: exhaust(None))
 
 
@@ -180,16 +183,17 @@ def test_a_slow_link_gets_a_note():
 
 
 def test_a_kernel_that_is_wrong_fails(doctor, monkeypatch):
-    def ignores_the_causal_flag(q, k, v, spec, layout):
-        return trials.PLAIN.attend(q, k, v, replace(spec, causal=False), layout)
+    def ignores_the_window(q, k, v, spec, layout):
+        return PLAIN.attend(q, k, v, replace(spec, window=None), layout)
 
-    monkeypatch.setitem(trials.PLATFORM_KERNELS, "cpu", "cudnn")
-    monkeypatch.setitem(KERNELS, "cudnn", replace(KERNELS["cudnn"], attend=ignores_the_causal_flag))
-    monkeypatch.setattr(kernels, "trial", trials.trial.__wrapped__)
-    monkeypatch.setattr(kernels, "CASES", {name: kernels.CASES[name] for name in ("bidirectional", "causal")})
+    monkeypatch.setitem(PLATFORM_KERNELS, "cpu", "cudnn")
+    monkeypatch.setitem(KERNELS, "cudnn", Backend(frozenset({"window"}), ignores_the_window))
+    monkeypatch.setattr(kernels, "trial", kernels.trial.__wrapped__)  # Without its cache.
+    names = ("causal", "causal window", "bias")
+    monkeypatch.setattr(kernels, "CASES", {name: kernels.CASES[name] for name in names})
     status, checks = doctor()
-    assert (status, list(failed(checks))) == (1, ["attention, causal"])
-    assert checks["attention, bidirectional"]["status"] == "ok"
+    assert status == 1
+    assert [checks[f"attention, {name}"]["status"] for name in names] == ["ok", "failed", "skipped"]
 
 
 def test_a_fault_in_adding_up_microbatches_fails_promise_1(doctor, monkeypatch):

@@ -2,24 +2,45 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import asdict, dataclass
 
 import jax
 
-from meshloom.jobs.kernels import PLATFORM_KERNELS, trial
+from meshloom.jobs.kernel_trial import trial
+from meshloom.jobs.kernels import PLATFORM_KERNELS
+from meshloom.nn.attention.kernels import KERNELS
+from meshloom.nn.attention.spec import Feature
 from meshloom.nn.context import Kernel
 from meshloom.planning.doctor.finding import Finding
 
-_USUAL: Mapping[str, Any] = {"head": 64, "group_size": 1, "dtype": "bfloat16", "causal": False}
-CASES: Mapping[str, Mapping[str, Any]] = {
-    "bidirectional": {},
-    "causal": {"causal": True},
-    "grouped heads": {"causal": True, "group_size": 4, "head": 128},
-}
 _FIX = (
-    "Such models fall back to plain attention, which is right but slower. Upgrade JAX and its plugin, and "
-    "see docs/accelerators.md for the devices that the kernel needs."
+    "Models that need this fall back to plain attention, which is right but slower. Upgrade JAX and its "
+    "plugin, and see docs/accelerators.md for the devices that the kernel needs."
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """The arguments of a trial."""
+
+    causal: bool = False
+    cross: bool = False
+    head: int = 64
+    group_size: int = 1
+    features: frozenset[Feature] = frozenset()
+
+
+CASES: Mapping[str, Case] = {
+    "bidirectional": Case(),
+    "causal": Case(causal=True),
+    "cross": Case(cross=True),
+    "grouped heads": Case(causal=True, head=128, group_size=4, features=frozenset({"grouped_query"})),
+    "causal window": Case(causal=True, features=frozenset({"window"})),
+    "two-sided window": Case(features=frozenset({"window"})),
+    "bias": Case(features=frozenset({"bias"})),
+    "soft cap": Case(causal=True, features=frozenset({"soft_cap"})),
+    "dropout": Case(features=frozenset({"dropout"})),
+}
 
 
 def kernel_checks() -> dict[str, Callable[[], Finding]]:
@@ -29,7 +50,11 @@ def kernel_checks() -> dict[str, Callable[[], Finding]]:
     return {f"attention, {name}": functools.partial(_check, kernel, case) for name, case in CASES.items()}
 
 
-def _check(kernel: Kernel, case: Mapping[str, Any]) -> Finding:
-    if problem := trial(kernel, **{**_USUAL, **case}):
+def _check(kernel: Kernel, case: Case) -> Finding:
+    if kernel == "cudnn" and "dropout" in case.features:
+        kernel = "cudnn-dropout"
+    if not case.features <= KERNELS[kernel].features:
+        return Finding("skipped", f"The {kernel} kernel does not have this.")
+    if problem := trial(kernel, dtype="bfloat16", **asdict(case)):
         return Finding("failed", f"{problem[0].upper()}{problem[1:]}.", _FIX)
-    return Finding("ok", f"The {kernel} kernel gives the values and gradients of plain attention.")
+    return Finding("ok", f"The {kernel} kernel agrees with plain attention, forward and back.")
