@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
@@ -87,7 +87,7 @@ def summary_of_devices(kinds: Sequence[str]) -> str:
     return ", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
 
 
-def _facts(machine: Machine) -> Mapping[str, str]:
+def _facts(machine: Machine) -> dict[str, str]:
     """The driver and Python have no part in the compiled program, and may differ."""
     versions = machine["versions"]
     libraries = {name: versions[name] for name in versions if name not in ("python", "nvidia driver")}
