@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEERS := benchmarks/.peers
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test test-without-torch test-system test-optimised test-exhaustive test-gpu lint benchmark
+.PHONY: demo test test-without-torch test-system test-optimised test-exhaustive test-gpu lint cuda-plugin h100-estimate benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/meshloom demo
@@ -17,7 +17,8 @@ test-without-torch: $(VENV)/installed-dev
 
 # The S3 tests need SeaweedFS's `weed` on the PATH, the browser test Chromium, and the network test root.
 # Without, they are skipped.
-test-system: $(VENV)/installed-dev $(VENV)-tf/installed
+test-system: $(VENV)/installed-dev $(VENV)-tf/installed $(VENV)-cuda/installed
+	MESHLOOM_CUDA_PLUGIN=$(VENV)-cuda \
 	MESHLOOM_TEST_TF_PYTHON=$(abspath $(VENV)-tf/bin/python) \
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m system
 
@@ -44,6 +45,12 @@ benchmark: $(VENV)/installed $(PEERS)/installed
 	! command -v nvidia-smi || $(BIN)/python $(INSTALL) --editable '.[cuda]'
 	$(BIN)/python benchmarks/speed $(ARGS)
 
+# Compiles for H100s and estimates the speed. It needs Linux and no GPU.
+h100-estimate: $(VENV)-cuda/installed
+	MESHLOOM_CUDA_PLUGIN=$(VENV)-cuda $(BIN)/python benchmarks/h100 $(ARGS)
+
+cuda-plugin: $(VENV)-cuda/installed
+
 $(VENV)/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) --editable .
@@ -68,7 +75,13 @@ $(VENV)-transformers-4/installed: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(@D) transformers==4.57.6
 	touch $@
 
+# Only the compiler, without CUDA's libraries, and apart, so that nothing else loads it.
+$(VENV)-cuda/installed: $(VENV)/installed
+	$(BIN)/python $(INSTALL) --upgrade --no-warn-conflicts --target $(@D) nvidia-cuda-nvcc-cu12==12.9.86 \
+		jax-cuda12-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
+	touch $@
+
 $(PEERS)/installed: requirements/pins.txt
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python $(INSTALL) torch transformers accelerate
+	$(PEERS)/bin/python $(INSTALL) torch transformers accelerate sentence-transformers
 	touch $@

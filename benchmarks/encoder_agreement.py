@@ -8,7 +8,6 @@ Both files are those of rag_data.py. It needs `pip install sentence-transformers
 import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,6 @@ from meshloom.retrieve.encoder import Encoder
 from meshloom.retrieve.index import Index
 
 COUNT = 256
-ROUNDS = 3
 
 
 def compare(name: str, passages: list[str], questions: list[str], folder: Path) -> None:
@@ -33,18 +31,7 @@ def compare(name: str, passages: list[str], questions: list[str], folder: Path) 
     of_passages = np.abs(index.vectors - theirs.encode(texts, prompt=passage_prefix)).max()
     question_vectors = Encoder(name, "question", {}, layout=ml.Layout(), cache=folder).alone(questions)
     of_questions = np.abs(question_vectors - theirs.encode(questions, prompt=query_prefix)).max()
-
-    ours = Encoder(name, "passage", {}, layout=ml.Layout(), cache=folder)
-    ratios = []
-    ours.packed(texts)
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
-        ours.packed(texts)
-        middle = time.perf_counter()
-        theirs.encode(texts, prompt=passage_prefix)
-        ratios.append((time.perf_counter() - middle) / (middle - start))
-    speed = f"{np.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"{name}: passages differ by {of_passages:.1e}, questions by {of_questions:.1e}; {speed}")
+    print(f"{name}: passages differ by {of_passages:.1e}, questions by {of_questions:.1e}")
 
 
 def main(passages: str, questions: str, *names: str) -> None:

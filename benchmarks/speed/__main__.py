@@ -19,6 +19,8 @@ import tyro
 from jobs import HAS_GPU, JOBS, Training
 from referee import WARM_UP, race
 
+from meshloom.mesh.tuning import cpu_has_bfloat16
+
 Dtype = Literal["float32", "bfloat16"]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 PROFILED_STEPS = 2
@@ -29,10 +31,10 @@ class Settings:
     quick: bool = False
     """A job of each family, at half the batch, for three rounds, and without torch.compile."""
     jobs: tuple[Literal[tuple(JOBS)], ...] = tuple(JOBS)
-    peers: tuple[Literal["Trainer", "padding-free", "tuned", "compiled", "generate"], ...] = ()
+    peers: tuple[Literal[tuple({peer: None for job in JOBS.values() for peer in job.peers})], ...] = ()
     """Only these, of those that a job has."""
     dtypes: tuple[Dtype, ...] = ()
-    """By default float32, and also bfloat16 with a GPU or AMX."""
+    """By default float32, and also bfloat16 with a GPU or a processor that has it."""
     rounds: int = 7
     scale: float = 8 if HAS_GPU else 1
     """Multiplies every batch."""
@@ -55,7 +57,7 @@ def main(settings: Settings) -> None:
             rounds=3,
             scale=settings.scale / 2,
         )
-    has_bfloat16 = HAS_GPU or "amx_bf16" in Path("/proc/cpuinfo").read_text()
+    has_bfloat16 = HAS_GPU or cpu_has_bfloat16()
     default_dtypes = ("float32", "bfloat16") if has_bfloat16 else ("float32",)
     os.environ |= {
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # As the meshloom command sets it, for everyone.
@@ -72,6 +74,7 @@ def main(settings: Settings) -> None:
             if settings.json:
                 settings.json.write_text(json.dumps(rows, indent=1))
     print(table.speeds(rows))
+    print(f"\n{table.means(rows)}")
     peak = statistics.median(
         x for row in rows if row["dtype"] == rows[0]["dtype"] for x in row["flops_per_second"]
     )

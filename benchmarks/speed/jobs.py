@@ -1,23 +1,24 @@
 """The jobs, on real data. Each writes its first weights and every step's examples, for the peers to read."""
 
+import itertools
 import json
 import operator
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
+import texts
+from texts import PREFIX, WIKITEXT
 
 from meshloom import recipes
 from meshloom.config.run_config import RunConfig
 from meshloom.data.packing import one_per_row
 from meshloom.jobs.task_job import TaskJob, task_job
 from meshloom.mesh.param import named_arrays
-from meshloom.readers.config import ReaderConfig
-from meshloom.readers.tables import Table
 from meshloom.tasks.pretraining.batches import MaskedBatch
 from meshloom.tasks.seq2seq.batches import Seq2SeqBatch
 from meshloom.tasks.shared.batches import Batch
@@ -26,10 +27,10 @@ Example = dict[str, Any]
 """The arguments of a model of `transformers`."""
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
-WIKITEXT = "wikitext-2/wiki.valid.raw.gz"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 T5 = "google-t5/t5-small"
-PREFIX = "translate English to German: "
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+GREEDY = {"max_new_tokens": 32, "beams": 1}
 IGNORED = -100  # The label that `transformers` leaves out of its loss.
 PEERS = {
     "Trainer": ["stock_trainer.py"],
@@ -56,9 +57,8 @@ class Training:
             "optimizer.warmup": 0,
             "execution.mesh": mesh,
         }
-        # With a GPU, 16 bits are the race of the fused kernels, and ours take no dropout.
-        if HAS_GPU and dtype != "float32" and config.init != T5:
-            changes["model.attention_dropout"] = 0
+        if HAS_GPU and dtype != "float32":  # As PyTorch's kernels do.
+            changes["train.fused_dropout"] = True
         return task_job(config.override(changes))
 
     def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
@@ -80,22 +80,24 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Generation:
+class Inference:
     batch: int
+    """The texts of one call."""
+    task: Literal["generate", "predict", "embed"]
     model: str
-    file: str
-    column: str
-    new_tokens: int
-    beams: int = 1
-    prefix: str = ""
-    peers: Mapping[str, list[str]] = field(default_factory=lambda: {"generate": ["stock_generate.py"]})
-    script: str = "our_generate.py"
+    texts: Callable[[Path], list[str]]
+    options: Mapping[str, int] = field(default_factory=dict)
+    script: str = "our_inference.py"
+
+    @property
+    def peers(self) -> Mapping[str, list[str]]:
+        names = {"generate": "generate", "predict": "pipeline", "embed": "sentence-transformers"}
+        return {names[self.task]: ["stock_inference.py"]}
 
     def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
-        rows = Table.read([str(data / self.file)], ReaderConfig()).rows
-        texts = [self.prefix + row.fields[self.column].strip() for row in rows]
-        prompts = [[texts[(step * batch + n) % len(texts)] for n in range(batch)] for step in range(steps)]
-        return {"model": self.model, "new_tokens": self.new_tokens, "beams": self.beams, "prompts": prompts}
+        endless = itertools.cycle(self.texts(data))
+        by_step = [list(itertools.islice(endless, batch)) for _ in range(steps)]
+        return {"task": self.task, "model": self.model, "options": self.options, "texts": by_step}
 
 
 def count_tokens(job: TaskJob, step: int) -> int:
@@ -148,7 +150,7 @@ def _seq2seq_example(row: Seq2SeqBatch) -> Example:
     return {"input_ids": row.source.ids[row.source.mask], "labels": row.labels[row.target.mask]}
 
 
-JOBS: dict[str, Training | Generation] = {
+JOBS: dict[str, Training | Inference] = {
     "pretrain": Training(32, _pretraining(128), _masked_example),
     "pretrain-512": Training(8, _pretraining(512), _masked_example),
     "sst2": Training(
@@ -168,6 +170,24 @@ JOBS: dict[str, Training | Generation] = {
         PEERS | {"padding-free": ["stock_trainer.py", "padding-free"]},
     ),
     "t5": Training(32, _multi30k, _seq2seq_example),
-    "generate": Generation(8, "openai-community/gpt2", "glue/SST-2/dev.tsv", "sentence", new_tokens=32),
-    "beams": Generation(16, T5, "multi30k/val.en.gz", "text", new_tokens=64, beams=4, prefix=PREFIX),
+    "smollm2": Training(
+        1, lambda data: recipes.lm(init=SMOLLM2, data=data / WIKITEXT, length=1024), _lm_example
+    ),
+    "modernbert": Training(
+        8,
+        lambda data: recipes.classify(
+            init="answerdotai/ModernBERT-base", data=texts.uneven(data), length=1024
+        ),
+        _classify_example,
+    ),
+    "cola": Training(
+        24,
+        lambda data: recipes.classify(init="google-bert/bert-base-cased", data=data / "glue/CoLA/train.tsv"),
+        _classify_example,
+    ),
+    "predict": Inference(256, "predict", f"{DISTILBERT}-finetuned-sst-2-english", texts.reviews),
+    "embed": Inference(256, "embed", "sentence-transformers/all-MiniLM-L6-v2", texts.passages),
+    "generate": Inference(8, "generate", "openai-community/gpt2", texts.openings, GREEDY),
+    "generate-smollm2": Inference(8, "generate", SMOLLM2, texts.openings, GREEDY),
+    "beams": Inference(16, "generate", T5, texts.to_translate, {"max_new_tokens": 64, "beams": 4}),
 }

@@ -1,5 +1,8 @@
 """From a race's times to its figures, and those as Markdown."""
 
+import itertools
+import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +10,7 @@ import numpy as np
 from referee import WARM_UP
 
 OURS = "meshloom"
+_RIVALS = (("Trainer",), ("tuned", "compiled"))
 Row = dict[str, Any]
 
 
@@ -48,13 +52,27 @@ def speeds(rows: Iterable[Row]) -> str:
     return _markdown([*head, "meshloom's speed over it (range)"], [_speed_cells(row) for row in rows])
 
 
+def means(rows: Sequence[Row]) -> str:
+    """Of the training jobs, against the Trainer and against whichever of our two loops is faster."""
+    lines = []
+    for dtype, peers in itertools.product(dict.fromkeys(row["dtype"] for row in rows), _RIVALS):
+        by_job = defaultdict(list)
+        for row in rows:
+            if row["dtype"] == dtype and row["contestant"] in peers:
+                by_job[row["job"]].append(row["ratio"]["median"])
+        if by_job:
+            mean = statistics.geometric_mean(map(min, by_job.values()))
+            lines.append(f"Geometric mean of {len(by_job)} in {dtype}, over {' or '.join(peers)}: {mean:.2f}")
+    return "\n".join(lines)
+
+
 def profiles(rows: Iterable[Row]) -> str:
     rows = [row for row in rows if row.get("profile")]
     if not rows:
         return ""
     shares = [[*row["profile"].values(), row["fill"]] for row in rows]
     return _markdown(
-        ["job", *rows[0]["profile"], "fill of the rows", "building batches"],
+        ["job", *rows[0]["profile"], "real tokens", "building batches"],
         [
             [_job(row), *(f"{share:.0%}" for share in each), f"{row['building']:.2%}"]
             for row, each in zip(rows, shares, strict=True)

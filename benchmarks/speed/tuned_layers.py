@@ -1,4 +1,4 @@
-"""The layers of `transformers`' models, run with meshloom's tricks and one that it lacks.
+"""The layers of `transformers`' models, run with meshloom's tricks.
 
 Attention sees packed rows. Everything else sees only the real tokens, which takes shapes that change with
 every step. The last layer computes only the tokens that are read, and dropout draws cheap bits.
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module, functional
-from torch_setup import DEVICE, ON_GPU
+from torch_setup import DEVICE, ON_GPU, region
 
 
 def tensor(values: np.ndarray) -> Tensor:
@@ -137,36 +137,55 @@ def encoder(model: Module, x: Tensor, packing: Packing, gathered: Gathered | Non
     else:
         layers = [EncoderLayer.of_distilbert(layer) for layer in model.transformer.layer]
     heads = model.config.num_attention_heads
-    scale = (x.shape[1] // heads) ** -0.5
-    queries = packing
-    mask = packing.mask(packing)
-    for number, layer in enumerate(layers, start=1):
-        key = layer.key(x)
-        value = layer.value(x)
-        if gathered and number == len(layers):
-            x = x[gathered.indices]
-            queries = gathered.packing
-            mask = queries.mask(packing)
-        qkv = [layer.query(x), key, value]
-        attention_rate = rate_of(layer.attention_dropout)
-        attended = attend(qkv, queries, packing, mask, heads=heads, rate=attention_rate, scale=scale)
-        rate = rate_of(layer.dropout)
-        x = layer.attention_norm(x + dropout(layer.out(attended), rate if is_bert else 0.0))
-        x = layer.mlp_norm(x + dropout(layer.down(functional.gelu(layer.up(x))), rate))
+    whole_mask = packing.mask(packing)
+    for layer in layers:
+        read = gathered if layer is layers[-1] else None
+        mask = read.packing.mask(packing) if read else whole_mask
+        x = _encoder_layer(layer, x, packing, read, mask, heads=heads, drops_attended=is_bert)
     return x
 
 
+@region
+def _encoder_layer(
+    layer: EncoderLayer,
+    x: Tensor,
+    packing: Packing,
+    read: Gathered | None,
+    mask: Tensor,
+    *,
+    heads: int,
+    drops_attended: bool,
+) -> Tensor:
+    key = layer.key(x)
+    value = layer.value(x)
+    queries = packing
+    if read:
+        x = x[read.indices]
+        queries = read.packing
+    qkv = [layer.query(x), key, value]
+    scale = (layer.query.out_features // heads) ** -0.5
+    attention_rate = rate_of(layer.attention_dropout)
+    attended = attend(qkv, queries, packing, mask, heads=heads, rate=attention_rate, scale=scale)
+    rate = rate_of(layer.dropout)
+    x = layer.attention_norm(x + dropout(layer.out(attended), rate if drops_attended else 0.0))
+    return layer.mlp_norm(x + dropout(layer.down(functional.gelu(layer.up(x))), rate))
+
+
 def gpt2(model: Module, x: Tensor, packing: Packing) -> Tensor:
-    heads = model.config.n_head
     mask = packing.mask(packing, causal=True)
-    rate = rate_of(model.h[0].mlp.dropout)
     for layer in model.h:
-        qkv = layer.attn.c_attn(layer.ln_1(x)).chunk(3, dim=1)
-        attended = _causal(list(qkv), packing, mask, heads=heads, rate=rate_of(layer.attn.attn_dropout))
-        x = x + dropout(layer.attn.c_proj(attended), rate)
-        hidden = functional.gelu(layer.mlp.c_fc(layer.ln_2(x)), approximate="tanh")
-        x = x + dropout(layer.mlp.c_proj(hidden), rate)
+        x = _gpt2_layer(layer, x, packing, mask, heads=model.config.n_head)
     return model.ln_f(x)
+
+
+@region
+def _gpt2_layer(layer: Module, x: Tensor, packing: Packing, mask: Tensor, *, heads: int) -> Tensor:
+    rate = rate_of(layer.mlp.dropout)
+    qkv = layer.attn.c_attn(layer.ln_1(x)).chunk(3, dim=1)
+    attended = _causal(list(qkv), packing, mask, heads=heads, rate=rate_of(layer.attn.attn_dropout))
+    x = x + dropout(layer.attn.c_proj(attended), rate)
+    hidden = functional.gelu(layer.mlp.c_fc(layer.ln_2(x)), approximate="tanh")
+    return x + dropout(layer.mlp.c_proj(hidden), rate)
 
 
 def _causal(qkv: list[Tensor], packing: Packing, mask: Tensor, *, heads: int, rate: float) -> Tensor:
@@ -192,6 +211,24 @@ def t5(stack: Module, ids: Tensor, packing: Packing, source: Encoded | None = No
     bias = stack.block[0].layer[0].SelfAttention.compute_bias(width, width)
     mask = packing.mask(packing, causal=source is not None) + bias
     cross_mask = packing.mask(source.packing) if source else None
+    x = dropout(stack.embed_tokens(ids), rate)
+    for block in stack.block:
+        x = _t5_block(block, x, packing, source, mask, cross_mask, heads=heads)
+    return dropout(stack.final_layer_norm(x), rate)
+
+
+@region
+def _t5_block(
+    block: Module,
+    x: Tensor,
+    packing: Packing,
+    source: Encoded | None,
+    mask: Tensor,
+    cross_mask: Tensor | None,
+    *,
+    heads: int,
+) -> Tensor:
+    rate = rate_of(block.layer[0].dropout)
 
     def attention(layer: Module, mask: Tensor, source: Encoded | None) -> Callable[[Tensor], Tensor]:
         def branch(x: Tensor) -> Tensor:
@@ -207,10 +244,7 @@ def t5(stack: Module, ids: Tensor, packing: Packing, source: Encoded | None = No
     def residual(x: Tensor, sublayer: Module, branch: Callable[[Tensor], Tensor]) -> Tensor:
         return x + dropout(branch(sublayer.layer_norm(x)), rate)
 
-    x = dropout(stack.embed_tokens(ids), rate)
-    for block in stack.block:
-        x = residual(x, block.layer[0], attention(block.layer[0].SelfAttention, mask, None))
-        if source:
-            x = residual(x, block.layer[1], attention(block.layer[1].EncDecAttention, cross_mask, source))
-        x = residual(x, block.layer[-1], mlp(block.layer[-1].DenseReluDense))
-    return dropout(stack.final_layer_norm(x), rate)
+    x = residual(x, block.layer[0], attention(block.layer[0].SelfAttention, mask, None))
+    if source:
+        x = residual(x, block.layer[1], attention(block.layer[1].EncDecAttention, cross_mask, source))
+    return residual(x, block.layer[-1], mlp(block.layer[-1].DenseReluDense))

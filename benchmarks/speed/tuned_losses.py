@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 import tuned_layers as layers
+import tuned_rotary
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import cross_entropy
+from torch_setup import region
 from tuned_layers import Encoded, Gathered, Packing, dropout, rate_of, tensor
 
 Rows = dict[str, np.ndarray]
@@ -30,10 +32,15 @@ def _gathered(rows: Rows, indices: np.ndarray, mask: np.ndarray) -> Gathered:
     return Gathered(tensor(their_indices[mask]), Packing.of(np.where(mask, their_segment_ids, 0)))
 
 
+@region
+def _vocabulary_loss(head: Module, x: Tensor, labels: Tensor) -> Tensor:
+    return cross_entropy(head(x), labels)
+
+
 def _encode(body: Module, batch: Batch) -> Tensor:
     embeddings = body.embeddings
     x = embeddings.word_embeddings(batch["ids"]) + embeddings.position_embeddings(batch["positions"])
-    if "type_ids" in batch:
+    if hasattr(embeddings, "token_type_embeddings"):
         x = x + embeddings.token_type_embeddings(batch["type_ids"])
     x = dropout(embeddings.LayerNorm(x), rate_of(embeddings.dropout))
     return layers.encoder(body, x, batch["packing"], batch.get("gathered"))
@@ -56,21 +63,36 @@ def pretraining_batch(rows: Rows) -> Batch:
 def pretraining_loss(model: Module, batch: Batch) -> Tensor:
     hidden = _encode(model.bert, batch)
     pairs = model.cls.seq_relationship(model.bert.pooler.dense(hidden[batch["pairs"]]).tanh())
-    words = model.cls.predictions(hidden[batch["words"]])
-    return cross_entropy(words, batch["labels"]) + cross_entropy(pairs, batch["is_random_next"])
+    words_loss = _vocabulary_loss(model.cls.predictions, hidden[batch["words"]], batch["labels"])
+    return words_loss + cross_entropy(pairs, batch["is_random_next"])
 
 
 def classify_batch(rows: Rows) -> Batch:
     mask = rows["mask"]
-    return _unpadded(rows, "ids", "positions") | {
+    return _unpadded(rows, "ids", "positions", "type_ids") | {
         "gathered": _gathered(rows, rows["indices"], mask),
         "labels": tensor(rows["labels"][mask]),
     }
 
 
 def classify_loss(model: Module, batch: Batch) -> Tensor:
-    pooled = model.pre_classifier(_encode(model.distilbert, batch)).relu()
-    return cross_entropy(model.classifier(dropout(pooled, rate_of(model.dropout))), batch["labels"])
+    if model.config.model_type == "modernbert":
+        hidden = tuned_rotary.modernbert(model.model, batch["ids"], batch["positions"], batch["packing"])
+        pooled = model.head(_means(hidden, batch))
+    elif model.config.model_type == "bert":
+        pooled = model.bert.pooler.dense(_encode(model.bert, batch)).tanh()
+        pooled = dropout(pooled, rate_of(model.dropout))
+    else:
+        pooled = model.pre_classifier(_encode(model.distilbert, batch)).relu()
+        pooled = dropout(pooled, rate_of(model.dropout))
+    return cross_entropy(model.classifier(pooled), batch["labels"])
+
+
+def _means(hidden: Tensor, batch: Batch) -> Tensor:
+    """Of the example of each token that is read."""
+    example = (batch["positions"] == 0).cumsum(0)
+    is_member = (example[batch["gathered"].indices, None] == example).to(hidden.dtype)
+    return is_member @ hidden / is_member.sum(1, keepdim=True)
 
 
 def qa_batch(rows: Rows) -> Batch:
@@ -93,9 +115,13 @@ def lm_batch(rows: Rows) -> Batch:
 
 
 def lm_loss(model: Module, batch: Batch) -> Tensor:
-    body = model.transformer
-    x = dropout(body.wte(batch["ids"]) + body.wpe(batch["positions"]), rate_of(body.drop))
-    return cross_entropy(model.lm_head(layers.gpt2(body, x, batch["packing"])), batch["labels"])
+    if model.config.model_type == "llama":
+        hidden = tuned_rotary.llama(model.model, batch["ids"], batch["positions"], batch["packing"])
+    else:
+        body = model.transformer
+        x = dropout(body.wte(batch["ids"]) + body.wpe(batch["positions"]), rate_of(body.drop))
+        hidden = layers.gpt2(body, x, batch["packing"])
+    return _vocabulary_loss(model.lm_head, hidden, batch["labels"])
 
 
 def translate_batch(rows: Rows) -> Batch:
@@ -111,7 +137,7 @@ def translate_loss(model: Module, batch: Batch) -> Tensor:
     target = batch["target"]
     encoded = Encoded(layers.t5(model.encoder, source["ids"], source["packing"]), source["packing"])
     x = layers.t5(model.decoder, target["ids"], target["packing"], encoded)
-    return cross_entropy(model.lm_head(x * x.shape[1] ** -0.5), batch["labels"])
+    return _vocabulary_loss(model.lm_head, x * x.shape[1] ** -0.5, batch["labels"])
 
 
 LOSSES = {

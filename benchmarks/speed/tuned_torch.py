@@ -1,6 +1,8 @@
 """A tuned PyTorch loop: fused AdamW, batches ready on the device before the clock starts, and the losses of
-tuned_losses.py. "compiled" adds torch.compile.
+tuned_losses.py. "compiled" adds torch.compile, of each layer and of the loss over a vocabulary.
 """
+
+import ctypes
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ model = load_model()
 settings = PLAN["optimizer"]
 prepare, loss = LOSSES[PLAN["recipe"]]
 batches = [prepare(dict(np.load(FOLDER / f"packed-{step}.npz"))) for step in range(PLAN["steps"])]
-with torch.no_grad(), autocast():
+with torch.no_grad(), autocast(), torch.compiler.set_stance("force_eager"):
     prove(lambda: loss(model.eval(), batches[0]).item(), on_gpu=ON_GPU)
 model.train()
 
@@ -21,8 +23,9 @@ groups = [
     {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
 ]
 optimizer = torch.optim.AdamW(groups, lr=settings["lr"], eps=settings["epsilon"], fused=True)
-if "compiled" in OPTIONS:
-    loss = torch.compile(loss)
+if not ON_GPU:  # As meshloom does, it keeps freed memory: see mallopt(3), M_MMAP_MAX and M_TRIM_THRESHOLD.
+    ctypes.CDLL(None).mallopt(-4, 0)
+    ctypes.CDLL(None).mallopt(-1, -1)
 
 for turn in turns():
     if turn.start == 1 and "compiled" in OPTIONS:  # The turn that warms up meets every shape, as ours does.

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from meshloom.data import order
 from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.data.order import Order
-from meshloom.data.packing import MAX_SHAPES, pack
+from meshloom.data.packing import pack
+from meshloom.data.shapes import MAX_SHAPES
 
 
 @given(st.integers(1, 700), st.integers(0, 2**32 - 1), st.integers(0, 10**9))

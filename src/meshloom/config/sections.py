@@ -44,6 +44,8 @@ class TrainConfig:
     skip: Annotated[int | str | None, ADJUSTABLE] = None
     inject_nan: Annotated[int | str | None, ADJUSTABLE] = None
     freeze: Annotated[tuple[str, ...], BUILT_IN_ONLY] = settings.words(())
+    fused_dropout: Annotated[bool, ADJUSTABLE, BUILT_IN_ONLY] = False
+    """Lets cuDNN draw attention's masks, which then depend on the layout and on resuming."""
 
     def __post_init__(self) -> None:
         require(
@@ -80,6 +82,7 @@ class ExecutionConfig:
     microbatches: Annotated[int, FREE, INFERENCE] = 1
     steps_per_dispatch: Annotated[int, FREE] = 1
     remat: Annotated[Remat, FREE] = "none"
+    unroll: Annotated[Literal["auto"] | bool, FREE, INFERENCE, BUILT_IN_ONLY] = "auto"
     attention: Annotated[Literal["auto", "plain", "fused"], FREE, INFERENCE, BUILT_IN_ONLY] = "auto"
     overlap: Annotated[bool, FREE] = True
     packing: Annotated[bool, FREE, INFERENCE] = True

@@ -1,6 +1,7 @@
 """A batch as a pure function of the step: which examples, in which rows, and on which shard."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,15 +11,8 @@ import numpy as np
 
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Selection
-from meshloom.data.packing import (
-    COMPILE_COST,
-    BatchShape,
-    Packing,
-    choose_shapes,
-    fit_shape,
-    one_per_row,
-    pack,
-)
+from meshloom.data.packing import Packing, one_per_row, pack
+from meshloom.data.shapes import COMPILE_COST, BatchShape, Need, choose_shapes, fit_shape
 
 _LOOKAHEAD = 1 << 14
 
@@ -52,13 +46,15 @@ class Microbatches:
     """A batch whose arrays start with [microbatches, rows], to which rows of zeros may be added."""
 
     arrays: Any
+    max_fills: tuple[float, ...] = ()
+    """For each of its sequences, the most of any shard's positions that is real, if that is worth knowing."""
 
 
 def map_arrays(function: Callable[[np.ndarray], np.ndarray], batch: Any) -> Any:
     """`jax.tree.map` for a batch, as this package does without JAX."""
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         return replace(batch, **{name: map_arrays(function, part) for name, part in vars(batch).items()})
-    return None if batch is None else function(batch)
+    return function(batch) if hasattr(batch, "shape") else batch
 
 
 @dataclass(frozen=True)
@@ -124,6 +120,7 @@ class Batches:
     """The batches of a run or an evaluation.
 
     The mesh's `data` and `fsdp` axes split each into `shards`, of which a process reads its `local_shards`.
+    With `bounded`, no row holds many more examples than the mean, and each batch states that bound.
     """
 
     def __init__(
@@ -137,21 +134,29 @@ class Batches:
         shards: int = 1,
         local_shards: Sequence[int] | None = None,
         compile_cost: float = COMPILE_COST,
+        unpadding_cost: float = math.inf,
+        bounded: bool = False,
     ) -> None:
         self.examples = examples
         self.order = order
         self.steps = steps
         self._packed = packed
+        self._microbatches = microbatches
         self._shards = shards
         self._local_shards = np.arange(shards) if local_shards is None else np.asarray(local_shards)
         sampled_steps = min(len(self), int(np.clip(2**17 // steps.size, 16, 256)))
+        self._max_per_row: int | None = None
+        if bounded:
+            self._max_per_row = _bound([self.plan(step)[1] for step in range(min(sampled_steps, 16))])
         self.shapes = choose_shapes(
-            [self.plan(step)[1].rows for step in range(sampled_steps)],
+            [self._need(*self.plan(step)) for step in range(sampled_steps)],
+            widths=self._widths,
             batch=steps.size if isinstance(steps, StepsByExamples) else 2 * steps.size,
             shards=shards,
             microbatches=microbatches,
             steps=len(self),
             compile_cost=compile_cost,
+            unpadding_cost=unpadding_cost,
         )
 
     def __len__(self) -> int:
@@ -162,7 +167,7 @@ class Batches:
         if not 0 <= step < len(self):
             raise IndexError(f"step {step} is not among the {len(self)} steps of these batches")
         selection, packing = self.plan(step)
-        shape = fit_shape(packing.rows, self.shapes, shards=self._shards)
+        shape = fit_shape(self._need(selection, packing), self.shapes, shards=self._shards)
         # Rows are dealt in turn to the shards, and each shard's in turn to the microbatches.
         row_in_shard, shard = np.divmod(packing.row, self._shards)
         local = np.flatnonzero(np.isin(shard, self._local_shards))
@@ -176,7 +181,10 @@ class Batches:
         """Every process works out the same plan, from the index of lengths alone."""
         selection = self.order.take(*self.steps.span(step))
         sizes = self.examples.sizes(selection)
-        packing = pack(sizes, self.examples.capacity) if self._packed else one_per_row(sizes)
+        capacity = self.examples.capacity
+        if self._max_per_row:
+            capacity = np.append(capacity[:-1], self._max_per_row)
+        packing = pack(sizes, capacity) if self._packed else one_per_row(sizes)
         return selection, packing
 
     def blanks(self) -> list[Microbatches]:
@@ -187,5 +195,24 @@ class Batches:
 
     def _collate(self, selection: Selection, packing: Packing, shape: BatchShape) -> Microbatches:
         rows = shape.microbatches * len(self._local_shards) * shape.rows
-        batch = self.examples.collate(selection, packing, rows)
-        return Microbatches(map_arrays(lambda x: x.reshape(shape.microbatches, -1, *x.shape[1:]), batch))
+        batch = self.examples.collate(selection, replace(packing, max_per_row=self._max_per_row), rows)
+        arrays = map_arrays(lambda x: x.reshape(shape.microbatches, -1, *x.shape[1:]), batch)
+        fills = (
+            tokens / (shape.rows * width) for tokens, width in zip(shape.tokens, self._widths, strict=False)
+        )
+        return Microbatches(arrays, tuple(min(float(fill), 1.0) for fill in fills))
+
+    def _need(self, selection: Selection, packing: Packing) -> Need:
+        lengths = self.examples.sizes(selection)[:, : self.examples.sequences]
+        part = packing.row % (self._shards * self._microbatches)  # As the rows are dealt.
+        return Need(packing.rows, tuple(int(np.bincount(part, each).max()) for each in lengths.T))
+
+    @property
+    def _widths(self) -> Ints:
+        return self.examples.capacity[: self.examples.sequences]
+
+
+def _bound(sample: Sequence[Packing]) -> int:
+    """Packing puts the shortest examples together, and a few such rows should not size a kernel's arrays."""
+    per_row = np.concatenate([np.bincount(packing.row) for packing in sample])
+    return int(min(per_row.max(), np.ceil(2 * per_row.mean())))

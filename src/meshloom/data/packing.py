@@ -1,17 +1,13 @@
-"""Laying a step's examples into rows, and choosing the few shapes that a run compiles."""
+"""Laying a step's examples into rows."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from meshloom.data.hashing import Ints
 
-MAX_SHAPES = 8
 _MAX_PACKED_SINGLY = 3  # Examples of one size.
-COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
 
 
 @dataclass(frozen=True)
@@ -20,6 +16,8 @@ class Packing:
 
     row: Ints
     offsets: Ints
+    max_per_row: int | None = None
+    """Of examples, in any step, if the run has such a bound."""
 
     @property
     def rows(self) -> int:
@@ -89,44 +87,3 @@ def ragged_indices(lengths: Ints) -> tuple[Ints, Ints]:
 
 def one_per_row(sizes: Ints) -> Packing:
     return Packing(np.arange(len(sizes)), np.zeros_like(sizes))
-
-
-class BatchShape(NamedTuple):
-    """How a step is cut: its microbatches, and the rows that each shard of the batch has in one."""
-
-    microbatches: int
-    rows: int
-
-
-def choose_shapes(
-    sample: Sequence[int], *, batch: int, shards: int, microbatches: int, steps: int, compile_cost: float
-) -> tuple[BatchShape, ...]:
-    """The shapes, smallest first, that waste least on a run whose first steps need `sample` rows."""
-    most = max(sample)
-    if steps > len(sample):  # Allow for the worst step to expect, as if the counts were normal.
-        expected_worst = round(np.mean(sample) + np.std(sample) * np.sqrt(2 * np.log(steps)))
-        most = max(most, min(expected_worst, batch))
-    needs = -(-np.asarray(sample) // (shards * microbatches))
-    largest = -(-most // (shards * microbatches))
-    smaller = set(np.quantile(needs, np.linspace(0, 1, 33), method="higher").tolist()) - {largest}
-
-    def cost(choice: set[int]) -> float:
-        sizes = np.array(sorted({*choice, largest}))
-        return sizes[np.searchsorted(sizes, needs)].mean() * steps + len(sizes) * compile_cost * largest
-
-    chosen = set(smaller)
-    while chosen:  # Drop the one that is missed least, while that pays or there are too many.
-        fewer = min((chosen - {rows} for rows in sorted(chosen)), key=cost)
-        if len(chosen) < MAX_SHAPES and cost(fewer) > cost(chosen):
-            break
-        chosen = fewer
-    return tuple(BatchShape(microbatches, rows) for rows in sorted({*chosen, largest}))
-
-
-def fit_shape(rows: int, shapes: Sequence[BatchShape], *, shards: int) -> BatchShape:
-    """The smallest shape that holds `rows` rows. If none does, the largest takes further microbatches."""
-    for shape in shapes:
-        if rows <= shape.microbatches * shape.rows * shards:
-            return shape
-    largest = shapes[-1]
-    return largest._replace(microbatches=-(-rows // (largest.rows * shards)))

@@ -16,6 +16,7 @@ from meshloom.decode.processors import NO_TOKEN
 from meshloom.decode.search import Search, start_search
 from meshloom.decode.stop_strings import StopStrings
 from meshloom.decode.strategy import Strategy
+from meshloom.decode.weights import for_decoding
 from meshloom.errors import require
 from meshloom.mesh.compiler import compiler_options
 from meshloom.mesh.local import local_rows, place_batch
@@ -97,6 +98,7 @@ class Generator:
                 f"{self._positions:,}",
                 f"{limited:,}",
             )
+        model = for_decoding(model, self._layout)
         generated: dict[int, list[int]] = {}
         for numbers, batch in self._batches(prompts):
             rows = next(ids for ids, done in self._stages(model, batch) if done)
@@ -116,6 +118,7 @@ class Generator:
 
     def compile(self, model: Generative, prompts: Sequence[Sequence[int]]) -> None:
         """Go through every program that these prompts can need, with nothing to generate."""
+        model = for_decoding(model, self._layout)
         by_shape = {batch.ids.shape: batch for _, batch in self._batches(prompts)}
         for batch in by_shape.values():
             list(self._stages(model, batch._replace(max_new_tokens=0 * batch.max_new_tokens)))
@@ -143,8 +146,7 @@ class Generator:
             yield numbers, self._collate({number: prompts[number] for number in numbers}, rows)
 
     def _collate(self, prompts: Mapping[int, Sequence[int]], rows: int) -> _Prompts:
-        # Widths are powers of two, so that there are few programs to compile.
-        width = max(1 << (max(map(len, prompts.values())) - 1).bit_length(), _MIN_WIDTH)
+        width = _width_for(max(map(len, prompts.values())))
         batch = _Prompts(
             ids=np.zeros((rows, width), np.int32),
             lengths=np.zeros(rows, np.int32),
@@ -168,6 +170,12 @@ class Generator:
         """As many as are wanted and have positions."""
         free = self._positions - (prompt_length if self._continues_prompt else 0)
         return min(self._wanted_after(prompt_length), free)
+
+
+def _width_for(length: int) -> int:
+    """A power of two, or from 48 on also three quarters of one, so that there are few programs to compile."""
+    width = max(1 << (length - 1).bit_length(), _MIN_WIDTH)
+    return width * 3 // 4 if 2 * _MIN_WIDTH < length <= width * 3 // 4 else width
 
 
 def _start(
@@ -200,7 +208,6 @@ def _start(
 
 
 def _decode(model: Generative, state: _State, *, until: int, ctx: Context) -> _State:
-    # A scan would copy each layer's weights out of the stack for every token.
     blocks = model.decoder_blocks()
 
     def goes_on(state: _State) -> jax.Array:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from meshloom import settings
+from meshloom.decode.weights import for_decoding
 from meshloom.errors import InputError, require
 from meshloom.inference.options import Options, as_settings, inference_config, not_fine_tuned
 from meshloom.inference.scorer import Scorer, UserMetric
@@ -93,7 +94,8 @@ class LoadedModel:
         records = self._features.read(replace(config.data, paths=paths), "predict")
         split = make_split(self._setup, records, "predict", limit=config.data.max_examples)
         self._scorer.check_prompts(split.dataset.prompts)
-        return self._scorer.predictions(self._model(self._setup), split)
+        model = self._decoding_model if split.dataset.prompts else self._model(self._setup)
+        return self._scorer.predictions(model, split)
 
     def generate(self, texts: Sequence[str]) -> list[dict[str, Any]]:
         setup = self._setup
@@ -107,7 +109,7 @@ class LoadedModel:
         setup.tokenizer.control_count.report()
         prompt_ids = [prompt.ids for prompt in prompts]
         self._scorer.check_prompts(prompt_ids)
-        generated = self._scorer.generate(self._model(setup), prompt_ids)
+        generated = self._scorer.generate(self._decoding_model, prompt_ids)
         return [
             {"text": setup.generation.text(prompt, ids), "ids": ids, **prompt.details}
             for prompt, ids in zip(prompts, generated, strict=True)
@@ -147,10 +149,21 @@ class LoadedModel:
         if head.kind == "pretraining" and not setup.config.task.next_sentence:
             head = self._pretrained.head  # Which may lack the part that is not used.
         if head not in self._models:
-            config = setup.config.model
-            layout = setup.ctx.layout
-            like = padded_shapes(layout, config.abstract(head))
-            check_rules(layout, like)
-            weights = find_weights(self._pretrained, config, like, head, complete=True)
-            self._models[head] = with_params(like, weights.load(layout))
+            self._models[head] = self._load(setup, head)
         return self._models[head]
+
+    @functools.cached_property
+    def _decoding_model(self) -> Model:
+        setup = self._setup
+        head = setup.objective.head
+        if head in self._models:  # A run may have saved other weights since.
+            return for_decoding(self._models[head], setup.ctx.layout)
+        return for_decoding(self._load(setup, head), setup.ctx.layout, donate=True)
+
+    def _load(self, setup: Setup, head: Head) -> Model:
+        config = setup.config.model
+        layout = setup.ctx.layout
+        like = padded_shapes(layout, config.abstract(head))
+        check_rules(layout, like)
+        weights = find_weights(self._pretrained, config, like, head, complete=True)
+        return with_params(like, weights.load(layout))

@@ -2,30 +2,32 @@
 
 import functools
 import logging
-from collections.abc import Mapping
-
-import jax
-import jax.numpy as jnp
-import numpy as np
+from collections.abc import Iterator, Mapping
 
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
+from meshloom.jobs.kernel_trial import trial
 from meshloom.mesh import processes
-from meshloom.mesh.layout import OneDevice
+from meshloom.mesh.param import LAYER
 from meshloom.nn.attention.kernels import KERNELS
-from meshloom.nn.attention.plain import PLAIN
-from meshloom.nn.attention.spec import AttentionSpec, Backend, Feature
+from meshloom.nn.attention.spec import Feature
 from meshloom.nn.context import Kernel
-from meshloom.nn.inputs import Segments
+
+__all__ = ["PLATFORM_KERNELS", "choose_kernel", "trial"]
 
 log = logging.getLogger(__name__)
 
 PLATFORM_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
-_TOLERANCE = 0.02  # Of the largest number. bfloat16 rounds to 0.004, and a wrong mask is off by 0.3 or more.
 _REASONS: Mapping[Feature, str] = {
     "bias": "the kernel does not take a position bias",
-    "dropout": "a kernel's dropout would depend on the layout (try --set model.attention_dropout=0)",
+    "dropout": "the kernel has no dropout (try --set model.attention_dropout=0)",
 }
+# The figure is from docs/accelerators.md, which has its command.
+_OFFER_OF_DROPOUT = (
+    "the kernel's dropout would depend on the layout (to accept that, --set train.fused_dropout=true, or else "
+    "--set model.attention_dropout=0; by an estimate, either makes BERT-large at length 512 2 times as "
+    "fast on an H100)"
+)
 
 
 def choose_kernel(config: RunConfig, *, backend: str, training: bool) -> Kernel | None:
@@ -33,57 +35,50 @@ def choose_kernel(config: RunConfig, *, backend: str, training: bool) -> Kernel 
     kernel = PLATFORM_KERNELS.get(backend)
     if wanted == "plain" or config.is_own or (kernel is None and wanted == "auto"):
         return None
+    features = frozenset(config.model.attention_features(training=training))
+    if kernel == "cudnn" and "dropout" in features and config.train.fused_dropout:
+        kernel = "cudnn-dropout"
     # The processes must all compile the same program.
-    reason = next(filter(None, processes.gather(_obstacle(config, kernel, training=training))), None)
+    reason = next(filter(None, processes.gather(_obstacle(config, kernel, features))), None)
     require(not reason or wanted == "auto", f"execution.attention is fused, but {reason}.")
     if reason:
         log.info("Attention is not fused, because %s.", reason)
-    return None if reason else kernel
+        return None
+    if kernel == "cudnn-dropout":
+        log.info("cuDNN draws attention's dropout, so another layout or a resume will change this run.")
+    return kernel
 
 
-def _obstacle(config: RunConfig, kernel: Kernel | None, *, training: bool) -> str | None:
-    model = config.model
-    dtype = config.train.dtype
+def _obstacle(config: RunConfig, kernel: Kernel | None, features: frozenset[Feature]) -> str | None:
     if kernel is None:
         return "JAX finds no GPU or TPU (for one, run pip install 'meshloom[cuda]' or 'meshloom[tpu]')"
-    if dtype == "float32":
+    if config.train.dtype == "float32":
         return "the kernels do not compute in float32 (try --dtype bfloat16)"
-    missing = sorted(model.attention_features(training=training) - KERNELS[kernel].features)
+    is_cudnn = kernel in ("cudnn", "cudnn-dropout")
+    missing = sorted(features - KERNELS["cudnn-dropout" if is_cudnn else kernel].features)
     if missing:
         return _REASONS.get(missing[0], f"the {kernel} kernel has no {missing[0].replace('_', ' ')}")
-    if kernel == "cudnn" and config.execution.deterministic:
+    if is_cudnn and config.execution.deterministic:
         return "cuDNN's gradients vary from run to run, and --deterministic is set"
-    problems = (
-        trial(kernel, head=model.head_size, group_size=model.group_size, dtype=dtype, causal=causal)
-        for causal in (False, True)
+    is_in_loop = config.execution.unroll is False or config.execution.layout.ways(LAYER) > 1
+    if "dropout" in features and is_in_loop:
+        return (
+            "the kernel's dropout needs unrolled layers and no stages (try --set model.attention_dropout=0)"
+        )
+    if "dropout" in features and kernel == "cudnn":
+        return _OFFER_OF_DROPOUT
+    return next(filter(None, _trials(config, kernel, features)), None)
+
+
+def _trials(config: RunConfig, kernel: Kernel, features: frozenset[Feature]) -> Iterator[str | None]:
+    """One for each kind of attention that the model has."""
+    model = config.model
+    attempt = functools.partial(
+        trial, kernel, head=model.head_size, group_size=model.group_size, dtype=config.train.dtype
     )
-    return next(filter(None, problems), None)
-
-
-@functools.cache
-def trial(kernel: Kernel, *, head: int, group_size: int, dtype: str, causal: bool) -> str | None:
-    """What goes wrong when the kernel meets packed rows on this device, if anything does."""
-    random = np.random.default_rng(0)
-    ids = np.array([np.repeat([1, 2, 3, 0], [5, 140, 35, 20]), np.ones(200)], np.int32)
-    segments = Segments(jnp.asarray(ids), jnp.tile(jnp.arange(200), (2, 1)))
-    spec = AttentionSpec(segments, segments, causal=causal, group_size=group_size)
-    q, dout = jnp.asarray(random.normal(size=(2, 2, 200, 2 * group_size, head)), dtype)
-    k, v = jnp.asarray(random.normal(size=(2, 2, 2, 200, head)), dtype)
-
-    def results(backend: Backend) -> np.ndarray:
-        def forward(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            out = backend.attend(q * head**-0.5, k, v, spec, OneDevice())
-            # What padding attends to is up to the back end.
-            return jnp.where(ids[..., None, None] > 0, out, 0)
-
-        out, vjp = jax.vjp(jax.jit(forward), q, k, v)
-        return np.concatenate([np.asarray(x, np.float32).ravel() for x in (out, *vjp(dout))])
-
-    expected = results(PLAIN)
-    try:
-        found = results(KERNELS[kernel])
-    except Exception as error:  # Each release and device refuses in its own way.
-        first_line = str(error).strip().partition("\n")[0]
-        return f"the {kernel} kernel does not run here ({first_line})"
-    difference = np.abs(found - expected).max() / np.abs(expected).max()
-    return None if difference <= _TOLERANCE else f"the {kernel} kernel is off by {difference:.2g} in a trial"
+    for causal in {"encoder": [False], "decoder": [True], "encoder-decoder": [False, True]}[model.structure]:
+        yield attempt(causal=causal, features=features)
+        if "window" in features:  # Some layers may have none, and none has in a short row.
+            yield attempt(causal=causal, features=features - {"window"})
+    if model.structure == "encoder-decoder":
+        yield attempt(causal=False, features=features - {"bias"}, cross=True)

@@ -14,6 +14,7 @@ from meshloom.jobs.kernels import choose_kernel
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import check_mesh
+from meshloom.mesh.tuning import tuning
 from meshloom.models.config import Head
 from meshloom.models.registry import family_of
 from meshloom.nn.context import Context
@@ -102,7 +103,20 @@ def with_dtype(config: RunConfig) -> RunConfig:
 
 def make_context(config: RunConfig, layout: Layout, *, training: bool = True) -> Context:
     kernel = choose_kernel(config, backend=jax.default_backend(), training=training)
-    return Context(layout, dtype=jnp.dtype(config.train.dtype), remat=config.execution.remat, kernel=kernel)
+    dtype = jnp.dtype(config.train.dtype)
+    unroll = kernel == "cudnn-dropout" or _unrolls(config, layout, training=training)
+    return Context(layout, dtype=dtype, remat=config.execution.remat, kernel=kernel, unroll=unroll)
+
+
+def _unrolls(config: RunConfig, layout: Layout, *, training: bool) -> bool:
+    if config.execution.unroll != "auto":
+        return config.execution.unroll
+    if config.is_own or not training or config.execution.remat != "none":
+        return False
+    device = tuning(layout)
+    weights = round(config.model.flops_per_token(length=0) / 2)
+    is_small = config.model.layers <= device.unrolled_layers and weights in device.unrolled_weights
+    return is_small and (layout.size == 1 or device.unrolls_on_meshes)
 
 
 def keep_compiled_programs(cache: str | None) -> None:

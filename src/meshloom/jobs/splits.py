@@ -1,6 +1,7 @@
 """A split: the data to train on, or a held-out dataset, tokenised and ready to be cut into batches."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,11 +9,14 @@ import numpy as np
 
 from meshloom.data.batches import Batches, Steps, StepsByExamples, StepsByTokens
 from meshloom.data.order import MixedOrder, Order
-from meshloom.data.packing import COMPILE_COST
+from meshloom.data.shapes import COMPILE_COST
 from meshloom.errors import require
 from meshloom.jobs.setup import Setup
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.local import local_shards
+from meshloom.mesh.placement import has_pipeline
+from meshloom.mesh.tuning import tuning
+from meshloom.nn.attention.kernels import KERNELS
 from meshloom.readers.tables import Table
 from meshloom.tasks.task import Dataset, Mode, Records
 
@@ -66,6 +70,9 @@ class Split:
         first_examples = self.order(0).unshuffled(np.arange(min(self.size, 1024)))
         length = examples.sizes(first_examples)[:, 0].mean()
         step_flops = 3 * steps.size * length * model.flops_per_token(length=length)
+        # These cut a batch up further, or join steps, after its tokens were counted.
+        needs_rows = has_pipeline(layout) or layout.ways("seq") > 1 or execution.steps_per_dispatch > 1
+        kernel = setup.ctx.kernel
         return Batches(
             examples,
             self.order(seed),
@@ -75,6 +82,8 @@ class Split:
             shards=layout.batch_shards,
             local_shards=local_shards(layout),
             compile_cost=COMPILE_COST if on_accelerator() else min(_CPU_COMPILE / step_flops, COMPILE_COST),
+            unpadding_cost=math.inf if needs_rows or not execution.packing else tuning(layout).unpadding_cost,
+            bounded=kernel is not None and KERNELS[kernel].counts_segments,
         )
 
 

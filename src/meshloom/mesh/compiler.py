@@ -13,14 +13,16 @@ Options = dict[str, str | bool]
 # A closer look at lifetimes shows that the optimizer's state need not be copied before it is updated. On
 # several devices it also lets collectives run side by side, which can leave the CPU without a free thread.
 _SINGLE_DEVICE: Mapping[str, Options] = {"cpu": {"xla_cpu_copy_insertion_use_region_analysis": True}}
+# cuBLASLt adds biases and residuals as it writes a product, and XLA's own products in Triton do not.
+_TRAINING: Mapping[str, Options] = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
 OVERLAP: Mapping[str, Options] = {
     # The scheduler starts collectives early. Pipelining lets it start them in the layer before.
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_enable_while_loop_double_buffering": True,
-        "xla_gpu_enable_pipelined_all_gather": True,
-        "xla_gpu_enable_pipelined_all_reduce": True,
-        "xla_gpu_enable_pipelined_reduce_scatter": True,
+        "xla_gpu_pipeline_all_gather": "COLLECTIVE_PIPELINING_MODE_ON",
+        "xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_ON",
+        "xla_gpu_pipeline_reduce_scatter": "COLLECTIVE_PIPELINING_MODE_ON",
     },
     "tpu": {
         "xla_enable_async_all_gather": "true",
@@ -30,28 +32,57 @@ OVERLAP: Mapping[str, Options] = {
         "xla_tpu_overlap_compute_collective_tc": "true",
     },
 }
+# The switches that jaxlib 0.10 has in their place.
+_EARLIER_SWITCHES = {
+    "xla_gpu_pipeline_all_gather": "xla_gpu_enable_pipelined_all_gather",
+    "xla_gpu_pipeline_all_reduce": "xla_gpu_enable_pipelined_all_reduce",
+    "xla_gpu_pipeline_reduce_scatter": "xla_gpu_enable_pipelined_reduce_scatter",
+}
+# The host advances cuDNN's random state as it launches each call. A replayed CUDA graph would not.
+KERNEL_DROPOUT: Options = {"xla_gpu_enable_command_buffer": ""}
 
 
-def compiler_options(*, devices: int, deterministic: bool, overlap: bool = False) -> Options:
-    """With `overlap`, communication overlaps with computation."""
+def compiler_options(
+    *,
+    devices: int,
+    deterministic: bool,
+    overlap: bool = False,
+    training: bool = False,
+    kernel_dropout: bool = False,
+) -> Options:
+    """With `overlap`, communication overlaps with computation. With `kernel_dropout`, cuDNN draws masks."""
     backend = jax.default_backend()
     wanted: Options = {}
     if devices == 1:
         wanted = _SINGLE_DEVICE.get(backend, {})
     elif overlap:
         wanted = OVERLAP.get(backend, {})
-    options = {name: value for name, value in wanted.items() if _is_known(name, value)}
+    if training:
+        wanted = wanted | _TRAINING.get(backend, {})
+    options: Options = {}
+    for name, value in wanted.items():
+        options |= _as_xla_knows_it(name, value)
+    if kernel_dropout:
+        options |= KERNEL_DROPOUT
     if deterministic:
         options["xla_gpu_deterministic_ops"] = True
     return options
 
 
 @functools.cache
-def _is_known(name: str, value: str | bool) -> bool:
+def _as_xla_knows_it(name: str, value: str | bool) -> Options:
     """XLA's options come and go between releases, and one that only brings speed must not stop a run."""
+    if _is_known(name, value):
+        return {name: value}
+    if name in _EARLIER_SWITCHES and _is_known(_EARLIER_SWITCHES[name], True):
+        return {_EARLIER_SWITCHES[name]: True}
+    log.warning("The XLA of JAX %s has no option %s, so steps may be slower.", jax.__version__, name)
+    return {}
+
+
+def _is_known(name: str, value: str | bool) -> bool:
     try:
         jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:
-        log.debug("This release of XLA has no option %s, so it is left out.", name)
         return False
     return True

@@ -10,6 +10,7 @@ import jax
 
 from meshloom.errors import require
 from meshloom.mesh import processes
+from meshloom.mesh.cpu_memory import run_in_calling_thread
 
 MAX_VIRTUAL = 256  # Each is a few threads.
 # A virtual device holds one of XLA's threads while it waits in a collective, and may be in several at once.
@@ -30,6 +31,8 @@ def find_devices(wanted: int | None) -> Sequence[Any]:
             if 1 < per_process <= _MAX_WITH_EXTRA_THREADS:
                 threads = max(os.cpu_count() or 1, _THREADS_PER_DEVICE * per_process)
                 os.environ.setdefault("PJRT_NPROC", str(threads))
+    if processes.count() == 1 and jax.config.values["jax_num_cpu_devices"] <= 1:
+        run_in_calling_thread()
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     if wanted is None or on_accelerator():
         return devices

@@ -1,22 +1,80 @@
 """Choices that make one kind of device faster, and change no result beyond rounding."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from meshloom.mesh.layout import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
     unrolled_layers: int
     """Stacks up to this deep are unrolled. A scan compiles sooner, but copies what goes in and out of it."""
+    unrolled_weights: range = range(2 * 10**9)
+    """And only those of such a size, as unrolled layers keep the weights that FSDP has gathered."""
+    unrolls_on_meshes: bool = True
+    unpadding_cost: float
+    """The share that it adds to a token's work to be gathered into attention's rows and out again."""
+    logits_scale: int = 1
+    """How many times the usual logits the loss holds at once, where products in 16 bits outrun memory."""
+    vocab_multiple: int = 1
+    """Tensor cores need aligned rows, so the vocabulary is padded to this in its products."""
+    online_softmax: bool = False
+    """Whether the loss saves a pass over the logits, at the price of more exponentials."""
+    weights_first: bool = False
+    """Whether weights are the first operand in a product with few tokens. The CPU repacks the second."""
+    recomputes: bool = False
+    """Whether arithmetic is so much cheaper than memory that barriers keep XLA from saving what it has."""
 
 
 TUNINGS: Mapping[str, Tuning] = {
-    "cpu": Tuning(unrolled_layers=0),
-    "gpu": Tuning(unrolled_layers=48),
-    "tpu": Tuning(unrolled_layers=0),
+    "cpu": Tuning(
+        unrolled_layers=32,
+        unrolled_weights=range(10**7, 2 * 10**9),
+        unrolls_on_meshes=False,
+        unpadding_cost=0.02,
+        weights_first=True,
+    ),
+    "gpu": Tuning(
+        unrolled_layers=48,
+        unpadding_cost=0.1,
+        logits_scale=8,
+        vocab_multiple=128,
+        online_softmax=True,
+        recomputes=True,
+    ),
+    "tpu": Tuning(unrolled_layers=0, unpadding_cost=0.2, logits_scale=4),
 }
+
+
+def tuning(layout: Layout) -> Tuning:
+    return TUNINGS.get(layout.open()[0].platform, TUNINGS["gpu"])
+
+
+def multiply(product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`product(a, b)` as `dtype`, in the form that is fastest for 16-bit operands on each processor.
+
+    XLA's CPU kernels use bfloat16 instructions only for a float32 result, and emulate them slowly.
+    """
+
+    def as_given(a: jax.Array, b: jax.Array) -> jax.Array:
+        return product(a, b, preferred_element_type=dtype)
+
+    def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
+        if not (a.dtype == jnp.bfloat16 and cpu_has_bfloat16()):
+            a = a.astype(jnp.float32)
+            b = b.astype(jnp.float32)
+        return product(a, b, preferred_element_type=jnp.float32).astype(dtype)
+
+    if a.dtype.itemsize > 2:
+        return as_given(a, b)
+    return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=as_given)
 
 
 @functools.cache

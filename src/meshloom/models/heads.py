@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Integer
 from meshloom.mesh.param import Param
 from meshloom.nn.context import Context, gather
 from meshloom.nn.dropout import dropout
-from meshloom.nn.embedding import vocab_logits
+from meshloom.nn.embedding import aligned, vocab_logits
 from meshloom.nn.inputs import Tokens
 from meshloom.nn.linear import Linear
 from meshloom.nn.mlp import ACTIVATIONS, Activation
@@ -92,7 +92,8 @@ class MaskedLM:
     def word_logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n vocab"]:
         x = ctx.constrain(self.transform(x, ctx), "batch n embed")
         x = self.transform_norm(ACTIVATIONS[self.activation](x), ctx)
-        return vocab_logits(x, self.encoder.words, self.word_bias, ctx)
+        bias = self.word_bias and aligned(self.word_bias, ctx)
+        return vocab_logits(x, aligned(self.encoder.words, ctx), bias, ctx)
 
     def pair_logits(self, x: Float[Array, "batch n embed"], ctx: Context) -> Float[Array, "batch n 2"]:
         """From the hidden states of [CLS]. Class 1 says that the second text does not follow the first."""

@@ -1,5 +1,6 @@
 """The Transformer block that every family arranges."""
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -14,6 +15,7 @@ from meshloom.nn.inputs import Segments
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import module, static
 from meshloom.nn.norm import Norm
+from meshloom.nn.unpadding import in_rows, pad
 
 
 @module
@@ -49,16 +51,18 @@ class Block:
         x: Float[Array, "batch seq embed"],
         segments: Segments,
         ctx: Context,
-        indices: Integer[Array, "batch n"] | None = None,
+        indices: Integer[Array, "rows n"] | None = None,
         *,
         bias: Bias | None = None,
         encoded: EncoderOutput | None = None,
-    ) -> Float[Array, "batch n embed"]:
+    ) -> Float[Array, "_rows n embed"]:
         """The output at some `indices` of each row, or at all of them."""
         normed = self._attention_input(x, ctx)
         key_values = self.attention.key_values(normed, segments, ctx)
-        x, normed, segments = gather((x, normed, segments), indices)
-        ctx = ctx.gather(indices)
+        if indices is not None:
+            padded = functools.partial(pad, segments=segments)
+            x, normed, segments = gather((padded(x), padded(normed), in_rows(segments)), indices)
+            ctx = ctx.map_noise(padded).gather(indices)
         attended = self.attention(normed, segments, key_values, ctx / "weights", bias)
         return self._after_attention(x, attended, segments, self.cross_key_values(encoded, ctx), ctx)
 

@@ -13,11 +13,11 @@ from jaxtyping import Array, Integer
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.nn.dropout import Noise, mix
-from meshloom.nn.inputs import Tokens
+from meshloom.nn.inputs import Segments, Tokens
 
 Remat = Literal["none", "dots", "full"]
-Kernel = Literal["cudnn", "splash", "interpreted"]
-"""For attention. The last is Splash run by Pallas's interpreter, which is slow, and needs no TPU."""
+Kernel = Literal["cudnn", "cudnn-dropout", "splash", "interpreted"]
+"""For attention. The second draws dropout's masks itself. The last is Splash in Pallas's slow interpreter."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Context:
     noise: Noise | None = None
     layer: jax.Array | int = 0
     """The number of the block that is being computed."""
+    unroll: bool = False
+    """Whether each layer is compiled by itself, and not all as one scan."""
 
     def weight(self, param: Param, dtype: DTypeLike | None = None) -> jax.Array:
         """A weight in the dtype and layout to compute with. Under FSDP, this is where it is gathered."""
@@ -67,6 +69,10 @@ class Context:
         key = jax.random.key(0 if self.step_bits is None else self.step_bits)
         return jax.vmap(lambda number: jax.random.fold_in(key, number))(examples)
 
+    def map_noise(self, move: Callable[[jax.Array], jax.Array]) -> Self:
+        """For tokens that have been rearranged, and keep their noise."""
+        return replace(self, noise=jax.tree.map(move, self.noise))
+
     def gather(self, indices: Integer[Array, "batch n"] | None) -> Self:
         """The context of some tokens of each row, which keep their noise."""
         return replace(self, noise=gather(self.noise, indices))
@@ -88,4 +94,10 @@ def gather(tree: Any, indices: Integer[Array, "batch n"] | None) -> Any:
     """Each array's entries at some indices of each row, or at all of them."""
     if indices is None:
         return tree
-    return jax.tree.map(lambda x: jax.vmap(lambda row, some: row[some])(x, indices), tree)
+
+    def take(x: Any) -> Any:
+        if isinstance(x, Segments):  # The indices may be in any order, so `max_segments` no longer holds.
+            return Segments(take(x.ids), take(x.positions))
+        return jax.vmap(lambda row, some: row[some])(x, indices)
+
+    return jax.tree.map(take, tree, is_leaf=lambda x: isinstance(x, Segments))

@@ -1,11 +1,17 @@
 """Into a vocabulary's vectors and back out to its logits, without gathering it on one device."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Integer
 
 from meshloom.mesh.param import VOCAB, Param
+from meshloom.mesh.tuning import multiply, tuning
 from meshloom.nn.context import Context
+from meshloom.nn.linear import times_transposed
 
 
 def embed_ids(
@@ -13,6 +19,12 @@ def embed_ids(
 ) -> Float[Array, "batch seq embed"]:
     # In float32, because a common token's gradient is a sum of thousands of terms.
     return ctx.constrain(ctx.weight(table, jnp.float32)[ids], "batch seq embed")
+
+
+def aligned(param: Param, ctx: Context) -> Param:
+    """With the padding of its vocabulary that makes products fast. One that is split stays as it is."""
+    multiple = tuning(ctx.layout).vocab_multiple if ctx.layout.ways(VOCAB) == 1 else 1
+    return param.with_padding(param.padding + -len(param.value) % multiple)
 
 
 @jax.named_scope("vocabulary")
@@ -24,7 +36,7 @@ def vocab_logits(
     soft_cap: float | None = None,
 ) -> Float[Array, "batch seq vocab"]:
     """In float32. The vocabulary's padding gets the lowest logit there is, and so no probability."""
-    logits = jnp.einsum("bse,ve->bsv", x, ctx.weight(table), preferred_element_type=jnp.float32)
+    logits = _times_table(ctx.untraced, x, ctx.weight(table))
     if bias is not None:
         logits += ctx.weight(bias, jnp.float32)[None, None]
     if soft_cap is not None:
@@ -35,15 +47,73 @@ def vocab_logits(
     return ctx.constrain(logits, "batch seq vocab")
 
 
+def product(formula: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    return multiply(functools.partial(jnp.einsum, formula), a, b, dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _times_table(ctx: Context, x: jax.Array, table: jax.Array) -> jax.Array:
+    """JAX's own backward pass would multiply in float32, because the logits are."""
+    return times_transposed(x, table, ctx, jnp.float32)
+
+
+def _table_backward(ctx: Context, inputs: Any, dlogits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, table = inputs
+    dlogits = dlogits.astype(x.dtype)
+    return product("bsv,ve->bse", dlogits, table, x.dtype), product("bsv,bse->ve", dlogits, x, table.dtype)
+
+
+_times_table.defvjp(lambda ctx, *inputs: (_times_table(ctx, *inputs), inputs), _table_backward)
+
+
 @jax.named_scope("loss")
 def cross_entropy(
-    logits: Float[Array, "batch seq classes"], labels: Integer[Array, "batch seq"]
+    logits: Float[Array, "batch seq classes"], labels: Integer[Array, "batch seq"], *, online: bool = False
 ) -> tuple[Float[Array, "batch seq"], Bool[Array, "batch seq"]]:
     """Each label's loss, and whether it has the highest logit.
 
-    Only reductions touch the classes, so when those are split the devices exchange a number for each token.
+    When the classes are split, the devices exchange only a few numbers for each token.
+    With `online`, one reduction finds both the highest logit and the sum (Milakov and Gimelshein, 2018).
     """
-    shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-    is_label = jax.lax.broadcasted_iota(int, logits.shape, 2) == labels[..., None]
-    of_label = jnp.where(is_label, shifted, 0).sum(axis=-1)
-    return jnp.log(jnp.exp(shifted).sum(axis=-1)) - of_label, of_label == 0
+    return _cross_entropy(online, logits, labels)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _cross_entropy(online: bool, logits: jax.Array, labels: jax.Array) -> Any:
+    return _forward(online, logits, labels)[0]
+
+
+def _forward(online: bool, logits: jax.Array, labels: jax.Array) -> tuple[Any, Any]:
+    highest, total, of_label = (_in_one_pass if online else _in_two_passes)(logits, labels)
+    return (jnp.log(total) - (of_label - highest), of_label == highest), (logits, labels, highest, total)
+
+
+def _backward(online: bool, residuals: Any, cotangents: Any) -> tuple[jax.Array, None]:
+    logits, labels, highest, total = residuals
+    dlosses, _ = cotangents
+    dlogits = jnp.exp(logits - highest[..., None]) * (dlosses / total)[..., None]
+    return dlogits - jnp.where(_is_label(logits, labels), dlosses[..., None], 0), None
+
+
+_cross_entropy.defvjp(_forward, _backward)
+
+
+def _in_two_passes(logits: jax.Array, labels: jax.Array) -> Any:
+    """The highest logit, the sum of exponentials relative to that, and the label's logit."""
+    highest = logits.max(axis=-1)
+    total = jnp.exp(logits - highest[..., None]).sum(axis=-1)
+    return highest, total, jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def _in_one_pass(logits: jax.Array, labels: jax.Array) -> Any:
+    def merge(first: Any, second: Any) -> Any:
+        highest = jnp.maximum(first[0], second[0])
+        total = first[1] * jnp.exp(first[0] - highest) + second[1] * jnp.exp(second[0] - highest)
+        return highest, total, first[2] + second[2]
+
+    singly = (logits, jnp.ones_like(logits), jnp.where(_is_label(logits, labels), logits, 0))
+    return jax.lax.reduce(singly, (jnp.finfo(logits.dtype).min, 0.0, 0.0), merge, dimensions=(2,))
+
+
+def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return jax.lax.broadcasted_iota(int, logits.shape, 2) == labels[..., None]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Integer
 
-from meshloom.nn.module import module
+from meshloom.nn.module import module, static
 
 Rows = Any
 """An array of [batch, seq] on the devices, or on the host, where it may start with further dimensions."""
@@ -18,6 +18,9 @@ class Segments:
 
     ids: Integer[Array, "*batch seq"]
     positions: Integer[Array, "*batch seq"]
+    max_fill: float = static(default=1.0)
+    max_segments: int | None = static(default=None)
+    """If set, a row has at most so many examples, in order from its start, and then any padding."""
 
 
 @module
@@ -29,17 +32,27 @@ class Tokens:
     """BERT's token types. None stands for all zeros."""
     example_bits: Rows | None = None
     """A hash of each token's example, from which its dropout follows. Only training needs it."""
+    max_fill: float = static(default=1.0)
+    """On each shard of the batch, at most this share of the positions is real. Layers compute no more."""
+    max_segments: int | None = static(default=None)
+    """As in `Segments`."""
 
     @property
     def segments(self) -> Segments:
-        return Segments(jax.numpy.asarray(self.segment_ids), jax.numpy.asarray(self.positions))
+        ids = jax.numpy.asarray(self.segment_ids)
+        return Segments(ids, jax.numpy.asarray(self.positions), self.max_fill, self.max_segments)
 
     @property
     def mask(self) -> Rows:
         """False at padding."""
         return self.segment_ids > 0
 
+    @property
+    def computed(self) -> int:
+        """How many positions go through the layers."""
+        return round(self.max_fill * self.ids.size)
+
     @classmethod
     def unpacked(cls, ids: jax.Array | np.ndarray) -> "Tokens":
         """Rows that each hold one example, and no padding."""
-        return cls(ids, np.ones(ids.shape, np.int32), np.indices(ids.shape, np.int32)[1])
+        return cls(ids, np.ones(ids.shape, np.int32), np.indices(ids.shape, np.int32)[1], max_segments=1)

@@ -4,13 +4,15 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from meshloom.mesh.param import Param
+from meshloom.mesh.tuning import multiply, tuning
 from meshloom.nn.context import Context
 from meshloom.nn.module import Init, full, module
 
@@ -31,9 +33,50 @@ class Linear:
         return cls(weight=weight, bias=full(0, **outputs) if bias else None)
 
     def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
-        inputs, outputs = map(len, self.weight.sides)
-        y = checkpoint_name(_multiply(ctx.untraced, inputs, x, self.weight), PRODUCT)
-        return y if self.bias is None else y + jnp.expand_dims(ctx.weight(self.bias), range(y.ndim - outputs))
+        inputs, _ = self.weight.sides
+        return self._biased(
+            checkpoint_name(_multiply(ctx.untraced, len(inputs), x, self.weight), PRODUCT), ctx
+        )
+
+    @property
+    def outputs(self) -> dict[str, int]:
+        return {dim: self.weight.sizes[dim] for dim in self.weight.sides[1]}
+
+    def _biased(self, y: jax.Array, ctx: Context) -> jax.Array:
+        if self.bias is None:
+            return y
+        # As one vector, which a GPU adds as it writes the product.
+        merged = _merge_last(y, len(self.outputs))
+        return (merged + jnp.broadcast_to(ctx.weight(self.bias).ravel(), merged.shape)).reshape(y.shape)
+
+
+@module
+class TransposedLinear(Linear):
+    """With its weight's outputs first, for decoding."""
+
+    @classmethod
+    def of(cls, linear: Linear) -> Self:
+        inputs, outputs = linear.weight.sides
+        value = jnp.moveaxis(linear.weight.value, range(len(inputs)), range(-len(inputs), 0))
+        return cls(Param(value, outputs + inputs), linear.bias)
+
+    def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
+        outputs, inputs = map(len, self.weight.sides)
+        y = times_transposed(_merge_last(x, inputs), _matrix(ctx, outputs, self.weight), ctx, x.dtype)
+        return self._biased(y.reshape(*y.shape[:-1], *self.outputs.values()), ctx)
+
+    @property
+    def outputs(self) -> dict[str, int]:
+        return {dim: self.weight.sizes[dim] for dim in self.weight.sides[0]}
+
+
+def times_transposed(x: jax.Array, matrix: jax.Array, ctx: Context, dtype: DTypeLike) -> jax.Array:
+    """`x @ matrix.T`."""
+    *tokens, inputs = x.shape
+    # Transposing the result costs more than it saves, unless that is far smaller than the weights.
+    if tuning(ctx.layout).weights_first and 12 * math.prod(tokens) <= inputs:
+        return jnp.moveaxis(jax.lax.optimization_barrier(_contract(matrix, x, (-1, -1), dtype)), 0, -1)
+    return _contract(x, matrix, (-1, -1), dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -41,31 +84,48 @@ def _multiply(ctx: Context, inputs: int, x: jax.Array, weight: Param) -> jax.Arr
     """Contracts the last `inputs` dimensions of `x`. The backward pass is written out for two reasons.
 
     It gathers the weight again, where JAX would keep it and so leave every layer whole on each device. And it
-    puts the narrower operand first in the weight's gradient: on the CPU, XLA transposes that one and uses its
-    fast kernel, where JAX's own order gets a kernel of half the speed.
+    orders each product so that XLA's CPU back end has the least to transpose.
     """
-    return jnp.tensordot(x, ctx.weight(weight), inputs)
+    return _forward(ctx, inputs, x, weight)[0]
 
 
 def _forward(
     ctx: Context, inputs: int, x: jax.Array, weight: Param
 ) -> tuple[jax.Array, tuple[jax.Array, Param]]:
-    return jnp.tensordot(x, ctx.weight(weight), inputs), (x, weight)
+    matrix = _matrix(ctx, inputs, weight)
+    y = _contract(_merge_last(x, inputs), matrix, 1, jnp.result_type(x, matrix))
+    return y.reshape(*y.shape[:-1], *weight.value.shape[inputs:]), (x, weight)
 
 
 def _backward(
     ctx: Context, inputs: int, residuals: tuple[jax.Array, Param], dy: jax.Array
 ) -> tuple[jax.Array, Param]:
     x, weight = residuals
-    rows = list(range(x.ndim - inputs))
-    outputs = list(range(inputs - len(weight.dims), 0))
-    dx = jnp.tensordot(dy, ctx.weight(weight), (outputs, outputs))
-    contract = functools.partial(jnp.tensordot, axes=(rows, rows), preferred_element_type=weight.value.dtype)
-    if x.size <= dy.size:
+    shape = x.shape
+    x = _merge_last(x, inputs)
+    dy = _merge_last(dy, weight.value.ndim - inputs)
+    dx = _contract(dy, _matrix(ctx, inputs, weight), (-1, -1), x.dtype)
+    rows = list(range(x.ndim - 1))
+    contract = functools.partial(_contract, axes=(rows, rows), dtype=weight.value.dtype)
+    # The first operand is transposed, and with `dy` first so is the result, at about twice the cost.
+    if x.size <= dy.size + 2 * weight.value.size:
         dw = contract(x, dy)
     else:  # The barrier keeps XLA from folding the result's transposition back into the product.
-        dw = jnp.moveaxis(jax.lax.optimization_barrier(contract(dy, x)), range(len(outputs)), outputs)
-    return dx.astype(x.dtype), replace(weight, value=dw)
+        dw = jax.lax.optimization_barrier(contract(dy, x)).T
+    return dx.reshape(shape), replace(weight, value=dw.reshape(weight.value.shape))
 
 
 _multiply.defvjp(_forward, _backward)
+
+
+def _contract(a: jax.Array, b: jax.Array, axes: Any, dtype: DTypeLike) -> jax.Array:
+    return multiply(functools.partial(jnp.tensordot, axes=axes), a, b, dtype)
+
+
+def _matrix(ctx: Context, inputs: int, weight: Param) -> jax.Array:
+    """To contract two dimensions, such as `heads head`, XLA would copy the weight."""
+    return ctx.weight(weight).reshape(math.prod(weight.value.shape[:inputs]), -1)
+
+
+def _merge_last(x: jax.Array, count: int) -> jax.Array:
+    return jax.lax.collapse(x, x.ndim - count, x.ndim)

@@ -11,8 +11,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Bool, Float, Integer
 
 from meshloom.mesh.param import VOCAB, Param
+from meshloom.mesh.tuning import tuning
 from meshloom.nn.context import Context
-from meshloom.nn.embedding import cross_entropy, vocab_logits
+from meshloom.nn.embedding import aligned, cross_entropy, product, vocab_logits
 
 LOGITS_AT_ONCE = 1 << 26  # On one shard of the batch. Each further chunk is a pass over the table's gradient.
 
@@ -66,7 +67,8 @@ def token_log_probs(
     rows, length = labels.shape
     shards = ctx.layout.ways("seq")
     local_rows = max(rows // ctx.layout.row_shards(rows), 1)
-    chunks = chunks_for(local_rows, -(-length // shards), len(table.value))
+    scale = tuning(ctx.layout).logits_scale if hidden.dtype.itemsize == 2 else 1
+    chunks = chunks_for(local_rows, -(-length // shards), len(table.value), scale)
 
     def split(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [(0, -length % (chunks * shards) if axis == 1 else 0) for axis in range(x.ndim)])
@@ -83,15 +85,21 @@ def token_log_probs(
     return TokenLogProbs(join(result.log_probs), join(result.is_top), result.loss)
 
 
-def chunks_for(rows: int, length: int, vocab: int) -> int:
-    return min(-(-rows * length * vocab // LOGITS_AT_ONCE), length)
+def chunks_for(rows: int, length: int, vocab: int, scale: int = 1) -> int:
+    return min(-(-rows * length * vocab // (scale * LOGITS_AT_ONCE)), length)
+
+
+def _for_products(table: Param, ctx: Context) -> Param:
+    """Cast, gathered and padded, which the compiler would otherwise do again for each chunk."""
+    return aligned(replace(table, value=ctx.weight(table)), ctx)
 
 
 def _of_logits(
-    logits: jax.Array, labels: jax.Array, weights: jax.Array, penalties: Penalties, vocab: int
+    logits: jax.Array, labels: jax.Array, weights: jax.Array, softmax: _Softmax, vocab: int
 ) -> tuple[jax.Array, TokenLogProbs]:
     """Of one chunk, with each position's loss times its weight."""
-    losses, is_top = cross_entropy(logits, labels)
+    penalties = softmax.penalties
+    losses, is_top = cross_entropy(logits, labels, online=tuning(softmax.ctx.layout).online_softmax)
     mask = weights != 0
     log_probs = jnp.where(mask, -losses, 0)
     if penalties != NO_PENALTIES:
@@ -109,20 +117,23 @@ def _of_logits(
 def _chunked(
     softmax: _Softmax, hidden: jax.Array, table: Param, labels: jax.Array, mask: jax.Array
 ) -> TokenLogProbs:
+    table = _for_products(table, softmax.ctx)
+
     def of_chunk(chunk: Any) -> TokenLogProbs:
         hidden, labels, weights = chunk
         logits = vocab_logits(hidden, table, None, softmax.ctx, softmax.soft_cap)
-        return _of_logits(logits, labels, weights, softmax.penalties, table.sizes[VOCAB])[1]
+        return _of_logits(logits, labels, weights, softmax, table.sizes[VOCAB])[1]
 
     result = jax.lax.map(of_chunk, (hidden, labels, mask.astype(jnp.float32)))
     return result._replace(loss=result.loss.sum())
 
 
 def _with_gradients(
-    softmax: _Softmax, hidden: jax.Array, table: Param, labels: jax.Array, weights: jax.Array
+    softmax: _Softmax, hidden: jax.Array, stored: Param, labels: jax.Array, weights: jax.Array
 ) -> tuple[TokenLogProbs, tuple[jax.Array, Param]]:
-    """The gradients are those of the weighted loss, for `hidden` and `table`."""
+    """The gradients are those of the weighted loss, for `hidden` and the `stored` table."""
     ctx = softmax.ctx
+    table = _for_products(stored, ctx)
     row_shards = math.gcd(hidden.shape[1], ctx.layout.row_shards(hidden.shape[1]))
     sequence_shards = ctx.layout.ways("seq")
 
@@ -133,22 +144,21 @@ def _with_gradients(
         hidden, labels, weights = chunk
         logits = vocab_logits(hidden, table, None, ctx, softmax.soft_cap)
         differentiate = jax.grad(_of_logits, has_aux=True)
-        dlogits, result = differentiate(logits, labels, weights, softmax.penalties, table.sizes[VOCAB])
+        dlogits, result = differentiate(logits, labels, weights, softmax, table.sizes[VOCAB])
         if softmax.soft_cap is not None:  # The vocabulary's padding lies far below the cap.
             dlogits *= 1 - jnp.square(jnp.maximum(logits / softmax.soft_cap, -1))
         dlogits = dlogits.astype(hidden.dtype)
-        dhidden = ctx.constrain(jnp.einsum("bsv,ve->bse", dlogits, ctx.weight(table)), "batch seq embed")
+        dhidden = ctx.constrain(product("bsv,ve->bse", dlogits, table.value, hidden.dtype), "batch seq embed")
         # Embed by vocab, so that the small operand is the one that the CPU has to transpose.
-        dtable += jnp.einsum(
-            "gbwse,gbwsv->gwev", by_device(hidden), by_device(dlogits), preferred_element_type=jnp.float32
-        )
+        dtable += product("gbwse,gbwsv->gwev", by_device(hidden), by_device(dlogits))
         return ctx.constrain(dtable, "batch seq embed vocab"), (result, dhidden)
 
     # Each device adds up its own part of the gradient, so that they talk once, and not for each chunk.
     zeros = jnp.zeros((row_shards, sequence_shards, *table.value.shape[::-1]), jnp.float32)
     dtable, (result, dhidden) = jax.lax.scan(add_chunk, zeros, (hidden, labels, weights))
-    dtable = jax.lax.optimization_barrier(dtable.sum(axis=(0, 1))).T.astype(table.value.dtype)
-    return result._replace(loss=result.loss.sum()), (dhidden, replace(table, value=dtable))
+    dtable = jax.lax.optimization_barrier(dtable.sum(axis=(0, 1))).T
+    dtable = dtable[: len(stored.value)].astype(stored.value.dtype)
+    return result._replace(loss=result.loss.sum()), (dhidden, replace(stored, value=dtable))
 
 
 def _forward(softmax: _Softmax, *primals: Any) -> tuple[TokenLogProbs, Any]:

@@ -8,6 +8,7 @@ from typing import Literal, Self
 import jax
 from jaxtyping import Array, Float
 
+from meshloom.mesh.tuning import tuning
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
 from meshloom.nn.linear import Linear
@@ -65,12 +66,17 @@ class Mlp:
         )
 
     def __call__(self, x: Float[Array, "batch seq embed"], ctx: Context) -> Float[Array, "batch seq embed"]:
+        def activate(gate: jax.Array | None, up: jax.Array) -> jax.Array:
+            activation = ACTIVATIONS[self.activation]
+            return activation(up) if gate is None else activation(gate) * up
+
+        if ctx.unroll and tuning(ctx.layout).recomputes:
+            activate = jax.checkpoint(activate)  # Outside a scan, XLA would keep the tanh or the sigmoid.
+
         # The activation is cheaper to work out again than its three wide intermediates are to keep.
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def project_down(down: Linear, gate: jax.Array | None, up: jax.Array) -> jax.Array:
-            activation = ACTIVATIONS[self.activation]
-            hidden = activation(up) if gate is None else activation(gate) * up
-            return down(dropout(hidden, self.dropout, ctx.noise), ctx)
+            return down(dropout(activate(gate, up), self.dropout, ctx.noise), ctx)
 
         gate = ctx.constrain(self.gate(x, ctx), "batch seq mlp") if self.gate else None
         up = ctx.constrain(self.up(x, ctx), "batch seq mlp")

@@ -1,12 +1,14 @@
 """Layer and RMS normalisation, in float32 whatever the dtype around it."""
 
-from typing import Annotated, Self
+import functools
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from meshloom.mesh.param import Param
+from meshloom.mesh.tuning import tuning
 from meshloom.nn.context import Context
 from meshloom.nn.module import full, module, static
 
@@ -22,10 +24,8 @@ class LayerNorm:
         return cls(scale=full(1, embed=embed), bias=full(0, embed=embed) if bias else None, epsilon=epsilon)
 
     def __call__(self, x: Float[Array, "batch seq embed"], ctx: Context) -> Float[Array, "batch seq embed"]:
-        x = x.astype(jnp.float32)
-        x -= x.mean(axis=-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
-        x *= ctx.weight(self.scale, jnp.float32)[None, None]
+        scale = ctx.weight(self.scale, jnp.float32)
+        x = _normalize(x, scale, self.epsilon, True, tuning(ctx.layout).recomputes)
         if self.bias is not None:
             x += ctx.weight(self.bias, jnp.float32)[None, None]
         return x.astype(ctx.dtype)
@@ -44,12 +44,51 @@ class RmsNorm:
         return cls(full(0 if zero_centered else 1, **size), epsilon, zero_centered)
 
     def __call__(self, x: Float[Array, "*tokens size"], ctx: Context) -> Float[Array, "*tokens size"]:
-        x = x.astype(jnp.float32)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
         scale = ctx.weight(self.scale, jnp.float32)
         if self.zero_centered:
             scale += 1
-        return (x * jnp.expand_dims(scale, range(x.ndim - 1))).astype(ctx.dtype)
+        return _normalize(x, scale, self.epsilon, False, tuning(ctx.layout).recomputes).astype(ctx.dtype)
 
 
 Norm = LayerNorm | RmsNorm
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _normalize(x: jax.Array, scale: jax.Array, epsilon: float, centered: bool, barrier: bool) -> jax.Array:
+    """The backward pass keeps the input and two numbers for each token, where JAX's keeps float32 copies."""
+    return _forward(x, scale, epsilon, centered, False)[0]
+
+
+def _forward(
+    x: jax.Array, scale: jax.Array, epsilon: float, centered: bool, barrier: bool
+) -> tuple[jax.Array, Any]:
+    mean = _mean(x.astype(jnp.float32)) if centered else None
+    deviations = _deviations(x, mean)
+    inverse_std = jax.lax.rsqrt(_mean(jnp.square(deviations)) + epsilon)
+    return deviations * inverse_std * jnp.broadcast_to(scale, x.shape), (x, scale, mean, inverse_std)
+
+
+def _backward(
+    epsilon: float, centered: bool, barrier: bool, residuals: Any, dy: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    x, scale, mean, inverse_std = residuals
+    if barrier:
+        mean, inverse_std = jax.lax.optimization_barrier((mean, inverse_std))
+    normalized = _deviations(x, mean) * inverse_std
+    dnormalized = dy * jnp.broadcast_to(scale, x.shape)
+    dx = dnormalized - normalized * _mean(dnormalized * normalized)
+    if centered:
+        dx -= _mean(dnormalized)
+    return (dx * inverse_std).astype(x.dtype), (dy * normalized).sum(axis=range(x.ndim - 1))
+
+
+_normalize.defvjp(_forward, _backward)
+
+
+def _deviations(x: jax.Array, mean: jax.Array | None) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return x if mean is None else x - mean
+
+
+def _mean(x: jax.Array) -> jax.Array:
+    return x.mean(axis=-1, keepdims=True)

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.param import Param
-from meshloom.nn.attention.plain import is_one_block
+from meshloom.nn.attention.blocks import is_one_block
 from meshloom.nn.attention.spec import Bias
 from meshloom.nn.context import Context
 from meshloom.nn.module import Init, module, static

@@ -21,21 +21,24 @@ from meshloom.nn.context import Context, gather
 from meshloom.nn.inputs import Segments
 from meshloom.nn.linear import PRODUCT
 from meshloom.nn.module import Init, module, static
+from meshloom.nn.unpadding import pad, unpad, without_padding
 
-_SHALLOW = 6  # In a deeper stack, cutting off the last layer saves too little to pay for copying the rest.
+_SHALLOW = 6  # In a deeper scan, cutting off the last layer saves too little to pay for copying the rest.
 # JAX's own policy for dots would also keep attention's scores, which grow with the square of the length.
 _REMAT_POLICIES = {
     "dots": jax.checkpoint_policies.save_only_these_names(PRODUCT),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
-Layers = tuple[jax.Array, Block | None]
+Layers = tuple[jax.Array | int, Block | None]
 """Layers' numbers, from which their dropout and windows follow, and their blocks unless they share one."""
 
 
-def trims_last_layer(depth: int, outputs: int, length: int, sequence_shards: int) -> bool:
+def trims_last_layer(
+    depth: int, outputs: int, length: int, sequence_shards: int, *, unrolled: bool = False
+) -> bool:
     """No later layer reads the last one's output, so it can leave out the positions that the task does."""
-    return 1 < depth <= _SHALLOW and 2 * outputs <= length and sequence_shards == 1
+    return (unrolled or 1 < depth <= _SHALLOW) and 2 * outputs <= length and sequence_shards == 1
 
 
 @module
@@ -76,13 +79,23 @@ class Stack:
             per_token = (segments, ctx.noise, encoded)
             x = pipeline(stage, self._layers, x, per_token, layout=layout, microbatches=ctx.microbatches)
         else:
-            apply = self._layer_function(segments, ctx, bias, encoded)
+            length = x.shape[1]
+            segments = without_padding(segments, layout)
+            unpadded = functools.partial(unpad, segments=segments)
+            x = ctx.constrain(unpadded(x), "batch seq embed")
+            if encoded:
+                source = without_padding(encoded.segments, layout)
+                encoded = EncoderOutput(unpad(encoded.hidden, source), source)
+            apply = self._layer_function(segments, ctx.map_noise(unpadded), bias, encoded)
             if indices is not None and trims_last_layer(
-                self.depth, indices.shape[1], x.shape[1], layout.ways("seq")
+                self.depth, indices.shape[1], length, layout.ways("seq"), unrolled=ctx.unroll
             ):
                 return self._with_last_layer_trimmed(apply, x, indices, ctx)
-            for layers in self._groups():
-                x = _scan(apply, x, layers)
+            if ctx.unroll:
+                x = functools.reduce(apply, self._one_by_one(), x)
+            else:
+                x = functools.reduce(functools.partial(_scan, apply), self._groups(), x)
+            x = pad(x, segments)
         return ctx.constrain(gather(x, indices), "batch seq embed" if indices is None else "batch n embed")
 
     @property
@@ -100,23 +113,32 @@ class Stack:
             block = own_block or self.blocks
             return block(x, segments, ctx.in_layer(number), indices, bias=bias, encoded=encoded)
 
-        if ctx.remat == "none":
-            return apply
-        return jax.checkpoint(apply, policy=_REMAT_POLICIES[ctx.remat], prevent_cse=False)
+        def with_remat(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+            if ctx.remat == "none":
+                return function
+            # Outside a scan, XLA would see that it has the recomputed values already, and keep them.
+            return jax.checkpoint(function, policy=_REMAT_POLICIES[ctx.remat], prevent_cse=ctx.unroll)
+
+        if ctx.kernel == "cudnn-dropout":  # Its seed is a constant, so the layer's number must not be traced.
+            return lambda x, *others: with_remat(lambda x: apply(x, *others))(x)
+        return jax.jit(with_remat(apply))  # Unrolled layers are then traced once.
 
     def _with_last_layer_trimmed(
         self, apply: Callable[..., jax.Array], x: jax.Array, indices: jax.Array, ctx: Context
     ) -> jax.Array:
         # A scan of all layers but one copies their weights. But without it, XLA would keep whatever the
         # backward pass is meant to compute or gather again.
-        if ctx.remat == "none" and ctx.layout.ways("embed", stored=True) == 1:
-            *earlier, last = (layer for layers in self._groups() for layer in _unstack(layers))
-            apply = jax.jit(apply)
+        if ctx.unroll or (ctx.remat == "none" and ctx.layout.ways("embed", stored=True) == 1):
+            *earlier, last = self._one_by_one()
             return apply(functools.reduce(apply, earlier, x), last, indices)
         *earlier, last = self._groups(self.depth - 1)
         for layers in earlier:
             x = _scan(apply, x, layers)
         return apply(x, _unstack(last)[0], indices)
+
+    def _one_by_one(self) -> list[Layers]:
+        blocks = (block for layers in self._groups() for _, block in _unstack(layers))
+        return list(enumerate(blocks))
 
     def _groups(self, *boundaries: int) -> list[Layers]:
         """Runs of layers in which the same weights are frozen, cut at any further `boundaries`.

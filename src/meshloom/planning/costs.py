@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from meshloom.mesh.axes import STORAGE, Sizes, ways
 from meshloom.mesh.param import KV_HEADS, LAYER, VOCAB
+from meshloom.mesh.tuning import TUNINGS
 from meshloom.nn.attention.layer import kv_repeats
 from meshloom.nn.context import Remat
 from meshloom.nn.log_probs import chunks_for
@@ -138,7 +139,8 @@ class Cost:
     def _chunks(self) -> int:
         if self.work.logits != "chunked":
             return 1
-        return chunks_for(self._head_rows, math.ceil(self._outputs), self.work.vocab)
+        scale = TUNINGS["gpu"].logits_scale if self.work.itemsize == 2 else 1  # No device takes more.
+        return chunks_for(self._head_rows, math.ceil(self._outputs), self.work.vocab, scale)
 
     def _tokens(self, length: int) -> int:
         return self._rows * math.ceil(length / self.sizes["sequence"])
@@ -235,7 +237,7 @@ class Cost:
         passes = self._head_passes
         is_chunked = work.logits == "chunked"
         tables = work.weights[VOCAB, "embed"] / (work.vocab * embed)
-        yield Transfer("all-gather", ("fsdp",), self._table, max(tables, 2 if is_chunked else 1))
+        yield Transfer("all-gather", ("fsdp",), self._table, tables)
 
         uses = len(work.stacks) + (1 if work.logits else 0)
         axes: tuple[str, ...] = ("stage", "fsdp", "sequence")

@@ -1,6 +1,7 @@
 """Tensors in safetensors files, whole or sharded, which are mapped into memory and read when used."""
 
 import json
+import mmap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -74,12 +75,15 @@ def _tensors_in(path: Path) -> Iterator[tuple[str, Tensor]]:
         raise InputError(
             f"{path}: not a whole safetensors file ({error}). Download or copy it again."
         ) from None
-    content = np.asarray(np.memmap(path, np.uint8, "r"))
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    content = np.frombuffer(mapped, np.uint8)
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
 
     def tensor(name: str, dtype: str, shape: list[int], data_offsets: list[int]) -> Tensor:
         def read() -> np.ndarray:
             require(dtype in _FLOATS, f"{path}: {name} is {dtype}. Use a model that is not quantised.")
+            mapped.madvise(mmap.MADV_DONTNEED)  # Or all that was read before counts as this process's memory.
             return content[start:][slice(*data_offsets)].view(np.dtype(_FLOATS[dtype])).reshape(shape)
 
         return Tensor(tuple(shape), read)

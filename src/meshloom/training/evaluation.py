@@ -9,9 +9,10 @@ import numpy as np
 
 from meshloom.data.batches import Batches, Microbatches
 from meshloom.mesh.compiler import compiler_options
+from meshloom.mesh.cpu_memory import keeping_freed_memory
 from meshloom.mesh.local import place_batch
 from meshloom.nn.context import Context
-from meshloom.training.feed import prefetched
+from meshloom.training.feed import prefetched, with_max_fills
 from meshloom.training.metrics import Metrics, report
 
 
@@ -43,6 +44,7 @@ class Evaluator:
         options = compiler_options(devices=ctx.layout.size, deterministic=deterministic)
         self._run = jax.jit(run, out_shardings=ctx.layout.replicated, compiler_options=options)
 
+    @keeping_freed_memory()
     def __call__(
         self,
         model: Any,
@@ -73,8 +75,9 @@ class Evaluator:
         return Evaluation(report(total), np.concatenate(values)[order])
 
     def _feed(self, batch: Microbatches) -> list[Any]:
-        count = len(jax.tree.leaves(batch.arrays)[0])
-        microbatches = [jax.tree.map(operator.itemgetter(n), batch.arrays) for n in range(count)]
+        arrays = with_max_fills(batch)
+        count = len(jax.tree.leaves(arrays)[0])
+        microbatches = [jax.tree.map(operator.itemgetter(n), arrays) for n in range(count)]
         return [place_batch(self._layout, microbatch, axis=0) for microbatch in microbatches]
 
 

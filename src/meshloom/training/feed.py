@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 
 from meshloom.data.batches import Microbatches
 from meshloom.errors import require
+from meshloom.nn.inputs import Tokens
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -37,7 +39,9 @@ def stack_steps(
 ) -> Any:
     """The batches of one dispatch, as [steps, microbatches, rows], with the rows of the `local_shards`."""
     if isinstance(batches[0], Microbatches):
-        return jax.tree.map(_stack_padded, *(batch.arrays for batch in batches))
+        # Padding several steps to one shape moves rows between shards, so their fills are then unknown.
+        steps = [with_max_fills(batches[0])] if len(batches) == 1 else [batch.arrays for batch in batches]
+        return jax.tree.map(_stack_padded, *steps)
     rows = {np.shape(x)[0] if np.ndim(x) else 0 for x in jax.tree.leaves(batches)}
     require(
         len(rows) == 1 and min(rows) > 0 and min(rows) % (microbatches * shards) == 0,
@@ -52,6 +56,19 @@ def stack_steps(
         return by_shard[:, :, list(local_shards)].reshape(len(arrays), microbatches, -1, *rest)
 
     return jax.tree.map(stack, *batches)
+
+
+def with_max_fills(batch: Microbatches) -> Any:
+    """The arrays, with each of their `Tokens` told how full it is."""
+    fills = iter(batch.max_fills)
+
+    def is_tokens(part: Any) -> bool:
+        return isinstance(part, Tokens)
+
+    def tell(part: Any) -> Any:
+        return replace(part, max_fill=next(fills)) if is_tokens(part) else part
+
+    return jax.tree.map(tell, batch.arrays, is_leaf=is_tokens) if batch.max_fills else batch.arrays
 
 
 def _stack_padded(*arrays: np.ndarray) -> np.ndarray:

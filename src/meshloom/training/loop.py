@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from meshloom.errors import require, unknown
 from meshloom.mesh.compiler import compiler_options
+from meshloom.mesh.cpu_memory import keeping_freed_memory
 from meshloom.mesh.local import local_shards, place_batch
 from meshloom.mesh.param import named_arrays
 from meshloom.mesh.placement import stored_shardings
@@ -97,7 +98,11 @@ class Trainer:
         self._step = functools.partial(take_step, loss=loss, ctx=ctx, guard=guard)
         self._scaled = guard.loss_scale == "dynamic"
         self._options = compiler_options(
-            devices=ctx.layout.size, deterministic=deterministic, overlap=overlap
+            devices=ctx.layout.size,
+            deterministic=deterministic,
+            overlap=overlap,
+            training=True,
+            kernel_dropout=ctx.kernel == "cudnn-dropout",
         )
         self.programs: dict[Any, jax.stages.Compiled] = {}
 
@@ -108,13 +113,14 @@ class Trainer:
             return group, self.feed([batches[index] for index in group])
 
         groups = _dispatches(int(state.step), until, self.steps_per_dispatch)
-        for group, feed in prefetched(load, groups):
-            program = self.dispatch if jax.config.values["jax_disable_jit"] else self.compile(state, feed)
-            state, outputs = program(state, feed)
-            for offset, index in enumerate(group):
-                fetch = functools.partial(_fetch, outputs, offset)
-                is_last = index == group[-1]
-                yield Step(index + 1, state, ends_dispatch=is_last, _fetch=fetch, _scaled=self._scaled)
+        with keeping_freed_memory():
+            for group, feed in prefetched(load, groups):
+                program = self.dispatch if jax.config.values["jax_disable_jit"] else self.compile(state, feed)
+                state, outputs = program(state, feed)
+                for offset, index in enumerate(group):
+                    fetch = functools.partial(_fetch, outputs, offset)
+                    is_last = index == group[-1]
+                    yield Step(index + 1, state, ends_dispatch=is_last, _fetch=fetch, _scaled=self._scaled)
 
     def feed(self, batches: Sequence[Any]) -> Any:
         stacked = stack_steps(
@@ -126,7 +132,7 @@ class Trainer:
         return place_batch(self.layout, stacked, axis=2)
 
     def compile(self, state: State, feed: Any) -> jax.stages.Compiled:
-        shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(feed))
+        shapes = (jax.tree.structure(feed), *((x.shape, x.dtype) for x in jax.tree.leaves(feed)))
         if shapes not in self.programs:
             shardings = (stored_shardings(self.layout, state), self.layout.replicated)
             program = jax.jit(self.dispatch, donate_argnums=0, out_shardings=shardings)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from meshloom.mesh.layout import ATTENTION_HEADS
 from meshloom.mesh.param import KV_HEADS
+from meshloom.nn.attention.blocks import count_scores
 from meshloom.nn.attention.kernels import KERNELS
 from meshloom.nn.attention.plain import PLAIN
 from meshloom.nn.attention.sequence_parallel import attend_by_heads
@@ -24,6 +25,7 @@ from meshloom.nn.linear import Linear
 from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import RmsNorm
 from meshloom.nn.rotary import Rotary, rotate
+from meshloom.nn.unpadding import Unpadded, in_rows, pad, unpad
 
 
 @module
@@ -87,7 +89,7 @@ class Attention:
         )
 
     def key_values(self, x: Float[Array, "batch seq embed"], segments: Segments, ctx: Context) -> KeyValues:
-        heads_dim = self.key.weight.dims[1]
+        heads_dim, _ = self.key.outputs
         keys = ctx.constrain(self.key(x, ctx), f"batch seq {heads_dim} head")
         values = ctx.constrain(self.value(x, ctx), f"batch seq {heads_dim} head")
         if self.key_norm:
@@ -101,7 +103,7 @@ class Attention:
 
     def no_key_values(self, rows: int, ctx: Context) -> KeyValues:
         """A cache that holds nothing yet."""
-        _, kv_heads, head = self.key.weight.shape
+        kv_heads, head = self.key.outputs.values()
         kv_heads *= self._kv_repeats(ctx)
         vectors = jnp.zeros((rows, kv_heads, 0, head), ctx.dtype)
         ids = jnp.zeros((rows, 0), jnp.int32)
@@ -120,8 +122,6 @@ class Attention:
         if self.query_norm:
             query = self.query_norm(query, ctx)
         query = self._rotated(query, segments, ctx)
-        if self.scaled:
-            query *= self.scale or head**-0.5
         dropout_bits = None
         if self.dropout and ctx.noise:
             dropout_bits = mix(ctx.noise.bits[:, None], jnp.arange(heads)[None, :, None])
@@ -129,11 +129,13 @@ class Attention:
             queries=segments,
             keys=key_values.segments,
             causal=self.causal,
+            scale=(self.scale or head**-0.5) if self.scaled else 1.0,
             soft_cap=self.soft_cap,
             bias=bias,
             group_size=heads // key_values.keys.shape[1],
             dropout=self.dropout,
             dropout_bits=dropout_bits,
+            dropout_seed=2 * ctx.layer + self.causal if isinstance(ctx.layer, int) else None,
         )
         attended = self._attend_within_window(query, key_values, spec, ctx)
         return self.out(ctx.constrain(attended, "batch seq heads head"), ctx)
@@ -142,7 +144,7 @@ class Attention:
         self, query: jax.Array, key_values: KeyValues, spec: AttentionSpec, ctx: Context
     ) -> jax.Array:
         window = self.window
-        if window is None or window.size >= spec.keys.ids.shape[1]:
+        if window is None or window.size >= in_rows(spec.keys).ids.shape[1]:
             return attend(query, key_values, spec, ctx)
         return window.choose(
             ctx.layer,
@@ -165,8 +167,8 @@ class Attention:
         return rotate(x, full())
 
     def _kv_repeats(self, ctx: Context) -> int:
-        _, heads, _ = self.query.weight.shape
-        _, kv_heads, _ = self.key.weight.shape
+        heads, _ = self.query.outputs.values()
+        kv_heads, _ = self.key.outputs.values()
         return kv_repeats(heads, kv_heads, ctx.layout.ways(ATTENTION_HEADS))
 
 
@@ -175,10 +177,35 @@ def attend(
     query: Float[Array, "batch n heads head"], key_values: KeyValues, spec: AttentionSpec, ctx: Context
 ) -> Float[Array, "batch n heads head"]:
     """In the context's kernel if that takes the spec, and otherwise in plain XLA."""
-    backend = KERNELS[ctx.kernel] if ctx.kernel and KERNELS[ctx.kernel].takes(spec) else PLAIN
+    keys = key_values.keys
+    values = key_values.values
+    row_spec = _in_rows(spec)
+    backend = KERNELS[ctx.kernel] if ctx.kernel and KERNELS[ctx.kernel].takes(row_spec) else PLAIN
     if ctx.layout.ways("seq") > 1:
-        return attend_by_heads(backend.attend, query, key_values.keys, key_values.values, spec, ctx.layout)
-    return backend.attend(query, key_values.keys, key_values.values, spec, ctx.layout)
+        return attend_by_heads(backend, query, keys, values, spec, ctx.layout)
+    end_to_end = _end_to_end(spec) if backend is PLAIN else None
+    if end_to_end and count_scores(end_to_end) <= count_scores(row_spec):
+        return backend(query, keys, values, end_to_end, ctx.layout)
+    keys, values = (_pad_by_head(x, spec.keys) for x in (keys, values))
+    return unpad(backend(pad(query, spec.queries), keys, values, row_spec, ctx.layout), spec.queries)
+
+
+def _in_rows(spec: AttentionSpec) -> AttentionSpec:
+    bits = jax.tree.map(lambda bits: _pad_by_head(bits, spec.queries), spec.dropout_bits)
+    return replace(spec, queries=in_rows(spec.queries), keys=in_rows(spec.keys), dropout_bits=bits)
+
+
+def _end_to_end(spec: AttentionSpec) -> AttentionSpec | None:
+    """With a shard's tokens as one row, which takes fewer scores where there is a window or much padding."""
+    sides = (spec.queries, spec.keys)
+    if spec.bias is not None or not all(isinstance(side, Unpadded) for side in sides):
+        return None
+    queries, keys = (Segments(side.ids, side.positions) for side in sides)
+    return replace(spec, queries=queries, keys=keys)
+
+
+def _pad_by_head(x: jax.Array, segments: Segments) -> jax.Array:
+    return pad(x.swapaxes(1, 2), segments).swapaxes(1, 2) if isinstance(segments, Unpadded) else x
 
 
 def kv_repeats(heads: int, kv_heads: int, ways: int) -> int:

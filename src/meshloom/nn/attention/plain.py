@@ -5,26 +5,21 @@ reduction over them, since the forward pass has left it each query's highest sco
 """
 
 import functools
-import operator
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.tuning import multiply
+from meshloom.nn.attention.blocks import KeySpan, sweep
 from meshloom.nn.attention.spec import AttentionSpec, Backend, Bias, Feature
 from meshloom.nn.dropout import keep_mask
 from meshloom.nn.inputs import Segments
 from meshloom.nn.linear import PRODUCT
-
-_MIN_BLOCK = 128  # Queries in a block, however long the row.
-_SCORES = 512 * 512  # For each head in a block. Smaller products keep two cores no busier than one.
-_BANDS = 4  # With so many, causal attention leaves out 3/8 of the scores. Each is compiled apart.
 
 
 class _Queries(NamedTuple):
@@ -51,24 +46,20 @@ def attend(
 PLAIN = Backend(frozenset(get_args(Feature)), attend)
 
 
-def is_one_block(length: int, *, causal: bool) -> bool:
-    return length <= (_MIN_BLOCK if causal else _block_size(length))
-
-
 def _forward(
     q: jax.Array, k: jax.Array, v: jax.Array, bias: Bias | None, spec: AttentionSpec
 ) -> tuple[jax.Array, Any]:
-    def attend_block(seen: int, _: None, block: Any) -> tuple[None, Any]:
+    def attend_block(seen: KeySpan, _: None, block: Any) -> tuple[None, Any]:
         q, queries = block
         part = _narrowed(spec, queries, seen)
-        scores = _masked(_capped(_times_keys(q, k[:, :, :seen]), spec), _bias_of(bias, queries, seen), part)
+        scores = _masked(_capped(_times_keys(q, seen.of(k, 2)), spec), _bias_of(bias, queries, seen), part)
         row_max = scores.max(axis=-1, keepdims=True)
         weights = jnp.exp(scores - row_max)
         normalizer = 1 / weights.sum(axis=-1, keepdims=True)
-        out = _times_values(_dropout(weights, part).astype(v.dtype), v[:, :, :seen]) * normalizer
+        out = _times_values(_dropout(weights, part).astype(v.dtype), seen.of(v, 2)) * normalizer
         return None, (out.astype(v.dtype), row_max, normalizer)
 
-    _, (out, *statistics) = _sweep(attend_block, None, (q.swapaxes(1, 2), _queries(spec)), _bands(spec))
+    _, (out, *statistics) = sweep(attend_block, None, (q.swapaxes(1, 2), _queries(spec)), spec)
     out, row_max, normalizer = (checkpoint_name(x, PRODUCT) for x in (out.swapaxes(1, 2), *statistics))
     return out, (q, k, v, bias, spec, out, row_max, normalizer)
 
@@ -76,28 +67,29 @@ def _forward(
 def _backward(residuals: Any, dout: jax.Array) -> tuple[Any, ...]:
     q, k, v, bias, spec, out, row_max, normalizer = residuals
 
-    def differentiate_block(seen: int, totals: Any, block: Any) -> tuple[Any, jax.Array]:
+    def differentiate_block(seen: KeySpan, totals: Any, block: Any) -> tuple[Any, jax.Array]:
         q, queries, dout, row_max, mean = block
         part = _narrowed(spec, queries, seen)
         added, bias_vjp = jax.vjp(lambda bias: _bias_of(bias, queries, seen), bias)
-        capped = _capped(_times_keys(q, k[:, :, :seen]), spec)
+        capped = _capped(_times_keys(q, seen.of(k, 2)), spec)
         weights = jnp.exp(_masked(capped, added, part) - row_max)
-        dscores = weights * (_dropout(_times_keys(dout, v[:, :, :seen]), part) - mean)
+        dscores = weights * (_dropout(_times_keys(dout, seen.of(v, 2)), part) - mean)
         (dbias,) = bias_vjp(None if added is None else _sum_to_shape(dscores, added))
         if spec.soft_cap is not None:
             dscores *= 1 - jnp.square(capped / spec.soft_cap)
         dscores = dscores.astype(q.dtype)
         dk = _sum_over_queries(q, dscores, kv_heads=k.shape[1])
         dv = _sum_over_queries(dout, _dropout(weights, part).astype(q.dtype), kv_heads=k.shape[1])
-        dq = _times_values(dscores, k[:, :, :seen]).astype(q.dtype)
-        return jax.tree.map(_add_to_start, totals, (dk, dv, dbias)), dq
+        dq = _times_values(dscores, seen.of(k, 2)).astype(q.dtype)
+        all_dk, all_dv, all_dbias = totals
+        return (seen.add(all_dk, dk, 3), seen.add(all_dv, dv, 3), jax.tree.map(jnp.add, all_dbias, dbias)), dq
 
     mean = (dout.astype(jnp.float32) * out).sum(axis=-1, keepdims=True).swapaxes(1, 2) * normalizer
     dout = (dout.swapaxes(1, 2) * normalizer).astype(q.dtype)
     per_query = (q.swapaxes(1, 2), _queries(spec), dout, row_max, mean)
     zeros = jnp.zeros(k.swapaxes(2, 3).shape, jnp.float32)
     totals = (zeros, zeros, jax.tree.map(jnp.zeros_like, bias))
-    (dk, dv, dbias), dq = _sweep(differentiate_block, totals, per_query, _bands(spec))
+    (dk, dv, dbias), dq = sweep(differentiate_block, totals, per_query, spec)
     dk, dv = (jax.lax.optimization_barrier(x).swapaxes(2, 3).astype(k.dtype) for x in (dk, dv))
     return dq.swapaxes(1, 2), dk, dv, dbias, None
 
@@ -123,12 +115,12 @@ def _queries(spec: AttentionSpec) -> _Queries:
     )
 
 
-def _narrowed(spec: AttentionSpec, queries: _Queries, seen: int) -> AttentionSpec:
-    """The spec of one block of queries and the first `seen` keys."""
+def _narrowed(spec: AttentionSpec, queries: _Queries, seen: KeySpan) -> AttentionSpec:
+    """The spec of one block of queries and the keys that it can see."""
     return replace(
         spec,
         queries=Segments(queries.ids[:, 0, :, 0], queries.positions[:, 0, :, 0]),
-        keys=jax.tree.map(lambda x: x[:, :seen], spec.keys),
+        keys=jax.tree.map(lambda x: seen.of(x, 1), spec.keys),
         prefix_ids=jax.tree.map(lambda ids: ids[:, 0, :, 0], queries.prefix_ids),
         dropout_bits=jax.tree.map(lambda bits: bits[..., 0], queries.dropout_bits),
     )
@@ -143,8 +135,8 @@ def _masked(scores: jax.Array, bias: jax.Array | None, spec: AttentionSpec) -> j
     return jnp.where(spec.visible(), scores if bias is None else scores + bias, jnp.finfo(jnp.float32).min)
 
 
-def _bias_of(bias: Bias | None, queries: _Queries, seen: int) -> jax.Array | None:
-    return None if bias is None else bias(queries.indices.ravel())[..., :seen]
+def _bias_of(bias: Bias | None, queries: _Queries, seen: KeySpan) -> jax.Array | None:
+    return None if bias is None else seen.of(bias(queries.indices.ravel()), 3)
 
 
 def _dropout(weights: jax.Array, spec: AttentionSpec) -> jax.Array:
@@ -174,61 +166,9 @@ def _sum_over_queries(vectors: jax.Array, weights: jax.Array, *, kv_heads: int) 
 
 
 def _product(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
+    return multiply(functools.partial(jnp.einsum, formula), a, b, jnp.float32)
 
 
 def _sum_to_shape(x: jax.Array, like: jax.Array) -> jax.Array:
     axes = [axis for axis, size in enumerate(like.shape) if size == 1]
     return x.sum(axis=axes, keepdims=True).astype(like.dtype)
-
-
-def _add_to_start(total: jax.Array, x: jax.Array) -> jax.Array:
-    return total + jnp.pad(x, [(0, whole - part) for whole, part in zip(total.shape, x.shape, strict=True)])
-
-
-def _block_size(keys: int) -> int:
-    return max(_SCORES // max(keys, 1), _MIN_BLOCK)
-
-
-def _bands(spec: AttentionSpec) -> list[tuple[slice, int]]:
-    """Runs of queries, each with how many of the first keys it can see."""
-    length = spec.queries.ids.shape[1]
-    keys = spec.keys.ids.shape[1]
-    if not spec.causal or length != keys:
-        return [(slice(None), keys)]
-    size = _MIN_BLOCK * -(-length // (_MIN_BLOCK * _BANDS))
-    return [(slice(start, start + size), min(start + size, keys)) for start in range(0, length, size)]
-
-
-def _sweep(
-    function: Callable[[int, Any, Any], tuple[Any, Any]],
-    totals: Any,
-    per_query: Any,
-    bands: list[tuple[slice, int]],
-) -> tuple[Any, Any]:
-    """A scan of `function(keys seen, totals, block)`. What goes in and out has the queries along axis 2."""
-    outputs = []
-    for queries, seen in bands:
-        band = jax.tree.map(operator.itemgetter(np.s_[:, :, queries]), per_query)
-        totals, output = _scan(functools.partial(function, seen), totals, band, size=_block_size(seen))
-        outputs.append(output)
-    return totals, jax.tree.map(lambda *xs: jnp.concatenate(xs, axis=2), *outputs)
-
-
-def _scan(
-    function: Callable[[Any, Any], tuple[Any, Any]], totals: Any, per_query: Any, *, size: int
-) -> tuple[Any, Any]:
-    length = per_query[0].shape[2]
-    blocks = -(-length // size)
-    if blocks <= 1:
-        return function(totals, per_query)
-
-    def split(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, 0), (0, 0), (0, -length % blocks), (0, 0)])
-        return jnp.moveaxis(x.reshape(*x.shape[:2], blocks, -1, x.shape[3]), 2, 0)
-
-    def join(x: jax.Array) -> jax.Array:
-        return jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], -1, x.shape[4])[:, :, :length]
-
-    totals, outputs = jax.lax.scan(function, totals, jax.tree.map(split, per_query))
-    return totals, jax.tree.map(join, outputs)

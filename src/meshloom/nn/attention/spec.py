@@ -1,7 +1,7 @@
 """What one attention computes, as data. Every back end takes this, and says which specs it can."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
@@ -13,7 +13,10 @@ from meshloom.nn.inputs import Segments
 from meshloom.nn.module import module, static
 
 Bias = Partial
-"""From the indices of n queries in their row to the [#batch, #heads, n, seq] that their scores gain."""
+"""From the indices of n queries in their row to the [#batch, #heads, n, seq] that their scores gain.
+
+A kernel takes it to be the same in every row, and to depend only on the distance from query to key.
+"""
 
 Feature = Literal["window", "shared_prefix", "bias", "soft_cap", "grouped_query", "dropout", "query_subset"]
 """What a spec may ask for besides segments and a causal mask, which every back end has."""
@@ -30,6 +33,8 @@ class AttentionSpec:
     """A query sees only the keys that are fewer than this many positions away."""
     prefix_ids: Integer[Array, "batch n"] | None = None
     """For each query, an earlier segment that it also sees, such as a prompt that two answers share."""
+    scale: float = static(default=1.0)
+    """Of the scores."""
     soft_cap: float | None = static(default=None)
     """Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias."""
     bias: Bias | None = None
@@ -38,6 +43,8 @@ class AttentionSpec:
     dropout: float = static(default=0.0)
     dropout_bits: UInt32[Array, "batch heads n"] | None = None
     """With the key's position, these decide which weights are dropped. None turns dropout off."""
+    dropout_seed: int | None = static(default=None)
+    """For a kernel that draws its own masks. Only a layer that is compiled by itself has one."""
 
     @property
     def features(self) -> set[Feature]:
@@ -73,6 +80,18 @@ class Backend:
     features: frozenset[Feature]
     attend: Callable[[jax.Array, jax.Array, jax.Array, AttentionSpec, Layout], jax.Array]
     """From scaled queries of [batch, n, heads, head], and keys and values of [batch, kv_heads, seq, head]."""
+    counts_segments: bool = False
+    """Whether it wants `max_segments`, and its memory grows with that."""
+    applies_scale: bool = False
+    """Whether `attend` reads the spec's scale, which saves a pass over the queries."""
+
+    def __call__(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, layout: Layout
+    ) -> jax.Array:
+        """`attend`, from queries that are not yet scaled."""
+        if self.applies_scale or spec.scale == 1:
+            return self.attend(q, k, v, spec, layout)
+        return self.attend(q * spec.scale, k, v, replace(spec, scale=1.0), layout)
 
     def takes(self, spec: AttentionSpec) -> bool:
         return spec.features <= self.features

@@ -10,6 +10,7 @@ from meshloom.models.config import Head
 from meshloom.models.decoder import CausalLM
 from meshloom.nn.context import Context
 from meshloom.nn.log_probs import token_log_probs
+from meshloom.nn.unpadding import unpad, without_padding
 from meshloom.settings import DECIDED_ONCE
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.losses import counts, next_token_metrics
@@ -47,10 +48,12 @@ class NextTokenObjective(Objective[Any]):
 
     def __call__(self, model: CausalLM, batch: Batch, ctx: Context) -> tuple[Metrics, None]:
         hidden = model.body(batch.tokens, ctx, batch.indices)
-        result = token_log_probs(
-            hidden, model.output_embeddings, batch.labels, batch.mask, ctx, soft_cap=model.soft_cap
-        )
-        return counts(batch.tokens) | next_token_metrics(result, batch.mask), None
+        segments = batch.tokens.segments
+        if batch.indices is None:
+            segments = without_padding(segments, ctx.layout)
+        hidden, labels, mask = (unpad(x, segments) for x in (hidden, batch.labels, batch.mask))
+        result = token_log_probs(hidden, model.output_embeddings, labels, mask, ctx, soft_cap=model.soft_cap)
+        return counts(batch.tokens) | next_token_metrics(result, mask), None
 
 
 def predicted_tokens(row: Batch) -> Mapping[int, str]:

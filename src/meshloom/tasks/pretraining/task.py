@@ -9,6 +9,7 @@ import tokenizers
 
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.errors import require
+from meshloom.mesh.tuning import tuning
 from meshloom.models.config import Head, ModelConfig
 from meshloom.models.heads import MaskedLM
 from meshloom.models.registry import FAMILIES, family_of
@@ -85,7 +86,8 @@ class PretrainingObjective(Objective[PretrainingConfig]):
             indices = jnp.concatenate([indices, batch.cls_indices], axis=1)
         hidden = model.encoder(batch.tokens, ctx, indices)
         masked_hidden, cls_hidden = jnp.split(hidden, [batch.labels.shape[1]], axis=1)
-        losses, is_correct = cross_entropy(model.word_logits(masked_hidden, ctx), batch.labels)
+        logits = model.word_logits(masked_hidden, ctx)
+        losses, is_correct = cross_entropy(logits, batch.labels, online=tuning(ctx.layout).online_softmax)
         metrics = counts(batch.tokens)
         metrics |= {
             "predictions": Count(batch.mask.sum()),

@@ -134,7 +134,7 @@ class PairExamples(Examples):
     def collate(self, selection: Selection, packing: Packing, rows: int) -> Seq2SeqBatch:
         by_source = np.argsort(self._source_numbers(selection.index), kind="stable")
         selection = selection[by_source]
-        packing = Packing(packing.row[by_source], packing.offsets[by_source])
+        packing = replace(packing, row=packing.row[by_source], offsets=packing.offsets[by_source])
         source_numbers = self._source_numbers(selection.index)
         read = []
         for number, source in enumerate(self.sources):

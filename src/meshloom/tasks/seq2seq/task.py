@@ -14,6 +14,7 @@ from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
 from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
 from meshloom.nn.log_probs import NO_PENALTIES, Penalties, token_log_probs
+from meshloom.nn.unpadding import unpad, without_padding
 from meshloom.readers.tables import Table
 from meshloom.tasks.seq2seq import texts
 from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch, Source
@@ -104,13 +105,14 @@ class Seq2SeqObjective(Objective[L]):
         penalties = NO_PENALTIES
         if ctx.is_training:
             penalties = Penalties(self.config.label_smoothing, self.config.z_loss)
-        mask = batch.target.mask
-        result = token_log_probs(hidden, model.output_embeddings, batch.labels, mask, ctx, penalties)
+        segments = without_padding(batch.target.segments, ctx.layout)
+        hidden, labels, mask = (unpad(x, segments) for x in (hidden, batch.labels, batch.target.mask))
+        result = token_log_probs(hidden, model.output_embeddings, labels, mask, ctx, penalties)
         tokens = batch.source.mask.sum() + mask.sum()
         metrics: Metrics = {
             **counts(batch.source),
             "tokens": Count(tokens),
-            "fill": Mean(tokens, jnp.asarray(batch.source.mask.size + mask.size)),
+            "fill": Mean(tokens, jnp.asarray(batch.source.computed + batch.target.computed)),
             **next_token_metrics(result, mask),
         }
         return metrics, None

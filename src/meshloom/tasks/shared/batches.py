@@ -61,12 +61,13 @@ def pack_tokens(
         positions=slots.fill(position),
         type_ids=None if type_ids is None else slots.fill(type_ids.astype(np.int32)),
         example_bits=slots.fill(selection.bits("dropout").astype(np.uint32)[example]),
+        max_segments=packing.max_per_row,
     )
 
 
 def blank_tokens(length: int, *, with_types: bool = False) -> Tokens:
     zeros = np.zeros(length, np.int32)
-    return Tokens(zeros, zeros, zeros, zeros if with_types else None, zeros.astype(np.uint32))
+    return Tokens(zeros, zeros, zeros, zeros if with_types else None, zeros.astype(np.uint32), max_segments=1)
 
 
 def blank_row(length: int, *, labels: int) -> Batch:

@@ -15,7 +15,7 @@ def counts(tokens: Tokens) -> dict[str, Metric]:
     return {
         "examples": Count((tokens.mask & (tokens.positions == 0)).sum()),
         "tokens": Count(tokens.mask.sum()),
-        "fill": Mean(tokens.mask.sum(), jnp.asarray(tokens.mask.size)),
+        "fill": Mean(tokens.mask.sum(), jnp.asarray(tokens.computed)),
     }
 
 

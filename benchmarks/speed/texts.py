@@ -1,0 +1,48 @@
+"""The texts of the jobs that do not read a file as it is."""
+
+import gzip
+import json
+from pathlib import Path
+
+from meshloom.readers.config import ReaderConfig
+from meshloom.readers.tables import Table
+from meshloom.storage.files import cache_folder
+
+WIKITEXT = "wikitext-2/wiki.valid.raw.gz"
+PREFIX = "translate English to German: "
+
+
+def openings(data: Path) -> list[str]:
+    """The first 24 words of WikiText's long paragraphs."""
+    lines = gzip.decompress((data / WIKITEXT).read_bytes()).decode().splitlines()
+    return [" ".join(line.split()[:24]) for line in lines if len(line) > 400]
+
+
+def to_translate(data: Path) -> list[str]:
+    return [PREFIX + text for text in _column(data / "multi30k/val.en.gz", "text")]
+
+
+def reviews(data: Path) -> list[str]:
+    return _column(data / "glue/SST-2/dev.tsv", "sentence")
+
+
+def passages(data: Path) -> list[str]:
+    return _column(data / "eli5/clapnq_small_passages.tsv", "text")
+
+
+def uneven(data: Path) -> Path:
+    """A table in which one text in four is one of XSum's articles, and the others are single sentences."""
+    articles = json.loads(gzip.decompress((data / "summaries/xsum_entfa_460.json.gz").read_bytes()))
+    rows = [{"text": each["source"], "label": "article"} for each in articles]
+    rows += [{"text": text, "label": "sentence"} for text in openings(data)[: len(articles)]]
+    rows += [
+        {"text": each[key], "label": "sentence"} for each in articles for key in ("reference", "prediction")
+    ]
+    file = cache_folder(None) / "benchmark/uneven.jsonl"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def _column(file: Path, name: str) -> list[str]:
+    return [row.fields[name].strip() for row in Table.read([str(file)], ReaderConfig()).rows]

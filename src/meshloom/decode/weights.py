@@ -1,0 +1,63 @@
+"""A model's weights as decoding wants them: each layer's by themselves, so that no step copies them."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import Param, is_param, map_params
+from meshloom.mesh.placement import constrain_stored
+from meshloom.mesh.tuning import tuning
+from meshloom.models.generative import Generative
+from meshloom.nn.block import Block
+from meshloom.nn.linear import Linear, TransposedLinear
+from meshloom.nn.module import module
+from meshloom.nn.stack import Stack
+
+
+@module
+class Unstacked:
+    """Stands in for a decoder's stack, of which decoding asks only this."""
+
+    blocks: list[Block]
+
+    def unstacked(self) -> list[Block]:
+        return self.blocks
+
+
+def for_decoding(model: Generative, layout: Layout, *, donate: bool = False) -> Generative:
+    """With `donate`, each of the decoder's weights is freed as soon as it has been cut up."""
+
+    def is_decoder(node: Any) -> bool:
+        return isinstance(node, Stack) and node.blocks.attention.causal
+
+    def convert(node: Any) -> Any:
+        return _unstack(node, layout, donate=donate) if is_decoder(node) else node
+
+    return jax.tree.map(convert, model, is_leaf=is_decoder)
+
+
+def _unstack(stack: Stack, layout: Layout, *, donate: bool) -> Unstacked:
+    parts, structure = jax.tree.flatten(stack.blocks, is_leaf=lambda x: isinstance(x, Linear) or is_param(x))
+    by_part = []
+    for part in parts:
+        layers = [_layer_of(part, number, layout) for number in range(stack.depth)]
+        by_part.append(jax.block_until_ready(layers))
+        if donate:
+            for array in jax.tree.leaves(part):
+                array.delete()
+    return Unstacked([jax.tree.unflatten(structure, layer) for layer in zip(*by_part, strict=True)])
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def _layer_of(part: Linear | Param, number: jax.Array, layout: Layout) -> Any:
+    def one(param: Param) -> Param:
+        return replace(param, value=jnp.take(param.value, number, axis=0, mode="clip"), dims=param.dims[1:])
+
+    layer = map_params(one, part)
+    if isinstance(layer, Linear) and tuning(layout).weights_first:
+        layer = TransposedLinear.of(layer)
+    return constrain_stored(layout, layer)
