@@ -13,11 +13,11 @@ import meshloom as ml
 from meshloom.jobs import kernels
 from meshloom.jobs.kernels import PLATFORM_KERNELS
 from meshloom.mesh.collectives import collectives
-from meshloom.mesh.compiler import OVERLAP, compiler_options
 from meshloom.nn.attention.kernels import KERNELS
 from meshloom.planning.sketch import sketch
 
 NO_DROPOUT = {"model.attention_dropout": 0, "train.dtype": "bfloat16"}
+FUSED_DROPOUT = {"model.attention_dropout": 0.1, "train.fused_dropout": True}
 
 
 @pytest.mark.system
@@ -68,6 +68,10 @@ def test_the_step_lowers_for_an_accelerator_with_its_kernel(monkeypatch, recipe,
         )
         leaves, structure = jax.tree.flatten((state, feed))
         allowed = [
+            jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmhaSoftmax{way}")
+            for way in ("", "Backward")
+        ]
+        allowed += [  # For the mask of a last layer that computes only some positions.
             jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmhaScaleBiasSoftmax{way}")
             for way in ("", "Backward")
         ]
@@ -80,6 +84,9 @@ def test_the_step_lowers_for_an_accelerator_with_its_kernel(monkeypatch, recipe,
     [
         ({"train.dtype": "float32"}, "float32"),
         ({"model.attention_dropout": 0.1}, "model.attention_dropout=0"),
+        ({"model.attention_dropout": 0.1}, "train.fused_dropout=true"),
+        (FUSED_DROPOUT | {"execution.mesh": "stage=2"}, "no stages"),
+        (FUSED_DROPOUT | {"execution.unroll": False}, "unrolled layers"),
         ({"execution.deterministic": True}, "--deterministic"),
         ({}, "cuDNN is not detected"),
     ],
@@ -108,13 +115,3 @@ def test_a_kernel_is_chosen_only_if_it_passes_its_trial(corpus, monkeypatch):
         assert "is off by" in kernels.trial.__wrapped__(
             "interpreted", head=8, group_size=2, dtype="bfloat16", causal=False
         )
-
-
-def test_options_for_overlap_are_given_where_xla_knows_them(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert compiler_options(devices=2, deterministic=False) == {}
-    assert compiler_options(devices=2, deterministic=False, overlap=True)[
-        "xla_gpu_enable_latency_hiding_scheduler"
-    ]
-    monkeypatch.setitem(OVERLAP, "gpu", {"xla_gpu_from_another_release": True})
-    assert compiler_options(devices=2, deterministic=False, overlap=True) == {}

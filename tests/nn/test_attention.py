@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cudnn_stand_in import stand_in_for_cudnn  # noqa: F401
 from jax.tree_util import Partial
 
 from meshloom.mesh.layout import OneDevice
@@ -17,8 +18,9 @@ from meshloom.nn.dropout import keep_mask
 from meshloom.nn.inputs import Segments
 
 HEADS = 4
-# JAX's reference stands in for cuDNN's kernel, and Pallas's interpreter for a TPU.
-BACKENDS = {"plain": PLAIN, "cudnn": cudnn_backend("xla"), "splash": splash_backend(interpret=True)}
+# NumPy stands in for cuDNN's kernel, and Pallas's interpreter for a TPU.
+pytestmark = pytest.mark.usefixtures("stand_in_for_cudnn")
+BACKENDS = {"plain": PLAIN, "cudnn": cudnn_backend(), "splash": splash_backend(interpret=True)}
 EVERYTHING = {"window": 150, "soft_cap": 2.0, "group_size": 2, "dropout": 0.2, "bias": True, "prefix": True}
 SPECS = {
     "segments": (40, {}),
@@ -27,32 +29,40 @@ SPECS = {
     "window on both sides": (200, {"window": 17}),
     "capped with one key-value head": (70, {"causal": True, "soft_cap": 1.5, "group_size": 4}),
     "shared prefix": (70, {"causal": True, "prefix": True}),
+    "bias and scale": (70, {"bias": True, "scale": 0.5}),
+    "bias in rows of any form": (70, {"causal": True, "bias": True, "window": 17, "max_segments": None}),
     "some queries": (70, {"causal": True, "every": 3}),
     "everything in blocks": (701, EVERYTHING),
     "everything in bands": (1201, EVERYTHING | {"causal": True}),
 }
 
 
-def packed(length, *, prefix=False):
+def packed(length, *, prefix=False, max_segments=3):
     """Two rows: three examples and then padding, and one example. The first may be the others' prefix."""
     sizes = np.diff([0, 3, length // 2, length - 5, length])
     ids = np.stack([np.repeat([1, 2, 3, 0], sizes), np.ones(length, int)])
     positions = np.stack([np.concatenate([np.arange(size) for size in sizes]), np.arange(length)])
-    return Segments(jnp.asarray(ids), jnp.asarray(positions + 3 * (prefix & (ids > 1))))
+    return Segments(
+        jnp.asarray(ids), jnp.asarray(positions + 3 * (prefix & (ids > 1))), max_segments=max_segments
+    )
 
 
-def make_spec(length, *, prefix=False, bias=False, every=1, **options):
-    keys = packed(length, prefix=prefix)
+def make_spec(length, *, prefix=False, bias=False, every=1, max_segments=3, **options):
+    keys = packed(length, prefix=prefix, max_segments=max_segments)
     queries = jax.tree.map(lambda x: x[:, ::every], keys)
     random = np.random.default_rng(1)
     if prefix:
         options["prefix_ids"] = (queries.ids > 1).astype(int)
     if bias:
-        table = jnp.asarray(random.normal(size=(1, HEADS, length, length)))
-        options["bias"] = Partial(lambda table, indices: table[:, :, indices], table)
+        by_distance = jnp.asarray(random.normal(size=(1, HEADS, 2 * length)))
+        options["bias"] = Partial(lambda table, indices: table[:, :, distances(indices, length)], by_distance)
     if "dropout" in options:
         options["dropout_bits"] = jnp.asarray(random.integers(2**32, size=(2, HEADS, length), dtype="u4"))
     return AttentionSpec(queries, keys, **options)
+
+
+def distances(queries, length):
+    return length + np.arange(length)[None] - queries[:, None]
 
 
 def visible(spec):
@@ -77,13 +87,15 @@ def in_numpy(q, k, v, dout, spec):
     """The output, and the gradients of q, k, v and any bias, in float64."""
     q, dout = q.swapaxes(1, 2), dout.swapaxes(1, 2)
     k, v = (x.repeat(spec.group_size, axis=1) for x in (k, v))
+    q = q * spec.scale
     scores = q @ k.mT
     slope = 1
     if spec.soft_cap:
         slope = np.cosh(scores / spec.soft_cap) ** -2
         scores = spec.soft_cap * np.tanh(scores / spec.soft_cap)
     if spec.bias:
-        scores += np.asarray(spec.bias.args[0])
+        distance = distances(np.arange(q.shape[2]), k.shape[2])
+        scores += np.asarray(spec.bias.args[0])[:, :, distance]
     weights = np.exp(scores) * visible(spec)
     weights /= weights.sum(axis=-1, keepdims=True)
     kept = 1
@@ -100,11 +112,14 @@ def in_numpy(q, k, v, dout, spec):
     dscores = weights * (dweights - (weights * dweights).sum(axis=-1, keepdims=True))
     results = [
         ((weights * kept) @ v).swapaxes(1, 2),
-        ((dscores * slope) @ k).swapaxes(1, 2),
+        ((dscores * slope) @ k).swapaxes(1, 2) * spec.scale,
         summed_over_groups((dscores * slope).mT @ q),
         summed_over_groups((weights * kept).mT @ dout),
     ]
-    return [*results, dscores.sum(axis=0, keepdims=True)] if spec.bias else results
+    if spec.bias:
+        by_head = dscores.sum(axis=0).reshape(HEADS, -1)
+        results.append(np.array([[np.bincount(distance.ravel(), x, 2 * k.shape[2]) for x in by_head]]))
+    return results
 
 
 def cases():
@@ -128,7 +143,7 @@ def test_values_and_gradients_are_numpys(backend, name):
     @jax.jit
     def ours(q, k, v, dout, spec):
         def attend(q, k, v, bias):
-            return BACKENDS[backend].attend(q, k, v, replace(spec, bias=bias), OneDevice())
+            return BACKENDS[backend](q, k, v, replace(spec, bias=bias), OneDevice())
 
         out, vjp = jax.vjp(attend, q, k, v, spec.bias)
         return jax.tree.leaves((out, vjp(dout)))

@@ -8,6 +8,7 @@ import scipy.special
 
 import meshloom as ml
 from meshloom.mesh.placement import pad_vocab
+from meshloom.mesh.tuning import TUNINGS
 from meshloom.nn import log_probs
 from meshloom.nn.context import Context
 
@@ -36,9 +37,17 @@ def differentiated(use, mesh):
 
 
 @pytest.mark.parametrize(
-    ("use", "mesh"), [("loss", "data=1"), ("log_probs", "data=2,tensor=2"), ("both", "sequence=2")]
+    ("use", "mesh", "device"),
+    [
+        ("loss", "data=1", "cpu"),
+        ("log_probs", "data=2,tensor=2", "cpu"),
+        ("both", "sequence=2", "cpu"),
+        ("both", "fsdp=2", "gpu"),
+        ("loss", "tensor=2", "gpu"),
+    ],
 )
-def test_values_and_gradients_in_chunks_are_numpys(use, mesh, monkeypatch):
+def test_values_and_gradients_in_chunks_are_numpys(use, mesh, device, monkeypatch):
+    monkeypatch.setitem(TUNINGS, "cpu", TUNINGS[device])
     monkeypatch.setattr(log_probs, "LOGITS_AT_ONCE", 2000)
     (dhidden, dtable), result = differentiated(use, mesh)(HIDDEN, TABLE)
 

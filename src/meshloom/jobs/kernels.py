@@ -24,9 +24,9 @@ _REASONS: Mapping[Feature, str] = {
 }
 # The figure is from docs/accelerators.md, which has its command.
 _OFFER_OF_DROPOUT = (
-    "the kernel's dropout would depend on the layout (to accept that, --set train.fused_dropout=true, or else "
-    "--set model.attention_dropout=0; by an estimate, either makes BERT-large at length 512 2 times as "
-    "fast on an H100)"
+    "the kernel's dropout would depend on the layout (to accept that, --set train.fused_dropout=true, or "
+    "else --set model.attention_dropout=0; by an estimate, either makes BERT-large at length 512 1.9 times "
+    "as fast on an H100)"
 )
 
 

@@ -31,7 +31,7 @@ _HIDDEN = -(2.0**41)  # cuDNN goes wrong where it subtracts two numbers near the
 
 def cudnn_backend(implementation: Literal["cudnn", "xla"] = "cudnn", *, dropout: bool = False) -> Backend:
     """With `dropout` it takes that too, and draws masks of its own. With "xla", the plain way stands in."""
-    features = _FEATURES | {"dropout"} if dropout else _FEATURES
+    features = _FEATURES | frozenset[Feature]({"dropout"}) if dropout else _FEATURES
     if implementation == "xla":
         return Backend(features, PLAIN.attend)
     return Backend(features, _attend, counts_segments=True, applies_scale=True)
@@ -145,13 +145,13 @@ def _with_segments(
 
 
 # The primitives have no rule for `vmap`. Ours are split over the mesh, so on a device the loop has one turn.
-@sequential_vmap
+@sequential_vmap  # type: ignore[untyped-decorator]
 def _run_forward(plan: _Plan, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None) -> Any:
     out, statistics = cudnn_call.forward(plan.call, q, k, v, _kernel_bias(plan, bias, q.dtype))
     return _zero_unless(plan.written_queries, out), statistics
 
 
-@sequential_vmap
+@sequential_vmap  # type: ignore[untyped-decorator]
 def _run_backward(residuals: Any, dout: jax.Array) -> Any:
     plan, q, k, v, bias, out, statistics = residuals
     added = _kernel_bias(plan, bias, q.dtype)
