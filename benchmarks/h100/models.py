@@ -1,0 +1,78 @@
+"""Compiles training steps for H100s, and estimates their speed from the programs. Nothing is measured."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import hlo
+import numpy as np
+from estimate import Timeline
+from offline import compile_step
+from report import Estimate, largest_operations, table
+
+import meshloom as ml
+from meshloom.config.run_config import RunConfig
+from meshloom.tasks.registry import TASKS
+
+# With the rows that each device gets.
+MODELS: dict[str, tuple[Any, dict[str, Any], int]] = {
+    "gpt2": (ml.recipes.lm, {"size": "small", "length": 1024}, 32),
+    "bert-large": (ml.recipes.bert_pretrain, {"size": "large", "length": 512}, 64),
+    "llama-1b": (ml.recipes.lm, {"size": "llama-1b", "length": 2048}, 8),
+}
+MESHES = ("data=1", "fsdp=8")
+
+
+def configure(model: str, mesh: str, settings: dict[str, Any]) -> RunConfig:
+    recipe, options, rows = MODELS[model]
+    batch = rows * ml.Layout(mesh).size
+    return recipe(**options, batch=batch, mesh=mesh, dtype="bfloat16", set=settings)
+
+
+def estimate(config: RunConfig, *, save: Path | None) -> Estimate:
+    step, program = compile_step(config)
+    text = program.as_text()
+    if save:
+        save.parent.mkdir(parents=True, exist_ok=True)
+        save.write_text(text)
+    devices = step.layout.size
+    timeline = Timeline(devices)
+    timeline.run(hlo.parse(text))
+
+    batch = step.usual_batches()[0].arrays
+    tokens = np.size(batch.tokens.ids)
+    counts = {"examples": step.rows, "tokens": tokens, "predictions": np.size(batch.labels)}
+    flops = TASKS[config.recipe].objective(step.config.task, step.config.model).flops(counts)
+    memory = program.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return Estimate(timeline, flops / devices, tokens // devices, held)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/h100", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--meshes", nargs="+", default=MESHES, help="each with one axis")
+    parser.add_argument("--layers", type=int, help="fewer than the model has, for a quick round")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="further settings")
+    parser.add_argument("--top", type=int, default=12, help="how many of the largest operations to list")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="keep the compiled programs' text")
+    arguments = parser.parse_args()
+    settings = {key: json.loads(value) for key, value in (each.split("=", 1) for each in arguments.set)}
+    if arguments.layers:
+        settings["model.layers"] = arguments.layers
+
+    estimates = {}
+    for model in arguments.models:
+        for mesh in arguments.meshes:
+            save = arguments.save and arguments.save / f"{model}-{mesh}.hlo"
+            found = estimate(configure(model, mesh, settings), save=save)
+            estimates[model, mesh] = found
+            print(f"{model} on {mesh}: an estimated {found.mfu:.1%} MFU. The largest operations:")
+            print(largest_operations(found.timeline, arguments.top), end="\n\n", flush=True)
+    print("Estimates for each H100, from the compiled programs. The kinds of work are in milliseconds.\n")
+    print(table(estimates))
+
+
+if __name__ == "__main__":
+    main()
