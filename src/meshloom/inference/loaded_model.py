@@ -22,6 +22,8 @@ from meshloom.models.config import Head, Model
 from meshloom.storage.paths import PathLike, as_path_list
 from meshloom.tasks.task import Features, Prediction, Records
 
+_MIN_BATCH_TOKENS = 2048  # With fewer, reading the weights takes a good part of the time.
+
 
 def evaluate(
     model: PathLike,
@@ -140,7 +142,12 @@ class LoadedModel:
         return self._new_scorer(self._setup, None)
 
     def _new_scorer(self, setup: Setup, metrics: Mapping[str, UserMetric] | None) -> Scorer:
-        scorer = Scorer(setup, metrics, generation_settings=lambda: self._pretrained.generation)
+        scorer = Scorer(
+            setup,
+            metrics,
+            generation_settings=lambda: self._pretrained.generation,
+            min_batch_tokens=0 if "eval.batch" in self._changes else _MIN_BATCH_TOKENS,
+        )
         scorer.on_batch = lambda done, total: self.on_progress(done, total)
         return scorer
 

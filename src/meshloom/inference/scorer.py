@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meshloom.data.batches import Batches, StepsByExamples
+from meshloom.data.batches import Batches, Steps, StepsByExamples
 from meshloom.decode.generator import Generator
 from meshloom.decode.strategy import choose_strategy
 from meshloom.errors import require
@@ -33,8 +33,12 @@ class Scorer:
         metrics: Mapping[str, UserMetric] | None = None,
         *,
         generation_settings: Callable[[], Mapping[str, Any]] = dict,
+        min_batch_tokens: int = 0,
     ) -> None:
-        """`generation_settings` gives the model's own, and is called only if it is to generate."""
+        """`generation_settings` gives the model's own, and is called only if it is to generate.
+
+        Batches of short examples are made larger, to have `min_batch_tokens` on each shard.
+        """
         config = setup.config
         self.on_batch: Callable[[int, int], None] = lambda done, total: None
         self.batches = functools.cache(self._batches)  # A run evaluates the same splits again and again.
@@ -42,6 +46,7 @@ class Scorer:
         self._metrics = metrics or {}
         self._generation_settings = generation_settings
         self._batch = config.eval.batch or config.train.batch
+        self._min_batch_tokens = min_batch_tokens * setup.ctx.layout.batch_shards
         self._evaluator = Evaluator(setup.objective, setup.ctx, deterministic=config.execution.deterministic)
 
     def check(self, split: Split) -> None:
@@ -134,7 +139,13 @@ class Scorer:
         )
 
     def _batches(self, split: Split) -> Batches:
-        return split.batches(self._setup, StepsByExamples(self._batch, split.sampled), seed=EVAL_SEED)
+        steps: Steps = StepsByExamples(self._batch, split.sampled)
+        examples = split.dataset.examples
+        tokens = self._min_batch_tokens
+        longest = examples.capacity[: examples.sequences].sum()
+        if max(self._batch * split.mean_length, longest) < tokens:
+            steps = split.steps_by_tokens(tokens, seed=EVAL_SEED, steps=None, total=split.sampled)
+        return split.batches(self._setup, steps, seed=EVAL_SEED)
 
     def _evaluate(self, model: Model, split: Split) -> Evaluation:
         return self._evaluator(model, self.batches(split), on_batch=self.on_batch)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 EVAL_SEED = 0  # Not the run's seed, so that the scores of different runs compare.
 _CPU_COMPILE = 1.5e12  # Compiling a step takes a CPU about as long as this much arithmetic.
+_LAYERS_PER_COMPILE = 6  # Unrolled, so many take as long as a scan.
 _DOING = {"train": "Training", "eval": "Evaluating", "predict": "Predicting"}
 
 
@@ -38,6 +39,12 @@ class Split:
     def order(self, seed: int) -> Order:
         mixture = self.dataset.mixture
         return MixedOrder(self.size, seed, mixture) if mixture else Order(self.size, seed)
+
+    @property
+    def mean_length(self) -> float:
+        """Of the first examples, without any target."""
+        first_examples = self.order(0).unshuffled(np.arange(min(self.size, 1024)))
+        return self.dataset.examples.sizes(first_examples)[:, 0].mean()
 
     def steps_by_tokens(
         self, tokens: int, *, seed: int, steps: int | None, total: int | None
@@ -67,12 +74,12 @@ class Split:
             examples = examples.with_best_capacity(
                 self.order(0), batch=batch, shards=shards, embed=model.embed
             )
-        first_examples = self.order(0).unshuffled(np.arange(min(self.size, 1024)))
-        length = examples.sizes(first_examples)[:, 0].mean()
+        length = self.mean_length
         step_flops = 3 * steps.size * length * model.flops_per_token(length=length)
         # These cut a batch up further, or join steps, after its tokens were counted.
         needs_rows = has_pipeline(layout) or layout.ways("seq") > 1 or execution.steps_per_dispatch > 1
         kernel = setup.ctx.kernel
+        compile_flops = _CPU_COMPILE * (max(model.layers / _LAYERS_PER_COMPILE, 1) if setup.ctx.unroll else 1)
         return Batches(
             examples,
             self.order(seed),
@@ -81,7 +88,7 @@ class Split:
             microbatches=microbatches,
             shards=layout.batch_shards,
             local_shards=local_shards(layout),
-            compile_cost=COMPILE_COST if on_accelerator() else min(_CPU_COMPILE / step_flops, COMPILE_COST),
+            compile_cost=COMPILE_COST if on_accelerator() else min(compile_flops / step_flops, COMPILE_COST),
             unpadding_cost=math.inf if needs_rows or not execution.packing else tuning(layout).unpadding_cost,
             bounded=kernel is not None and KERNELS[kernel].counts_segments,
         )

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,8 @@ class Tuning:
     """Whether the loss saves a pass over the logits, at the price of more exponentials."""
     weights_first: bool = False
     """Whether weights are the first operand in a product with few tokens. The CPU repacks the second."""
+    fuses_greedily: bool = False
+    """Whether XLA fuses whatever the cost, and across barriers, so that only arithmetic can stop it."""
     recomputes: bool = False
     """Whether arithmetic is so much cheaper than memory that barriers keep XLA from saving what it has."""
 
@@ -40,6 +43,7 @@ TUNINGS: Mapping[str, Tuning] = {
         unrolls_on_meshes=False,
         unpadding_cost=0.02,
         weights_first=True,
+        fuses_greedily=True,
     ),
     "gpu": Tuning(
         unrolled_layers=48,
@@ -75,6 +79,29 @@ def multiply(product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, dtyp
     if a.dtype.itemsize > 2:
         return as_given(a, b)
     return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=as_given)
+
+
+def afresh(tree: Any) -> Any:
+    """Outside a scan, XLA sees that it has computed something of these before, and would keep that.
+
+    An accelerator has too little memory for it.
+    """
+    return jax.lax.platform_dependent(tree, cpu=lambda tree: tree, default=jax.lax.optimization_barrier)
+
+
+def apart_from_products(x: jax.Array, layout: Layout) -> jax.Array:
+    """`x`, for a reduction, into which XLA would fuse the products that made it, at half their speed."""
+    if not tuning(layout).fuses_greedily:
+        return x
+    bits = jnp.finfo(x.dtype)
+    return jax.lax.reduce_precision(x, bits.nexp, bits.nmant)
+
+
+def computed_once(x: jax.Array, layout: Layout) -> jax.Array:
+    """`x`. XLA would compute it again for each use, back through all the layers, but repeats no division."""
+    if not tuning(layout).fuses_greedily:
+        return x
+    return x / jax.lax.optimization_barrier(jnp.ones_like(x))
 
 
 @functools.cache

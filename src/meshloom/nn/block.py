@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from meshloom.mesh.tuning import computed_once
 from meshloom.nn.attention.layer import Attention, KeyValues
 from meshloom.nn.attention.spec import Bias
 from meshloom.nn.context import Context, gather
@@ -116,8 +117,12 @@ class Block:
         return norm(ctx.constrain(branch, "batch seq embed"), ctx) if norm else branch
 
     def _branch_input(self, x: jax.Array, norm: Norm, ctx: Context) -> jax.Array:
-        return norm(x, ctx) if self.norm_first else x
+        return _kept(norm(x, ctx), ctx) if self.norm_first else x
 
     def _add(self, x: jax.Array, branch: jax.Array, norm: Norm, rate: float, ctx: Context) -> jax.Array:
         x += dropout(ctx.constrain(branch, "batch seq embed"), rate, ctx.noise)
-        return ctx.constrain(x if self.norm_first else norm(x, ctx), "batch seq embed")
+        return ctx.constrain(_kept(x if self.norm_first else norm(x, ctx), ctx), "batch seq embed")
+
+
+def _kept(x: jax.Array, ctx: Context) -> jax.Array:
+    return computed_once(x, ctx.layout) if ctx.unroll else x

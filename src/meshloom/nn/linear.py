@@ -74,7 +74,7 @@ def times_transposed(x: jax.Array, matrix: jax.Array, ctx: Context, dtype: DType
     """`x @ matrix.T`."""
     *tokens, inputs = x.shape
     # Transposing the result costs more than it saves, unless that is far smaller than the weights.
-    if tuning(ctx.layout).weights_first and 12 * math.prod(tokens) <= inputs:
+    if tuning(ctx.layout).weights_first and 8 * math.prod(tokens) <= inputs:
         return jnp.moveaxis(jax.lax.optimization_barrier(_contract(matrix, x, (-1, -1), dtype)), 0, -1)
     return _contract(x, matrix, (-1, -1), dtype)
 
@@ -107,8 +107,8 @@ def _backward(
     dx = _contract(dy, _matrix(ctx, inputs, weight), (-1, -1), x.dtype)
     rows = list(range(x.ndim - 1))
     contract = functools.partial(_contract, axes=(rows, rows), dtype=weight.value.dtype)
-    # The first operand is transposed, and with `dy` first so is the result, at about twice the cost.
-    if x.size <= dy.size + 2 * weight.value.size:
+    # The first operand is transposed, and with `dy` first so is the result.
+    if x.size <= dy.size + weight.value.size // 2:
         dw = contract(x, dy)
     else:  # The barrier keeps XLA from folding the result's transposition back into the product.
         dw = jax.lax.optimization_barrier(contract(dy, x)).T

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from meshloom.mesh.param import Param
-from meshloom.mesh.tuning import tuning
+from meshloom.mesh.tuning import apart_from_products, tuning
 from meshloom.nn.context import Context
 from meshloom.nn.module import full, module, static
 
@@ -25,7 +25,7 @@ class LayerNorm:
 
     def __call__(self, x: Float[Array, "batch seq embed"], ctx: Context) -> Float[Array, "batch seq embed"]:
         scale = ctx.weight(self.scale, jnp.float32)
-        x = _normalize(x, scale, self.epsilon, True, tuning(ctx.layout).recomputes)
+        x = _scaled(x, scale, self.epsilon, ctx, centered=True)
         if self.bias is not None:
             x += ctx.weight(self.bias, jnp.float32)[None, None]
         return x.astype(ctx.dtype)
@@ -47,10 +47,15 @@ class RmsNorm:
         scale = ctx.weight(self.scale, jnp.float32)
         if self.zero_centered:
             scale += 1
-        return _normalize(x, scale, self.epsilon, False, tuning(ctx.layout).recomputes).astype(ctx.dtype)
+        return _scaled(x, scale, self.epsilon, ctx, centered=False).astype(ctx.dtype)
 
 
 Norm = LayerNorm | RmsNorm
+
+
+def _scaled(x: jax.Array, scale: jax.Array, epsilon: float, ctx: Context, *, centered: bool) -> jax.Array:
+    x = apart_from_products(x, ctx.layout)
+    return _normalize(x, scale, epsilon, centered, tuning(ctx.layout).recomputes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))

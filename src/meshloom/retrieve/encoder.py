@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from meshloom.data.hashing import Ints
 from meshloom.data.packing import Packing, one_per_row, pack, ragged_indices
 from meshloom.errors import InputError, require
+from meshloom.mesh.cpu_memory import keeping_freed_memory
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.local import local_rows, place_batch
 from meshloom.mesh.param import named_params, with_params
@@ -31,7 +32,7 @@ from meshloom.retrieve.index import FORMAT
 from meshloom.storage.checksums import fingerprint
 from meshloom.tokenization.template import Template
 
-_TOKENS_PER_SHARD = 4096  # In a packed batch.
+_TOKENS_PER_SHARD = 2048  # In a packed batch.
 _TOKENS_UNPACKED = 512  # In a batch with one text to a row.
 _MAX_TEXTS_PER_ROW = 32
 
@@ -118,6 +119,7 @@ class Encoder:
         self.truncated += sum(len(ids) + template.overhead > config.length for ids in encoded)
         return [template(*template.truncate([ids], config.length)).ids for ids in encoded]
 
+    @keeping_freed_memory()
     def _vectors(
         self, tokens: Sequence[list[int]], packing: Packing, shape: tuple[int, int], *, slots: int
     ) -> np.ndarray:

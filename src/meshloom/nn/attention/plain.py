@@ -14,12 +14,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.tuning import multiply
+from meshloom.mesh.tuning import afresh, multiply
 from meshloom.nn.attention.blocks import KeySpan, sweep
 from meshloom.nn.attention.spec import AttentionSpec, Backend, Bias, Feature
 from meshloom.nn.dropout import keep_mask
 from meshloom.nn.inputs import Segments
 from meshloom.nn.linear import PRODUCT
+
+_HIDDEN = -1e30
 
 
 class _Queries(NamedTuple):
@@ -66,6 +68,7 @@ def _forward(
 
 def _backward(residuals: Any, dout: jax.Array) -> tuple[Any, ...]:
     q, k, v, bias, spec, out, row_max, normalizer = residuals
+    q, spec, dout = afresh((q, spec, dout))  # Or the scores and dropout's masks would be kept.
 
     def differentiate_block(seen: KeySpan, totals: Any, block: Any) -> tuple[Any, jax.Array]:
         q, queries, dout, row_max, mean = block
@@ -132,7 +135,9 @@ def _capped(scores: jax.Array, spec: AttentionSpec) -> jax.Array:
 
 def _masked(scores: jax.Array, bias: jax.Array | None, spec: AttentionSpec) -> jax.Array:
     # Hidden scores stay finite, so padding that sees nothing takes a mean, and no softmax is empty.
-    return jnp.where(spec.visible(), scores if bias is None else scores + bias, jnp.finfo(jnp.float32).min)
+    # As a sum, the mask lets XLA's CPU back end fuse the scores with their softmax.
+    mask = jnp.where(spec.visible(), 0, _HIDDEN)
+    return scores + (mask if bias is None else mask + bias)
 
 
 def _bias_of(bias: Bias | None, queries: _Queries, seen: KeySpan) -> jax.Array | None:
