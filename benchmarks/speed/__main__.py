@@ -17,7 +17,7 @@ import jax
 import table
 import tyro
 from jobs import HAS_GPU, JOBS, Training
-from referee import WARM_UP, race
+from referee import PEERS_PYTHON, WARM_UP, race
 
 from meshloom.mesh.tuning import cpu_has_bfloat16
 
@@ -44,7 +44,7 @@ class Settings:
     json: Path | None = None
     """Write every figure here too, after each job."""
     data: Path = Path("../shared/data")
-    peers_python: Path = Path(__file__).parents[1] / ".peers/bin/python"
+    peers_python: Path = PEERS_PYTHON
 
 
 def main(settings: Settings) -> None:

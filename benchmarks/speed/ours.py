@@ -1,6 +1,7 @@
 """meshloom's trainer, with its own data pipeline inside the timing."""
 
 import time
+from dataclasses import replace
 
 import jax
 from breakdown import breakdown
@@ -13,6 +14,7 @@ from meshloom.mesh.devices import on_accelerator
 from meshloom.planning.hardware import peak_memory
 from meshloom.training.evaluation import Evaluator
 from meshloom.training.loop import Step
+from meshloom.training.state import State
 
 recipe = getattr(recipes, PLAN["recipe"].replace("-", "_"))
 job = task_job(recipe(config=FOLDER / "config.json"))
@@ -33,12 +35,20 @@ class TimedBatches:
         return batch
 
 
+def after_every_shape(state: State) -> State:
+    """XLA sets up a program's kernels as it first runs, so compiling is not enough."""
+    step = int(state.step)
+    feeds = [trainer.feed([job.batches[number]]) for number in range(PLAN["steps"])]
+    for program, feed in {trainer.compile(state, feed): feed for feed in feeds}.items():
+        state, _ = program(state, feed)
+    return replace(state, step=state.step - (int(state.step) - step))
+
+
 steps = trainer.steps(state, TimedBatches(), until=PLAN["steps"])
 done: list[Step] = []
 for turn in turns():
     if turn.start == 1:  # The turn that warms up.
-        for number in range(PLAN["steps"]):
-            trainer.compile(done[-1].state, trainer.feed([job.batches[number]]))
+        steps = trainer.steps(after_every_shape(done[-1].state), TimedBatches(), until=PLAN["steps"])
     done += [next(steps) for _ in turn]
     jax.block_until_ready(done[-1].state)
 

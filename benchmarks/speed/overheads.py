@@ -2,7 +2,7 @@
 
 python benchmarks/speed/overheads.py meshes    `pretrain` on four virtual devices against one
 python benchmarks/speed/overheads.py input     the input pipeline alone, and how long the step waits for it
-python benchmarks/speed/overheads.py start     from the command to its first step, and to its help
+python benchmarks/speed/overheads.py start     from the command to its first step, beside the Trainer
 """
 
 import json
@@ -19,7 +19,7 @@ import jax
 import numpy as np
 from breakdown import breakdown
 from jobs import JOBS, Training, count_tokens
-from referee import wake_memory
+from referee import PEERS_PYTHON, Contestant, wake_memory
 
 from meshloom import Layout
 from meshloom.jobs.task_job import TaskJob
@@ -103,19 +103,33 @@ def start(*names: str) -> None:
         return time.perf_counter() - began
 
     print(f"--help: {np.median([seconds('--help') for _ in range(5)]):.2f} s")
-    for name in names or ("pretrain", "sst2", "gpt2", "t5"):
-        job = TRAINING[name].job(DATA, batch=TRAINING[name].batch, dtype="float32")
-        with tempfile.TemporaryDirectory() as folder:
-            config = Path(folder, "config.json")
-            config.write_text(json.dumps(job.description()))
-            times = [
-                first_step([command, "train", job.config.recipe, "--config", config], Path(folder, str(n)))
-                for n in range(3)
-            ]
+    for name in names or ("pretrain", "sst2", "cola", "gpt2", "t5"):
+        job = TRAINING[name]
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            plan = {"steps": 1, "batch": job.batch, "dtype": "float32"}
+            plan |= job.write(DATA, folder, **plan)
+            (folder / "plan.json").write_text(json.dumps(plan))
+            train = [command, "train", plan["recipe"], "--config", folder / "config.json"]
+            first_step(train, folder / "warm-up")
+            rounds = [(first_step(train, folder / str(n)), trainers_first_step(folder)) for n in range(2)]
+        ours, theirs = np.mean(rounds, axis=0)
         print(
-            f"{name}: the first step is done after {times[1]:.1f} and {times[2]:.1f} s, with a warm cache",
+            f"{name}: the first step ends after {ours:.1f} s, and the Trainer's after {theirs:.1f}",
             flush=True,
         )
+
+
+def trainers_first_step(folder: Path) -> float:
+    """Its examples are tokenised already, as with a warm cache of `datasets`, which it need not import."""
+    began = time.perf_counter()
+    trainer = Contestant("Trainer", [PEERS_PYTHON, "stock_trainer.py"], folder)
+    with trainer.process:
+        proving = trainer.receive()["seconds"]
+        trainer.ask(0, 1)
+        seconds = time.perf_counter() - began - proving
+        trainer.process.kill()
+    return seconds
 
 
 def first_step(command: list[Any], out: Path) -> float:

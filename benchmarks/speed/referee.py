@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 WARM_UP = 2
+PEERS_PYTHON = Path(__file__).parents[1] / ".peers/bin/python"
 _CACHES = ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")  # Empty, so that every start is cold.
 
 

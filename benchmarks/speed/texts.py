@@ -31,13 +31,15 @@ def passages(data: Path) -> list[str]:
 
 
 def uneven(data: Path) -> Path:
-    """A table in which one text in four is one of XSum's articles, and the others are single sentences."""
+    """A table in which one text in four is one of XSum's articles, and the others are single sentences.
+
+    The labels mean nothing. With easy ones the gradients would soon be denormal, and time the processor's
+    slow path.
+    """
     articles = json.loads(gzip.decompress((data / "summaries/xsum_entfa_460.json.gz").read_bytes()))
-    rows = [{"text": each["source"], "label": "article"} for each in articles]
-    rows += [{"text": text, "label": "sentence"} for text in openings(data)[: len(articles)]]
-    rows += [
-        {"text": each[key], "label": "sentence"} for each in articles for key in ("reference", "prediction")
-    ]
+    texts = [each[key] for key in ("source", "reference", "prediction") for each in articles]
+    texts += openings(data)[: len(articles)]
+    rows = [{"text": text, "label": ("even", "odd")[number % 2]} for number, text in enumerate(texts)]
     file = cache_folder(None) / "benchmark/uneven.jsonl"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))

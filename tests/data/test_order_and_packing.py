@@ -56,6 +56,22 @@ def test_a_long_run_has_few_shapes_and_seeks_to_any_step(corpus):
     assert {arrays.is_example.sum() for arrays in late} == {13}
 
 
+@pytest.mark.parametrize(("shards", "microbatches"), [(1, 1), (2, 1), (2, 3)])
+def test_no_shard_has_more_tokens_than_its_batch_says(corpus, shards, microbatches):
+    examples = small_job(corpus).batches.examples
+    order = Order(len(examples), seed=0)
+    options = {"shards": shards, "microbatches": microbatches, "unpadding_cost": 0.0}
+    batches = Batches(examples, order, StepsByExamples(13, 13 * 10**6), **options)
+    batches.shapes = batches.shapes[:-1]  # So that some steps overflow.
+    late = [batches[step] for step in range(1000, 1200)]
+    assert {bool(batch.max_fills) for batch in late} == {False, True}
+    for batch in late:
+        is_real = batch.arrays.tokens.mask
+        fills = is_real.reshape(len(is_real), shards, -1).mean(axis=-1)
+        assert fills.max() <= min(batch.max_fills, default=1)
+        assert batch.arrays.is_example.sum() == 13
+
+
 def test_epochs_end_with_a_short_batch(corpus):
     batches = small_job(corpus, {"train.epochs": 2}).batches
     sizes = [batch.arrays.is_example.sum() for batch in batches]

@@ -11,6 +11,7 @@ from cudnn_stand_in import stand_in_for_cudnn  # noqa: F401
 from jax.tree_util import Partial
 
 from meshloom.mesh.layout import OneDevice
+from meshloom.nn.attention.blocks import count_scores
 from meshloom.nn.attention.kernels import cudnn_backend, splash_backend
 from meshloom.nn.attention.plain import PLAIN
 from meshloom.nn.attention.spec import AttentionSpec, Feature
@@ -32,6 +33,8 @@ SPECS = {
     "bias and scale": (70, {"bias": True, "scale": 0.5}),
     "bias in rows of any form": (70, {"causal": True, "bias": True, "window": 17, "max_segments": None}),
     "some queries": (70, {"causal": True, "every": 3}),
+    "only the keys in a window": (701, EVERYTHING | {"window": 70, "prefix": False}),
+    "only the earlier keys in a window": (701, {"window": 70, "causal": True}),
     "everything in blocks": (701, EVERYTHING),
     "everything in bands": (1201, EVERYTHING | {"causal": True}),
 }
@@ -160,6 +163,14 @@ def test_every_feature_that_a_back_end_claims_is_tried(backend):
     tried = [make_spec(20, **SPECS[name][1]).features for each, name in cases() if each == backend]
     assert set().union(*tried) == BACKENDS[backend].features
     assert PLAIN.features == set(get_args(Feature))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_work_in_a_window_grows_only_with_the_length(causal):
+    def scores(length):
+        return count_scores(make_spec(length, window=64, causal=causal))
+
+    assert scores(8192) == 8 * scores(1024) < 2 * 8192 * 256
 
 
 def test_what_the_backward_pass_keeps_grows_only_with_the_length():

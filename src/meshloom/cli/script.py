@@ -1,10 +1,14 @@
 """The `meshloom` executable."""
 
 import contextlib
+import gc
 import os
 import sys
 import traceback
 from pathlib import Path
+
+# Imports, tables and tracing make millions of objects that live on, and each collection goes through them.
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def script() -> int:
@@ -14,6 +18,7 @@ def script() -> int:
 
 
 def run_and_exit() -> int:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     from meshloom.cli.main import main
 
     # Gloo and other native libraries print to standard output, which is for results alone.

@@ -146,10 +146,11 @@ class Batches:
         self._local_shards = np.arange(shards) if local_shards is None else np.asarray(local_shards)
         sampled_steps = min(len(self), int(np.clip(2**17 // steps.size, 16, 256)))
         self._max_per_row: int | None = None
+        sample = self._sizes_of_first(sampled_steps)
         if bounded:
-            self._max_per_row = _bound([self.plan(step)[1] for step in range(min(sampled_steps, 16))])
+            self._max_per_row = _bound([self._pack(sizes) for sizes in sample[:16]])
         self.shapes = choose_shapes(
-            [self._need(*self.plan(step)) for step in range(sampled_steps)],
+            [self._need(sizes, self._pack(sizes)) for sizes in sample],
             widths=self._widths,
             batch=steps.size if isinstance(steps, StepsByExamples) else 2 * steps.size,
             shards=shards,
@@ -167,7 +168,9 @@ class Batches:
         if not 0 <= step < len(self):
             raise IndexError(f"step {step} is not among the {len(self)} steps of these batches")
         selection, packing = self.plan(step)
-        shape = fit_shape(self._need(selection, packing), self.shapes, shards=self._shards)
+        shape = fit_shape(
+            self._need(self.examples.sizes(selection), packing), self.shapes, shards=self._shards
+        )
         # Rows are dealt in turn to the shards, and each shard's in turn to the microbatches.
         row_in_shard, shard = np.divmod(packing.row, self._shards)
         local = np.flatnonzero(np.isin(shard, self._local_shards))
@@ -180,12 +183,7 @@ class Batches:
     def plan(self, step: int) -> tuple[Selection, Packing]:
         """Every process works out the same plan, from the index of lengths alone."""
         selection = self.order.take(*self.steps.span(step))
-        sizes = self.examples.sizes(selection)
-        capacity = self.examples.capacity
-        if self._max_per_row:
-            capacity = np.append(capacity[:-1], self._max_per_row)
-        packing = pack(sizes, capacity) if self._packed else one_per_row(sizes)
-        return selection, packing
+        return selection, self._pack(self.examples.sizes(selection))
 
     def blanks(self) -> list[Microbatches]:
         """A batch of each shape, the largest last, with no examples: to compile for."""
@@ -202,8 +200,19 @@ class Batches:
         )
         return Microbatches(arrays, tuple(min(float(fill), 1.0) for fill in fills))
 
-    def _need(self, selection: Selection, packing: Packing) -> Need:
-        lengths = self.examples.sizes(selection)[:, : self.examples.sequences]
+    def _sizes_of_first(self, steps: int) -> list[Ints]:
+        """Of each step's examples. The order is far quicker to take all at once."""
+        *stops, last = (self.steps.span(step)[1] for step in range(steps))
+        return np.split(self.examples.sizes(self.order.take(0, last)), stops)
+
+    def _pack(self, sizes: Ints) -> Packing:
+        capacity = self.examples.capacity
+        if self._max_per_row:
+            capacity = np.append(capacity[:-1], self._max_per_row)
+        return pack(sizes, capacity) if self._packed else one_per_row(sizes)
+
+    def _need(self, sizes: Ints, packing: Packing) -> Need:
+        lengths = sizes[:, : self.examples.sequences]
         part = packing.row % (self._shards * self._microbatches)  # As the rows are dealt.
         return Need(packing.rows, tuple(int(np.bincount(part, each).max()) for each in lengths.T))
 

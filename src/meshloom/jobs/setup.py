@@ -14,7 +14,7 @@ from meshloom.jobs.kernels import choose_kernel
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import check_mesh
-from meshloom.mesh.tuning import tuning
+from meshloom.mesh.tuning import cpu_has_bfloat16, tuning
 from meshloom.models.config import Head
 from meshloom.models.registry import family_of
 from meshloom.nn.context import Context
@@ -84,6 +84,8 @@ def set_up(
             "Use --dtype bfloat16.",
             config.model.architecture,
         )
+    if config.train.dtype == "bfloat16" and not (on_accelerator() or cpu_has_bfloat16()):
+        log.warning("This processor has no instructions for bfloat16, so --dtype float32 would be faster.")
     return Setup(
         config=config,
         ctx=make_context(config, features.layout, training=training),

@@ -282,6 +282,9 @@ class Run:
                 if self._evaluations.are_scored:  # The logs stay in the order of the steps.
                     yield from self._log(unlogged)
                     unlogged = []
+                    if step.is_done:  # On one CPU, a step is done before the next is sent.
+                        yield from self._log(dispatch)
+                        dispatch = []
                 unlogged += dispatch
                 dispatch = []
                 if previous_poll and any(previous_poll()):

@@ -59,6 +59,11 @@ class Step:
         return metrics | reported
 
     @property
+    def is_done(self) -> bool:
+        """Whether the devices have finished it. Ask before the next dispatch."""
+        return self.state.step.is_ready()
+
+    @property
     def bad_in_a_row(self) -> int:
         """How many steps up to this one were not finite, apart from a loss scale backing off."""
         return int(self._output.health.bad_in_a_row)

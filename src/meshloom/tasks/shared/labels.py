@@ -1,5 +1,6 @@
 """Labels as people write them, and the numbers that a head gives them."""
 
+import functools
 import logging
 import re
 import unicodedata
@@ -43,13 +44,20 @@ def normalize_label(value: Any, row: Row) -> str:
     """The same for 1, 1.0 and " 1 ", which is what spreadsheets and pandas make of one another."""
     if isinstance(value, list | dict):
         raise row.error(f"the label is {str(value)[:40]}. Give one label, as a word or a number.")
-    text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip()
-    if re.fullmatch(_MISSING, text.casefold()):
+    text, is_missing = _normalized("" if value is None else str(value))
+    if is_missing:
         problem = f"the label is missing ({text})" if text else "the label is missing"
         raise row.error(f"{problem}. Add it, or remove this record.")
+    return text.lower() if isinstance(value, bool) else text
+
+
+@functools.lru_cache(maxsize=4096)  # A table repeats a few labels in every row.
+def _normalized(label: str) -> tuple[str, bool]:
+    """Its usual spelling, and whether that stands for no label."""
+    text = unicodedata.normalize("NFKC", label).strip()
     if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]?0*\d", text) and float(text).is_integer():  # As NumPy saves them.
-        return str(int(float(text)))
-    return text.lower() if isinstance(value, bool) else re.sub(rf"^({_WHOLE})[.,]0{{1,2}}$", r"\1", text)
+        return str(int(float(text))), False
+    return re.sub(rf"^({_WHOLE})[.,]0{{1,2}}$", r"\1", text), bool(re.fullmatch(_MISSING, text.casefold()))
 
 
 def is_whole(label: str) -> bool:

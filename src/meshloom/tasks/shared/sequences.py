@@ -60,7 +60,8 @@ class Sequences(Examples):
 
     def with_best_capacity(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
         """Wide rows fill better, but cost attention more, and leave more of the last one empty."""
-        steps = [self._sizes[order.take(n * batch, (n + 1) * batch).index] for n in range(1 + 1024 // batch)]
+        count = 1 + min(1024, len(self)) // batch
+        steps = np.split(self._sizes[order.take(0, count * batch).index], count)
 
         def cost(capacity: Ints) -> float:
             rows = sum(-(-pack(sizes, capacity).rows // shards) for sizes in steps)
