@@ -64,12 +64,16 @@ def test_no_shard_has_more_tokens_than_its_batch_says(corpus, shards, microbatch
     batches = Batches(examples, order, StepsByExamples(13, 13 * 10**6), **options)
     batches.shapes = batches.shapes[:-1]  # So that some steps overflow.
     late = [batches[step] for step in range(1000, 1200)]
+    width = examples.capacity[0]
+    most_planned = min(batches.shapes[-1].tokens, default=batches.shapes[-1].rows * width)
     assert {bool(batch.max_fills) for batch in late} == {False, True}
     for batch in late:
         is_real = batch.arrays.tokens.mask
         fills = is_real.reshape(len(is_real), shards, -1).mean(axis=-1)
         assert fills.max() <= min(batch.max_fills, default=1)
         assert batch.arrays.is_example.sum() == 13
+        computed = is_real[0].size // shards * min(batch.max_fills, default=1)
+        assert round(computed) <= max(most_planned, width)
 
 
 def test_epochs_end_with_a_short_batch(corpus):

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import column, read_rows, small_config, small_job, tensors
-from labelled import tiny_config
+from labelled import text, tiny_config, write_lines
 
 import meshloom as ml
+from meshloom.inference.loaded_model import LoadedModel
 from meshloom.jobs import setup
 from meshloom.jobs.task_job import task_job
 from meshloom.mesh import tuning
@@ -119,6 +120,26 @@ def test_a_step_that_is_done_is_logged_before_the_next_starts(corpus, tmp_path, 
     ml.run(config, stop_after=2, on_step=lambda row: events.append(f"row {row['step']}"))
     assert events == ["step 1", "row 1", "step 2", "row 2"]
     assert column(read_rows(tmp_path / "metrics.jsonl"), "step").tolist() == [1, 2]
+
+
+@pytest.mark.system
+def test_predicting_on_other_texts_of_the_same_kind_compiles_nothing(labelled, tmp_path, caplog):
+    export = ml.run(tiny_config(labelled, "classify", out=tmp_path / "run"), stop_after=1).out
+    model = LoadedModel(export, {"devices": 1}, generates=True)
+
+    def predict(model, first):
+        texts = [{"premise": text(first + n, 22), "hypothesis": text(n, 9)} for n in range(150 + first)]
+        return model.predict(write_lines(tmp_path / "texts.jsonl", texts))
+
+    predict(model, 0)
+    with jax.log_compiles():
+        found = [predict(model, first) for first in (7, 19, 40)]
+    assert "Compiling" not in caplog.text
+    one_per_row = LoadedModel(export, {"devices": 1, "set": {"execution.packing": False}}, generates=True)
+    with jax.log_compiles():
+        expected = predict(one_per_row, 40)
+    assert "Compiling" in caplog.text
+    np.testing.assert_allclose(column(found[-1], "score"), column(expected, "score"), rtol=1e-5)
 
 
 REUSING_MEMORY = """

@@ -18,6 +18,7 @@ from meshloom.nn.attention.plain import PLAIN
 from meshloom.nn.attention.spec import Backend
 from meshloom.planning.doctor import kernels, machine, report, same_run, speed
 from meshloom.planning.doctor.finding import Finding
+from meshloom.planning.hardware import CHIPS, chip_of_kind
 from meshloom.training import step
 
 SMALLER = ["--set", "model.layers=1"]
@@ -175,6 +176,12 @@ def test_a_device_that_lags_the_others_or_its_peak_fails(rates, is_shared, statu
     by_name = {f"device {number}": rate * 1e12 for number, rate in enumerate(rates)}
     finding = speed.judge_rates(by_name, dtype="bfloat16", peak=989e12, is_shared=is_shared)
     assert (finding.status, "device 0" in finding.detail) == (status, True)
+
+
+def test_a_card_is_not_held_to_the_peak_of_one_with_a_like_name():
+    assert chip_of_kind("NVIDIA A100-SXM4-80GB") == CHIPS["a100"]
+    assert chip_of_kind("TPU v5p") == CHIPS["tpu-v5p"]
+    assert chip_of_kind("NVIDIA RTX A1000") is None
 
 
 def test_a_slow_link_gets_a_note():

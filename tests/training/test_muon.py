@@ -33,6 +33,17 @@ def test_singular_values_that_span_six_decades_do_not_upset_float32(shape):
     assert not of_zeros.any()
 
 
+@pytest.mark.parametrize("shape", [(32, 32), (32, 128)])
+def test_in_bfloat16_the_singular_values_still_come_near_one(shape):
+    left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
+    matrix = (left * np.logspace(0, -2, 32) @ right).astype("f4")
+    actual = jax.jit(orthogonalize, static_argnums=1)(matrix, jax.numpy.bfloat16)
+    assert actual.dtype == np.float32
+    along_each = np.diag(left.T @ actual @ right.T)
+    assert 0.6 < along_each.min() < along_each.max() < 1.3
+    assert np.linalg.norm(actual, ord=2) < 1.3
+
+
 @pytest.mark.parametrize("mesh", ["data=2,fsdp=2,tensor=2", "stage=2,fsdp=2,sequence=2"])
 def test_each_device_takes_its_share_of_whole_layers(mesh):
     def reverse(layers):

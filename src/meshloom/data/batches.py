@@ -12,7 +12,7 @@ import numpy as np
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Selection
 from meshloom.data.packing import Packing, one_per_row, pack
-from meshloom.data.shapes import COMPILE_COST, BatchShape, Need, choose_shapes, fit_shape
+from meshloom.data.shapes import ALIGNMENT, COMPILE_COST, BatchShape, Need, choose_shapes, fit_shape
 
 _LOOKAHEAD = 1 << 14
 
@@ -38,6 +38,10 @@ class Examples(ABC):
 
     def with_best_capacity(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
         """With the width of row that makes a step cheapest, if there is a choice."""
+        return self
+
+    def with_round_capacity(self) -> Self:
+        """With one of a few capacities, which other data of the same kind is likely to have too."""
         return self
 
 
@@ -136,6 +140,7 @@ class Batches:
         compile_cost: float = COMPILE_COST,
         unpadding_cost: float = math.inf,
         bounded: bool = False,
+        multiple: int = ALIGNMENT,
     ) -> None:
         self.examples = examples
         self.order = order
@@ -158,6 +163,7 @@ class Batches:
             steps=len(self),
             compile_cost=compile_cost,
             unpadding_cost=unpadding_cost,
+            multiple=multiple,
         )
 
     def __len__(self) -> int:
@@ -167,10 +173,10 @@ class Batches:
         """The batch of a step, counted from 0."""
         if not 0 <= step < len(self):
             raise IndexError(f"step {step} is not among the {len(self)} steps of these batches")
-        selection, packing = self.plan(step)
-        shape = fit_shape(
-            self._need(self.examples.sizes(selection), packing), self.shapes, shards=self._shards
-        )
+        selection = self.order.take(*self.steps.span(step))
+        sizes = self.examples.sizes(selection)
+        packing = self._pack(sizes)
+        shape = fit_shape(self._need(sizes, packing), self.shapes, widths=self._widths, shards=self._shards)
         # Rows are dealt in turn to the shards, and each shard's in turn to the microbatches.
         row_in_shard, shard = np.divmod(packing.row, self._shards)
         local = np.flatnonzero(np.isin(shard, self._local_shards))

@@ -11,7 +11,7 @@ from meshloom.data.hashing import Ints
 MAX_SHAPES = 8
 COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
 _ATTENTION_SHARE = 0.15  # Of a position's work, roughly. Padding costs this much even when it is left out.
-_ALIGNMENT = 8
+ALIGNMENT = 8
 
 
 class BatchShape(NamedTuple):
@@ -45,11 +45,15 @@ def choose_shapes(
     steps: int,
     compile_cost: float,
     unpadding_cost: float = math.inf,
+    multiple: int = ALIGNMENT,
 ) -> tuple[BatchShape, ...]:
     """The shapes, smallest first, that waste least on a run whose first steps are the `sample`.
 
     `unpadding_cost` is what it adds to a token's work to be moved between the rows and the tokens end to end.
+    A shape is rounded up to a `multiple` of tokens.
     """
+    parts = shards * microbatches
+    row_multiple = max(multiple // int(widths.sum()), 1)
 
     def work(shape: BatchShape) -> float:
         positions = shape.rows * float(widths.sum())
@@ -59,8 +63,9 @@ def choose_shapes(
 
     def shape_for(need: Sequence[int]) -> BatchShape:
         rows, *tokens = map(int, need)
-        whole = BatchShape(microbatches, -(-rows // (shards * microbatches)))
-        aligned = tuple(count + -count % _ALIGNMENT for count in tokens)
+        rows = -(-rows // parts)
+        whole = BatchShape(microbatches, rows + -rows % row_multiple)
+        aligned = tuple(count + -count % multiple for count in tokens)
         return min(whole, whole._replace(tokens=aligned), key=work)
 
     needs = np.array(sorted(((rows, *tokens) for rows, tokens in sample), key=lambda x: work(shape_for(x))))
@@ -73,14 +78,10 @@ def choose_shapes(
     # Each candidate holds the cheapest steps, up to some quantile.
     quantiles = np.linspace(0, len(needs) - 1, 33).round().astype(int)
     candidates = {shape_for(need) for need in np.maximum.accumulate(needs)[quantiles]} - {largest}
-    parts = shards * microbatches
-    step_work = {
-        shape: [
-            work(shape) if shape.holds(-(-rows // parts), tokens) else math.inf for rows, tokens in sample
-        ]
-        for shape in (*candidates, largest)
-    }
-    costs = {shape: np.array(each) for shape, each in step_work.items()}
+    costs = {}
+    for shape in (*candidates, largest):
+        holds = [shape.holds(-(-rows // parts), tokens) for rows, tokens in sample]
+        costs[shape] = np.where(holds, work(shape), math.inf)
 
     def cost(choice: set[BatchShape]) -> float:
         mean = np.min([costs[shape] for shape in (*choice, largest)], axis=0).mean()
@@ -95,10 +96,18 @@ def choose_shapes(
     return (*sorted(chosen, key=lambda shape: (work(shape), shape)), largest)
 
 
-def fit_shape(need: Need, shapes: Sequence[BatchShape], *, shards: int) -> BatchShape:
-    """The smallest shape that holds a step. If none does, the largest takes whole rows, in enough passes."""
+def round_width(length: int, *, least: int) -> int:
+    """A power of two, or above twice the `least` also three quarters of one, so that few are compiled."""
+    width = max(1 << (length - 1).bit_length(), least)
+    return width * 3 // 4 if 2 * least < length <= width * 3 // 4 else width
+
+
+def fit_shape(need: Need, shapes: Sequence[BatchShape], *, widths: Ints, shards: int) -> BatchShape:
+    """The smallest shape that holds a step. If none does, enough passes that are no larger than the last."""
     for shape in shapes:
         if shape.holds(-(-need.rows // (shape.microbatches * shards)), need.tokens):
             return shape
-    microbatches, rows, _ = shapes[-1]
+    microbatches, rows, tokens = shapes[-1]
+    if tokens:  # The rows are then computed whole, so fewer fit in the same memory.
+        rows = max(int(min(tokens // widths)), 1)
     return BatchShape(max(microbatches, -(-need.rows // (rows * shards))), rows)

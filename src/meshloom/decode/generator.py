@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshloom.data.hashing import hashed
+from meshloom.data.shapes import round_width
 from meshloom.decode.kv_cache import KVCache, next_logits, prefill
 from meshloom.decode.processors import NO_TOKEN
 from meshloom.decode.search import Search, start_search
@@ -146,7 +147,7 @@ class Generator:
             yield numbers, self._collate({number: prompts[number] for number in numbers}, rows)
 
     def _collate(self, prompts: Mapping[int, Sequence[int]], rows: int) -> _Prompts:
-        width = _width_for(max(map(len, prompts.values())))
+        width = round_width(max(map(len, prompts.values())), least=_MIN_WIDTH)
         batch = _Prompts(
             ids=np.zeros((rows, width), np.int32),
             lengths=np.zeros(rows, np.int32),
@@ -170,12 +171,6 @@ class Generator:
         """As many as are wanted and have positions."""
         free = self._positions - (prompt_length if self._continues_prompt else 0)
         return min(self._wanted_after(prompt_length), free)
-
-
-def _width_for(length: int) -> int:
-    """A power of two, or from 48 on also three quarters of one, so that there are few programs to compile."""
-    width = max(1 << (length - 1).bit_length(), _MIN_WIDTH)
-    return width * 3 // 4 if 2 * _MIN_WIDTH < length <= width * 3 // 4 else width
 
 
 def _start(

@@ -142,11 +142,12 @@ class LoadedModel:
         return self._new_scorer(self._setup, None)
 
     def _new_scorer(self, setup: Setup, metrics: Mapping[str, UserMetric] | None) -> Scorer:
+        may_grow = setup.config.execution.packing and "eval.batch" not in self._changes
         scorer = Scorer(
             setup,
             metrics,
             generation_settings=lambda: self._pretrained.generation,
-            min_batch_tokens=0 if "eval.batch" in self._changes else _MIN_BATCH_TOKENS,
+            min_batch_tokens=_MIN_BATCH_TOKENS if may_grow else 0,
         )
         scorer.on_batch = lambda done, total: self.on_progress(done, total)
         return scorer
@@ -163,7 +164,7 @@ class LoadedModel:
     def _decoding_model(self) -> Model:
         setup = self._setup
         head = setup.objective.head
-        if head in self._models:  # A run may have saved other weights since.
+        if head in self._models:  # Loading again might find a later checkpoint than was scored.
             return for_decoding(self._models[head], setup.ctx.layout)
         return for_decoding(self._load(setup, head), setup.ctx.layout, donate=True)
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meshloom.data.batches import Batches, Steps, StepsByExamples
+from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.decode.generator import Generator
 from meshloom.decode.strategy import choose_strategy
 from meshloom.errors import require
@@ -139,13 +139,13 @@ class Scorer:
         )
 
     def _batches(self, split: Split) -> Batches:
-        steps: Steps = StepsByExamples(self._batch, split.sampled)
         examples = split.dataset.examples
         tokens = self._min_batch_tokens
         longest = examples.capacity[: examples.sequences].sum()
-        if max(self._batch * split.mean_length, longest) < tokens:
-            steps = split.steps_by_tokens(tokens, seed=EVAL_SEED, steps=None, total=split.sampled)
-        return split.batches(self._setup, steps, seed=EVAL_SEED)
+        if max(self._batch * split.mean_lengths.sum(), longest) >= tokens:
+            return split.batches(self._setup, StepsByExamples(self._batch, split.sampled), seed=EVAL_SEED)
+        steps = split.steps_by_tokens(tokens, seed=EVAL_SEED, steps=None, total=split.sampled)
+        return split.batches(self._setup, steps, seed=EVAL_SEED, round_shapes=True)
 
     def _evaluate(self, model: Model, split: Split) -> Evaluation:
         return self._evaluator(model, self.batches(split), on_batch=self.on_batch)

@@ -94,7 +94,7 @@ def own_job(config: RunConfig) -> OwnJob:
     else:
         _require_named_dimensions(problem)
         config = replace(config, optimizer=config.optimizer.resolved(steps))
-        optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout)
+        optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout, dtype=config.train.dtype)
     batches = _Batches(problem, config.train.batch, config.train.seed)
     first_batch = batches[0]
     first_bytes = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(first_batch))

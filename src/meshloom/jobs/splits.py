@@ -9,7 +9,7 @@ import numpy as np
 
 from meshloom.data.batches import Batches, Steps, StepsByExamples, StepsByTokens
 from meshloom.data.order import MixedOrder, Order
-from meshloom.data.shapes import COMPILE_COST
+from meshloom.data.shapes import ALIGNMENT, COMPILE_COST
 from meshloom.errors import require
 from meshloom.jobs.setup import Setup
 from meshloom.mesh.devices import on_accelerator
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 EVAL_SEED = 0  # Not the run's seed, so that the scores of different runs compare.
 _CPU_COMPILE = 1.5e12  # Compiling a step takes a CPU about as long as this much arithmetic.
 _LAYERS_PER_COMPILE = 6  # Unrolled, so many take as long as a scan.
+_ROUND_TOKENS = 256
 _DOING = {"train": "Training", "eval": "Evaluating", "predict": "Predicting"}
 
 
@@ -41,10 +42,11 @@ class Split:
         return MixedOrder(self.size, seed, mixture) if mixture else Order(self.size, seed)
 
     @property
-    def mean_length(self) -> float:
-        """Of the first examples, without any target."""
+    def mean_lengths(self) -> np.ndarray:
+        """Of the first examples: one, or a source's and a target's."""
+        examples = self.dataset.examples
         first_examples = self.order(0).unshuffled(np.arange(min(self.size, 1024)))
-        return self.dataset.examples.sizes(first_examples)[:, 0].mean()
+        return examples.sizes(first_examples)[:, : examples.sequences].mean(axis=0)
 
     def steps_by_tokens(
         self, tokens: int, *, seed: int, steps: int | None, total: int | None
@@ -62,19 +64,22 @@ class Split:
         )
         return StepsByTokens(tokens, lengths, steps=steps, total=total)
 
-    def batches(self, setup: Setup, steps: Steps, *, seed: int) -> Batches:
+    def batches(self, setup: Setup, steps: Steps, *, seed: int, round_shapes: bool = False) -> Batches:
+        """With `round_shapes`, other data of this kind will mostly find its programs compiled."""
         model = setup.config.model
         execution = setup.config.execution
         layout = setup.ctx.layout
         examples = self.dataset.examples
         microbatches = min(execution.microbatches, steps.size)
-        if execution.packing:
+        if round_shapes:
+            examples = examples.with_round_capacity()
+        elif execution.packing:
             batch = min(steps.size, steps.total) if isinstance(steps, StepsByExamples) else steps.size
             shards = microbatches * layout.batch_shards
             examples = examples.with_best_capacity(
                 self.order(0), batch=batch, shards=shards, embed=model.embed
             )
-        length = self.mean_length
+        length = self.mean_lengths[0]
         step_flops = 3 * steps.size * length * model.flops_per_token(length=length)
         # These cut a batch up further, or join steps, after its tokens were counted.
         needs_rows = has_pipeline(layout) or layout.ways("seq") > 1 or execution.steps_per_dispatch > 1
@@ -91,6 +96,7 @@ class Split:
             compile_cost=COMPILE_COST if on_accelerator() else min(compile_flops / step_flops, COMPILE_COST),
             unpadding_cost=math.inf if needs_rows or not execution.packing else tuning(layout).unpadding_cost,
             bounded=kernel is not None and KERNELS[kernel].counts_segments,
+            multiple=_ROUND_TOKENS if round_shapes else ALIGNMENT,
         )
 
 

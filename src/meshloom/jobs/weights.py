@@ -37,7 +37,7 @@ def make_blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int)
         if layout.rules and idle:
             log.warning("With these rules, the mesh's %s splits nothing.", " and ".join(idle))
         frozen = _choose_frozen(config.train.freeze, tensor_map(config.model, model, head.kind))
-    optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout)
+    optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout, dtype=config.train.dtype)
     return Blueprint(make_model, optimizer, layout, frozen)
 
 

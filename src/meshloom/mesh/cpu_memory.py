@@ -6,6 +6,7 @@ again, zeroed, takes a tenth of a training step.
 
 import contextlib
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 
@@ -24,7 +25,8 @@ _keepers: list[object] = []
 
 def run_in_calling_thread() -> None:
     """Only the main thread's heap keeps blocks of any size. This counts if JAX has not yet used a device."""
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 @contextlib.contextmanager

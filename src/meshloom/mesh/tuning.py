@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 
 
@@ -71,7 +72,8 @@ def multiply(product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, dtyp
         return product(a, b, preferred_element_type=dtype)
 
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
-        if not (a.dtype == jnp.bfloat16 and cpu_has_bfloat16()):
+        # Several processes need one program, whatever their processors.
+        if not (a.dtype == jnp.bfloat16 and cpu_has_bfloat16() and processes.count() == 1):
             a = a.astype(jnp.float32)
             b = b.astype(jnp.float32)
         return product(a, b, preferred_element_type=jnp.float32).astype(dtype)
@@ -79,6 +81,10 @@ def multiply(product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, dtyp
     if a.dtype.itemsize > 2:
         return as_given(a, b)
     return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=as_given)
+
+
+def einsum(formula: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    return multiply(functools.partial(jnp.einsum, formula), a, b, dtype)
 
 
 def afresh(tree: Any) -> Any:

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Integer
 
 from meshloom.mesh.param import VOCAB, Param
-from meshloom.mesh.tuning import multiply, tuning
+from meshloom.mesh.tuning import einsum, tuning
 from meshloom.nn.context import Context
 from meshloom.nn.linear import times_transposed
 
@@ -47,10 +46,6 @@ def vocab_logits(
     return ctx.constrain(logits, "batch seq vocab")
 
 
-def product(formula: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    return multiply(functools.partial(jnp.einsum, formula), a, b, dtype)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _times_table(ctx: Context, x: jax.Array, table: jax.Array) -> jax.Array:
     """JAX's own backward pass would multiply in float32, because the logits are."""
@@ -60,7 +55,7 @@ def _times_table(ctx: Context, x: jax.Array, table: jax.Array) -> jax.Array:
 def _table_backward(ctx: Context, inputs: Any, dlogits: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, table = inputs
     dlogits = dlogits.astype(x.dtype)
-    return product("bsv,ve->bse", dlogits, table, x.dtype), product("bsv,bse->ve", dlogits, x, table.dtype)
+    return einsum("bsv,ve->bse", dlogits, table, x.dtype), einsum("bsv,bse->ve", dlogits, x, table.dtype)
 
 
 _times_table.defvjp(lambda ctx, *inputs: (_times_table(ctx, *inputs), inputs), _table_backward)

@@ -11,9 +11,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Bool, Float, Integer
 
 from meshloom.mesh.param import VOCAB, Param
-from meshloom.mesh.tuning import tuning
+from meshloom.mesh.tuning import einsum, tuning
 from meshloom.nn.context import Context
-from meshloom.nn.embedding import aligned, cross_entropy, product, vocab_logits
+from meshloom.nn.embedding import aligned, cross_entropy, vocab_logits
 
 LOGITS_AT_ONCE = 1 << 26  # On one shard of the batch. Each further chunk is a pass over the table's gradient.
 
@@ -148,9 +148,9 @@ def _with_gradients(
         if softmax.soft_cap is not None:  # The vocabulary's padding lies far below the cap.
             dlogits *= 1 - jnp.square(jnp.maximum(logits / softmax.soft_cap, -1))
         dlogits = dlogits.astype(hidden.dtype)
-        dhidden = ctx.constrain(product("bsv,ve->bse", dlogits, table.value, hidden.dtype), "batch seq embed")
+        dhidden = ctx.constrain(einsum("bsv,ve->bse", dlogits, table.value, hidden.dtype), "batch seq embed")
         # Embed by vocab, so that the small operand is the one that the CPU has to transpose.
-        dtable += product("gbwse,gbwsv->gwev", by_device(hidden), by_device(dlogits))
+        dtable += einsum("gbwse,gbwsv->gwev", by_device(hidden), by_device(dlogits))
         return ctx.constrain(dtable, "batch seq embed vocab"), (result, dhidden)
 
     # Each device adds up its own part of the gradient, so that they talk once, and not for each chunk.

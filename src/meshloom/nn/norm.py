@@ -61,7 +61,7 @@ def _scaled(x: jax.Array, scale: jax.Array, epsilon: float, ctx: Context, *, cen
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
 def _normalize(x: jax.Array, scale: jax.Array, epsilon: float, centered: bool, barrier: bool) -> jax.Array:
     """The backward pass keeps the input and two numbers for each token, where JAX's keeps float32 copies."""
-    return _forward(x, scale, epsilon, centered, False)[0]
+    return _forward(x, scale, epsilon, centered, barrier)[0]
 
 
 def _forward(

@@ -26,8 +26,9 @@ def without_padding(segments: Segments, layout: Layout) -> Segments:
     """The same ones, unless their `max_fill` says that there is padding to leave out."""
     if segments.max_fill == 1:
         return segments
-    rows, length = segments.ids.shape
-    distinct_ids = jnp.where(segments.ids > 0, segments.ids + length * jnp.arange(rows)[:, None], 0)
+    rows = len(segments.ids)
+    # A source and its target share an id, so it must not depend on the length of their rows.
+    distinct_ids = jnp.where(segments.ids > 0, segments.ids * rows + jnp.arange(rows)[:, None], 0)
     ids, positions = (x.reshape(layout.batch_shards, -1) for x in (distinct_ids, segments.positions))
     order = jnp.argsort(ids == 0, axis=1, stable=True)
     indices = order[:, : round(segments.max_fill * ids.shape[1])]

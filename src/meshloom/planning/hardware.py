@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import resource
 import sys
 import time
@@ -64,7 +65,12 @@ _KINDS = {
 
 
 def known_chip() -> Chip | None:
-    return next((chip for name, chip in _KINDS.items() if name in jax.devices()[0].device_kind), None)
+    return chip_of_kind(jax.devices()[0].device_kind)
+
+
+def chip_of_kind(kind: str) -> Chip | None:
+    """An RTX A1000 is no A100."""
+    return next((chip for name, chip in _KINDS.items() if re.search(rf"{name}(?!\d)", kind)), None)
 
 
 def present_chip(devices: int) -> Chip:

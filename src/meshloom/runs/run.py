@@ -282,7 +282,8 @@ class Run:
                 if self._evaluations.are_scored:  # The logs stay in the order of the steps.
                     yield from self._log(unlogged)
                     unlogged = []
-                    if step.is_done:  # On one CPU, a step is done before the next is sent.
+                    # On one CPU, a step is done before the next is sent. Peers would not agree on that.
+                    if processes.count() == 1 and step.is_done:
                         yield from self._log(dispatch)
                         dispatch = []
                 unlogged += dispatch

@@ -61,7 +61,7 @@ class Step:
     @property
     def is_done(self) -> bool:
         """Whether the devices have finished it. Ask before the next dispatch."""
-        return self.state.step.is_ready()
+        return self.state.step.is_ready()  # type: ignore[attr-defined]
 
     @property
     def bad_in_a_row(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
@@ -57,8 +58,12 @@ def scale_by_muon(
     others: optax.GradientTransformation,
     excluded: str | None = None,
     layout: Layout | None = None,
+    dtype: DTypeLike = jnp.float32,
 ) -> optax.GradientTransformation:
-    """`others` is for all but the hidden matrices. With a `layout`, its devices share out the layers."""
+    """`others` is for all but the hidden matrices. With a `layout`, its devices share out the layers.
+
+    The matrices are orthogonalised in `dtype`.
+    """
 
     def label(path: Any, weight: Param | jax.Array) -> str:
         if excluded is not None and re.search(excluded, dotted(path)):
@@ -78,7 +83,7 @@ def scale_by_muon(
         return jax.tree.map_with_path(label, weights, is_leaf=is_param)
 
     def direction(update: Param | jax.Array) -> Param | jax.Array:
-        return _of_layers(update, layout) if isinstance(update, Param) else _of_matrices(update)
+        return _of_layers(update, layout, dtype) if isinstance(update, Param) else _of_matrices(update, dtype)
 
     matrices = optax.chain(
         optax.trace(momentum, nesterov=True),
@@ -99,13 +104,13 @@ def _require_match(pattern: str, paths: list[str]) -> None:
     require(matches, f"The pattern {pattern!r} matches no weight. They are: {', '.join(paths[:20])}.")
 
 
-def _of_layers(update: Param, layout: Layout | None) -> Param:
+def _of_layers(update: Param, layout: Layout | None, dtype: DTypeLike) -> Param:
     """The update of a matrix, or of each in a stack."""
     row_dims, column_dims = update.sides
 
     def of_stack(x: jax.Array) -> jax.Array:
         columns = math.prod(x.shape[-len(column_dims) :])
-        return _of_matrices(x.reshape(len(x), -1, columns)).reshape(x.shape)
+        return _of_matrices(x.reshape(len(x), -1, columns), dtype).reshape(x.shape)
 
     if LAYER not in update.dims:
         return replace(update, value=of_stack(update.value[None])[0])
@@ -115,23 +120,24 @@ def _of_layers(update: Param, layout: Layout | None) -> Param:
     return replace(update, value=jnp.moveaxis(value, 0, axis))
 
 
-def _of_matrices(x: jax.Array) -> jax.Array:
+def _of_matrices(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     # An orthogonal matrix's root mean square is one over the root of its longer side.
-    return _ADAMW_RMS * max(x.shape[-2:]) ** 0.5 * orthogonalize(x)
+    return _ADAMW_RMS * max(x.shape[-2:]) ** 0.5 * orthogonalize(x, dtype)
 
 
-def orthogonalize(x: jax.Array) -> jax.Array:
+def orthogonalize(x: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """Five Newton-Schulz steps on the last two dimensions, which take the singular values to about 1."""
     rows, columns = x.shape[-2:]
     if rows > columns:
-        return orthogonalize(x.mT).mT
+        return orthogonalize(x.mT, dtype).mT
     x /= jnp.maximum(jnp.linalg.norm(x, axis=(-2, -1), keepdims=True), _MIN_NORM)
     # Staying with the Gram matrix trades two products with the long side for three small ones. Each such step
-    # multiplies its rounding errors by 12, so it is formed again on the way.
-    rounds = (2, 3) if columns > 1.5 * rows else (1, 1, 1, 1, 1)
+    # multiplies its rounding errors by 12, so it is formed again on the way, and in 16 bits at every step.
+    rounds = (2, 3) if columns > 1.5 * rows and dtype == jnp.float32 else (1, 1, 1, 1, 1)
+    result = x.astype(dtype)
     for steps in rounds:
-        x = _multiply(_newton_schulz_factor(_multiply(x, x.mT), steps), x)
-    return x
+        result = _multiply(_newton_schulz_factor(_multiply(result, result.mT), steps), result)
+    return result.astype(x.dtype)
 
 
 def _newton_schulz_factor(gram: jax.Array, steps: int) -> jax.Array:

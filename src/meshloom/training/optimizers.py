@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from meshloom.errors import require
+from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param, map_params
 from meshloom.settings import ADJUSTABLE, DECIDED_ONCE
@@ -161,9 +162,12 @@ def make_schedule(config: OptimizerConfig, *, steps: int) -> optax.Schedule:
 
 
 def make_optimizer(
-    config: OptimizerConfig, *, steps: int, layout: Layout | None = None
+    config: OptimizerConfig, *, steps: int, layout: Layout | None = None, dtype: str | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """For a model whose weights are all Params. Clipping is left to the step, which has the norm at hand."""
+    """For a model whose weights are all Params. Clipping is left to the step, which has the norm at hand.
+
+    `dtype` is what the model computes in.
+    """
     settings: Any = config.with_defaults()
     decay = _add_weight_decay(settings.weight_decay)
     if config.name == "sgd":
@@ -186,7 +190,8 @@ def make_optimizer(
             "lamb": [adam, decay, scale_by_trust_ratio(vectors=config.trust_ratio == "all")],
         }
         if config.name == "muon":
-            parts = [scale_by_muon(settings.momentum, others=adam, layout=layout), decay]
+            muon_dtype = jnp.bfloat16 if dtype == "bfloat16" and on_accelerator() else jnp.float32
+            parts = [scale_by_muon(settings.momentum, others=adam, layout=layout, dtype=muon_dtype), decay]
         else:
             parts = chains[config.name]
     return optax.chain(*parts, _scale_by_learning_rate(make_schedule(config, steps=steps)))

@@ -4,12 +4,12 @@ JAX's own function around them hides the statistics from rematerialisation, alwa
 and in 0.10 counts the keys' offsets in query heads, which is wrong where heads are grouped.
 """
 
+import importlib
 import inspect
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jaxtyping import Array, Integer
 
 from meshloom.nn.module import module, static
@@ -40,15 +40,21 @@ class Call:
     keys: Ragged | None = None
 
 
+def _private_module() -> Any:
+    """Imported on use, so that a JAX that has moved it fails the kernel's trial, and nothing else."""
+    return importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+
+
 def takes_segments() -> bool:
     """From Hopper on."""
-    return cudnn.check_compute_capability("9.0")
+    return _private_module().check_compute_capability("9.0")
 
 
 def forward(
     call: Call, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and the softmax's statistics. Vectors are [batch, seq, heads, head]."""
+    cudnn = _private_module()
     version = cudnn.check_cudnn_version()
     layout = cudnn.AttentionLayout.BTNH.value
     cudnn.check_is_flash_attention(q, k, v, layout, version, bias is not None, True, call.queries is not None)
@@ -73,7 +79,7 @@ def backward(
     """The gradients of q, k and v, and then of the bias if that is asked for."""
     parameters = _parameters(call, has_bias=bias is not None, with_dbias=with_dbias)
     operands = _operands(call, q, k, v, bias)
-    return cudnn._dot_product_attention_bwd_p.bind(*operands, statistics, out, dout, **parameters)
+    return _private_module()._dot_product_attention_bwd_p.bind(*operands, statistics, out, dout, **parameters)
 
 
 def _operands(
@@ -88,6 +94,7 @@ def _operands(
 
 
 def _parameters(call: Call, *, has_bias: bool, with_dbias: bool) -> dict[str, Any]:
+    cudnn = _private_module()
     parameters = {
         "scale": call.scale,
         "seed": call.seed,

@@ -125,6 +125,7 @@ class Attention:
         dropout_bits = None
         if self.dropout and ctx.noise:
             dropout_bits = mix(ctx.noise.bits[:, None], jnp.arange(heads)[None, :, None])
+        kind = int(self.causal) if key_values.segments is segments else 2  # Encoder, decoder or cross.
         spec = AttentionSpec(
             queries=segments,
             keys=key_values.segments,
@@ -135,7 +136,7 @@ class Attention:
             group_size=heads // key_values.keys.shape[1],
             dropout=self.dropout,
             dropout_bits=dropout_bits,
-            dropout_seed=2 * ctx.layer + self.causal if isinstance(ctx.layer, int) else None,
+            dropout_seed=3 * ctx.layer + kind if isinstance(ctx.layer, int) else None,
         )
         attended = self._attend_within_window(query, key_values, spec, ctx)
         return self.out(ctx.constrain(attended, "batch seq heads head"), ctx)

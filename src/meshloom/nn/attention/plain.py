@@ -4,7 +4,6 @@ The backward pass is FlashAttention's (Dao et al., 2022): it works the scores ou
 reduction over them, since the forward pass has left it each query's highest score and sum.
 """
 
-import functools
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
@@ -14,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.tuning import afresh, multiply
+from meshloom.mesh.tuning import afresh, einsum
 from meshloom.nn.attention.blocks import KeySpan, sweep
 from meshloom.nn.attention.spec import AttentionSpec, Backend, Bias, Feature
 from meshloom.nn.dropout import keep_mask
@@ -157,21 +156,17 @@ def _grouped(x: jax.Array, kv_heads: int) -> jax.Array:
 
 
 def _times_keys(x: jax.Array, k: jax.Array) -> jax.Array:
-    return _product("bhqd,bhkd->bhqk", _grouped(x, k.shape[1]), k).reshape(*x.shape[:3], k.shape[2])
+    return einsum("bhqd,bhkd->bhqk", _grouped(x, k.shape[1]), k).reshape(*x.shape[:3], k.shape[2])
 
 
 def _times_values(x: jax.Array, v: jax.Array) -> jax.Array:
-    return _product("bhqk,bhkd->bhqd", _grouped(x, v.shape[1]), v).reshape(*x.shape[:3], v.shape[3])
+    return einsum("bhqk,bhkd->bhqd", _grouped(x, v.shape[1]), v).reshape(*x.shape[:3], v.shape[3])
 
 
 def _sum_over_queries(vectors: jax.Array, weights: jax.Array, *, kv_heads: int) -> jax.Array:
     """It comes out as [head, seq], so that it is the small operand that has to be transposed."""
     transposed = jax.lax.optimization_barrier(_grouped(vectors, kv_heads).swapaxes(2, 3))
-    return _product("bhdq,bhqk->bhdk", transposed, _grouped(weights, kv_heads))
-
-
-def _product(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return multiply(functools.partial(jnp.einsum, formula), a, b, jnp.float32)
+    return einsum("bhdq,bhqk->bhdk", transposed, _grouped(weights, kv_heads))
 
 
 def _sum_to_shape(x: jax.Array, like: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from meshloom.planning.hardware import known_chip
 
 _ROWS_CHECKED = 8
 _TOLERANCE = 0.02  # Of the largest number. bfloat16 rounds to 0.004.
+_FASTEST_DTYPES = {"cpu": "float32", "tpu": "bfloat16"}  # GPUs before Ampere are fast only in float16.
 _REPEATS = 5
 _LEAST_OF_PEAK = 0.5
 _LEAST_OF_FASTEST = 0.7
@@ -27,7 +28,7 @@ def check_product(layout: Layout) -> Finding:
     """Each accelerator is timed by itself. Virtual devices share a CPU, so one stands for all."""
     is_accelerator = on_accelerator()
     size = 8192 if is_accelerator else 1024
-    dtype = "bfloat16" if is_accelerator else "float32"
+    dtype = _FASTEST_DTYPES.get(jax.default_backend(), "float16")
     devices = local_devices(layout) if is_accelerator else local_devices(layout)[:1]
     # Chips multiply zeros faster than real numbers.
     matrix = np.random.default_rng(0).standard_normal((size, size), np.float32).astype(jnp.dtype(dtype))

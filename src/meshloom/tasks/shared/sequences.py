@@ -13,6 +13,7 @@ from meshloom.data.batches import Examples
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Selection
 from meshloom.data.packing import Packing, pack, ragged_indices
+from meshloom.data.shapes import round_width
 from meshloom.tasks.shared.batches import Batch, pack_tokens
 
 
@@ -73,6 +74,13 @@ class Sequences(Examples):
         best = copy.copy(self)
         best.capacity = min([self.capacity, *wider], key=cost)
         return best
+
+    def with_round_capacity(self) -> Self:
+        width = round_width(int(self.capacity[0]), least=64)
+        labels = round_width(int(self._capacity_at(width)[1]), least=8)
+        rounded = copy.copy(self)
+        rounded.capacity = np.array([width, min(labels, width), width])
+        return rounded
 
     def by_example(self, outputs: np.ndarray) -> list[np.ndarray]:
         return np.split(outputs, self._starts[1:, 1])
