@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import column, read_rows, small_config, small_job, tensors
+from helpers import column, read_rows, small_config, small_job
 from labelled import text, tiny_config, write_lines
 
 import meshloom as ml
@@ -17,6 +17,7 @@ from meshloom.inference.loaded_model import LoadedModel
 from meshloom.jobs import setup
 from meshloom.jobs.task_job import task_job
 from meshloom.mesh import tuning
+from meshloom.mesh.param import named_arrays
 from meshloom.mesh.tuning import TUNINGS
 from meshloom.training.loop import Trainer
 
@@ -61,7 +62,7 @@ def test_unrolled_layers_without_padding_take_the_same_step(labelled, case, sett
     # With rows to spare, which hold only padding.
     selection, packing = job.batches.plan(0)
     tokens = job.batches._need(job.batches.examples.sizes(selection), packing).tokens
-    job.batches.shapes = (job.batches.shapes[-1]._replace(rows=16, tokens=tokens),)
+    job.batches.shapes = (job.batches.shapes[-1]._replace(rows=24, tokens=tokens),)
     found, program = first_step(job)
 
     assert max(job.batches[0].max_fills) < 0.6
@@ -69,8 +70,8 @@ def test_unrolled_layers_without_padding_take_the_same_step(labelled, case, sett
     assert f"f32[{tokens[0]},{job.config.model.mlp // job.layout.ways('mlp')}]" in program.as_text()
     assert found.metrics["loss"] == pytest.approx(expected.metrics["loss"], rel=1e-5)
     assert found.metrics["grad_norm"] == pytest.approx(expected.metrics["grad_norm"], rel=1e-4)
-    wanted = tensors(expected.state)
-    for name, value in tensors(found.state).items():
+    wanted = named_arrays(expected.state.model)
+    for name, value in named_arrays(found.state.model).items():
         np.testing.assert_allclose(value, wanted[name], atol=1e-6, err_msg=name)
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 
-import jax
 import numpy as np
 import pytest
 from helpers import small_config
@@ -13,6 +12,7 @@ import meshloom as ml
 from meshloom.jobs.task_job import task_job
 from meshloom.mesh.axes import parse_mesh
 from meshloom.mesh.collectives import collectives
+from meshloom.mesh.param import named_arrays
 from meshloom.mesh.placement import as_params
 from meshloom.planning.search import with_planned_mesh
 from meshloom.planning.sketch import sketch
@@ -67,7 +67,8 @@ ENTRY %main () -> f32[] {{
 def test_a_job_without_its_data_has_the_arrays_of_one_with_it(corpus, labelled, case):
     config = small_config(corpus) if case == "bert" else tiny_config(labelled, case)
     sketched, real = (work.usual_batches()[0].arrays for work in (sketch(config), task_job(config)))
-    assert jax.tree.map(np.result_type, sketched) == jax.tree.map(np.result_type, real)
+    sketched, real = ({name: x.dtype for name, x in named_arrays(each).items()} for each in (sketched, real))
+    assert sketched == real
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_execution_does_not_change_the_run(corpus, capfd, execution, share):
 
 def test_a_step_that_overflows_its_shapes_takes_more_passes_and_loses_nothing(corpus):
     job = small_job(corpus, SGD)
-    job.batches.shapes = (job.batches.shapes[0]._replace(rows=6),)
+    job.batches.shapes = (job.batches.shapes[0]._replace(rows=6, tokens=()),)
     assert {len(job.batches[step].arrays.tokens.ids) for step in range(20)} == {2}
     actual = train(job)[0]
     expected = run(corpus)[0]

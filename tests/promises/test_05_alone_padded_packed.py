@@ -24,7 +24,7 @@ def encoder(corpus, length, training):
     ("length", "training"), [(32, False), (32, True), (131, True)], ids=["eval", "dropout", "in query blocks"]
 )
 def test_an_example_is_encoded_the_same_alone_padded_and_packed(corpus, monkeypatch, length, training):
-    monkeypatch.setattr("meshloom.nn.attention.plain._SCORES", 0)  # Blocks of 128, as in very long rows.
+    monkeypatch.setattr("meshloom.nn.attention.blocks._SCORES", 0)  # Blocks of 128, as in very long rows.
     job, hidden = encoder(corpus, length, training)
     examples = job.batches.examples
     selection, packing = job.batches.plan(0)

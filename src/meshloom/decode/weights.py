@@ -19,10 +19,10 @@ from meshloom.nn.stack import Stack
 
 
 @module
-class Unstacked:
-    """Stands in for a decoder's stack, of which decoding asks only this."""
+class Unstacked(Stack):
+    """A decoder's stack that only gives its blocks, which is all that decoding asks."""
 
-    blocks: list[Block]
+    blocks: list[Block]  # type: ignore[assignment]
 
     def unstacked(self) -> list[Block]:
         return self.blocks
@@ -32,7 +32,7 @@ def for_decoding(model: Generative, layout: Layout, *, donate: bool = False) -> 
     """With `donate`, each of the decoder's weights is freed as soon as it has been cut up."""
 
     def is_decoder(node: Any) -> bool:
-        return isinstance(node, Stack) and node.blocks.attention.causal
+        return type(node) is Stack and node.blocks.attention.causal
 
     def convert(node: Any) -> Any:
         return _unstack(node, layout, donate=donate) if is_decoder(node) else node

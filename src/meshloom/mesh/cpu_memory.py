@@ -43,6 +43,7 @@ def keeping_freed_memory() -> Iterator[None]:
         _keepers.pop()
         if not _keepers:
             _configure(_USUAL)
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _configure(parameters: dict[int, int]) -> None:
