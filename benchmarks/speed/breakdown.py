@@ -1,10 +1,11 @@
-"""Where a training step's time goes on the CPU, from JAX's profiler and the compiled program's names."""
+"""Where the time of a step or a call goes on the CPU, from JAX's profiler and the compiled program's names."""
 
 import itertools
 import re
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,47 @@ def breakdown(trainer: Trainer, state: State, feeds: Sequence[Any]) -> dict[str,
     times = Counter[str]()
     for feed in feeds:
         program = trainer.compile(state, feed)
-        with tempfile.TemporaryDirectory() as folder:
-            with jax.profiler.trace(folder):
-                state, _ = jax.block_until_ready(program(state, feed))
-            trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        (state, _), trace = _traced(program, state, feed)
         kinds = dict(_kinds(program.as_text()))
-        for name, time in _running(trace):
-            times[kinds.get(name, "the rest")] += time
+        for name, nanoseconds in _running(trace):
+            times[kinds.get(name, "the rest")] += nanoseconds
+    return _shares(times)
+
+
+def breakdown_of_call(call: Callable[..., Any], *arguments: Any) -> dict[str, float]:
+    """The same for a call that runs any programs, with the host's work in "the rest".
+
+    Two programs may give one name to operations of different kinds, so this is rougher.
+    """
+    if jax.default_backend() != "cpu":
+        return {}
+
+    def timed() -> int:
+        start = time.perf_counter_ns()
+        call(*arguments)
+        return time.perf_counter_ns() - start
+
+    total, trace = _traced(timed)
+    kinds: dict[str, str] = {}
+    for program in jax.devices()[0].client.live_executables():
+        kinds.update(_kinds(program.get_hlo_text()))
+    times = Counter[str]()
+    for name, nanoseconds in _running(trace):
+        times[kinds.get(name, "the rest")] += nanoseconds
+    times["the rest"] += total - times.total()
+    return _shares(times)
+
+
+def _traced(call: Callable[..., Any], *arguments: Any) -> tuple[Any, jax.profiler.ProfileData]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # It would slow the host.
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            result = jax.block_until_ready(call(*arguments))
+        return result, jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+
+
+def _shares(times: Counter[str]) -> dict[str, float]:
     return {kind: times[kind] / times.total() for kind in KINDS if times[kind]}
 
 
@@ -82,7 +117,7 @@ def _running(trace: jax.profiler.ProfileData) -> Iterator[tuple[str, float]]:
             spans.append(latest[name])
     waiting = spans[::-1]
     active: list[_Span] = []
-    for now, then in itertools.pairwise(sorted({time for span in spans for time in (span.start, span.end)})):
+    for now, then in itertools.pairwise(sorted({edge for span in spans for edge in (span.start, span.end)})):
         while waiting and waiting[-1].start <= now:
             active.append(waiting.pop())
         active = [span for span in active if span.end > now]

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from breakdown import breakdown_of_call
 from protocol import FOLDER, PLAN, process_memory, reply, turns
 
 from meshloom import Layout
@@ -50,4 +51,5 @@ for turn in turns():
     stop = None if turn.start == 1 else turn.stop
     for texts in PLAN["texts"][turn.start : stop]:
         work(texts)
-reply(peak_bytes=peak_memory() if on_accelerator() else process_memory())
+peak_bytes = peak_memory() if on_accelerator() else process_memory()
+reply(peak_bytes=peak_bytes, profile=breakdown_of_call(work, PLAN["texts"][-1]) if PLAN["profiled"] else {})

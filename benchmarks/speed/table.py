@@ -36,14 +36,10 @@ def rows_of(
             row["tokens_per_second"] = np.median(by_round(plan["tokens"]) / seconds)
             row["share_of_peak"] = np.median(by_round(ours["flops"]) / seconds / machine["flops_per_second"])
         rows.append(row | machine)
+    rows[0]["profile"] = ours["profile"]
     if "flops" in ours:
         building = by_round(ours["building"]).sum() / sum(ours["seconds"])
-        rows[0] |= {
-            "profile": ours["profile"],
-            "kernel": ours["kernel"],
-            "fill": np.mean(ours["fill"]),
-            "building": building,
-        }
+        rows[0] |= {"kernel": ours["kernel"], "fill": np.mean(ours["fill"]), "building": building}
     return rows
 
 
@@ -70,14 +66,18 @@ def profiles(rows: Iterable[Row]) -> str:
     rows = [row for row in rows if row.get("profile")]
     if not rows:
         return ""
-    shares = [[*row["profile"].values(), row["fill"]] for row in rows]
-    return _markdown(
-        ["job", *rows[0]["profile"], "real tokens", "building batches"],
-        [
-            [_job(row), *(f"{share:.0%}" for share in each), f"{row['building']:.2%}"]
-            for row, each in zip(rows, shares, strict=True)
-        ],
-    )
+    kinds = list(dict.fromkeys(kind for row in rows for kind in row["profile"]))
+    head = ["job", *kinds, "real tokens", "building batches"]
+    return _markdown(head, [_profile_cells(row, kinds) for row in rows])
+
+
+def _profile_cells(row: Row, kinds: Sequence[str]) -> list[str]:
+    return [
+        _job(row),
+        *(f"{row['profile'][kind]:.0%}" if kind in row["profile"] else "" for kind in kinds),
+        f"{row['fill']:.0%}" if "fill" in row else "",
+        f"{row['building']:.2%}" if "building" in row else "",
+    ]
 
 
 def _speed_cells(row: Row) -> list[str]:
