@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -36,13 +37,16 @@ class Contestant:
 
     def receive(self) -> dict[str, Any]:
         line = self.process.stdout.readline()
+        if not line and self.process.wait() == -signal.SIGKILL:
+            raise SystemExit(f"{self.name} was killed, as when memory runs out. Race fewer --peers at once.")
         if not line:
             raise SystemExit(f"{self.name} failed:\n{self.log.read_text()[-4000:]}")
         return json.loads(line)
 
     def ask(self, *steps: int) -> dict[str, Any]:
         """To do the steps from one number to another, or without any, to finish."""
-        print(json.dumps(steps), file=self.process.stdin)
+        with contextlib.suppress(BrokenPipeError):  # `receive` says why.
+            print(json.dumps(steps), file=self.process.stdin)
         return self.receive()
 
 
