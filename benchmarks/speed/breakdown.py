@@ -1,4 +1,4 @@
-"""Where the time of a step or a call goes on the CPU, from JAX's profiler and the compiled program's names."""
+"""Where the time of a step or a call goes on the CPU, from JAX's profiler and the programs' names."""
 
 import itertools
 import re
