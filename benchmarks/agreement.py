@@ -17,13 +17,13 @@ import torch
 import transformers
 
 import meshloom as ml
+from meshloom.data.table import Table
 from meshloom.models.config import Model
 from meshloom.models.decoder import CausalLM
 from meshloom.models.heads import MaskedLM
 from meshloom.nn.embedding import vocab_logits
 from meshloom.nn.inputs import Tokens
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.tables import Table
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from logits import CTX, head_logits, load_model
@@ -122,7 +122,7 @@ def compare_logits(names: Sequence[str] = MODELS) -> None:
 def compare_tags(file: Path, name: str = "dslim/bert-base-NER") -> None:
     model = transformers.AutoModelForTokenClassification.from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    rows = Table.read([str(file)], ReaderConfig()).rows
+    rows = Table.read([str(file)], ReaderConfig())
     order = sorted(range(len(rows)), key=lambda n: len(rows[n].fields["tokens"]))
     theirs = {}
     for start in range(0, len(order), 32):

@@ -15,9 +15,10 @@ from meshloom import settings
 from meshloom.cli.job import all_recipes
 from meshloom.cli.main import COMMANDS
 from meshloom.inference import options as inference
+from meshloom.inference.api import Model
 from meshloom.models.registry import FAMILIES
 from meshloom.recipes.options import Options
-from meshloom.runs.run import Result
+from meshloom.runs.result import Result
 from meshloom.training.loop import Step
 
 
@@ -48,8 +49,8 @@ def interface():
     yield from (
         f"option of evaluate, predict and generate: {name}" for name in inference.Options.__annotations__
     )
-    for kind in (Result, Step):
-        names = {*vars(kind), *kind.__annotations__}
+    for kind in (Result, Step, Model):
+        names = {*vars(kind), *inspect.get_annotations(kind)}
         yield from (f"{kind.__name__}.{name}" for name in sorted(names) if not name.startswith("_"))
     for name, command in commands(COMMANDS):
         for field in dataclasses.fields(command):
@@ -95,7 +96,6 @@ def test_bash_completes_commands_and_flags(cli, words, offered):
 @pytest.mark.parametrize(
     ("module", "extra", "command"),
     [
-        ("pyarrow", "parquet", "data count table.parquet"),
         ("upath", "s3", "data count s3://bucket/text.txt"),
         ("faiss", "retrieval", "index table.parquet --encoder . --out index --approximate"),
         ("mlperf_logging.mllog.mllog", "mlperf", "train lm --size tiny --set execution.mlperf=true"),

@@ -87,6 +87,7 @@ def workplace(labelled, tmp_path_factory):
         lines,
     )
     write("train.csv dev.csv test.csv new.csv", ["text,label", *(f"{x},{'ab'[len(x) % 2]}" for x in lines)])
+    write("reviews.csv", ["id,text,label", *(f"r{n},{x},{'ab'[len(x) % 2]}" for n, x in enumerate(lines))])
     write(
         "MRPC/train.tsv MRPC/dev.tsv",
         ["Quality\t#1 String\t#2 String", *(f"{len(x) % 2}\t{x}\t{x}" for x in lines)],
@@ -157,7 +158,11 @@ def model_types():
     yield "| `model_type` | recipes | classes in and out | `--size` |"
     yield "| --- | --- | --- | --- |"
     for name, family in FAMILIES.items():
-        recipes = [f"`{recipe}`" for recipe, task in TASKS.items() if task.head in family.classes]
+        recipes = [
+            f"`{recipe}`"
+            for recipe, task in TASKS.items()
+            if task.head in family.classes and recipe != "fill-mask"
+        ]
         classes = [re.sub(r"^.*?(?=For|LMHead|Model$)", "", each) for each in family.classes.values()]
         sizes = [size for size, config in family.sizes.items() if config.architecture == name]
         sized = f"`{family.short_name}-` {', '.join(sizes)}" if sizes else "BERT's"

@@ -4,8 +4,8 @@ import gzip
 import json
 from pathlib import Path
 
+from meshloom.data.table import Table
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.tables import Table
 from meshloom.storage.files import cache_folder
 
 WIKITEXT = "wikitext-2/wiki.valid.raw.gz"
@@ -47,4 +47,4 @@ def uneven(data: Path) -> Path:
 
 
 def _column(file: Path, name: str) -> list[str]:
-    return [row.fields[name].strip() for row in Table.read([str(file)], ReaderConfig()).rows]
+    return [row.fields[name].strip() for row in Table.read([str(file)], ReaderConfig())]

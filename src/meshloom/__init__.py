@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from meshloom import recipes
     from meshloom.errors import InputError, RunError, Stopped
+    from meshloom.inference.api import evaluate, generate, load, predict
     from meshloom.inference.export import export
-    from meshloom.inference.loaded_model import evaluate, generate, predict
     from meshloom.jobs.indexing import index
     from meshloom.mesh.layout import Layout
     from meshloom.mesh.param import Param
@@ -39,6 +39,7 @@ __all__ = [
     "generate",
     "index",
     "init",
+    "load",
     "muon",
     "partition",
     "plan",
@@ -63,9 +64,10 @@ _HOMES = {
     "run": "runs.run",
     "resume": "runs.run",
     "export": "inference.export",
-    "evaluate": "inference.loaded_model",
-    "predict": "inference.loaded_model",
-    "generate": "inference.loaded_model",
+    "evaluate": "inference.api",
+    "load": "inference.api",
+    "predict": "inference.api",
+    "generate": "inference.api",
     "index": "jobs.indexing",
     "partition": "mesh.partition",
     "recipe": "recipes.own",

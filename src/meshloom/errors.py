@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import logging
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,3 +48,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     nearest = nearest or difflib.get_close_matches(name.lower(), known, n=1)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(known)}."
     return InputError(f"Unknown {kind} {name!r}. {advice}")
+
+
+class StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "notice: ", logging.ERROR: "error: "}.get(record.levelno, "")
+        sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # At once, as processes share it.

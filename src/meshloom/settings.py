@@ -59,6 +59,7 @@ _BOOLEANS = {
     "off": False,
     "0": False,
 }
+_TABLES_OF_VALUES = ("class_weights",)  # Their keys are the user's own, and no settings.
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "none"}
 
 
@@ -75,13 +76,16 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+        if isinstance(value, Mapping) and not f"{prefix}{key}".endswith(_TABLES_OF_VALUES):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
-def keys(config: Any) -> dict[str, Any]:
+def keys(config: Any, *, prefix: str = "") -> dict[str, Any]:
     """Every setting of a config, with its value."""
-    return flatten(dataclasses.asdict(config))
+    return flatten(dataclasses.asdict(config), prefix)
 
 
 def traits(config: Any, key: str) -> set[Trait]:
@@ -171,6 +175,10 @@ def words(default: tuple[str, ...] | None) -> Any:
 
 
 def _listed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [f"{key}={each}" for key, each in value.items()]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    value = [value] if isinstance(value, int | float) else value
     if isinstance(value, str) and not is_none(value):
         try:
             value = json.loads(value) if value.startswith("[") else value.split(",")

@@ -100,7 +100,7 @@ def test_each_kind_of_attention_in_a_model_is_tried(monkeypatch, caplog, recipe,
 
 def test_no_row_holds_more_examples_than_its_batch_says():
     lengths = np.random.default_rng(0).choice([2, 3, 30, 60], size=400)
-    examples = Sequences((Example([1] * n, [], [0], [0]) for n in lengths), length=64)
+    examples = Sequences.of((Example([1] * n, [], [0], [0]) for n in lengths), length=64)
     examples.capacity[1] = 64
     arguments = (examples, Order(400, seed=0), StepsByExamples(20, 400))
     unbounded = max(batch.arrays.tokens.segment_ids.max() for batch in Batches(*arguments))

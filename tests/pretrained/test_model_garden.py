@@ -10,8 +10,8 @@ import pytest
 from helpers import CLS, SEP, UNK, VOCAB
 from logits import head_logits
 
+from meshloom.data.table import Table
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.tables import Table
 from meshloom.tokenization.loading import load_tokenizer
 
 IDS = [CLS, 6, 12, 35, 9, SEP]
@@ -68,7 +68,7 @@ def test_another_model_is_refused(name, cause, written):
 
 @pytest.mark.system
 def test_records_that_tensorflow_compressed_with_zlib(written):
-    rows = Table.read([str(written / "records")], ReaderConfig()).rows
+    rows = Table.read([str(written / "records")], ReaderConfig())
     assert [row.fields for row in rows] == [{"de": f"Tür {n}", "en": f"door {n}"} for n in range(3)]
 
 

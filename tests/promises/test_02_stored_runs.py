@@ -20,8 +20,12 @@ from meshloom.rundir.formats import FORMAT
 from meshloom.runs.start import prepare_job
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-STORED = {2: ["llama", "seq2seq"], 3: ["modernbert", "albert", "gemma3", "bart"]}
-STORED[1] = [name for name in RUNS if name not in ("llama", *STORED[3])]
+STORED = {
+    2: ["llama", "seq2seq"],
+    3: ["modernbert", "albert", "gemma3", "bart"],
+    4: ["multi-label", "prices", "spans"],
+}
+STORED[1] = [name for name in RUNS if name not in ("llama", *STORED[3], *STORED[4])]
 CASES = [(number, name) for number, names in STORED.items() for name in names]
 
 

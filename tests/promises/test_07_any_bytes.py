@@ -11,11 +11,13 @@ import sys
 import time
 from pathlib import Path
 
+import openpyxl
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshloom.data.table import Table
 from meshloom.errors import InputError
 from meshloom.readers import tfrecord
 from meshloom.readers.config import ReaderConfig
@@ -31,6 +33,23 @@ def parquet():
     return file.getvalue()
 
 
+def arrow():
+    file = io.BytesIO()
+    table = pyarrow.table({"text": ["a b", "ü"], "label": [[1], None]})
+    with pyarrow.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
+def workbook():
+    book = openpyxl.Workbook()
+    for row in (["text", "label"], ["a", 1]):
+        book.active.append(row)
+    file = io.BytesIO()
+    book.save(file)
+    return file.getvalue()
+
+
 FILES = {
     "a.txt": "One line.\nAnother, déjà.\n\nA second document.\n".encode(),
     "a.csv": b'id,text,label\r\n1,"a, ""b""\nc",yes\r\n2,d,no\r\n',
@@ -42,6 +61,10 @@ FILES = {
     "a.sgm": b'<srcset><doc docid="d">\n<seg id="1">a & b</seg>\n<seg id="2">c</seg>\n</doc></srcset>\n',
     "a.tfrecord": tfrecord.frame(b"\n\x0c\n\n\n\x01a\x12\x05\x1a\x03\n\x01\x07") * 2,
     "a.parquet": parquet(),
+    "a.arrow": arrow(),
+    "a.xlsx": workbook(),
+    "split.json": b'{"columns": ["text", "label"],\n"index": [0],\n"data": [["a", 1]]}',
+    "list.json": b'[\n{"text": "a",\n"label": [[0, 1, "X"]]},\n{"text": "b"}\n]\n',
 }
 PIECES = [
     *(bytes([byte]) for byte in b'\n\r\t,;"{}[]<>#\0\xff'),
@@ -61,13 +84,13 @@ def as_text(path):
 
 def as_table(path):
     file = TableFile(path, ReaderConfig())
-    return file.has_a_word_on_each_line(tagged=True), file.first_row(), list(file.rows())
+    return file.has_a_word_on_each_line(tagged=True), list(Table.of(file.rows()))
 
 
 READERS = {
     "text": as_text,
     "table": as_table,
-    "pairs": lambda path: read_parallel([str(path)], [str(path)], ReaderConfig()),
+    "pairs": lambda path: list(read_parallel([str(path)], [str(path)], ReaderConfig())),
     "passages": lambda path: list(read_passages([path], ReaderConfig(), words=3)),
 }
 

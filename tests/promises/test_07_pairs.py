@@ -16,11 +16,12 @@ import meshloom as ml
 from meshloom.data.batches import StepsByTokens
 from meshloom.data.corpus import DataConfig
 from meshloom.data.order import MixedOrder, MixtureSource
+from meshloom.data.table import Table
 from meshloom.jobs.task_job import task_job
 from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, TextConfig
 from meshloom.tasks.seq2seq.metrics import text_scores
 from meshloom.tasks.seq2seq.mixture import mixing_rates
-from meshloom.tasks.seq2seq.texts import pairs, read_table
+from meshloom.tasks.seq2seq.texts import pairs, read_pairs
 from meshloom.tokenization.loading import load_tokenizer
 
 PAIRS = [("Ein Hund rennt.", "A dog runs."), ("Zwei & drei", 'Two "and" three'), ("Straße <1>", "Street <1>")]
@@ -30,9 +31,9 @@ def read(folder, *contents, name="data", wording=None, labelled=True, **reading)
     paths = [folder / f"{number}{name}" for number in range(len(contents))]
     for path, content in zip(paths, contents, strict=True):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    data = DataConfig(target_paths=tuple(map(str, paths[1:])), **reading)
-    table = read_table([str(paths[0])], data, labelled=labelled)
-    return [pair[:2] for pair in pairs(table, data, wording or TextConfig(), labelled=labelled)]
+    data = DataConfig(paths=(str(paths[0]),), target_paths=tuple(map(str, paths[1:])), **reading)
+    table = Table.of(read_pairs(data, labelled=labelled))
+    return [pair[:2] for pair in pairs(table, data, wording or TextConfig(), Counter(), labelled=labelled)]
 
 
 def sgml(side, order=(0, 1, 2)):
@@ -98,7 +99,7 @@ def test_files_that_do_not_pair_are_refused(tmp_path, contents, message):
 
 def test_wmt_s_own_files(shared):
     source, target = (str(shared / f"wmt/newstest2013-{name}.sgm") for name in ("src.en", "ref.de"))
-    rows = read_table([source], DataConfig(target_paths=(target,)), labelled=True).rows
+    rows = list(read_pairs(DataConfig(paths=(source,), target_paths=(target,)), labelled=True))
     assert len(rows) == 3000
     assert rows[0].fields["source"] == "A Republican strategy to counter the re-election of Obama"
 

@@ -99,8 +99,11 @@ BAD_FILES = {
     "cut json": (b'{"text": "a"}\n{"text": "b', "data:2: not valid JSON"),
     "title above json": (b'My data\n{"text": "a"}', "data:1: not valid JSON"),
     "deep json": (b'{"text": "a"}\n' + b"[" * 100_000, "data:2: not valid JSON"),
-    "no field": (b'{"text": "a"}\n\n{"body": "b"}', r"data:3: no field 'text'; this record has \['body'\]"),
-    "not a string": (b'{"text": null}', "data:1: field 'text' is null"),
+    "no field": (
+        b'{"text": "a"}\n\n{"body": "b"}',
+        r"data:3: no column 'text' for the text; there is 'body'",
+    ),
+    "not a string": (b'{"text": true}', "data:1: the text is true"),
     "surrogate": (b'{"text": "\\ud800"}', "data:1: .* surrogate"),
     "cut header": (GOOD + GOOD[:5], "record 2 at byte 21: truncated"),
     "cut payload": (GOOD + GOOD[:-6], "record 2 at byte 21: truncated, with 3 of its 5 bytes"),

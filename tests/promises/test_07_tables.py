@@ -11,9 +11,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from meshloom import InputError
-from meshloom.readers import tables
+from meshloom.data.table import Table
+from meshloom.readers import json_rows
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.tables import Table
 
 RECORDS = [("good, and warm", "pos"), ('a 5" nail; "so" bad', "neg"), ("déjà vu", "pos")]
 OBJECTS = [{"text": text, "label": label} for text, label in RECORDS]
@@ -30,7 +30,7 @@ def read(folder, name, content, **options):
     config = ReaderConfig(**options)
     text = config.text_column()
     label = config.label_column("label", ("label", "class", "target"))
-    return [(row.text(text), row.text(label)) for row in Table.read([str(folder / name)], config).rows]
+    return [(row.text(text), row.text(label)) for row in Table.read([str(folder / name)], config)]
 
 
 ROWS = [("text", "label"), *RECORDS]
@@ -41,7 +41,8 @@ FILES = {
     "excel.csv": ("\ufeff" + written(ROWS, lineterminator="\r\n", delimiter=";")),
     "hinted.csv": "sep=|\n" + written(ROWS, delimiter="|"),
     "all quoted.csv": written(ROWS, quoting=csv.QUOTE_ALL),
-    "titled.csv": "Reviews, 2024\n\n".replace(",", "") + CSV,
+    "titled.csv": "Reviews 2024\n\n" + CSV,
+    "title with a comma.csv": "Reviews, 2024\n\n" + CSV,
     "padded title.csv": "Reviews,\n,\n" + CSV + ",\n\n",
     "cased.csv": CSV.replace("text,label", " TEXT ,Label"),
     "joined.csv": written([*ROWS[:2], ROWS[0], *ROWS[2:]]),
@@ -88,7 +89,7 @@ def test_columns_of_one_name_are_told_apart_by_number(tmp_path):
 def test_a_single_column_loses_no_record_to_a_header(tmp_path):
     def count(content):
         (tmp_path / "a.csv").write_text(content)
-        return len(Table.read([str(tmp_path / "a.csv")], ReaderConfig()).rows)
+        return len(Table.read([str(tmp_path / "a.csv")], ReaderConfig()))
 
     assert (count("Review\nGreat movie!\nBad\n"), count("Great movie!\nBad\n")) == (2, 2)
     with pytest.raises(InputError, match="'Bad' may be a header or a record"):
@@ -137,7 +138,7 @@ FAULTS = {
     "two.csv": ("text,class,target\na,0,1\n", "'class' and 'target' could each be the label"),
     "twice.csv": ("text,label,label\na,0,1\n", "'label' and 'label.' could each be"),
     "field.jsonl": ('{"text": "a", "label": 0}\n\n{"text": "b"}', "field.jsonl:3: no column 'label'"),
-    "null.jsonl": ('{"text": null, "label": 0}\n{}', "null.jsonl:1: the text is null"),
+    "list.jsonl": ('{"text": [], "label": 0}\n{}', r"list.jsonl:1: the text is \[\]"),
     "half.jsonl": ('{"text": "\\ud800", "label": 0}\n{}', "half.jsonl:1: .* surrogate"),
     "cut.jsonl": ('{"text": "a", "label": 0}\n{"text": "b', "cut.jsonl:2: not valid JSON"),
     "cut.json": ('[\n{"text": "a", "label": 0},\n', "cut.json:2: .* never ends"),
@@ -153,10 +154,10 @@ def test_a_fault_is_named_with_its_place(name, tmp_path):
         read(tmp_path, name, FAULTS[name][0])
 
 
-def test_a_table_past_the_limit_is_refused_also_when_compressed(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_TABLE", 500)
+def test_a_value_past_the_limit_is_refused_also_when_compressed(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_VALUE", 500)
     with pytest.raises(InputError, match="over the limit"):
-        read(tmp_path, "a.csv.gz", gzip.compress(CSV.encode() * 99))
+        read(tmp_path, "a.json.gz", gzip.compress(json.dumps({"data": OBJECTS * 99}, indent=1).encode()))
 
 
 # As counted by those who gathered the files.
@@ -181,5 +182,5 @@ def test_published_files_have_their_published_counts(name, shared, cli):
     assert json.loads(cli("data", "count", shared / name, "--json")[1])["records"] == PUBLISHED[name]
     if name.startswith("glue"):
         lines = (shared / name).read_text("utf-8-sig").strip("\n").split("\n")[-PUBLISHED[name] :]
-        rows = Table.read([str(shared / name)], ReaderConfig()).rows
+        rows = Table.read([str(shared / name)], ReaderConfig())
         assert ["\t".join(row.fields.values()) for row in rows] == lines

@@ -19,6 +19,16 @@ def job_on(labelled, case, file, content, settings=None):
     return task_job(tiny_config(labelled, case, settings, data=file))
 
 
+def as_held_out(job):
+    """Its training data, with the records and the references that only an evaluation keeps."""
+    features = job.setup.features
+    return features.dataset(features.read(job.config.data, "eval"), job.tokenizer, "eval")
+
+
+def words_of(dataset):
+    return [sentence.words for sentence in dataset.records]
+
+
 def examples_of(job):
     """Each example's tokens, and its targets by position."""
     examples = job.train.dataset.examples
@@ -31,8 +41,8 @@ def test_every_token_of_a_context_is_in_a_window_and_each_span_maps_back(labelle
     job = task_job(tiny_config(labelled, "qa", {"task.overlap": 6}))
     examples = examples_of(job)
     encode = job.tokenizer.encode
-    assert max(len(windows) for _, windows in job.train.dataset.records) > 2
-    for question, windows in job.train.dataset.records:
+    assert max(len(windows) for _, windows in as_held_out(job).records) > 2
+    for question, windows in as_held_out(job).records:
         seen = {}
         found = 0
         for (start, offsets), (tokens, targets) in zip(windows, examples, strict=False):
@@ -79,7 +89,7 @@ def features(**changes):
 def test_the_records_of_run_squad(labelled, tmp_path):
     content = b"".join(features(start_positions=[a], end_positions=[b]) for a, b in [(3, 4), (0, 0)])
     job = job_on(labelled, "qa", tmp_path / "train.tf_record", content)
-    assert job.train.dataset.references == [["w5a"], []]
+    assert as_held_out(job).references == [["w5a"], []]
     tokens, targets = next(examples_of(job))
     assert (tokens, targets[3], targets[4]) == ([CLS, 9, SEP, 10, 125, 11, SEP], 1, 2)
 
@@ -103,7 +113,7 @@ def squad_window(question, context, answer=(0, 0), **more):
 def test_a_window_that_misses_the_answer_is_not_a_question_without_one(labelled, tmp_path, of_a_miss):
     windows = [squad_window(9, [10, 11, 12], **of_a_miss), squad_window(9, [12, 13], (4, 4))]
     job = job_on(labelled, "qa", tmp_path / "v1", b"".join(windows))
-    dataset = job.train.dataset
+    dataset = as_held_out(job)
     assert job.config.task.no_answer is False
     assert (dataset.references, dataset.notes["without an answer"]) == ([["w8"]], 0)
     assert [targets[0] for _, targets in examples_of(job)] == [3, 0]  # The miss points at [CLS], as there.
@@ -116,7 +126,7 @@ def test_a_window_that_misses_the_answer_is_not_a_question_without_one(labelled,
 
     windows.append(squad_window(20, [10, 11], is_impossible=[1]))
     job = job_on(labelled, "qa", tmp_path / "v2", b"".join(windows))
-    assert (job.config.task.no_answer, job.train.dataset.references) == (True, [["w8"], []])
+    assert (job.config.task.no_answer, as_held_out(job).references) == (True, [["w8"], []])
 
 
 def test_an_answer_that_no_window_holds_does_not_make_a_question_impossible(labelled, tmp_path):
@@ -127,7 +137,7 @@ def test_an_answer_that_no_window_holds_does_not_make_a_question_impossible(labe
 def test_the_records_of_run_classifier_leave_out_padding_and_have_their_ids_checked(labelled, tmp_path):
     content = b"".join(features(label_ids=[n % 2], is_real_example=[int(n < 3)]) for n in range(5))
     job = job_on(labelled, "classify", tmp_path / "a", content)
-    assert (job.train.dataset.references, job.train.dataset.notes["skipped as padding"]) == (
+    assert (list(job.train.dataset.references), job.train.dataset.notes["left out as padding"]) == (
         ["0", "1", "0"],
         2,
     )
@@ -148,7 +158,7 @@ def test_googles_own_records_hold_the_labels_of_their_source(labelled, shared, t
         )
         for name in ("tfrecord/mrpc_eval.tf_record", "tfrecord/mrpc_dev.tsv")
     )
-    assert records.train.dataset.references == text.train.dataset.references
+    assert list(records.train.dataset.references) == list(text.train.dataset.references)
     assert text.train.dataset.references.count("1") == 279
 
 
@@ -179,8 +189,8 @@ def test_each_word_is_tagged_once_at_its_first_piece(labelled):
     ],
 )
 def test_the_layouts_of_tagged_words(labelled, tmp_path, name, content):
-    dataset = job_on(labelled, "tag", tmp_path / name, content).train.dataset
-    assert dataset.records == [["#1", "\ufe0f", '"'], ["w1"]]
+    dataset = as_held_out(job_on(labelled, "tag", tmp_path / name, content))
+    assert words_of(dataset) == [["#1", "\ufe0f", '"'], ["w1"]]
     assert dataset.references == [["B-PER", "I-PER", "B-PER"], ["O"]]
     assert len(dataset.examples.labels) == 4
 
@@ -188,8 +198,8 @@ def test_the_layouts_of_tagged_words(labelled, tmp_path, name, content):
 def test_universal_dependencies(labelled, tmp_path):
     words = [("1-2", "du", "_"), ("1", "de", "ADP"), ("2", "le", "DET"), ("2.1", "x", "X")]
     content = "# text = du\n" + "".join(f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, word, tag in words)
-    dataset = job_on(labelled, "tag", tmp_path / "a", content).train.dataset
-    assert (dataset.records, dataset.references) == ([["de", "le"]], [["ADP", "DET"]])
+    dataset = as_held_out(job_on(labelled, "tag", tmp_path / "a", content))
+    assert (words_of(dataset), dataset.references) == ([["de", "le"]], [["ADP", "DET"]])
 
 
 @pytest.mark.parametrize(
@@ -198,7 +208,7 @@ def test_universal_dependencies(labelled, tmp_path):
 def test_sentences_of_one_length_are_not_taken_for_columns(labelled, tmp_path, lines):
     (tmp_path / "a.txt").write_text("\n".join(lines))
     dataset = to_predict(task_job(tiny_config(labelled, "tag")), tmp_path / "a.txt")
-    assert dataset.records == [line.split() for line in lines if line]
+    assert words_of(dataset) == [line.split() for line in lines if line]
 
 
 def test_a_blank_answer_is_missing_unless_questions_may_have_none(labelled, tmp_path):
@@ -206,7 +216,7 @@ def test_a_blank_answer_is_missing_unless_questions_may_have_none(labelled, tmp_
     with pytest.raises(ml.InputError, match=r"a\.csv:3: the answer is blank"):
         job_on(labelled, "qa", tmp_path / "a.csv", content)
     job = job_on(labelled, "qa", tmp_path / "a.csv", content, {"task.no_answer": True})
-    assert job.train.dataset.references == [["w3"], []]
+    assert as_held_out(job).references == [["w3"], []]
 
 
 def test_an_unknown_tag_is_named_with_its_own_line(labelled, tmp_path):

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshloom.tasks.qa.spans import squad_scores
-from meshloom.tasks.shared.metrics import answer_scores, class_scores, correlations, entity_scores
+from meshloom.tasks.shared.class_scores import class_scores, regression_scores
+from meshloom.tasks.shared.metrics import answer_scores, entity_scores
 
 
 @pytest.mark.parametrize(("classes", "said"), [(2, 2), (2, 1), (5, 3)])
@@ -19,19 +20,34 @@ def test_f1_and_matthews(classes, said):
     random = np.random.default_rng(0)
     right = random.integers(min(classes, 4), size=99)
     predicted = np.where(random.random(99) < 0.5, right, random.integers(classes, size=99)) % said
-    assert class_scores(predicted, right, classes=classes) == pytest.approx(
+    scores = class_scores(predicted, right, "abcde"[:classes])
+    every = {"labels": range(classes), "zero_division": 0}
+    by_class = sklearn.metrics.precision_recall_fscore_support(right, predicted, **every)
+    np.testing.assert_allclose(
+        [list(each.values()) for each in scores.pop("per_class").values()], np.transpose(by_class)
+    )
+    assert (
+        scores.pop("confusion")
+        == sklearn.metrics.confusion_matrix(right, predicted, labels=range(classes)).tolist()
+    )
+    assert scores == pytest.approx(
         {
             "f1": sklearn.metrics.f1_score(right, predicted, average="binary" if classes == 2 else "macro"),
+            "f1_class": "b" if classes == 2 else None,
+            "macro_f1": sklearn.metrics.f1_score(right, predicted, average="macro"),
             "matthews": sklearn.metrics.matthews_corrcoef(right, predicted),
+            "baseline_accuracy": np.mean(right == scipy.stats.mode(right).mode),
         }
     )
 
 
-def test_correlations_with_ties():
+def test_regression_with_ties():
     a, b = np.random.default_rng(0).integers(5, size=(2, 50)).cumsum(axis=0)
     expected = {"pearson": scipy.stats.pearsonr(a, b)[0], "spearman": scipy.stats.spearmanr(a, b)[0]}
-    assert correlations(a, b) == pytest.approx(expected)
-    assert correlations(0 * a, b) == {"pearson": None, "spearman": None}
+    expected["mae"] = sklearn.metrics.mean_absolute_error(b, a)
+    expected["rmse"] = sklearn.metrics.root_mean_squared_error(b, a)
+    assert regression_scores(a, b, ["score"]) == pytest.approx(expected)
+    assert regression_scores(0 * a, b, ["score"])["pearson"] is None
 
 
 TAG = st.sampled_from(["O", *(f"{mark}-{kind}" for mark in "BIES" for kind in ("PER", "creative-work"))])
@@ -46,7 +62,10 @@ def test_entity_scores(sentences):
             name: getattr(seqeval.metrics, f"{name}_score")(right, predicted)
             for name in ("f1", "precision", "recall")
         }
-    assert entity_scores(predicted, right) == pytest.approx(expected)
+        by_kind = seqeval.metrics.f1_score(right, predicted, average=None)
+    scores = entity_scores(predicted, right)
+    assert [each["f1"] for each in scores.pop("per_class").values()] == pytest.approx(list(by_kind))
+    assert scores == pytest.approx(expected | {"macro_f1": sum(by_kind) / max(len(by_kind), 1)})
 
 
 @pytest.mark.parametrize(

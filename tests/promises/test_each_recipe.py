@@ -16,13 +16,16 @@ SPLIT = {"execution.mesh": "data=2,fsdp=2,tensor=2", "execution.microbatches": 2
 
 
 # One is in `make test`. Compiling the rest as well would take it past ten minutes.
-# CI has time for one case of each recipe.
-MARKS = {"classify": [], "regression": pytest.mark.exhaustive, "completions": pytest.mark.exhaustive}
+# CI has time for one case of each recipe, and one of the encoder-decoders' three.
+MARKS = {
+    "classify": [],
+    **dict.fromkeys(["regression", "completions", "spans", "seq2seq"], pytest.mark.exhaustive),
+}
 PARAMS = [pytest.param(name, marks=MARKS.get(name, pytest.mark.system)) for name in CASES]
 
 
 def about(scores):
-    return {name: x if isinstance(x, str) else pytest.approx(x, rel=1e-4) for name, x in scores.items()}
+    return {name: pytest.approx(x, rel=1e-4) if isinstance(x, float) else x for name, x in scores.items()}
 
 
 @pytest.fixture(scope="module", params=PARAMS)

@@ -11,7 +11,6 @@ from labelled import encoder_in, index_in, text, write_lines
 import meshloom as ml
 from meshloom.mesh.layout import OneDevice
 from meshloom.mesh.local import local_devices
-from meshloom.readers import tables
 from meshloom.readers.config import ReaderConfig
 from meshloom.retrieve import build, search
 from meshloom.retrieve.encoder import Encoder
@@ -23,9 +22,7 @@ def read(*paths, words=100):
     return [passage for _, passage in read_passages(paths, ReaderConfig(), words=words)]
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_tables_of_passages_read_alike_whole_and_streamed(tmp_path, monkeypatch, streamed):
-    monkeypatch.setattr(tables, "STREAM_ABOVE", 0 if streamed else 1 << 20)
+def test_tables_of_passages_read_alike(tmp_path):
     expected = [Passage("7", 'She said "go", and\twent.', "A, b"), Passage("x_2", "Plain", "")]
     with (tmp_path / "dpr.tsv").open("w", newline="", encoding="utf-8-sig") as file:
         rows = [("id", "text", "title"), *((each.id, each.text, each.title) for each in expected)]

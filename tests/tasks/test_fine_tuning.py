@@ -222,7 +222,7 @@ def test_a_new_run_shows_its_examples_and_says_what_it_leaves_out(labelled, cli,
     assert "ONLY THE FIRST 2 OF 3 EXAMPLES" in shown
     assert "2 examples from the columns 'text', 'label'; 1 truncated to 8 tokens." in shown
     assert "Labels: 0='bad', 1='good', 2='ugly'." in shown
-    assert "  {[CLS] -> good} w1 [ [UNK] w2 ##a [SEP]\n" in shown
+    assert "  {[CLS] -> good} w1 [ [UNK] w2a [SEP]\n" in shown
     assert read_rows(tmp_path / "run/metrics.jsonl")[0]["examples"] == 2
 
 

@@ -15,9 +15,9 @@ from rouge_score.tokenizers import DefaultTokenizer
 
 import meshloom as ml
 from meshloom.data.order import Order
+from meshloom.data.table import Table
 from meshloom.jobs.task_job import task_job
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.tables import Table
 from meshloom.retrieve.passages import Passage
 from meshloom.retrieve.search import Hits
 from meshloom.tasks.rag.questions import read_question
@@ -147,7 +147,7 @@ def test_an_index_refuses_questions_from_another_encoder(labelled):
 
 def test_kilts_files_give_their_answers_and_pages(shared):
     def questions(name):
-        rows = Table.read([str(shared / f"eli5/eli5-{name}-kilt.jsonl")], ReaderConfig()).rows
+        rows = Table.read([str(shared / f"eli5/eli5-{name}-kilt.jsonl")], ReaderConfig())
         return [read_question(row, ReaderConfig(), labelled=True) for row in rows]
 
     counts = [
@@ -206,7 +206,7 @@ def test_lists_in_cells_read_as_pandas_and_json_write_them(tmp_path):
     ]
     (tmp_path / "q.csv").write_text("\n".join(rows))
     table = Table.read([str(tmp_path / "q.csv")], ReaderConfig())
-    read = [read_question(row, ReaderConfig(), labelled=True) for row in table.rows]
+    read = [read_question(row, ReaderConfig(), labelled=True) for row in table]
     assert [(q.id, q.answers, q.gold_ids) for q in read] == [
         ("7", ["a b", "c"], {"1", "2"}),
         ("8", ["[1] says so"], {"p1", "p2"}),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import arg
 
-from meshloom.cli.train import whereabouts, with_progress
+from meshloom.cli.train import whereabouts
 from meshloom.errors import require
 
 if TYPE_CHECKING:
@@ -45,15 +45,15 @@ class Demo:
 
         print(f"1. A tiny Llama on {_FIRST_MESH}, stopped after step {halfway}.", flush=True)
         on_mesh = config.override({"execution.mesh": _FIRST_MESH, "out": self.out})
-        stopped = with_progress(Run(on_mesh, stop_after=halfway))
+        stopped = Run(on_mesh, stop_after=halfway).complete(progress=True)
 
         print(f"2. The same run, resumed on {_SECOND_MESH}.", flush=True)
         changes = {"execution.mesh": _SECOND_MESH, "execution.microbatches": 2}
-        resumed = with_progress(Run.resumed(str(stopped.out), changes))
+        resumed = Run.resumed(str(stopped.out), changes).complete(progress=True)
 
         print("3. The same job on one device, without a stop.", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            alone = with_progress(Run(config.override({"execution.mesh": "data=1", "out": folder})))
+            alone = Run(config.override({"execution.mesh": "data=1", "out": folder})).complete(progress=True)
             expected = [row["loss"] for row in read_log(alone.out, "metrics")]
 
         found = [row["loss"] for row in read_log(resumed.out, "metrics")]

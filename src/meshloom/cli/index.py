@@ -39,11 +39,13 @@ class Index(DeviceFlags):
     """And before a passage."""
 
     def __call__(self) -> None:
-        from meshloom.cli.progress import progress_callback
+        from meshloom.data.in_memory import SurelyPath
         from meshloom.jobs.indexing import index
         from meshloom.mesh import processes
+        from meshloom.runs.progress import progress_callback
 
         options = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "json"}
+        options["passages"] = list(map(SurelyPath, self.passages))
         options["set"] = parse_assignments(self.set)
         options["normalize"] = None if self.normalize is None else self.normalize == "yes"
         with progress_callback() as on_progress:

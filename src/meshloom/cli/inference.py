@@ -1,15 +1,15 @@
-"""`meshloom eval`, `predict` and `generate`."""
+"""`meshloom eval` and `generate`, and the flags that `predict` shares with them."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.conf import Positional, UseAppendAction, arg
 
+from meshloom.cli.scores import score_lines
 from meshloom.cli.terminal import ExecutionFlags, Paths
-from meshloom.errors import printable, require
+from meshloom.errors import printable
 from meshloom.settings import parse_assignments
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ class _ModelFlags(ExecutionFlags):
 
     @contextlib.contextmanager
     def load(self, *inputs: str, generates: bool = True, **more: Any) -> Iterator["LoadedModel"]:
-        from meshloom.cli.progress import progress_callback
         from meshloom.inference.loaded_model import LoadedModel
         from meshloom.inference.options import KEYS
+        from meshloom.runs.progress import progress_callback
         from meshloom.storage.files import check_writable
 
         if self.out is not None:
@@ -65,7 +65,7 @@ class _ModelFlags(ExecutionFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _DecodingFlags(_ModelFlags):
+class DecodingFlags(_ModelFlags):
     max_new_tokens: int | None = None
     """The most tokens to generate after a prompt. By default, as the model says, or 64, or a target's."""
     min_new_tokens: int | None = None
@@ -95,7 +95,7 @@ class _DecodingFlags(_ModelFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eval(_DecodingFlags):
+class Eval(DecodingFlags):
     """Score a model on labelled data, or a language model on text."""
 
     data: Annotated[Paths, arg(metavar="PATH...")] = ()
@@ -110,49 +110,12 @@ class Eval(_DecodingFlags):
         targets = [path for paths in self.target_data for path in paths]
         with self.load(*paths, *targets, generates=False, target_data=targets or None) as loaded:
             scores = loaded.evaluate(paths)
-        table = "\n".join(f"{printable(name):<23} {_format_score(value)}" for name, value in scores.items())
+        table = "\n".join(score_lines(scores))
         self.write_result(strict_json(scores), shown=strict_json(scores) if self.json else table)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predict(_DecodingFlags):
-    """Write a line of JSON for each record, in order, with the model's prediction."""
-
-    data: Annotated[Paths, arg(metavar="PATH...")] = ()
-    """Files, globs or folders. They need no labels."""
-    format: Literal["jsonl", "squad", "kilt"] = "jsonl"
-    """squad and kilt are what those benchmarks' own scripts score."""
-
-    def __call__(self) -> None:
-        from meshloom.mesh import processes
-        from meshloom.storage.json_files import strict_json
-        from meshloom.tasks.rag.task import for_kilt
-
-        paths = [path for paths in self.data for path in paths]
-        with self.load(*paths) as loaded:
-            needed = {"squad": "qa", "kilt": "rag"}.get(self.format, loaded.config.recipe)
-            require(loaded.config.recipe == needed, f"--format {self.format} is for a {needed} model.")
-            predictions = loaded.predict(paths)
-        if self.format == "kilt":
-            predictions = list(map(for_kilt, predictions))
-        if self.format == "squad":
-            answers = {each["id"]: each["prediction"] for each in predictions}
-            require(len(answers) == len(predictions), "Some questions share an id. Leave out --format squad.")
-            document = strict_json(answers)
-            stored = document
-        else:
-            document = strict_json(predictions)
-            stored = "\n".join(map(strict_json, predictions))
-        if self.json:
-            self.write_result(stored, shown=document)
-        else:
-            self.write_result(stored, shown=None if self.out else stored)
-        if self.out and processes.rank() == 0:
-            print(printable(f"{len(predictions):,} predictions are in {self.out}."), file=sys.stderr)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Generate(_DecodingFlags):
+class Generate(DecodingFlags):
     """Continue each prompt with a language model, or answer it with an encoder-decoder or with retrieval."""
 
     prompts: Annotated[Positional[tuple[str, ...]], arg(metavar="PROMPT...")]
@@ -175,11 +138,3 @@ def _with_passages(generated: dict[str, Any]) -> str:
         return generated["text"]
     lines = [" ".join(f"[{x['id']}] {x['title']} | {x['text']}".split()) for x in generated["passages"]]
     return "\n  ".join([generated["text"].strip(), *(line.replace("] |", "]", 1) for line in lines)])
-
-
-def _format_score(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None:
-        return "none"
-    return f"{value:.4f}" if isinstance(value, float) else f"{value:,}"

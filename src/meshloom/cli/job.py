@@ -19,9 +19,11 @@ class JobFlags(ExecutionFlags):
     recipe: Annotated[Positional[str], arg(metavar="RECIPE")]
     """A name from `meshloom recipes`."""
     data: Annotated[Paths, arg(metavar="PATH...")] = ()
-    """Files, globs, folders or a prepared store: text, CSV, TSV, JSON, Parquet, CoNLL or TFRecords."""
+    """Files, globs, folders or a prepared store: text, CSV, JSON, .xlsx, Parquet, CoNLL or TFRecords."""
     eval_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
     """Held-out data. Each name is scored separately."""
+    eval_fraction: Annotated[float | None, arg(metavar="X")] = None
+    """Hold out this part of --data, as in 0.1, with each class's share of it."""
     target_data: Annotated[Paths, arg(metavar="PATH...")] = ()
     """For an encoder-decoder: the targets, if --data is a text on each line or WMT's SGML."""
     eval_target_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
@@ -62,13 +64,15 @@ class JobFlags(ExecutionFlags):
     """Settings from a TOML file, or from a run's config.json."""
 
     def resolved(self, **changes: Any) -> "RunConfig":
+        from meshloom.data.in_memory import SurelyPath
+
         recipes = all_recipes()
         if self.recipe not in recipes:
             raise unknown("recipe", self.recipe, recipes)
         options = given_flags(self)
         options |= {"size": self.size, "config": self.config, "set": parse_assignments(self.set)}
         for name in ("data", "target_data", "eval_data", "eval_target_data"):
-            options[name] = [path for paths in getattr(self, name) for path in paths] or None
+            options[name] = [SurelyPath(path) for paths in getattr(self, name) for path in paths] or None
         return recipes[self.recipe](**options | changes)
 
 

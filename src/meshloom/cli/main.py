@@ -18,13 +18,14 @@ from meshloom.cli.data import Count, Prepare, Preview
 from meshloom.cli.demo import Demo
 from meshloom.cli.doctor import Doctor
 from meshloom.cli.index import Index
-from meshloom.cli.inference import Eval, Generate, Predict
+from meshloom.cli.inference import Eval, Generate
+from meshloom.cli.job import all_recipes
 from meshloom.cli.launch import Launch
 from meshloom.cli.planning import Explain, Plan, Verify
+from meshloom.cli.predict import Predict
 from meshloom.cli.report import Report
-from meshloom.cli.terminal import StderrHandler
 from meshloom.cli.train import Export, Recipes, Resume, Train
-from meshloom.errors import InputError, RunError, Stopped
+from meshloom.errors import InputError, RunError, StderrHandler, Stopped
 from meshloom.mesh.cluster import detect_cluster
 from meshloom.storage.paths import is_store_failure
 
@@ -79,6 +80,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from meshloom.jobs.versions import library_version
 
         print(f"meshloom {library_version('meshloom')}")
+        return 0
+    if arguments[:1] == ["train"] and {"-h", "--help"} & set(arguments[2:]) and arguments[1] in all_recipes():
+        from meshloom.cli.recipe_help import recipe_help
+
+        print(recipe_help(arguments[1]))
         return 0
     command = parse(arguments)
     logger = logging.getLogger("meshloom")

@@ -1,13 +1,9 @@
 """What the commands share. Results go to standard output, and all else to standard error."""
 
-import logging
-import sys
 from dataclasses import dataclass
 from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
-
-from meshloom.errors import printable
 
 Json = Annotated[bool, arg(help="Print one JSON document, and nothing else, on standard output.")]
 Settings = Annotated[
@@ -40,9 +36,3 @@ class ExecutionFlags(DeviceFlags):
     """Cut each step into this many passes, to save memory."""
     deterministic: bool = False
     """Make a run on GPUs repeat bit for bit, at some cost in speed."""
-
-
-class StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = {logging.WARNING: "notice: ", logging.ERROR: "error: "}.get(record.levelno, "")
-        sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # At once, as processes share it.

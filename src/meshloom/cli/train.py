@@ -1,17 +1,19 @@
 """`meshloom train`, `resume`, `export` and `recipes`."""
 
 import json
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import Positional, arg
 
 from meshloom.cli.job import JobFlags, all_recipes, given_settings
+from meshloom.cli.scores import class_lines
 from meshloom.cli.terminal import ExecutionFlags, Json
 from meshloom.errors import printable
 
 if TYPE_CHECKING:
-    from meshloom.runs.run import Result, Run
+    from meshloom.runs.result import Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +34,14 @@ class _RunFlags(ExecutionFlags):
                 **result.metrics,
                 "eval": result.scores,
             }
+            for scores in result.scores.values() if result.status == "finished" else ():
+                sys.stderr.writelines(f"{line}\n" for line in class_lines(scores))
             print(strict_json(summary) if self.json else whereabouts(result))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Train(_RunFlags, JobFlags):
-    """Train a model, or go on with the run in --out. Options left out take the recipe's defaults."""
+    """Train a model, or go on with the run in --out. `train RECIPE --help` describes a recipe."""
 
     out: Annotated[str | None, arg(metavar="DIR")] = None
     """The run directory. The default is runs/RECIPE-TIMESTAMP."""
@@ -53,7 +57,7 @@ class Train(_RunFlags, JobFlags):
         if self.print_config:
             print(strict_json(describe(config), indent=2))
         else:
-            self.show(with_progress(Run(config, stop_after=self.stop_after)))
+            self.show(Run(config, stop_after=self.stop_after).complete(progress=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +73,7 @@ class Resume(_RunFlags):
         from meshloom.runs.run import Run
 
         settings = given_settings(self)
-        self.show(with_progress(Run.resumed(self.directory, settings, stop_after=self.stop_after)))
+        self.show(Run.resumed(self.directory, settings, stop_after=self.stop_after).complete(progress=True))
 
 
 @dataclass(frozen=True)
@@ -109,16 +113,6 @@ class Recipes:
             print(json.dumps([{"name": name, "summary": summary} for name, summary in summaries.items()]))
         else:
             print("\n".join(f"{name:<16}{summary}" for name, summary in summaries.items()))
-
-
-def with_progress(run: "Run") -> "Result":
-    from meshloom.cli.progress import show_training
-    from meshloom.mesh import processes
-
-    if processes.rank() > 0:
-        return run.complete()
-    show_training(run.progress(), steps=run.job.steps)
-    return run.result()
 
 
 def whereabouts(result: "Result") -> str:

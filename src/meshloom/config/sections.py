@@ -141,6 +141,10 @@ class EvalConfig:
     data: Annotated[tuple[str, ...], FREE, BUILT_IN_ONLY] = ()
     """Each is PATH or NAME=PATH."""
     target_data: Annotated[tuple[str, ...], FREE, BUILT_IN_ONLY] = ()
+    fraction: Annotated[float | None, BUILT_IN_ONLY] = None
+    """Of the training data, to hold out."""
+    seed: Annotated[int | None, BUILT_IN_ONLY] = None
+    """Decides which part that is, in place of the run's seed."""
     every: Annotated[int | Literal["auto"] | None, FREE] = None
     batch: Annotated[int | None, FREE, INFERENCE] = None
     max_examples: Annotated[int | None, FREE, INFERENCE] = None
@@ -151,6 +155,15 @@ class EvalConfig:
 
     def __post_init__(self) -> None:
         _check_counts("eval", self, every=MAX_STEPS, batch=MAX_BATCH, max_examples=2**53, patience=MAX_STEPS)
+        require(
+            self.fraction is None or 0 < self.fraction < 1,
+            f"eval.fraction (--eval-fraction) is {self.fraction}. It must be between 0 and 1, as in 0.1.",
+        )
+        require(
+            not (self.fraction and "eval" in self.datasets),
+            "With --eval-fraction, other held-out data needs a name, as in --eval-data test=test.csv.",
+        )
+        require(0 <= (self.seed or 0) < 2**32, f"eval.seed is {self.seed}. It must be from 0 to {2**32 - 1}.")
         for name in by_name(self.target_data):
             require(
                 name in self.datasets,

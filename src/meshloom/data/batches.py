@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Examples(ABC):
 
     capacity: Ints
     """How much a row holds: of tokens first, and then of whatever else the task counts."""
-    sequences: ClassVar[int] = 1
+    sequences: int = 1
     """How many of those count tokens: one, or a source's and a target's."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import filelock
 
@@ -15,8 +15,8 @@ from meshloom.data.prepare import prepare
 from meshloom.data.store import FORMAT, Store, is_store
 from meshloom.errors import InputError, require
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.documents import JsonLines, PlainText, Source, WholeText, recognise
-from meshloom.settings import EXPORTED, FREE
+from meshloom.readers.documents import PlainText, Source, TableText, WholeText, recognise
+from meshloom.settings import EXPORTED, FREE, words
 from meshloom.storage.checksums import digest, fingerprint
 from meshloom.storage.files import expand, require_data, write_atomically
 from meshloom.storage.paths import locate, remove
@@ -39,6 +39,9 @@ class DataConfig(ReaderConfig):
     lowercase: bool | None = None
     parse_control_tokens: bool | None = None
     max_examples: int | None = None
+    unlabelled: Annotated[Literal["error", "skip"], FREE] = "error"
+    skip_labels: Annotated[tuple[str, ...], FREE] = words(())
+    wrong_offsets: Annotated[Literal["error", "skip", "nearest"], FREE] = "error"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,6 +56,10 @@ class DataConfig(ReaderConfig):
             100 <= self.vocab_size <= 1 << 22,
             f"data.vocab_size is {self.vocab_size}. It must be from 100 to {1 << 22:,}.",
         )
+
+    @property
+    def reader(self) -> ReaderConfig:
+        return ReaderConfig(**{field.name: getattr(self, field.name) for field in fields(ReaderConfig)})
 
 
 def trained_tokenizer(texts: Iterable[str], config: DataConfig) -> Tokenizer:
@@ -73,8 +80,7 @@ class Files:
         self.paths = expand(patterns)
         self.config = config
         self.cache = cache
-        reader_settings = {field.name: getattr(config, field.name) for field in fields(ReaderConfig)}
-        self._reader_config = ReaderConfig(**reader_settings)
+        self._reader_config = config.reader
         self._recognise = functools.cache(functools.partial(recognise, config=self._reader_config))
 
     @property
@@ -168,6 +174,12 @@ class Corpus:
             return load_stored_tokenizer(str(part))
         return load_tokenizer(self.config.tokenizer, lowercase=self.config.lowercase)
 
+    @property
+    def tables(self) -> list[Path]:
+        """The files whose records have fields, of which one is the text."""
+        sources = [source for part in self.parts if isinstance(part, Files) for source in part.sources]
+        return [source.path for source in sources if isinstance(source, TableText)]
+
     def texts(self) -> Iterator[str]:
         return (text for part in self.parts if isinstance(part, Files) for text in part.texts())
 
@@ -201,7 +213,11 @@ class Corpus:
 
 def _describe(source: Source) -> str:
     """How a file is read, for the cache's key. To rename a source or its fields is to lose cached stores."""
-    if isinstance(source, PlainText | WholeText | JsonLines) and source.encoding is None:
+    if isinstance(source, TableText) and source.config.format == "jsonl":  # As its keys have always been.
+        config = source.config
+        read = f"encoding={config.encoding or 'utf-8'!r}, field={config.text_field or 'text'!r}"
+        return f"JsonLines(path={Path()!r}, {read}, verbatim={config.verbatim})"
+    if isinstance(source, PlainText | WholeText) and source.encoding is None:
         source = replace(source, encoding="utf-8")  # Whichever is detected, it follows from the content.
     return repr(replace(source, path=Path()))
 

@@ -38,8 +38,8 @@ class Slots:
     def fill(self, values: np.ndarray | bool) -> np.ndarray:
         """The array with a value in each slot, and zeros elsewhere."""
         values = np.asarray(values)
-        rows = np.zeros(self.shape, np.int32 if values.dtype.kind == "i" else values.dtype)
-        rows.ravel()[self.flat_indices] = values
+        rows = np.zeros(self.shape + values.shape[1:], np.int32 if values.dtype.kind == "i" else values.dtype)
+        rows.reshape(-1, *values.shape[1:])[self.flat_indices] = values
         return rows
 
 

@@ -111,7 +111,7 @@ def _prepare_part(
             progress.write(chunk.name, asdict(shard))
         if number % 32 == 31:
             log.info("Read %s shards of it so far.", number + 1)
-    tokenizer.control_count.report()
+    tokenizer.text_counts.report()
     kind = encode.kind_of(sources)
     if verbatim and kind == "text":
         kind = "verbatim"

@@ -1,6 +1,5 @@
 """Counting the records in files and stores, and showing the first few."""
 
-import contextlib
 import itertools
 import json
 from collections.abc import Iterator
@@ -10,10 +9,9 @@ from typing import Any
 from meshloom.data.store import Store
 from meshloom.errors import InputError
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.documents import JsonLines, Passage, Source, TableText
+from meshloom.readers.documents import Passage, Source, TableText
 from meshloom.readers.rows import plain
 from meshloom.readers.tables import TableFile
-from meshloom.readers.text import read_lines
 from meshloom.readers.tfrecord import Record, TfRecords
 from meshloom.tokenization.loading import load_stored_tokenizer
 
@@ -23,12 +21,10 @@ _MAX_SHOWN = 2000  # Characters of a document.
 def table_or_text(source: Source, config: ReaderConfig) -> Source | TableFile:
     """With no task to say how a file is meant, it is a table if it has more in it than running text."""
     table = TableFile(source.path, config)
-    if isinstance(source, JsonLines) and config.text_field is None:
-        line = next(line for _, line in read_lines(source.path, source.encoding) if line.strip())
-        with contextlib.suppress(ValueError, AttributeError, RecursionError):
-            fields = set(map(plain, json.loads(line).keys()))
-            has_text = fields & {"text", "inputids", "ids"}
-            return table if "label" in fields or not has_text else source
+    if isinstance(source, TableText) and source.config.format == "jsonl":
+        fields = set(map(plain, next(TableFile(source.path, source.config).rows()).fields))
+        is_text = fields & {"text", "inputids", "ids"} and "label" not in fields
+        return source if is_text or config.text_field else table
     return table if isinstance(source, TableText) or table.format in ("CoNLL", "CSV or TSV") else source
 
 

@@ -88,8 +88,9 @@ class Generator:
         prompts: Sequence[Sequence[int]],
         *,
         on_batch: Callable[[int, int], None] | None = None,
+        first_number: int = 0,
     ) -> list[list[int]]:
-        """The new tokens of each prompt, in order, on every process."""
+        """The new tokens of each prompt, in order, on every process. Its number decides what is sampled."""
         self.check(prompts)
         lengths = list(map(len, prompts))
         limited = sum(self._new_tokens_after(length) < self._wanted_after(length) for length in lengths)
@@ -101,7 +102,7 @@ class Generator:
             )
         model = for_decoding(model, self._layout)
         generated: dict[int, list[int]] = {}
-        for numbers, batch in self._batches(prompts):
+        for numbers, batch in self._batches(prompts, first_number):
             rows = next(ids for ids, done in self._stages(model, batch) if done)
             generated |= {n: ids[ids != NO_TOKEN].tolist() for n, ids in zip(numbers, rows, strict=False)}
             if on_batch:
@@ -138,13 +139,15 @@ class Generator:
             state = self._decode(model, state, until=until)
             yield jax.device_get(self._gather(state.search))
 
-    def _batches(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], _Prompts]]:
+    def _batches(
+        self, prompts: Sequence[Sequence[int]], first_number: int = 0
+    ) -> Iterator[tuple[list[int], _Prompts]]:
         size = min(self._batch, len(prompts))
         rows = size + -size % self._layout.batch_shards
         longest_first = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
         for start in range(0, len(prompts), size or 1):
             numbers = longest_first[start : start + size]
-            yield numbers, self._collate({number: prompts[number] for number in numbers}, rows)
+            yield numbers, self._collate({first_number + number: prompts[number] for number in numbers}, rows)
 
     def _collate(self, prompts: Mapping[int, Sequence[int]], rows: int) -> _Prompts:
         width = round_width(max(map(len, prompts.values())), least=_MIN_WIDTH)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshloom.arguments import checked
 from meshloom.errors import require, unknown
 from meshloom.jobs.model_card import Card, folder_card, run_card, write_card
 from meshloom.jobs.pretrained import SavedRun, open_pretrained
@@ -25,6 +26,7 @@ from meshloom.storage.paths import children, locate
 _DTYPES = ("float32", "bfloat16")
 
 
+@checked
 def export(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],

@@ -61,6 +61,7 @@ KEYS = {
     **{name: f"execution.{name}" for name in ("mesh", "devices", "rules", "microbatches", "deterministic")},
     **{name: f"decode.{name}" for name in FLAGS},
 }
+_TO_PREDICT = {"t5-pretrain": "seq2seq", "bert-pretrain": "fill-mask"}
 _TOKENS_IN_A_BATCH = 1 << 13
 
 
@@ -122,7 +123,7 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
     head = pretrained.head
     require(head.kind != "none", not_fine_tuned(pretrained))
     own_recipe = _recipe_of(pretrained)
-    recipe = recipe or ("seq2seq" if generates and own_recipe == "t5-pretrain" else own_recipe)
+    recipe = recipe_for(pretrained, recipe, generates=generates)
     if recipe not in TASKS:
         raise unknown("recipe", recipe, TASKS)
     config = replace(blank_config(recipe), model=pretrained.model)
@@ -142,6 +143,11 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
     }
     if head.labels and recipe in ("classify", "tag"):
         chosen["task.labels"] = head.labels
+    if recipe == "classify":
+        chosen |= {"task.regression": head.is_regression, "task.multi_label": head.multi_label}
+        chosen["task.standardize"] = False  # Only as it was trained.
+    if recipe == "fill-mask":
+        chosen["data.parse_control_tokens"] = True
     if head.kind == "masked-lm" and recipe == own_recipe:
         chosen["task.next_sentence"] = False
     if recipe == own_recipe and pretrained.settings:
@@ -155,6 +161,11 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
     # A step of decoding reads all the weights, for however few rows.
     smallest = 32 if head.kind == "seq2seq" else 8
     return config.override({"eval.batch": min(max(_TOKENS_IN_A_BATCH // config.data.length, smallest), 64)})
+
+
+def recipe_for(pretrained: PretrainedModel, chosen: str | None, *, generates: bool) -> str:
+    own = _recipe_of(pretrained)
+    return chosen or (_TO_PREDICT.get(own, own) if generates else own)
 
 
 def _recipe_of(pretrained: PretrainedModel) -> str:

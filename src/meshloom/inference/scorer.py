@@ -1,20 +1,28 @@
 """A model's scores and predictions on some data, for a run's evaluations and for a loaded model alike."""
 
 import functools
+import inspect
+import logging
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.decode.generator import Generator
 from meshloom.decode.strategy import choose_strategy
-from meshloom.errors import require
+from meshloom.errors import InputError, require
 from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import EVAL_SEED, Split
 from meshloom.models.config import Model
+from meshloom.settings import flatten
 from meshloom.tasks.task import Dataset, Prediction
 from meshloom.training.evaluation import Evaluation, Evaluator
 
-UserMetric = Callable[[Sequence[Any], Sequence[Any]], float]
+log = logging.getLogger(__name__)
+
+UserMetric = Callable[[Sequence[Any], Sequence[Any]], float | Mapping[str, float]]
 """Takes the predictions and the right answers, in the order of the data."""
 
 _SAMPLES = 5
@@ -24,6 +32,7 @@ class Scored(NamedTuple):
     scores: dict[str, Any]
     samples: list[dict[str, str]]
     """A few predictions, each with its input and its target."""
+    mistakes: Sequence[dict[str, Any]] = ()
 
 
 class Scorer:
@@ -41,17 +50,28 @@ class Scorer:
         """
         config = setup.config
         self.on_batch: Callable[[int, int], None] = lambda done, total: None
-        self.batches = functools.cache(self._batches)  # A run evaluates the same splits again and again.
+        self.metrics = metrics or {}
+        # A run evaluates the same splits again and again.
+        self._known_batches = weakref.WeakKeyDictionary[Split, Batches]()
         self._setup = setup
-        self._metrics = metrics or {}
         self._generation_settings = generation_settings
         self._batch = config.eval.batch or config.train.batch
         self._min_batch_tokens = min_batch_tokens * setup.ctx.layout.batch_shards
         self._evaluator = Evaluator(setup.objective, setup.ctx, deterministic=config.execution.deterministic)
 
+    def batches(self, split: Split) -> Batches:
+        if split not in self._known_batches:
+            self._known_batches[split] = self._batches(split)
+        return self._known_batches[split]
+
     def check(self, split: Split) -> None:
+        for name, metric in self.metrics.items():
+            require(
+                callable(metric),
+                f"The metric {name!r} must be a function of the predictions and the answers.",
+            )
         require(
-            not self._metrics or split.dataset.references,
+            not self.metrics or split.dataset.references,
             "Running text has no predictions to give a metric. Leave `metrics` out, or use labelled data.",
         )
         if self._generates(split.dataset):
@@ -69,15 +89,20 @@ class Scorer:
     def start(self, model: Model, split: Split) -> tuple[float, Callable[[], Scored]]:
         """Does the devices' part, which gives the loss. The function does the rest, on any thread."""
         dataset = split.dataset
-        evaluation = self._evaluate(model, split)
+        condense = functools.partial(self._setup.scores.condensed, dataset)
+        evaluation = self._evaluator(model, self.batches(split), on_batch=self.on_batch, condense=condense)
         outputs = self.generate(model, dataset.prompts) if self._generates(dataset) else evaluation.outputs
         return evaluation.figures["loss"], functools.partial(self._finish, dataset, evaluation, outputs)
 
-    def predictions(self, model: Model, split: Split) -> list[Prediction]:
-        dataset = split.dataset
-        outputs = (
-            self.generate(model, dataset.prompts) if dataset.prompts else self._evaluate(model, split).outputs
-        )
+    def predictions(self, model: Model, dataset: Dataset, *, first_number: int = 0) -> list[Prediction]:
+        outputs: Any = np.zeros(0)
+        if dataset.prompts:
+            outputs = self._generator(
+                model, dataset.prompts, on_batch=self.on_batch, first_number=first_number
+            )
+        elif size := len(dataset.examples):
+            batches = self._batches(Split(dataset, size, size), round_shapes=True)
+            outputs = self._evaluator(model, batches, on_batch=self.on_batch).outputs
         return self._setup.scores.predictions(dataset, outputs)
 
     def generate(self, model: Model, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -87,14 +112,16 @@ class Scorer:
         setup = self._setup
         scores = evaluation.figures | setup.scores.compute(dataset, evaluation)
         del scores["fill"]
-        # Labels and spans come with the loss. Texts cost more, and are generated only when they are needed.
-        has_predictions = self._generates(dataset) or (dataset.references and not dataset.prompts)
-        predictions = setup.scores.predictions(dataset, outputs) if has_predictions else []
+        predicted: Sequence[Any] = []
         if setup.generation and setup.generation.is_scored(dataset):
+            predictions = setup.scores.predictions(dataset, outputs)
             scores |= setup.generation.scores(dataset, predictions)
-        predicted = [each["prediction"] for each in predictions]
-        for name, metric in self._metrics.items():
-            scores[name] = float(metric(predicted, dataset.references))
+            predicted = [each["prediction"] for each in predictions]
+        # Labels and spans come with the loss. Texts cost more, and are generated only when they are needed.
+        elif self._generates(dataset) or (dataset.references and not dataset.prompts):
+            predicted = setup.scores.predicted(dataset, outputs)
+        for name, metric in self.metrics.items():
+            scores |= _user_scores(name, metric, list(predicted), list(dataset.references))
         samples = [
             {
                 "input": setup.scores.input_text(dataset, number),
@@ -103,7 +130,7 @@ class Scorer:
             }
             for number, prediction in enumerate(predicted[:_SAMPLES])
         ]
-        return Scored(scores, samples)
+        return Scored(scores, samples, setup.scores.mistakes(dataset, outputs))
 
     def check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
         if prompts:
@@ -112,7 +139,7 @@ class Scorer:
     def _generates(self, dataset: Dataset) -> bool:
         generation = self._setup.generation
         return generation is not None and (
-            generation.is_scored(dataset) or bool(self._metrics and dataset.prompts)
+            generation.is_scored(dataset) or bool(self.metrics and dataset.prompts)
         )
 
     @functools.cached_property
@@ -138,17 +165,51 @@ class Scorer:
             deterministic=config.execution.deterministic,
         )
 
-    def _batches(self, split: Split) -> Batches:
+    def _batches(self, split: Split, *, round_shapes: bool = False) -> Batches:
         examples = split.dataset.examples
         tokens = self._min_batch_tokens
         longest = examples.capacity[: examples.sequences].sum()
         if max(self._batch * split.mean_lengths.sum(), longest) >= tokens:
-            return split.batches(self._setup, StepsByExamples(self._batch, split.sampled), seed=EVAL_SEED)
+            by_examples = StepsByExamples(self._batch, split.sampled)
+            is_rounded = round_shapes and self._setup.config.execution.packing
+            return split.batches(self._setup, by_examples, seed=EVAL_SEED, round_shapes=is_rounded)
         steps = split.steps_by_tokens(tokens, seed=EVAL_SEED, steps=None, total=split.sampled)
         return split.batches(self._setup, steps, seed=EVAL_SEED, round_shapes=True)
 
-    def _evaluate(self, model: Model, split: Split) -> Evaluation:
-        return self._evaluator(model, self.batches(split), on_batch=self.on_batch)
+
+def warn_if_trivial(name: str, scores: Mapping[str, Any]) -> None:
+    baseline = scores.get("baseline_accuracy")
+    if baseline is not None and scores["accuracy"] <= baseline + 1e-9 and baseline < 1:
+        log.warning(
+            "On %s, the accuracy of %.4f is no better than always answering the commonest label, which gets "
+            "%.4f. Go by macro_f1 and the figures for each class. For rare classes, try "
+            "--set task.class_weights=balanced.",
+            name,
+            scores["accuracy"],
+            baseline,
+        )
+
+
+def _user_scores(
+    name: str, metric: UserMetric, predicted: list[Any], references: list[Any]
+) -> dict[str, float]:
+    """A dict gives a score for each of its numbers, named NAME_KEY, or NAME if that is the key."""
+    try:
+        inspect.signature(metric).bind(predicted, references)
+    except TypeError as error:
+        raise InputError(
+            f"The metric {name!r} must take the predictions and the answers ({error})."
+        ) from None
+    except ValueError:  # A built-in function may not say what it takes.
+        pass
+    result = metric(predicted, references)
+    values = flatten(result) if isinstance(result, Mapping) else {name: result}
+    try:
+        return {key if key == name else f"{name}_{key}": float(value) for key, value in values.items()}
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The metric {name!r} gave {result!r:.80}. Return a number, or a dict of numbers."
+        ) from None
 
 
 def _as_text(value: Any) -> str:

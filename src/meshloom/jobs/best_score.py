@@ -21,7 +21,7 @@ def with_best_score(config: RunConfig, scores: list[str], datasets: list[str]) -
             raise unknown("checkpoint.best", best, known)
         if target and target[0].removeprefix("-") not in known:
             raise unknown("score in eval.stop_at", target[0], known)
-    require(datasets or not target, "eval.stop_at needs data to score. Add --eval-data.")
+    require(datasets or not target, "eval.stop_at needs data to score. Add --eval-data or --eval-fraction.")
     require(
         (best and datasets) or not (config.eval.patience or config.checkpoint.export == "best"),
         "Stopping early and exporting the best checkpoint need --eval-data, and a score in checkpoint.best.",

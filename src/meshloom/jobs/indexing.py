@@ -2,11 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from meshloom import settings
+from meshloom.arguments import checked
+from meshloom.data.in_memory import Data, as_paths
 from meshloom.errors import require, unknown
 from meshloom.jobs.pretrained import SavedRun, lasting_name, open_pretrained
 from meshloom.jobs.setup import keep_compiled_programs
@@ -30,13 +32,14 @@ from meshloom.retrieve.index import (
 )
 from meshloom.rundir.lock import lock_for_all
 from meshloom.storage.files import cache_folder, expand
-from meshloom.storage.paths import PathLike, as_path_list, children, is_remote, locate
+from meshloom.storage.paths import PathLike, children, is_remote, locate
 
 log = logging.getLogger(__name__)
 
 
+@checked
 def index(
-    passages: PathLike | Sequence[PathLike],
+    passages: Data,
     *,
     encoder: PathLike,
     out: PathLike,
@@ -58,14 +61,15 @@ def index(
     """Embed passages into the folder `out`, or go on with that. Gives what `index --json` prints."""
     processes.join()
     reader_config = settings.override(ReaderConfig(), settings.flatten(set or {}), prefix="data.")
-    require(as_path_list(passages), "There are no passages. Name files, globs or folders.")
+    patterns = as_paths(passages, cache_folder(os.fspath(cache or "")) / "data")
+    require(patterns, "There are no passages. Name files, globs or folders.")
     require(chunk_words > 0, f"--chunk-words is {chunk_words}. It must be 1 or more.")
     if pooling not in (None, *get_args(Pooling)):
         raise unknown("pooling", str(pooling), get_args(Pooling))
     if approximate:
         search.faiss()
     folder = _free_or_index(os.fspath(out))
-    files = expand(as_path_list(passages))
+    files = expand(patterns)
     paths = [file for file in files if is_remote(file) or file.parent.resolve() != folder.resolve()]
     require(paths, f"{folder} is the index itself. Name the files that it is to be made from.")
     layout = Layout(mesh, devices, rules)

@@ -76,6 +76,7 @@ def set_up(
     tokenizer = tokenizer.parsing_control_tokens(config.data.parse_control_tokens)
     if records is not None:
         features = features.resolve(records, tokenizer, pretrained.head if pretrained else None)
+        features = features.for_training(records) if training else features
     config = replace(config, task=features.config, data=features.data)
     config = with_dtype(_with_vocabulary(config, tokenizer))
     if config.train.dtype == "float16" and family_of(config.model).overflows_float16:

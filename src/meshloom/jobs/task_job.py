@@ -15,12 +15,13 @@ from meshloom.config.sections import by_name
 from meshloom.data.batches import Batches, Steps, StepsByExamples
 from meshloom.errors import require
 from meshloom.jobs.best_score import MAX_EVALUATIONS, with_best_score
+from meshloom.jobs.inherited import name_differences, with_inherited
 from meshloom.jobs.job import Job
 from meshloom.jobs.own_job import own_job
 from meshloom.jobs.pretrained import lasting_name, open_pretrained
 from meshloom.jobs.sample_data import with_sample_data
 from meshloom.jobs.setup import Setup, open_features, set_up
-from meshloom.jobs.splits import Split, make_split
+from meshloom.jobs.splits import Split, hold_out, make_split
 from meshloom.jobs.weights import PretrainedWeights, find_weights, make_blueprint
 from meshloom.models.config import Model
 from meshloom.pretrained.export import write_folder
@@ -62,12 +63,20 @@ def task_job(
     """The whole set-up of a run. When `resuming`, the `--init` model may be gone, and is not opened."""
     features = open_features(config)
     pretrained = None if resuming else _open_init(config)
+    if (inherited := with_inherited(config, features, pretrained)) is not config:
+        config = inherited
+        features = open_features(config)
     records = features.read(config.data, "train")
     held_out_records = features.read_held_out(config.held_out)
     setup = set_up(config, features, pretrained, records, training=True, run_tokenizer=run_tokenizer)
 
-    train = make_split(setup, records, "train", limit=config.data.max_examples)
-    held_out = {
+    held_out = {}
+    if config.eval.fraction:
+        make_train, held_out["eval"] = hold_out(setup, records, config)
+        train = make_train()
+    else:
+        train = make_split(setup, records, "train", limit=config.data.max_examples)
+    held_out |= {
         name: make_split(setup, each, "eval", name=name, sample=config.eval.max_examples)
         for name, each in held_out_records.items()
     }
@@ -76,6 +85,9 @@ def task_job(
     config = _with_absolute_paths(setup.config)
     config = _with_schedule(config, batches, train)
     config = with_best_score(config, [*setup.scores.names, *metric_names], list(held_out))
+    fingerprints = {"data": train.dataset.fingerprint, "tokenizer": setup.tokenizer.fingerprint}
+    if config.eval.fraction:
+        fingerprints["held_out_of"] = held_out["eval"].source
     return TaskJob(
         config=config,
         ctx=setup.ctx,
@@ -83,7 +95,7 @@ def task_job(
         blueprint=make_blueprint(config, setup.objective.head, setup.ctx.layout, steps=len(batches)),
         batches=batches,
         steps=len(batches),
-        fingerprints={"data": train.dataset.fingerprint, "tokenizer": setup.tokenizer.fingerprint},
+        fingerprints=fingerprints,
         tokenizer=setup.tokenizer,
         held_out=held_out,
         setup=setup,
@@ -115,6 +127,11 @@ class TaskJob(Job):
         count = min(_EXAMPLES_SHOWN, self.train.size)
         for line in preview(setup.features, self.train.dataset, setup.tokenizer, count=count):
             log.info("  %s", line)
+        name_differences(self.config, self.pretrained)
+        if not self.held_out:
+            log.warning(
+                "Nothing is held out, so this run will not be scored. Add --eval-fraction 0.1 or --eval-data."
+            )
         _ = self._pretrained_weights
 
     def initial_state(self) -> State:

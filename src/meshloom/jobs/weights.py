@@ -17,7 +17,7 @@ from meshloom.mesh.placement import check_rules, idle_axes, padded_shapes, to_de
 from meshloom.models.config import Head, Model, ModelConfig
 from meshloom.pretrained.folder import PretrainedModel
 from meshloom.pretrained.tensor_map import TensorSlice, Wanted, first_few, require_tensors, tensor_map
-from meshloom.tasks.shared.labels import Labels, listing
+from meshloom.tasks.shared.labels import Labels, label_key, listing
 from meshloom.training.freezing import Frozen
 from meshloom.training.optimizers import make_optimizer
 from meshloom.training.state import Blueprint
@@ -45,17 +45,28 @@ def make_blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int)
 class PretrainedWeights:
     pretrained: PretrainedModel
     wanted: Wanted
-    label_order: list[int] | None
-    """For each label, its number in the pretrained model."""
+    head: Head
+    label_order: list[int | None] | None
+    """For each label, its number in the pretrained model, if that has it."""
+    classes: Mapping[str, Param]
+    """The abstract weights of the last layer, whose outputs may not be those of the pretrained one."""
 
     def load(self, layout: Layout) -> dict[str, Param]:
         params = self.pretrained.read(self.wanted, layout)
-        for path, param in params.items():
-            if path.startswith("classes.") and self.label_order:
-                params[path] = to_devices(
-                    layout, np.take(to_host(layout, param), self.label_order, axis=-1), param
-                )
+        for path, like in self.classes.items():
+            if path in params and self.label_order:
+                converted = self._converted(to_host(layout, params[path]), is_bias=path.endswith("bias"))
+                params[path] = to_devices(layout, converted, like)
         return params
+
+    def _converted(self, values: np.ndarray, *, is_bias: bool) -> np.ndarray:
+        """To our labels and units. A new label starts as the mean of the others, and so never leads."""
+        assert self.label_order
+        theirs = self.pretrained.head
+        values = values.astype(float) * (theirs.scale or 1) + (theirs.mean if is_bias and theirs.mean else 0)
+        columns = [values.mean(axis=-1) if n is None else values[..., n] for n in self.label_order]
+        centred = np.stack(columns, axis=-1) - (self.head.mean if is_bias and self.head.mean else 0)
+        return centred / (self.head.scale or 1)
 
 
 def find_weights(
@@ -75,13 +86,25 @@ def find_weights(
     shapes = pretrained.shapes
     slices = tensor_map(config, like, head.kind)
     label_order = None if fresh_head else _label_order(pretrained.head, head)
+    has_all = (
+        label_order is not None and None not in label_order and len(label_order) == pretrained.head.num_labels
+    )
     require(
-        label_order is not None or not (complete and head.labels),
+        has_all or not (complete and head.labels),
         f"task.labels are not those of {pretrained.name}: {listing(pretrained.head.labels)}. List those.",
     )
     present = {path.partition(".")[0] for path, where in slices.items() if where.names[0] in shapes}
     if label_order is None or pretrained.head.kind != head.kind:
         present.discard("classes")
+    classes = {path: param for path, param in params.items() if path.startswith("classes.")}
+    if "classes" in present and head.labels and not has_all:
+        their_model = config.abstract(pretrained.head)
+        params |= {path: param for path, param in named_params(their_model).items() if path in classes}
+        slices = tensor_map(config, their_model, head.kind)
+        kept = [
+            name for name, number in zip(head.labels, label_order or (), strict=True) if number is not None
+        ]
+        log.warning("The head keeps its weights for %s of the %s labels.", len(kept), len(head.labels))
     wanted = {
         path: (params[path], where)
         for path, where in slices.items()
@@ -95,18 +118,25 @@ def find_weights(
     fresh = [where.names[0] for path, where in slices.items() if path not in wanted]
     if fresh:
         log.warning("Starting fresh, from random weights: %s.", first_few(fresh))
-    return PretrainedWeights(pretrained, wanted, label_order)
+    return PretrainedWeights(pretrained, wanted, head, label_order, classes)
 
 
-def _label_order(theirs: Head, ours: Head) -> list[int] | None:
+def _label_order(theirs: Head, ours: Head) -> list[int | None] | None:
     """None if the labels are other ones. Those of a head without names are taken in order."""
+    known = Labels(theirs.labels)
+    found = list(map(known.find, ours.labels))
     in_order = list(range(len(theirs.labels)))
-    if len(ours.labels) != len(in_order):
-        return None
-    found = [number for number in map(Labels(theirs.labels).find, ours.labels) if number is not None]
-    if sorted(found) == in_order:
+    if len(found) == len(in_order) and set(found) == set(in_order):
         return found
-    return None if theirs.is_named else in_order
+    if not theirs.is_named:
+        return list(in_order) if len(found) == len(in_order) else None
+    # A number stands for a name only in a whole set, and every tagger has O.
+    pairs = list(zip(ours.labels, found, strict=True))
+    found = [
+        n if n is not None and label_key(theirs.labels[n]) == label_key(name) else None for name, n in pairs
+    ]
+    shared = [name for name, number in zip(ours.labels, found, strict=True) if number is not None]
+    return found if set(shared) - {"O"} and theirs.is_regression == ours.is_regression else None
 
 
 def _choose_frozen(patterns: Sequence[str], slices: Mapping[str, TensorSlice]) -> Frozen:

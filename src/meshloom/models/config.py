@@ -26,6 +26,16 @@ class Head:
     kind: HeadKind
     labels: tuple[str, ...] = ()
     """For classify and tag. A single one means regression."""
+    multi_label: bool = False
+    several_outputs: bool = False
+    """Whether several labels are the outputs of a regression."""
+    mean: tuple[float, ...] = ()
+    scale: tuple[float, ...] = ()
+    """With these, an output times its scale, plus its mean, is in the data's units."""
+
+    @property
+    def is_regression(self) -> bool:
+        return self.several_outputs or (len(self.labels) == 1 and not self.multi_label)
 
     @property
     def num_labels(self) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig
 from meshloom.jobs.job import TrainStep
 from meshloom.jobs.setup import keep_compiled_programs
@@ -19,6 +20,7 @@ from meshloom.planning.search import with_planned_mesh
 from meshloom.planning.sketch import sketch
 
 
+@checked
 def explain(config: RunConfig) -> dict[str, Any]:
     """What `explain --json` prints. The step is compiled for the largest batch, without any weights."""
     processes.join()

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require
 from meshloom.jobs.task_job import task_job
@@ -19,6 +20,7 @@ from meshloom.planning.sketch import sketch
 from meshloom.planning.workload import Workload
 
 
+@checked
 def plan(config: RunConfig, hardware: str | None = None, *, top: int = 10) -> dict[str, Any]:
     """What `plan --json` prints, for `hardware` such as "h100:8", or else for this machine.
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optax
 
+from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
 from meshloom.jobs.job import Job
@@ -35,6 +36,7 @@ class _Trial(NamedTuple):
     losses: np.ndarray
 
 
+@checked
 def verify(
     config: RunConfig, layouts: Sequence[str | Layout], *, steps: int = 5, rules: str | None = None
 ) -> dict[str, Any]:

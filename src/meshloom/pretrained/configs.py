@@ -60,7 +60,8 @@ def to_json(model: ModelConfig, head: Head) -> dict[str, Any]:
         stated["id2label"] = dict(enumerate(head.labels))
         stated["label2id"] = {name: number for number, name in enumerate(head.labels)}
     if head.kind == "classify":
-        stated["problem_type"] = "single_label_classification" if len(head.labels) > 1 else "regression"
+        classification = f"{'multi' if head.multi_label else 'single'}_label_classification"
+        stated["problem_type"] = "regression" if head.is_regression else classification
     return stated
 
 

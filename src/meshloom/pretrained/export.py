@@ -1,7 +1,7 @@
 """Writing a model as a Hugging Face folder."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from meshloom.pretrained.folder import SETTINGS_KEY
 from meshloom.pretrained.generation import GENERATION, exported_generation
 from meshloom.pretrained.kept_files import CONFIG, KeptFiles, json_bytes, write_files
 from meshloom.pretrained.shards import SHARD_MB, write_shards
-from meshloom.pretrained.tensor_map import each_tensor, tensor_map
+from meshloom.pretrained.tensor_map import TensorSlice, each_tensor, tensor_map
 from meshloom.storage.files import write_atomically
 from meshloom.tokenization.folder.classes import warn_if_overruled
 from meshloom.tokenization.tokenizer import Tokenizer
@@ -46,6 +46,8 @@ def write_folder(
     prefix = f"{family_of(config).weight_names(config).prefix}." if head.kind == "none" else ""
     if tensors is None:
         tensors = each_tensor(slices, named_params(model).items(), layout, dtype=jnp.dtype(dtype))
+    if head.scale:
+        tensors = _in_data_units(tensors, slices, head)
     renamed = ((name.removeprefix(prefix), tensor) for name, tensor in tensors)
     shapes = {
         name.removeprefix(prefix): where.shape for where in slices.values() for name in where.stored_names
@@ -74,6 +76,19 @@ def write_folder(
         write_atomically(folder / CONFIG, json_bytes(stated))
 
     processes.on_leader(write_the_rest)
+
+
+def _in_data_units(
+    tensors: Iterable[tuple[str, np.ndarray]], slices: Mapping[str, TensorSlice], head: Head
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The last layer takes in the targets' mean and scale, of which other libraries would know nothing."""
+    changes = {"classes.weight": (np.array(head.scale)[:, None], 0), "classes.bias": (head.scale, head.mean)}
+    by_name: dict[str, Any] = {slices[path].names[0]: changes[path] for path in changes if path in slices}
+    for name, tensor in tensors:
+        if name in by_name:
+            scale, mean = by_name[name]
+            tensor = (tensor.astype(float) * scale + mean).astype(tensor.dtype)
+        yield name, tensor
 
 
 def _with_special_ids(

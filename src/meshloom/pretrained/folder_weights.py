@@ -43,7 +43,14 @@ class FolderWeights:
             return Head(kind)
         output = self._tensors.get(f"{self._names.heads[kind]['classes']}.weight")
         labels = configs.read_labels(self._stated, source=self._source)
-        return Head(kind, labels or default_labels(output.shape[0] if output and output.shape else 2))
+        labels = labels or default_labels(output.shape[0] if output and output.shape else 2)
+        problem = self._stated.get("problem_type") if kind == "classify" else None
+        return Head(
+            kind,
+            labels,
+            multi_label=problem == "multi_label_classification",
+            several_outputs=problem == "regression" and len(labels) > 1,
+        )
 
     def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]:
         """The files are mapped, and the host holds one device's part of one weight at a time."""
@@ -57,8 +64,6 @@ class FolderWeights:
 
     def _head_kind(self) -> HeadKind:
         """By the class that the config names, or else by the tensors. A head that we lack counts as none."""
-        if self._stated.get("problem_type") == "multi_label_classification":
-            return "none"
         classes = str(self._stated.get("architectures") or "")
         classifiers: list[HeadKind] = [k for k in ("qa", "classify", "tag") if k in self._family.classes]
         for kind in classifiers:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from meshloom.errors import require
@@ -21,14 +21,20 @@ def looks_like_conll(lines: Sequence[str]) -> bool:
     return len(tagged) > 0.8 * len(rows) or _is_universal(rows[0])
 
 
-def read_conll(path: Path, lines: Sequence[str]) -> Iterator[Row]:
-    """A row for each sentence. Its first column is `tokens` and its last `tags`; others are numbered."""
-    numbered = list(_numbered_cells(lines))
-    first = next((cells for _, cells in numbered if cells), [])
+def read_conll(path: Path, lines: Iterable[str], *, is_legacy: bool) -> Iterator[Row]:
+    """A row for each sentence. Its first column is `tokens`, unless that counts, and its last `tags`."""
+    numbered: Iterator[tuple[int, list[str]]]
+    numbered = itertools.dropwhile(lambda each: not each[1], _numbered_cells(lines))
+    head = list(itertools.islice(numbered, 200))
+    sample = [cells for _, cells in head if cells]
+    first = sample[0] if sample else []
     columns = ("tokens", *map(str, range(2, len(first))), "tags")[: len(first)]
+    if len(first) > 2 and all(cells[0].isdecimal() for cells in sample) and not is_legacy:
+        columns = ("1", "tokens", *columns[2:])
+    numbered = itertools.chain(head, numbered)
     if _is_universal(first):  # Its lines numbered 1-2 or 1.1 are not words.
         columns = _UNIVERSAL
-        numbered = [(number, cells) for number, cells in numbered if not cells or cells[0].isdecimal()]
+        numbered = ((number, cells) for number, cells in numbered if not cells or cells[0].isdecimal())
     for is_sentence, group in itertools.groupby(numbered, lambda each: bool(each[1])):
         if not is_sentence:
             continue
@@ -43,7 +49,7 @@ def read_conll(path: Path, lines: Sequence[str]) -> Iterator[Row]:
         yield Row(f"{path}:{min(words)}", fields, columns, word_lines=tuple(words))
 
 
-def _numbered_cells(lines: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+def _numbered_cells(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
     """Without comments and the header. A line between sentences has no cells."""
     for number, line in enumerate(lines, start=1):
         is_header = number == 1 and re.fullmatch(_HEADER, line.strip())

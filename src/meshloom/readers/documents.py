@@ -4,17 +4,20 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from meshloom.errors import InputError, require
+from meshloom.errors import require
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.tables import TableFile, is_parquet
+from meshloom.readers.rows import Column
+from meshloom.readers.tables import TableFile, binary_format
 from meshloom.readers.text import first_bytes, read_lines, refuse_binary
 from meshloom.readers.tfrecord import TfRecords, is_tfrecord
 from meshloom.storage.files import expand, suffix
 
+_TEXT = Column("text", "data.text_field", ("text",))
+_IDS = Column("ids", "data.text_field", ("input_ids", "ids"))
 _PASSAGE = 1 << 14
 _LOOKAHEAD = 16 << 20  # Characters in which a blank line must appear for blank lines to separate documents.
 
@@ -86,12 +89,21 @@ class TableText:
     config: ReaderConfig
 
     def __str__(self) -> str:
-        return str(TableFile(self.path, self.config))
+        return "JSON Lines" if self.config.format == "jsonl" else str(TableFile(self.path, self.config))
 
     def passages(self) -> Iterator[Passage]:
         column = self.config.text_column()
         for number, row in enumerate(TableFile(self.path, self.config).rows(), start=1):
-            yield from _document(row.text(column), self.path, number, verbatim=self.config.verbatim)
+            place = row.location.rpartition(":")[2]
+            line = int(place) if place.isdecimal() else number
+            own = row.by_itself  # Records of texts and of ids may be mixed.
+            chosen = next((each for each in (_TEXT, _IDS) if not column.named and own.has(each)), column)
+            row = row if chosen is column else own
+            ids = row.get(chosen)
+            if isinstance(ids, list) and all(type(id_) is int for id_ in ids):
+                yield Passage("", self.path, line, opens_document=True, ids=ids)
+            else:
+                yield from _document(row.text(chosen), self.path, line, verbatim=self.config.verbatim)
 
 
 def _document(text: str, path: Path, line: int, *, verbatim: bool) -> Iterator[Passage]:
@@ -114,64 +126,7 @@ def has_blank_lines(path: Path, encoding: str | None) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class JsonLines:
-    path: Path
-    encoding: str | None
-    field: str
-    verbatim: bool = False
-
-    def __str__(self) -> str:
-        return "JSON Lines"
-
-    def passages(self) -> Iterator[Passage]:
-        for number, line in read_lines(self.path, self.encoding):
-            if line := line.strip():
-                text = self._text(line, location=f"{self.path}:{number}")
-                if isinstance(text, list):
-                    yield Passage("", self.path, number, opens_document=True, ids=text)
-                else:
-                    yield from _document(text, self.path, number, verbatim=self.verbatim)
-
-    def _text(self, line: str, *, location: str) -> str | list[int]:
-        advice = "JSON Lines has one whole object on each line. For plain text, use --set data.format=text."
-        try:
-            record = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise InputError(f"{location}: not valid JSON ({cause}). {advice}") from None
-        require(isinstance(record, dict), f"{location}: this line is not a JSON object. {advice}")
-        keys = self._matching_keys(record)
-        if len(keys) != 1:
-            raise InputError(
-                f"{location}: no field {self.field!r}; this record has {sorted(record)[:20]}. "
-                "Add the field, or set data.text_field to the one that holds the text."
-            )
-        text = record[keys[0]]
-        if isinstance(text, list) and all(type(id_) is int for id_ in text):
-            return text
-        if not isinstance(text, str):
-            raise InputError(
-                f"{location}: field {keys[0]!r} is {json.dumps(text)[:40]}. Make it text or a list of ids."
-            )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"{location}: {text[error.start]!a} is half of a surrogate pair. Repair or remove it."
-            ) from None
-        return text
-
-    def _matching_keys(self, record: dict[str, Any]) -> list[str]:
-        if self.field in record:
-            return [self.field]
-        keys = [key for key in record if key.strip().casefold() == self.field.strip().casefold()]
-        if not keys and self.field == "text":
-            return [key for key in ("input_ids", "ids") if key in record]
-        return keys
-
-
-Source = PlainText | WholeText | JsonLines | TableText | TfRecords
+Source = PlainText | WholeText | TableText | TfRecords
 
 
 def find_sources(patterns: Iterable[str], config: ReaderConfig) -> list[Source]:
@@ -183,7 +138,7 @@ def recognise(path: Path, config: ReaderConfig) -> Source:
     is_auto = config.format == "auto"
     if config.format == "tfrecord" or (is_auto and is_tfrecord(path, head)):
         return TfRecords(path)
-    if config.format not in ("auto", "text", "jsonl") or is_parquet(head):
+    if config.format not in ("auto", "text", "jsonl") or binary_format(path, head):
         return TableText(path, config)
     encoding = config.encoding
     refuse_binary(path, head, encoding)
@@ -193,7 +148,7 @@ def recognise(path: Path, config: ReaderConfig) -> Source:
     if is_auto and _is_table(path, first_lines, config):
         return TableText(path, config)
     if config.format == "jsonl" or (is_auto and _is_json_lines(path, first_lines)):
-        return JsonLines(path, encoding, config.text_field or "text", config.verbatim)
+        return TableText(path, replace(config, format="jsonl"))
     if config.documents != "auto":
         return PlainText(path, encoding, config.documents == "blank-lines", config.verbatim)
     if config.verbatim:
@@ -204,8 +159,6 @@ def recognise(path: Path, config: ReaderConfig) -> Source:
 def _is_table(path: Path, first_lines: list[str], config: ReaderConfig) -> bool:
     if suffix(path) in ("csv", "tsv"):
         return TableFile(path, config).format == "CSV or TSV"
-    if suffix(path) in ("jsonl", "ndjson"):
-        return bool(re.match(r"\[\s*\{", "".join(first_lines)))
     return suffix(path) == "json" and not (len(first_lines) > 1 and _is_object(first_lines[0]))
 
 

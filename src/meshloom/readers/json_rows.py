@@ -1,32 +1,34 @@
 """Tables in JSON: an object on each line, a list of objects, columns, or SQuAD's nested articles."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshloom.errors import InputError, require
 from meshloom.readers.rows import Row
+from meshloom.readers.text import take
 from meshloom.storage.files import suffix
 
+MAX_VALUE = 1 << 31
+_TOO_LARGE = f"this value is over the limit of {MAX_VALUE:,} characters. Write a record on each line."
+_LF = "\n"
 _DECODER = json.JSONDecoder(strict=False)
 _VALUE_START = re.compile(r"[^\s,]")
 
 
-def read_json(path: Path, lines: Sequence[str]) -> Iterator[Row]:
-    return _rows(_records(path, "\n".join(lines)))
-
-
-def stream_json(path: Path, lines: Iterable[str]) -> Iterator[Row]:
-    """For a file that is too large to hold, in which no record may span lines."""
-    numbered = enumerate((line.strip().removeprefix("[").removesuffix("]") for line in lines), start=1)
-    return _rows(found for number, line in numbered for found in _values(path, line, 0, first_line=number))
-
-
-def _rows(records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+def read_json(path: Path, lines: Iterator[str]) -> Iterator[Row]:
+    """`lines` have their line breaks."""
+    records = _values(path, lines)
+    head = list(itertools.islice(records, 2))
+    if len(head) == 1 and head[0].is_whole_file and suffix(path) not in ("jsonl", "ndjson"):
+        found = _unwrap(path, head[0].location, head[0].value)
+    else:
+        found = ((each.location, each.value) for each in itertools.chain(head, records))
     columns: tuple[str, ...] | None = None
-    for location, record in records:
+    for location, record in found:
         if not isinstance(record, dict):
             raise InputError(
                 f"{location}: {json.dumps(record)[:40]} is not a JSON object. Make each record one."
@@ -35,38 +37,64 @@ def _rows(records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         yield Row(location, record, columns)
 
 
-def _records(path: Path, text: str) -> Iterable[tuple[str, Any]]:
-    start = len(text) - len(text.lstrip())
-    end = len(text.rstrip())
-    if text[start] == "[":
-        if text[end - 1] != "]":
-            last = text.count("\n", 0, end) + 1
-            raise InputError(f"{path}:{last}: not valid JSON, as the list never ends. Write the file again.")
-        return _values(path, text[: end - 1], start + 1)
-    values = list(_values(path, text, start))
-    is_wrapped = (
-        len(values) == 1 and isinstance(values[0][1], dict) and suffix(path) not in ("jsonl", "ndjson")
-    )
-    return _unwrap(path, *values[0]) if is_wrapped else values
+class _Value(NamedTuple):
+    location: str
+    value: Any
+    is_whole_file: bool
+    """Whether it may be: it is an object, and not in a list."""
 
 
-def _values(path: Path, text: str, start: int, *, first_line: int = 1) -> Iterator[tuple[str, Any]]:
-    """One after another, each with the line on which it starts."""
-    line = first_line
-    previous_start = 0
-    end = start
-    while opening := _VALUE_START.search(text, end):
-        start = opening.start()
-        line += text.count("\n", previous_start, start)
-        previous_start = start
+def _values(path: Path, lines: Iterator[str]) -> Iterator[_Value]:
+    """One after another, or the items of a list. Only the one that is being read is held."""
+    text = ""
+    start = 0
+    line = 1  # Of `start`.
+    last_line = 1
+    state = "new"
+    while True:
+        opening = _VALUE_START.search(text, start)
+        end = opening.start() if opening else len(text)
+        line += text.count("\n", start, end)
+        start = end
+        if not opening:
+            text = next(lines, "")
+            start = 0
+            if not text:
+                break
+            continue
+        last_line = line
+        if (state, opening[0]) in (("new", "["), ("in a list", "]")):
+            state = "in a list" if state == "new" else "values"
+            start += 1
+            continue
         try:
             value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
+            if _is_cut_off(error) and (more := take(lines, len(text) - start)):
+                text = "".join([text[start:], *more])
+                start = 0
+                require(len(text) <= MAX_VALUE, f"{path}:{line}: {_TOO_LARGE}")
+                continue
             cause: object = error
             if isinstance(error, json.JSONDecodeError):
-                cause = f"{error.msg}, at line {first_line + error.lineno - 1}, column {error.colno}"
+                cause = (
+                    f"{error.msg}, at line {line + text.count(_LF, start, error.pos)}, column {error.colno}"
+                )
             raise InputError(f"{path}:{line}: not valid JSON ({cause}). Repair this record.") from None
-        yield f"{path}:{line}", value
+        yield _Value(f"{path}:{line}", value, state == "new" and isinstance(value, dict))
+        state = "values" if state == "new" else state
+        line += text.count("\n", start, end)
+        start = end
+    require(state != "new", f"{path}: the file is empty. Remove it, or write it again.")
+    require(
+        state != "in a list", f"{path}:{last_line}: not valid JSON, as the list never ends. Write it again."
+    )
+
+
+def _is_cut_off(error: Exception) -> bool:
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.pos == len(error.doc) or error.msg.startswith("Unterminated")
 
 
 def _unwrap(path: Path, location: str, wrapper: dict[str, Any]) -> Iterable[tuple[str, Any]]:
@@ -78,9 +106,26 @@ def _unwrap(path: Path, location: str, wrapper: dict[str, Any]) -> Iterable[tupl
         return _questions(path, lists[0])
     if len(lists) == 1 and not {"answers", "output", "wikipedia_id"} & set(wrapper):
         return ((f"{path}: record {number}", record) for number, record in enumerate(lists[0], start=1))
+    if wrapper.keys() - {"index"} == {"columns", "data"}:
+        return _from_split(path, wrapper["columns"], wrapper["data"])
     if wrapper and all(isinstance(column, dict) for column in wrapper.values()):
+        if all(map(str.isdecimal, wrapper)) and not any(map(str.isdecimal, next(iter(wrapper.values())))):
+            return (
+                (f"{path}: record {key!r}", record) for key, record in wrapper.items()
+            )  # pandas' "index".
         return _from_columns(path, wrapper)
     return [(location, wrapper)]
+
+
+def _from_split(path: Path, columns: Any, rows: Any) -> Iterator[tuple[str, Any]]:
+    """As pandas writes with orient="split"."""
+    try:
+        for number, row in enumerate(rows, start=1):
+            yield f"{path}: record {number}", dict(zip(map(str, columns), row, strict=True))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{path}: each row in `data` needs a value for each of the `columns`. Repair it."
+        ) from None
 
 
 def _from_columns(path: Path, columns: dict[str, dict[str, Any]]) -> Iterable[tuple[str, Any]]:

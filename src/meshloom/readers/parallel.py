@@ -4,16 +4,17 @@ import html
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from meshloom.errors import InputError, require
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.rows import Row
-from meshloom.readers.tables import LINE_COST, MAX_TABLE, Table
-from meshloom.readers.text import first_bytes, read_lines, refuse_binary
+from meshloom.readers.text import first_bytes, read_lines, refuse_binary, take
 from meshloom.storage.files import expand, open_bytes
 
+MAX_SGML = 1 << 30
 _OPENS_SGML = re.compile(
     r"\s*(<\?xml[^>]*>\s*)?(<!doctype[^>]*>\s*)?<((src|ref|tst)set|mteval|doc\s|seg\s)", re.I
 )
@@ -28,7 +29,7 @@ class Segment(NamedTuple):
     """In SGML, its document and its id there."""
 
 
-def read_parallel(sources: Sequence[str], targets: Sequence[str], config: ReaderConfig) -> Table:
+def read_parallel(sources: Sequence[str], targets: Sequence[str], config: ReaderConfig) -> Iterator[Row]:
     """Rows of `source` and `target`, from the first file of each kind, then from the second, and so on."""
     require(sources, "There are targets, but no texts to go with them. Name those with --data.")
     source_files = expand(sources)
@@ -39,76 +40,86 @@ def read_parallel(sources: Sequence[str], targets: Sequence[str], config: Reader
         "Give as many of each, in the same order.",
     )
     pairs = zip(source_files, target_files, strict=True)
-    return Table([row for source, target in pairs for row in _paired(source, target, config)])
+    return (row for source, target in pairs for row in _paired(source, target, config))
 
 
-def read_sources(path: Path, config: ReaderConfig) -> list[Row]:
+def read_sources(path: Path, config: ReaderConfig) -> Iterator[Row]:
     """An empty line is a row too, so that line n of the predictions belongs to line n here."""
-    return [Row(f"{path}:{line}", {"source": text}, ("source",)) for line, text, _ in _segments(path, config)]
+    return (Row(f"{path}:{line}", {"source": text}, ("source",)) for line, text, _ in _segments(path, config))
 
 
 def is_sgml(path: Path, config: ReaderConfig) -> bool:
-    lines = read_lines(path, config.encoding)
-    return _opens_sgml(line for _, line in lines)
-
-
-def _opens_sgml(lines: Iterable[str]) -> bool:
-    return bool(_OPENS_SGML.match("".join(line[:500] for line in itertools.islice(lines, 10))))
+    first_lines = itertools.islice(read_lines(path, config.encoding), 10)
+    return bool(_OPENS_SGML.match("".join(line[:500] for _, line in first_lines)))
 
 
 def _paired(source: Path, target: Path, config: ReaderConfig) -> Iterator[Row]:
-    sources = _segments(source, config)
-    targets = _segments(target, config)
+    sources = _Extent.of(_segments(source, config))
+    targets = _Extent.of(_segments(target, config))
     # Empty lines at the end shift nothing, so either file may have more of them.
-    count = max(_last_with_text(sources), _last_with_text(targets))
+    count = max(sources.last_with_text, targets.last_with_text)
     require(
-        count <= min(len(sources), len(targets)),
-        f"{source} has {len(sources):,} {_unit(sources)}, "
-        f"and {target} has {len(targets):,} {_unit(targets)}. "
+        count <= min(sources.count, targets.count),
+        f"{source} has {sources}, and {target} has {targets}. "
         "They are paired in order, so find where one gains or loses some, and repair it.",
     )
-    have_names = sources[0].name and targets[0].name
-    if have_names and [each.name for each in sources] != [each.name for each in targets]:
-        by_name = {each.name: each for each in targets}
-        unmatched = [each for each in sources if each.name not in by_name]
-        if unmatched or len(by_name) < count:
-            line, _, name = (unmatched or sources)[0]
-            raise InputError(f"{source}:{line}: {target} has no single {name}. Give files of one test set.")
-        targets = [by_name[each.name] for each in sources]
-    for one, other in zip(sources[:count], targets, strict=False):
+    others = _segments(target, config)
+    if sources.has_names and targets.has_names:
+        others = _in_order_of(list(_segments(source, config)), list(others), count, files=(source, target))
+    for one, other in zip(itertools.islice(_segments(source, config), count), others, strict=False):
         yield Row(f"{source}:{one.line}", {"source": one.text, "target": other.text}, ("source", "target"))
 
 
-def _last_with_text(segments: Sequence[Segment]) -> int:
-    return max(number for number, segment in enumerate(segments, start=1) if segment.text)
+@dataclass(frozen=True)
+class _Extent:
+    count: int
+    last_with_text: int
+    has_names: bool
+
+    @classmethod
+    def of(cls, segments: Iterable[Segment]) -> "_Extent":
+        last_with_text = 0
+        for count, segment in enumerate(segments, start=1):
+            last_with_text = count if segment.text else last_with_text
+        return cls(count, last_with_text, bool(segment.name))
+
+    def __str__(self) -> str:
+        return f"{self.count:,} {'segments' if self.has_names else 'lines'}"
 
 
-def _unit(segments: Sequence[Segment]) -> str:
-    return "segments" if segments[0].name else "lines"
+def _in_order_of(
+    sources: Sequence[Segment], targets: Sequence[Segment], count: int, *, files: tuple[Path, Path]
+) -> Iterator[Segment]:
+    if [each.name for each in sources] == [each.name for each in targets]:
+        return iter(targets)
+    by_name = {each.name: each for each in targets}
+    unmatched = [each for each in sources if each.name not in by_name]
+    if unmatched or len(by_name) < count:
+        line, _, name = (unmatched or sources)[0]
+        raise InputError(f"{files[0]}:{line}: {files[1]} has no single {name}. Give files of one test set.")
+    return (by_name[each.name] for each in sources)
 
 
-def _segments(path: Path, config: ReaderConfig) -> list[Segment]:
+def _segments(path: Path, config: ReaderConfig) -> Iterator[Segment]:
     refuse_binary(path, first_bytes(path), config.encoding)
     with open_bytes(path) as file:
         has_line_feeds = b"\n" in file.read(1 << 20)
-    lines = []
-    size = 0
     # Crawled text has stray CRs inside its lines, and breaking at one would shift all the later pairs.
-    for _, line in read_lines(path, config.encoding, lone_cr=not has_line_feeds):
-        lines.append(line.replace("\r", " ").strip())
-        size += len(line) + LINE_COST
-        if size > MAX_TABLE:
-            raise InputError(
-                f"{path}: over the limit of {MAX_TABLE >> 30} GiB for a file of pairs. Use a part."
-            )
-    if config.format != "text" and _opens_sgml(lines):
-        segments = list(_from_sgml(path, "\n".join(lines)))
-    else:
-        segments = [Segment(number, line) for number, line in enumerate(lines, start=1)]
-    require(
-        any(each.text for each in segments), f"{path}: the file has no text. Remove it, or write it again."
-    )
-    return segments
+    numbered = read_lines(path, config.encoding, lone_cr=not has_line_feeds)
+    lines = (line.replace("\r", " ").strip() for _, line in numbered)
+    segments: Iterator[Segment] = itertools.starmap(Segment, enumerate(lines, start=1))
+    if config.format != "text" and is_sgml(path, config):
+        text = "\n".join(take(lines, MAX_SGML))
+        require(
+            len(text) < MAX_SGML - 1,
+            f"{path}: over the limit of {MAX_SGML:,} characters for SGML. Use a part.",
+        )
+        segments = _from_sgml(path, text)
+    has_text = False
+    for segment in segments:
+        has_text = has_text or bool(segment.text)
+        yield segment
+    require(has_text, f"{path}: the file has no text. Remove it, or write it again.")
 
 
 def _from_sgml(path: Path, text: str) -> Iterator[Segment]:

@@ -3,15 +3,13 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from meshloom.errors import InputError
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     """Something that a task looks for in a table."""
 
     role: str
@@ -22,16 +20,19 @@ class Column:
     """The user's choice: a name, or a number from 1."""
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     location: str
     """As in reviews.csv:41."""
     fields: Mapping[str, Any]
     columns: tuple[str, ...]
     """Of its file: the header, or the fields of the first record."""
-    word_lines: tuple[int, ...] = ()
-    features: Callable[[], Mapping[str, Any]] | None = None
-    """Of a TFRecord: its fields as they are stored, each a list."""
+    class_names: Mapping[str, Sequence[str]] = {}
+    """For the columns of numbers whose schema says what those stand for."""
+    number: int = 0
+    """Among the records of a table, from 0."""
+    word_lines: Sequence[int] = ()
+    payload: bytes = b""
+    """Of a TFRecord."""
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.location}: {problem}")
@@ -41,12 +42,15 @@ class Row:
         if not self.word_lines:
             return self
         path, _, _ = self.location.rpartition(":")
-        return replace(self, location=f"{path}:{self.word_lines[number]}")
+        return self._replace(location=f"{path}:{self.word_lines[number]}")
 
     @property
     def by_itself(self) -> "Row":
         """For columns that the first record of a JSON file may lack."""
-        return replace(self, columns=tuple(self.fields))
+        return self._replace(columns=tuple(self.fields))
+
+    def matching(self, column: Column) -> Sequence[str]:
+        return _matching(self.columns, column)
 
     def has(self, column: Column) -> bool:
         return bool(_matching(self.columns, column))
@@ -78,7 +82,9 @@ class Row:
         )
 
     def text(self, column: Column) -> str:
-        return self.as_text(self.get(column), column.role)
+        """Null and NaN are what pandas makes of an empty cell."""
+        value = self.get(column)
+        return "" if value is None or value != value else self.as_text(value, column.role)
 
     def as_id(self, value: Any, role: str) -> str:
         """A column with gaps makes 3.0 of 3."""

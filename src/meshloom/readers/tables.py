@@ -1,42 +1,56 @@
-"""Files of records with named fields: recognising them, and reading them as rows."""
+"""Files of records with named fields: recognising them, and streaming their rows."""
 
 import functools
 import itertools
+import logging
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
-from meshloom.errors import InputError, from_extra, require
+from meshloom.errors import require
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.conll import looks_like_conll, read_conll
-from meshloom.readers.delimited import read_delimited, stream_delimited
-from meshloom.readers.json_rows import read_json, stream_json
+from meshloom.readers.delimited import SEPARATORS, read_cells
+from meshloom.readers.headers import SAMPLE, records_of
+from meshloom.readers.json_rows import read_json
 from meshloom.readers.rows import Row
-from meshloom.readers.text import first_bytes, read_lines, refuse_binary
+from meshloom.readers.text import MAX_LINE, first_bytes, read_lines, refuse_binary, take
 from meshloom.readers.tfrecord import TfRecords, is_tfrecord
-from meshloom.storage.files import expand, open_bytes, require_data, suffix
+from meshloom.readers.workbooks import read_sheet
+from meshloom.storage.files import suffix
 
-MAX_TABLE = 2 << 30  # Bytes of a file, or characters once it is decompressed. A table is held in memory.
-LINE_COST = 64  # What Python takes for a line, besides its characters.
-STREAM_ABOVE = 64 << 20
+log = logging.getLogger(__name__)
 
-Format = Literal["CSV or TSV", "JSON", "Parquet", "CoNLL", "TFRecord", "text, one record a line"]
+IN_MEMORY = re.compile(r"in-memory-[0-9a-f]{24}\.\w+")
+"""The name of a file that holds data which was given in Python."""
+
+Format = Literal[
+    "CSV or TSV", "JSON", "Parquet", "Arrow", "Excel", "CoNLL", "TFRecord", "text, one record a line"
+]
 _BY_SETTING: dict[str, Format] = {
     "csv": "CSV or TSV",
     "tsv": "CSV or TSV",
     "json": "JSON",
     "jsonl": "JSON",
     "parquet": "Parquet",
+    "arrow": "Arrow",
+    "xlsx": "Excel",
     "conll": "CoNLL",
     "tfrecord": "TFRecord",
     "text": "text, one record a line",
 }
 
 
-def is_parquet(head: bytes) -> bool:
-    return head.startswith(b"PAR1\x15")
+def binary_format(path: Path, head: bytes) -> Format | None:
+    if head.startswith(b"PAR1\x15"):
+        return "Parquet"
+    if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        return "Arrow"
+    if head.startswith(b"PK\x03\x04") and (suffix(path) in ("xlsx", "xlsm") or b"xl/" in head):
+        return "Excel"
+    return None
 
 
 @dataclass(frozen=True)
@@ -55,8 +69,8 @@ class TableFile:
             return _BY_SETTING[self.config.format]
         if is_tfrecord(self.path, head):
             return "TFRecord"
-        if is_parquet(head):
-            return "Parquet"
+        if binary := binary_format(self.path, head):
+            return binary
         refuse_binary(self.path, head, self.config.encoding)
         lines = [line for line in self._head if line.strip()]
         extension = suffix(self.path)
@@ -65,8 +79,18 @@ class TableFile:
             return "JSON"
         if extension in ("conll", "conllu") or (extension != "csv" and looks_like_conll(lines)):
             return "CoNLL"
-        tabbed = len(lines) > 1 and sum("\t" in line.strip() for line in lines) > 0.9 * len(lines)
-        is_table = tabbed or extension in ("csv", "tsv", "tab") or self.config.separator
+        is_tabbed = len(lines) > 1 and sum("\t" in line.strip() for line in lines) > 0.9 * len(lines)
+        # Only where there is no extension to go by, as on standard input.
+        names = re.split(f"[{SEPARATORS}]", lines[0][:1000]) if lines and "." not in self.path.name else []
+        has_header = any(map(self.config.names_a_column, names)) and all(
+            re.fullmatch(r'"?\w*"?', x) for x in names
+        )
+        is_table = (
+            is_tabbed
+            or (has_header and not self.config.is_legacy)
+            or extension in ("csv", "tsv", "tab")
+            or self.config.separator
+        )
         return "CSV or TSV" if is_table else "text, one record a line"
 
     def has_a_word_on_each_line(self, *, tagged: bool) -> bool:
@@ -81,97 +105,54 @@ class TableFile:
         # A few plain sentences may happen to be equally long.
         return suffix(self.path) != "csv" and 0 in widths and (max(widths) == 1 or len(widths) > 20)
 
-    def first_row(self) -> Row | None:
-        """Of a file that may be too large for a table."""
-        start = list(filter(str.strip, self._head))[:2]
-        if self.format == "JSON" and all(line.rstrip().endswith("}") for line in start):
-            return next(read_json(self.path, start), None) if start else None
-        return next(self.rows(), None) if self.format in ("JSON", "Parquet", "CSV or TSV") else None
-
     def rows(self) -> Iterator[Row]:
-        if self.format == "TFRecord":
-            return self._records()
-        if self.format == "Parquet":
-            return self._parquet()
-        too_large = f"{self.path}: over the limit of {MAX_TABLE >> 30} GiB for a table. Use a part of it."
-        require(self.path.stat().st_size <= MAX_TABLE, too_large)
-        lines = []
-        size = 0
-        for line in self.lines():
-            lines.append(line)
-            size += len(line) + LINE_COST
-            require(size <= MAX_TABLE, too_large)
-        require(any(map(str.strip, lines)), f"{self.path}: the file is empty. Remove it, or write it again.")
-        if self.format == "JSON":
-            return read_json(self.path, lines)
-        if self.format == "CoNLL":
-            return read_conll(self.path, lines)
-        if self.format == "CSV or TSV":
-            return read_delimited(self.path, lines, self.config)
-        numbered = enumerate(lines, start=1)
-        return (Row(f"{self.path}:{n}", {"text": line}, ("text",)) for n, line in numbered if line.strip())
+        """Of any size, and read only as far as they are asked for. There is at least one."""
+        rows = self._rows()
+        first = list(itertools.islice(rows, 1))
+        require(first, f"{self.path}: has no records, or only a header. Remove it, or write it again.")
+        rows = itertools.chain(first, rows)
+        if IN_MEMORY.fullmatch(self.path.name):
+            return (row._replace(location=f"data[{number}]") for number, row in enumerate(rows))
+        return rows
 
-    def stream(self) -> Iterator[Row]:
-        """As `rows`, but of any size. In a large file, a record must keep to one line."""
-        is_large = any(size > STREAM_ABOVE for size in itertools.accumulate(map(len, self._text_lines())))
-        if is_large and self.format == "JSON":
-            return stream_json(self.path, self.lines())
-        if is_large and self.format == "CSV or TSV":
-            return stream_delimited(self.path, self.lines(), self.config)
-        return self.rows()
+    def lines(self, end: str = "") -> Iterator[str]:
+        return (line for _, line in read_lines(self.path, self.config.encoding, end=end))
 
-    def lines(self) -> Iterator[str]:
-        return (line for _, line in read_lines(self.path, self.config.encoding))
+    def _rows(self) -> Iterator[Row]:
+        path = self.path
+        config = self.config
+        match self.format:
+            case "CSV or TSV":
+                return records_of(path, lambda: read_cells(path, config), config)
+            case "Excel":
+                return records_of(path, lambda: read_sheet(path, config.sheet), config)
+            case "JSON":
+                return read_json(path, self.lines("\n"))
+            case "CoNLL":
+                return read_conll(path, self.lines(), is_legacy=config.is_legacy)
+            case "Parquet" | "Arrow":
+                from meshloom.readers.arrow_files import read_arrow  # Running text need not wait for Arrow.
 
-    def _text_lines(self) -> Iterator[str]:
-        return iter(()) if self.format in ("TFRecord", "Parquet") else self.lines()
+                return read_arrow(path, is_parquet=self.format == "Parquet")
+            case "TFRecord":
+                return self._records()
+        return self._texts()
 
     @functools.cached_property
     def _head(self) -> list[str]:
-        head = []
-        size = 0
-        for line in itertools.islice(self.lines(), 200):
-            head.append(line)
-            size += len(line)
-            if size > STREAM_ABOVE:
-                break
-        return head
+        return take(itertools.islice(self.lines(), SAMPLE), MAX_LINE)
 
     def _records(self) -> Iterator[Row]:
         for record in TfRecords(self.path).records():
             fields = record.fields(self.config.encoding)
-            yield Row(record.location, fields, tuple(fields), features=record.features)
+            yield Row(record.location, fields, tuple(fields), payload=record.payload)
 
-    def _parquet(self) -> Iterator[Row]:
-        pyarrow = from_extra("pyarrow", extra="parquet", needed_for=f"{self.path}: Parquet")
-        parquet = from_extra("pyarrow.parquet", extra="parquet", needed_for=f"{self.path}: Parquet")
-        try:
-            with open_bytes(self.path) as file:
-                table = parquet.ParquetFile(file)
-                columns = tuple(table.schema_arrow.names)
-                records = (record for batch in table.iter_batches(1024) for record in batch.to_pylist())
-                for number, record in enumerate(records, start=1):
-                    yield Row(f"{self.path}: row {number}", record, columns)
-        except (pyarrow.ArrowException, UnicodeError, OverflowError) as error:
-            raise InputError(f"{self.path}: not a whole Parquet file ({error}). Copy it again.") from None
-
-
-@dataclass(frozen=True)
-class Table:
-    """The rows of some files, one file after another."""
-
-    rows: Sequence[Row]
-
-    @classmethod
-    def read(cls, patterns: Sequence[str], config: ReaderConfig) -> Self:
-        require_data(patterns)
-        return cls([row for path in expand(patterns) for row in cls.of(TableFile(path, config)).rows])
-
-    @classmethod
-    def of(cls, file: TableFile) -> Self:
-        rows = list(file.rows())
-        require(rows, f"{file.path}: has no records, or only a header. Remove it, or write it again.")
-        return cls(rows)
-
-    def only(self, numbers: Sequence[int]) -> Self:
-        return replace(self, rows=[self.rows[number] for number in numbers])
+    def _texts(self) -> Iterator[Row]:
+        blank = 0
+        for number, line in enumerate(self.lines(), start=1):
+            if line.strip():
+                yield Row(f"{self.path}:{number}", {"text": line}, ("text",))
+            else:
+                blank += 1
+        if blank:
+            log.warning("%s: empty lines are skipped: %s.", self.path, f"{blank:,}")

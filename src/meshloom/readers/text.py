@@ -24,6 +24,7 @@ _NON_ASCII = re.compile(rb"[\x80-\xff][\x80-\xbf]{0,3}")  # Never cuts a charact
 _NAME_IT = "If the file has another encoding, name it with --set data.encoding=NAME."
 _BINARY_FORMATS = {
     rb"PK\x03\x04": "a zip archive or a workbook",
+    rb"\xd0\xcf\x11\xe0": "an old or encrypted Office file",
     rb"%PDF-": "a PDF",
     rb"(?s).{257}ustar(\0| {2}\0)": "a tar archive",
 }
@@ -37,7 +38,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def refuse_binary(path: Path, head: bytes, encoding: str | None) -> None:
-    fix = "Give plain text, CSV, TSV, JSON, Parquet or TFRecords, which may be in gzip, bzip2, xz or zstd."
+    fix = "Give text, CSV, TSV, JSON, .xlsx, Parquet or TFRecords, which may be in gzip, bzip2, xz or zstd."
     for magic, kind in _BINARY_FORMATS.items():
         require(not re.match(magic, head), f"{path}: this binary file is {kind}, not text. {fix}")
     if encoding or _bom_encoding(head):
@@ -63,16 +64,46 @@ def read_lines(
     for text in _decode(path, encoding, lone_cr=lone_cr):
         lines = text.split("\n")
         lines[0] = unfinished + lines[0]
-        require(
-            len(lines[0]) <= MAX_LINE,
-            f"{path}:{number}: this line is longer than {MAX_LINE:,} characters. Break it into lines.",
-        )
+        _check_length(lines[0], path, number)
         unfinished = lines.pop()
         for line in lines:
             yield number, line.removeprefix("\ufeff") + end  # On any line: `cat` keeps each file's mark.
             number += 1
     if unfinished:
         yield number, unfinished.removeprefix("\ufeff")
+
+
+def lines_as_written(path: Path, encoding: str | None) -> Iterator[str]:
+    """Each with its own line break, which inside a quoted cell is part of the text."""
+    count = 0
+    unfinished = ""
+    for text in _decode(path, encoding, lone_cr=False):
+        lines = io.StringIO(text, newline="").readlines() or [""]
+        lines[0] = unfinished + lines[0]
+        _check_length(lines[0], path, count + 1)
+        unfinished = "" if lines[-1].endswith(("\n", "\r")) else lines.pop()
+        yield from (line.removeprefix("\ufeff") for line in lines)
+        count += len(lines)
+    if unfinished:
+        yield unfinished.removeprefix("\ufeff")
+
+
+def take(lines: Iterator[str], size: int) -> list[str]:
+    """The next lines, until they have `size` characters."""
+    taken = []
+    for line in lines:
+        taken.append(line)
+        size -= len(line) + 1
+        if size <= 0:
+            break
+    return taken
+
+
+def _check_length(line: str, path: Path, number: int) -> None:
+    require(
+        len(line) <= MAX_LINE,
+        f"{path}:{number}: this line is longer than {MAX_LINE:,} characters. Break it into lines.",
+    )
 
 
 def _decode(path: Path, encoding: str | None, *, lone_cr: bool) -> Iterator[str]:

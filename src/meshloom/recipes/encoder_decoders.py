@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Unpack
 
+from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.config.sections import EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
@@ -14,6 +15,7 @@ from meshloom.training.optimizers import OptimizerConfig
 _FINE_TUNING = OptimizerConfig(lr=3e-4, warmup=0.06)
 
 
+@checked
 def translate(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Train a translator on parallel text, from scratch or from a T5.
 
@@ -42,6 +44,7 @@ def translate(*, size: PathLike | None = None, **options: Unpack[Options]) -> Ru
     return finish(config, options, size=size)
 
 
+@checked
 def t5_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Pretrain T5 by span corruption on raw text, or with --init, go on pretraining one on your own.
 
@@ -73,6 +76,7 @@ def t5_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> 
     return finish(config, options, size=size)
 
 
+@checked
 def seq2seq(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Fine-tune T5 on any inputs and targets, or on a mixture of tasks from --config.
 

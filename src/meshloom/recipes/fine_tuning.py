@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Unpack
 
+from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.config.sections import CheckpointConfig, EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
@@ -18,16 +19,19 @@ log = logging.getLogger(__name__)
 # The rates, batches and epochs are among those that Devlin et al. (2019) recommend.
 
 
+@checked
 def classify(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Give a class or a number to each text, or to each pair of texts."""
     return _fine_tuning("classify", size, options, length=128, lr=4e-5, batch=32, epochs=3)
 
 
+@checked
 def qa(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Find the answer to a question in a passage, or that it has none."""
     return _fine_tuning("qa", size, options, length=384, lr=4e-5, batch=16, epochs=2)
 
 
+@checked
 def tag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Give a tag to each word, such as the kind of name that it is part of."""
     return _fine_tuning("tag", size, options, length=256, lr=5e-5, batch=32, epochs=3)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Unpack
 
+from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig
 from meshloom.config.sections import EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
@@ -16,6 +17,7 @@ from meshloom.tasks.rag.config import RagConfig
 from meshloom.training.optimizers import OptimizerConfig
 
 
+@checked
 def lm(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Train or fine-tune a language model on running text, or on prompts with their completions.
 
@@ -48,6 +50,7 @@ def lm(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig
     return finish(config, options, size=size)
 
 
+@checked
 def rag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Fine-tune a language model to answer questions, with passages from an `index` in front of each."""
     config = RunConfig(

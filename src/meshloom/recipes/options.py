@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from meshloom.config.files import read_config_file
 from meshloom.config.run_config import RunConfig
+from meshloom.data.in_memory import Data, SurelyPath, as_paths
 from meshloom.errors import InputError, require, unknown
 from meshloom.rundir.formats import migrated_settings
 from meshloom.settings import flatten, is_none
+from meshloom.storage.files import cache_folder
 from meshloom.storage.paths import PathLike, locate
 
 
 class Options(TypedDict, total=False):
-    data: PathLike | Sequence[PathLike]
+    data: Data
     target_data: PathLike | Sequence[PathLike]
-    eval_data: PathLike | Sequence[PathLike]
+    eval_data: Data
+    eval_fraction: float
     eval_target_data: PathLike | Sequence[PathLike]
     index: PathLike
     init: PathLike
@@ -48,6 +51,7 @@ class Options(TypedDict, total=False):
 KEYS = {
     "data": "data.paths",
     "eval_data": "eval.data",
+    "eval_fraction": "eval.fraction",
     "target_data": "data.target_paths",
     "eval_target_data": "eval.target_data",
     "target_length": "data.target_length",
@@ -94,6 +98,19 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
         if name not in KEYS:
             raise unknown("option", name, Options.__annotations__)
     return defaults.override({**sized, **{KEYS[name]: value for name, value in given.items()}, **changes})
+
+
+def with_saved_data(options: Options) -> Options:
+    """Data in memory goes into the cache, as files that the config can name."""
+    cache = stated_setting(options, "cache")
+    folder = cache_folder(None if is_none(cache) else os.fspath(cache)) / "data"
+    saved: dict[str, Any] = {name: options.get(name) for name in ("data", "eval_data")}
+    for name, value in saved.items():
+        if isinstance(value, list | tuple) and all(isinstance(x, str) and len(x.split()) == 1 for x in value):
+            saved[name] = list(map(SurelyPath, value))  # Nobody trains on a list of bare words.
+    return cast(
+        Options, {**options, **{name: as_paths(x, folder) for name, x in saved.items() if x is not None}}
+    )
 
 
 def init_of(options: Options) -> str | None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Unpack
 
+from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig
 from meshloom.config.sections import EvalConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
@@ -14,6 +15,7 @@ from meshloom.tasks.pretraining.masking import PretrainingConfig
 from meshloom.training.optimizers import OptimizerConfig
 
 
+@checked
 def bert_pretrain(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Pretrain BERT on raw text or TFRecords, or with --init, go on pretraining one on your own text.
 

@@ -15,7 +15,7 @@ from meshloom.models.family import Family
 from meshloom.models.registry import FAMILIES, families_with, family_of, with_architecture
 from meshloom.pretrained.configs import read_settings
 from meshloom.pretrained.generation import settings_stated_by
-from meshloom.recipes.options import Options, apply_options, init_of, stated_setting
+from meshloom.recipes.options import Options, apply_options, init_of, stated_setting, with_saved_data
 from meshloom.settings import flatten
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import PathLike
@@ -51,6 +51,7 @@ def chosen_family(config: RunConfig, options: Options, *, size: PathLike | None)
 
 def finish(config: RunConfig, options: Options, *, size: PathLike | None) -> RunConfig:
     """A recipe's defaults with the user's options. The default length yields to a shorter model."""
+    options = with_saved_data(options)
     require(size is None or not init_of(options), "--init brings its own size. Leave out --size.")
     if config.decode != DecodeConfig() and (init := init_of(options)):  # The model's own come first.
         config = config.override(dict.fromkeys(settings_stated_by(open_pretrained(init).generation), "auto"))

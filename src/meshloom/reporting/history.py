@@ -18,7 +18,7 @@ STEP_CURVES = {
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens per second",
 }
-_NOT_SCORES = ("step", "time", "examples", "tokens", "predictions", "windows")
+_NOT_SCORES = ("step", "time", "examples", "tokens", "predictions", "windows", "baseline_accuracy")
 _NOT_SETTINGS = ("format", "cache")
 
 
@@ -39,6 +39,8 @@ class History:
     scores: dict[str, float]
     """The last of each."""
     samples: dict[str, tuple[int, str]]
+    evaluations: dict[str, Row]
+    """Of each dataset: that of the exported step or else the last, with its `mistakes`."""
 
     @classmethod
     def read(cls, name: str) -> Self:
@@ -52,8 +54,15 @@ class History:
         for row in read_log(folder, "metrics"):
             for key, title in STEP_CURVES.items():
                 add(title, row["step"], row.get(key))
+        status_file = folder / "status.json"
+        status = read_json_object(status_file) if status_file.exists() else {}
+        exported = status.get("exported_step") if status.get("status") == "finished" else None
         scores = {}
+        evaluations: dict[str, Row] = {}
         for row in read_log(folder, "eval"):
+            dataset = str(row.get("dataset"))
+            if dataset not in evaluations or evaluations[dataset]["step"] != exported:
+                evaluations[dataset] = row
             for key, value in row.items():
                 if _is_number(value) and key not in _NOT_SCORES:
                     title = f"{row.get('dataset')}: {key}"
@@ -61,15 +70,18 @@ class History:
                     scores[title] = value
         curves = {title: Curve(*np.reshape(pairs, (-1, 2)).T) for title, pairs in points.items()}
         all_settings = settings.flatten(directory.description)
-        status = folder / "status.json"
+        for row in read_log(folder, "mistakes"):
+            if evaluations.get(row.get("dataset", ""), {}).get("step") == row["step"]:
+                evaluations[row["dataset"]] |= row
         return cls(
             name=name,
             settings={key: value for key, value in all_settings.items() if key not in _NOT_SETTINGS},
-            status=read_json_object(status) if status.exists() else {},
+            status=status,
             events=list(read_log(folder, "events")),
             curves={title: curve for title, curve in curves.items() if np.isfinite(curve.values).any()},
             scores=scores,
             samples=read_samples(folder),
+            evaluations=evaluations,
         )
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from meshloom.arguments import checked
 from meshloom.config.run_config import OWN
 from meshloom.errors import printable, require
 from meshloom.reporting.charts import chart, colour
@@ -23,6 +24,7 @@ from meshloom.storage.paths import PathLike, as_path_list, locate
 MAX_RUNS = 50
 
 
+@checked
 def report(directories: PathLike | Sequence[PathLike], *, out: PathLike | None = None) -> Path:
     """Write one HTML page for these runs. By default it is report.html, in a lone run's directory or here."""
     names = list(dict.fromkeys(as_path_list(directories)))
@@ -42,7 +44,7 @@ def report(directories: PathLike | Sequence[PathLike], *, out: PathLike | None =
 
 def _page(runs: Sequence[History]) -> str:
     templates = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
-    templates.filters |= {"setting": _setting, "clock": _clock, "details": _details}
+    templates.filters |= {"setting": _setting, "clock": _clock, "details": _details, "figure": _figure}
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     first = runs[0].settings
     differing = [key for key in keys if any(run.settings.get(key) != first.get(key) for run in runs)]
@@ -75,6 +77,14 @@ def _setting(value: Any) -> str:
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _figure(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_figure, value)) or "none"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else _setting(value)
 
 
 def _clock(seconds: float) -> str:

@@ -79,7 +79,7 @@ def embed_passages(folder: Path, encoder: Encoder, *, on_progress: Callable[[int
         if processes.rank() == 0:
             _write_at(folder / VECTORS, start * record.width * 4, vectors.astype("<f4").tobytes())
             record.write(folder)
-    encoder.control_count.report(has_setting=False)
+    encoder.text_counts.report(has_setting=False)
 
 
 def _require_same(folder: Path, sources: str, encoders: Mapping[str, Any]) -> None:

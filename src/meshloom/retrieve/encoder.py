@@ -64,7 +64,7 @@ class Encoder:
             )
         require(tokenizer.size <= (config.vocab or 0), f"{name}: its tokenizer has ids that its model lacks.")
         self._tokenizer = tokenizer
-        self.control_count = tokenizer.control_count
+        self.text_counts = tokenizer.text_counts
         self._template = Template(tokenizer, pair=False)
         self.config = read_encoder_config(name, role, overrides, max_length=config.max_length)
         require(

@@ -44,7 +44,7 @@ def read_passages(
             for number, (text, (line, _)) in enumerate(chunks(lines, words), 1):
                 yield f"{path}:{line}", Passage(f"{name}:{number}", text)
             continue
-        for row, number in zip(file.stream(), numbers, strict=False):
+        for row, number in zip(file.rows(), numbers, strict=False):
             is_page = "wikipedia_id" in row.fields and isinstance(row.fields.get("text"), list)
             passages = _page_passages(row, words) if is_page else [_row_passage(row, reader_config, number)]
             for passage in passages:

@@ -52,7 +52,7 @@ def signed_score(scores: dict[str, Row], metric: str | None, *, step: int) -> fl
 
 
 def lower_is_better(metric: str) -> bool:
-    return metric.startswith("-") or metric.endswith(("loss", "perplexity", "error"))
+    return metric.startswith("-") or metric.endswith(("loss", "perplexity", "error", "mae", "rmse"))
 
 
 def best(records: Sequence[Record], metric: str | None) -> Record | None:

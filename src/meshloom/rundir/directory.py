@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from meshloom.errors import InputError, require
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.pretrained.kept_files import KeptFiles, read_files
+from meshloom.readers.tables import IN_MEMORY
 from meshloom.rundir import arrays
 from meshloom.rundir.checkpoints import Checkpoints, DamagedError, Record
 from meshloom.rundir.formats import array_name, load_config
 from meshloom.storage.json_files import read_json_object
-from meshloom.storage.paths import children, locate
+from meshloom.storage.paths import absolute, children, locate
 from meshloom.tokenization.loading import load_stored_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
 
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 KEPT = "kept"
 """The folder with the files that a run carries from its `--init` model to its export."""
+DATA = "data"
+"""The folder with the data that was given in memory, and the numbers of the rows that were held out."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,17 @@ class RunDirectory:
 
     @functools.cached_property
     def config(self) -> RunConfig:
-        return load_config(self.description, source=self.path / "config.json")
+        """Data that was given in memory is read from the run's own copy, wherever the run now is."""
+        config = load_config(self.description, source=self.path / "config.json")
+
+        def own(entry: str) -> str:
+            name = entry.rpartition("/")[2]
+            is_kept = IN_MEMORY.fullmatch(name) and (self.path / DATA / name).exists()
+            dataset = re.match(r"\w[\w.-]*=|", entry)
+            return f"{dataset and dataset[0]}{absolute(str(self.path / DATA / name))}" if is_kept else entry
+
+        data = replace(config.data, paths=tuple(map(own, config.data.paths)))
+        return replace(config, data=data, eval=replace(config.eval, data=tuple(map(own, config.eval.data))))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

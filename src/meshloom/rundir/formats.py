@@ -8,6 +8,7 @@
 |        | An older `lm` or `rag` run has `task.add_bos` false, and `task.space_before_parts` true. |
 | 3      | The settings that `EARLIER` lists under 3, `init_commit`, and the folder `kept/`.        |
 |        | The tokenizer lists its control tokens. One that does not reads text as it did before.   |
+| 4      | The settings that `EARLIER` lists under 4, mistakes.jsonl, and the folder `data/`.       |
 
 config.json and each checkpoint state their own format, as a resumed run keeps its older checkpoints.
 """
@@ -22,7 +23,7 @@ from meshloom import settings
 from meshloom.config.run_config import OWN, RunConfig, blank_config, own_config
 from meshloom.errors import InputError, require
 
-FORMAT = 3
+FORMAT = 4
 _NOT_SETTINGS = ("format", "versions", "fingerprints", "init_commit")
 
 Stored = Mapping[str, Any]
@@ -52,6 +53,11 @@ EARLIER: dict[int, list[Earlier]] = {
         Earlier("optimizer.trust_ratio", "all", _where("optimizer.name", "lamb")),
         Earlier("optimizer.scale_parameter", True, _where("optimizer.name", "adafactor")),
         Earlier("optimizer.min_factored_size", 128, _where("optimizer.name", "adafactor")),
+    ],
+    4: [
+        Earlier("data.legacy_tables", True, lambda stored: stored.get("recipe") not in (None, OWN, "toy")),
+        Earlier("task.multi_label", False, _where("recipe", "classify")),
+        Earlier("task.standardize", False, _where("recipe", "classify")),
     ],
 }
 

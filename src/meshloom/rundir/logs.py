@@ -88,6 +88,7 @@ class Logs:
         keep = step or -1
         self._metrics = log(folder / "metrics.jsonl", _jsonl_steps, keep=keep)
         self._scores = log(folder / "eval.jsonl", _jsonl_steps, keep=keep)
+        self._mistakes = log(folder / "mistakes.jsonl", _jsonl_steps, keep=keep)
         self._events = log(folder / "events.jsonl", _jsonl_steps, keep=math.inf)
         header = frame(event_class()(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         self._tensorboard = log(folder / _TENSORBOARD, _tensorboard_steps, keep=keep, header=header)
@@ -104,7 +105,13 @@ class Logs:
         self._metrics.append(row["step"], _line(row))
         self._tensorboard.append(row["step"], _scalar_event(row, group="train"))
 
-    def evaluation(self, row: Row, samples: Sequence[Mapping[str, str]] = ()) -> None:
+    def evaluation(
+        self, row: Row, samples: Sequence[Mapping[str, str]] = (), mistakes: Sequence[Row] = ()
+    ) -> None:
+        if mistakes:
+            self._mistakes.append(
+                row["step"], _line({"step": row["step"], "dataset": row["dataset"], "mistakes": mistakes})
+            )
         self._scores.append(row["step"], _line(row))
         self._tensorboard.append(row["step"], _scalar_event(row, group=row["dataset"]))
         if samples:
@@ -124,13 +131,13 @@ class Logs:
         self._mlperf.flush()
 
     def flush(self) -> None:
-        for log in (self._metrics, self._scores, self._tensorboard):
+        for log in (self._metrics, self._scores, self._mistakes, self._tensorboard):
             log.flush()
         self._flushed = time.monotonic()
 
 
 def read_log(folder: Path, name: str) -> Iterator[Row]:
-    """The lines of metrics, eval or events, also while the run is writing them."""
+    """The lines of metrics, eval, mistakes or events, also while the run is writing them."""
     for path in _log_files(folder / f"{name}.jsonl"):
         with path.open("rb") as file:
             yield from _rows(file)

@@ -52,11 +52,11 @@ class Evaluations:
     def are_scored(self) -> bool:
         return all(scored.done() for _, scored in self._pending)
 
-    def collect(self) -> Iterator[tuple[Row, list[dict[str, str]]]]:
+    def collect(self) -> Iterator[tuple[Row, Scored]]:
         """Waits for each line of eval.jsonl, with its samples."""
         while self._pending:
             row, scored = self._pending.pop(0)
-            yield row | scored.result().scores, scored.result().samples
+            yield row | scored.result().scores, scored.result()
 
 
 def _scorer_of(job: Job, metrics: Mapping[str, UserMetric] | None) -> Scorer | OwnScorer:

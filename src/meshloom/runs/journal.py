@@ -6,22 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.config.changes import Change
+from meshloom.inference.scorer import Scored
 from meshloom.jobs.job import Job
+from meshloom.jobs.splits import Split
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.placement import bytes_per_device
 from meshloom.pretrained.kept_files import write_files
-from meshloom.rundir.directory import KEPT
+from meshloom.readers.tables import IN_MEMORY
+from meshloom.rundir.directory import DATA, KEPT
 from meshloom.rundir.logs import Logs, Row
-from meshloom.storage.files import write_atomically
+from meshloom.storage.files import copy_file, write_atomically
 from meshloom.storage.json_files import read_json_object, strict_json
+from meshloom.storage.paths import locate
 
 
 class Journal:
     """Writes nothing, for all processes but the first."""
 
     def row(self, row: Row) -> None: ...
-    def evaluation(self, row: Row, samples: list[dict[str, str]]) -> None: ...
+    def evaluation(self, row: Row, scored: Scored) -> None: ...
     def mlperf(self, line: str) -> None: ...
     def event(self, kind: str, step: int, **details: Any) -> None: ...
     def status(self, status: str, step: int, **details: Any) -> None: ...
@@ -38,6 +42,8 @@ class WritingJournal(Journal):
         if changes is None and job.tokenizer:
             job.tokenizer.save(out / "tokenizer")
             write_files(out / KEPT, job.kept_files)
+        if changes is None:
+            _keep_data(out, job)
         write_atomically(out / "config.json", strict_json(job.description(), indent=2) + "\n")
         self._logs = Logs(out, step=step)
         state_bytes = bytes_per_device(job.layout, job.abstract_state())
@@ -52,8 +58,8 @@ class WritingJournal(Journal):
     def row(self, row: Row) -> None:
         self._logs.step(row)
 
-    def evaluation(self, row: Row, samples: list[dict[str, str]]) -> None:
-        self._logs.evaluation(row, samples)
+    def evaluation(self, row: Row, scored: Scored) -> None:
+        self._logs.evaluation(row, scored.samples, scored.mistakes)
 
     def mlperf(self, line: str) -> None:
         self._logs.mlperf(line)
@@ -72,3 +78,17 @@ class WritingJournal(Journal):
 
     def flush(self) -> None:
         self._logs.flush()
+
+
+def _keep_data(out: Path, job: Job) -> None:
+    """What was given in memory, which the cache may lose, and which rows were held out."""
+    config = job.config
+    for name in (*config.data.paths, *(path for paths in config.eval.datasets.values() for path in paths)):
+        source = locate(name)
+        if IN_MEMORY.fullmatch(source.name):
+            copy_file(source, out / DATA / source.name)
+    split = job.held_out.get("eval")
+    if isinstance(split, Split) and split.table:
+        write_atomically(
+            out / DATA / "held-out.csv", "".join(f"{x}\n" for x in ("row", *split.table.numbers))
+        )

@@ -7,16 +7,17 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
+from meshloom.arguments import checked
 from meshloom.config.periods import parse_period
 from meshloom.config.run_config import OWN, RunConfig
 from meshloom.errors import Stopped, require
-from meshloom.inference.scorer import UserMetric
+from meshloom.inference.scorer import UserMetric, warn_if_trivial
 from meshloom.jobs.model_card import run_card, write_card
 from meshloom.jobs.own_job import Problem
 from meshloom.jobs.setup import keep_compiled_programs
@@ -34,32 +35,21 @@ from meshloom.runs.cadence import Cadence
 from meshloom.runs.evaluations import Evaluations
 from meshloom.runs.journal import Journal, WritingJournal
 from meshloom.runs.meter import Meter, traced
+from meshloom.runs.progress import showing, training_display
+from meshloom.runs.result import Result
 from meshloom.runs.saver import Saver
 from meshloom.runs.watch import Signals, Watchdog
 from meshloom.settings import flatten, keys
 from meshloom.tasks.shared.user_code import require_confirmed
-from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.loop import Step
-from meshloom.training.state import State
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Result:
-    out: Path
-    status: Literal["finished", "paused"]
-    state: State
-    tokenizer: Tokenizer | None
-    metrics: Row
-    """The last line of metrics.jsonl."""
-    scores: dict[str, Row]
-    """The last evaluation of each dataset, or if the best checkpoint was exported, that one's."""
 
 
 Listener = Callable[[Row], object]
 
 
+@checked
 def run(
     config: RunConfig,
     *,
@@ -67,15 +57,20 @@ def run(
     metrics: Mapping[str, UserMetric] | None = None,
     on_step: Listener | None = None,
     on_eval: Listener | None = None,
+    progress: bool | None = None,
 ) -> Result:
     """Train, evaluate and export, as `meshloom train` does. If `config.out` holds this run, go on with it.
 
     `metrics` are added to every evaluation. In process 0, `on_step` is given each line of metrics.jsonl, and
-    `on_eval` each of eval.jsonl.
+    `on_eval` each of eval.jsonl. `progress` shows by default in a terminal or a notebook.
     """
-    return Run(config, stop_after=stop_after, metrics=metrics).complete(on_step, on_eval)
+    with showing(progress) as is_shown:
+        return Run(config, stop_after=stop_after, metrics=metrics).complete(
+            on_step, on_eval, progress=is_shown
+        )
 
 
+@checked
 def resume(
     directory: str | os.PathLike[str],
     *,
@@ -85,15 +80,17 @@ def resume(
     metrics: Mapping[str, UserMetric] | None = None,
     on_step: Listener | None = None,
     on_eval: Listener | None = None,
+    progress: bool | None = None,
 ) -> Result:
     """Go on with `DIR`, or from `DIR@STEP`. The settings in `set` take effect from that step.
 
     A run of your own model needs its `problem` again.
     """
-    resumed = Run.resumed(
-        os.fspath(directory), set or {}, problem=problem, stop_after=stop_after, metrics=metrics
-    )
-    return resumed.complete(on_step, on_eval)
+    with showing(progress) as is_shown:
+        resumed = Run.resumed(
+            os.fspath(directory), set or {}, problem=problem, stop_after=stop_after, metrics=metrics
+        )
+        return resumed.complete(on_step, on_eval, progress=is_shown)
 
 
 def resume_command(out: Path) -> str:
@@ -141,9 +138,17 @@ class Run:
         require_confirmed(keys(directory.config), flatten(settings), source=directory.path)
         return cls(config.override(settings), resuming=directory, **options)
 
-    def complete(self, on_step: Listener | None = None, on_eval: Listener | None = None) -> Result:
-        with contextlib.closing(self.progress()) as rows:  # If a listener raises, the lock is released.
+    def complete(
+        self, on_step: Listener | None = None, on_eval: Listener | None = None, *, progress: bool = False
+    ) -> Result:
+        is_shown = progress and processes.rank() == 0
+        with (
+            contextlib.closing(self.progress()) as rows,  # If a listener raises, the lock is released.
+            training_display(steps=self.job.steps) if is_shown else contextlib.nullcontext() as show,
+        ):
             for row in rows:
+                if show:
+                    show(row)
                 listener = on_eval if "dataset" in row else on_step
                 if listener and processes.rank() == 0:
                     listener(dict(row))
@@ -316,9 +321,9 @@ class Run:
 
     def _collect_scores(self) -> Iterator[Row]:
         row = None
-        for row, samples in self._evaluations.collect():
+        for row, scored in self._evaluations.collect():
             self.scores = self.scores | {row["dataset"]: row}
-            self._journal.evaluation(row, samples)
+            self._journal.evaluation(row, scored)
             yield row
         if row:
             self._stopwatch.evaluated(self.scores, step=row["step"])
@@ -348,6 +353,8 @@ class Run:
         if not self.job.config.is_own:
             as_stored = RunDirectory(self.directory.path)  # With the settings of the latest resume.
             write_card(as_stored.path / "export", lambda: run_card(as_stored, step=step, scores=self.scores))
+        for name, scores in self.scores.items():
+            warn_if_trivial(name, scores)
         self._write_status("finished", exported_step=step)
 
     def _model_to_export(self) -> tuple[int, Model]:

@@ -15,7 +15,7 @@ from xopen import xopen
 
 from meshloom.errors import InputError, require
 from meshloom.storage.checksums import fingerprint
-from meshloom.storage.paths import children, file_version, glob_paths, is_remote, locate, put
+from meshloom.storage.paths import children, file_version, glob_paths, is_remote, locate, put, upload
 
 # By xopen's name for each, which is also its extension. Left to itself, xopen would go by the file's name,
 # or by so few bytes that it takes a text that starts with "BZh", or a TFRecord of 35,615 bytes, for one.
@@ -58,7 +58,13 @@ def _exists(path: Path) -> bool:
 
 def _files_in(path: Path) -> Iterator[Path]:
     if path.is_dir():
-        for child in children(path):
+        found = children(path)
+        names = {child.name for child in found}
+        splits = ", ".join(child.name for child in found if "dataset_dict.json" in names and child.is_dir())
+        require(not splits, f"{path} holds several splits. Name the folder of one: {splits}.")
+        if {"state.json", "dataset_info.json"} <= names:  # As `datasets` writes with save_to_disk.
+            found = [child for child in found if re.fullmatch(r"data.*\.arrow", child.name)]
+        for child in found:
             # Hidden files are an editor's or the system's, and Spark marks finished output with _SUCCESS.
             if not child.name.startswith(".") and child.name != "_SUCCESS":
                 yield from _files_in(child)
@@ -137,6 +143,14 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     else:
         with open_atomically(path) as file:
             file.write(content)
+
+
+def copy_file(source: Path, path: Path) -> None:
+    if is_remote(path):
+        upload(source, path)
+    else:
+        with source.open("rb") as original, open_atomically(path) as file:
+            shutil.copyfileobj(original, file)
 
 
 def check_writable(name: str, *, inputs: Iterable[str]) -> None:

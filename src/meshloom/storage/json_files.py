@@ -9,7 +9,10 @@ from meshloom.errors import InputError, require
 
 def strict_json(value: Any, *, indent: int | None = None) -> str:
     """JSON with null for each number that is not finite."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -10,19 +10,28 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+
+import numpy as np
+import tokenizers
 
 from meshloom.data.batches import Examples
 from meshloom.data.corpus import Corpus, DataConfig, trained_tokenizer
 from meshloom.data.order import MixtureSource
+from meshloom.data.table import Table, read_rows
 from meshloom.errors import InputError
 from meshloom.mesh.layout import Layout
 from meshloom.models.config import Head, HeadKind, Model, ModelConfig
 from meshloom.nn.context import Context
-from meshloom.readers.tables import Table
+from meshloom.readers.rows import Column, Row
+from meshloom.readers.tables import IN_MEMORY
+from meshloom.storage.cache import Entry, cached, source_hash
+from meshloom.storage.checksums import digest, fingerprint
+from meshloom.storage.files import expand, write_atomically
+from meshloom.storage.paths import absolute
 from meshloom.tasks.shared.batches import only_row
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation, Outputs
@@ -39,6 +48,21 @@ Records = Corpus | Table | Mapping[str, Corpus | Table]
 Prediction = dict[str, Any]
 
 
+class Computed(Sequence[Any]):
+    """A list whose items are made when they are asked for."""
+
+    def __init__(self, length: int, item: Callable[[int], Any]) -> None:
+        self._numbers = range(length)
+        self._item = item
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        numbers = self._numbers[index]
+        return list(map(self._item, numbers)) if isinstance(numbers, range) else self._item(numbers)
+
+
 @dataclass(frozen=True)
 class Dataset:
     examples: Examples
@@ -52,6 +76,8 @@ class Dataset:
     """For a task whose predictions are generated."""
     notes: Counter[str] = field(default_factory=Counter)
     """How many records were truncated, skipped and so on."""
+    row_numbers: np.ndarray | None = None
+    """Of each record in its table, for a task that may leave some out."""
     part: str | None = None
     """Which task of a mixture the records belong to."""
     mixture: tuple[MixtureSource, ...] = ()
@@ -65,11 +91,41 @@ class Features(ABC, Generic[C]):
     cache: Path
     layout: Layout
 
+    @staticmethod
+    def usual_columns(data: DataConfig) -> Sequence[Column]:
+        """Of a table."""
+        return [data.text_column()]
+
+    def columns(self, row: Row) -> Sequence[Column] | None:
+        """Those that it reads from this row's file, or None if that cannot be told."""
+        return self.usual_columns(self.data)
+
+    def rows(self, data: DataConfig, mode: Mode) -> Iterator[Row]:
+        return read_rows(data.paths, data)
+
     def read(self, data: DataConfig, mode: Mode) -> Records:
-        return Table.read(data.paths, data)
+        return self.table(data, mode)
+
+    def table(self, data: DataConfig, mode: Mode) -> Table:
+        """The rows, through the cache."""
+        files = [expand(paths) for paths in (data.paths, data.target_paths)]
+        source = fingerprint([list(map(digest, paths)) for paths in files])
+        in_memory = [path for path in files[0] if IN_MEMORY.fullmatch(path.name)]
+        names = [
+            absolute(str(path)) for paths in files for path in paths if path not in in_memory
+        ]  # For errors.
+        key = type(self).__name__, mode == "predict", asdict(data.reader), names
+        cache = (
+            None if in_memory and mode != "train" else self.cache
+        )  # Or each call would leave a copy there.
+        return Table.cached(lambda: self.rows(data, mode), cache=cache, key=key, source=source)
 
     def read_held_out(self, datasets: Mapping[str, DataConfig]) -> dict[str, Records]:
         return {name: self.read(data, "eval") for name, data in datasets.items()}
+
+    def strata(self, table: Table) -> Iterable[int]:
+        """A hash of each row's class, if there are classes, so that a held-out part has its share of each."""
+        return ()
 
     def texts(self, table: Table) -> Iterable[str]:
         """To train a tokenizer on. A task that reads only running text needs none."""
@@ -79,18 +135,73 @@ class Features(ABC, Generic[C]):
         if isinstance(records, Corpus):
             return records.tokenizer()
         assert isinstance(records, Table)
-        if "input_ids" in records.rows[0].fields:
-            raise records.rows[0].error(
+        if "input_ids" in records[0].fields:
+            raise records[0].error(
                 "this holds ids, and no text to train a tokenizer on. Name the one that made them with "
                 "--tokenizer, or its model with --init."
             )
-        return trained_tokenizer(self.texts(records), self.data)
+        return self.cached_tokenizer(records, lambda: trained_tokenizer(self.texts(records), self.data))
+
+    def cached_tokenizer(self, table: Table, train: Callable[[], Tokenizer]) -> Tokenizer:
+        path = self.cache / "tokenizers" / f"{fingerprint(source_hash(), self._key(table))}.json"
+        if not self.is_cacheable(table):
+            return train()
+        if not path.exists():
+            tokenizer = train()
+            write_atomically(path, tokenizer.backend.to_str())
+            return tokenizer
+        return Tokenizer(tokenizers.Tokenizer.from_file(str(path)), name="the tokenizer trained on the data")
+
+    def is_cacheable(self, table: Table) -> bool:
+        return table.key is not None
+
+    def cached(
+        self, table: Table, key: Any, fill: Callable[[Entry], None], *, cacheable: bool = True
+    ) -> Entry:
+        """Some work on a table, which is done once for these settings and this `key`."""
+        cache = self.cache if cacheable and self.is_cacheable(table) else None
+        return cached(cache, (self._key(table), repr(key)), fill)
+
+    def with_decided(self, table: Table, key: Any, decide: Callable[[], Any]) -> Self:
+        """With the config that a pass through the table gives."""
+        entry = self.cached(table, ("config", key), lambda entry: entry.facts.update(asdict(decide())))
+        values = {name: tuple(x) if isinstance(x, list) else x for name, x in entry.facts.items()}
+        return self.with_config(type(self.config)(**values))
+
+    def tokenised(
+        self,
+        table: Table,
+        tokenizer: Tokenizer,
+        mode: Mode,
+        write: Callable[[Entry, Table, Tokenizer, Mode, Counter[str]], None],
+        *,
+        cacheable: bool = True,
+        key: Any = None,
+    ) -> tuple[Entry, Counter[str]]:
+        """The arrays that `write` makes of a table, and its notes."""
+
+        def fill(entry: Entry) -> None:
+            entry.facts["notes"] = notes = Counter[str]()
+            write(entry, table, tokenizer, mode, notes)
+            if mode != "predict":  # That counts over all its parts.
+                tokenizer.text_counts.report()
+
+        entry = self.cached(table, (mode, tokenizer.cache_key, key), fill, cacheable=cacheable)
+        return entry, Counter(entry.facts["notes"])
+
+    def _key(self, table: Table) -> Any:
+        data = replace(self.data, paths=(), target_paths=(), tokenizer=None)
+        return table.key, type(self).__name__, repr(self.config), repr(data), self.model.architecture
 
     def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer
 
     def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
         """With the settings filled in that follow from the data, and from the pretrained model's head."""
+        return self
+
+    def for_training(self, records: Records) -> Self:
+        """With the settings that only a model's own training data may decide."""
         return self
 
     def with_config(self, config: C) -> Self:
@@ -141,6 +252,10 @@ class Scores(ABC, Generic[C]):
     def names(self) -> Sequence[str]:
         """Of the scores by which one checkpoint can be better than another, the usual one first."""
 
+    def condensed(self, dataset: Dataset, outputs: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """What an evaluation keeps of a batch's outputs, which are for the labels of these numbers."""
+        return outputs
+
     def compute(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
         """The scores that are not sums over the batches."""
         return {}
@@ -148,6 +263,18 @@ class Scores(ABC, Generic[C]):
     def predictions(self, dataset: Dataset, outputs: Any) -> list[Prediction]:
         """From the objective's outputs, or from the tokens generated after each prompt."""
         raise InputError("This model has no head that predicts. Fine-tune it first, with `train --init`.")
+
+    def predicted(self, dataset: Dataset, outputs: Any) -> Sequence[Any]:
+        """Only each `prediction`, from what an evaluation kept."""
+        return [each["prediction"] for each in self.predictions(dataset, outputs)]
+
+    def mistakes(self, dataset: Dataset, outputs: Any) -> list[dict[str, Any]]:
+        """The most confident ones of an evaluation."""
+        return []
+
+    def outputs_per_record(self) -> int:
+        """About how many numbers, so that `predict` can bound what it holds."""
+        return 1
 
     def input_text(self, dataset: Dataset, number: int) -> str:
         """A record's text, to show beside its prediction."""

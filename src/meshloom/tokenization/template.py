@@ -42,7 +42,7 @@ class Template:
                 inputs.starts.append(len(inputs.ids))
             ids = [part.special_id] if part.text is None else texts[part.text]
             inputs.ids.extend(ids)
-            inputs.type_ids.extend(part.type_id for _ in ids)
+            inputs.type_ids.extend([part.type_id] * len(ids))
         return inputs
 
     def truncate(self, texts: Sequence[list[int]], length: int) -> list[list[int]]:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from meshloom.errors import InputError, require
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import write_atomically
-from meshloom.tokenization.control_tokens import ControlTokenCount
 from meshloom.tokenization.conventions import Conventions, cleaned_up
 from meshloom.tokenization.folder import classes
 from meshloom.tokenization.folder.class_steps import step_types
@@ -29,6 +28,7 @@ from meshloom.tokenization.special_tokens import (
     usual_tokens,
 )
 from meshloom.tokenization.tensor2tensor import Subwords
+from meshloom.tokenization.text_counts import TextCounts
 
 _NEUTRAL: dict[str, dict[str, Any]] = {
     "Prepend": {"prepend": ""},
@@ -68,11 +68,15 @@ class Tokenizer:
             each for each in special_tokens_of(backend) if each not in self.stated.markers
         ]
         self._read_as_text = [] if self.conventions.parse_control_tokens else self._control_tokens
-        self.control_count = ControlTokenCount(self._read_as_text)
+        self.text_counts = TextCounts(
+            self._read_as_text,
+            unknown_id=self.find("unk"),
+            unknown_parts=self._unknown_parts,
+        )
 
     def _with_backend(self, backend: tokenizers.Tokenizer) -> "Tokenizer":
         changed = Tokenizer(backend, name=self.name, stated=self.stated, conventions=self.conventions)
-        changed.control_count = self.control_count
+        changed.text_counts = self.text_counts
         return changed
 
     def parsing_control_tokens(self, parse: bool | None) -> "Tokenizer":
@@ -136,30 +140,42 @@ class Tokenizer:
         return self._with_backend(backend)
 
     def encode(self, texts: Sequence[str], *, count: bool = True) -> list[list[int]]:
-        """With `count`, the spellings of control tokens in the texts are added to `control_count`."""
-        if count:
-            self.control_count.add(texts)
+        """With `count`, what the ids do not keep of the texts is added to `text_counts`."""
         if self._subwords:
-            return list(map(self._subwords.encode, texts))
-        encoded = [
-            each.ids for each in self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
-        ]
-        return list(map(self._split_special_tokens, encoded)) if self._special_token_pieces else encoded
+            encoded = list(map(self._subwords.encode, texts))
+        else:
+            encoded = [x.ids for x in self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)]
+            encoded = (
+                list(map(self._split_special_tokens, encoded)) if self._special_token_pieces else encoded
+            )
+        if count:
+            self.text_counts.add(texts, encoded)
+        return encoded
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        self.control_count.add([text])
         encoded = self._encoder.encode(text, add_special_tokens=False)
+        self.text_counts.add([text], [encoded.ids])
         pieces = {} if self.conventions.is_earlier else self._special_token_pieces
         parts = [pieces.get(id_, [id_]) for id_ in encoded.ids]
         offsets = [span for span, ids in zip(encoded.offsets, parts, strict=True) for _ in ids]
         return [id_ for ids in parts for id_ in ids], offsets
+
+    def _unknown_parts(self, text: str) -> list[str]:
+        encoded = self._encoder.encode(text, add_special_tokens=False)
+        unknown = self.find("unk")
+        parts = [
+            text[slice(*span)]
+            for id_, span in zip(encoded.ids, encoded.offsets, strict=True)
+            if id_ == unknown
+        ]
+        return [part for part in parts if part != self.specials["unk"]]
 
     def encode_parts(self, parts: Sequence[str], continues: Sequence[bool]) -> list[list[int]]:
         """Of long texts that were cut before white space. `continues` is false for the first part of each."""
         if not self._marks_start:
             return self.encode(parts)
         # After a word, a part does not get the space with which SentencePiece starts a text.
-        [anchor] = self.encode([_ANCHOR])
+        [anchor] = self.encode([_ANCHOR], count=False)
         is_anchored = [goes_on and part[:1].isspace() for part, goes_on in zip(parts, continues, strict=True)]
         encoded = self.encode([_ANCHOR * each + part for part, each in zip(parts, is_anchored, strict=True)])
         return [ids[len(anchor) :] if each else ids for ids, each in zip(encoded, is_anchored, strict=True)]
@@ -170,8 +186,8 @@ class Tokenizer:
         if self.conventions.is_earlier or self._subwords:
             return False
         rests = [" a", "\na"]
-        anchor, *alone = self.encode([_ANCHOR, *rests])
-        joined = self.encode([_ANCHOR + rest for rest in rests])
+        anchor, *alone = self.encode([_ANCHOR, *rests], count=False)
+        joined = self.encode([_ANCHOR + rest for rest in rests], count=False)
         return all(ids[: len(anchor)] == anchor for ids in joined) and joined != [anchor + x for x in alone]
 
     @functools.cached_property
@@ -259,6 +275,14 @@ class Tokenizer:
         """The token of an id, as the vocabulary has it."""
         return self.backend.id_to_token(int(id_)) or f"<{id_}>"
 
+    def readable(self, ids: Sequence[int]) -> str:
+        """Some tokens as people read them, with the special ones spelt out."""
+        if self._subwords:
+            return self._subwords.decode(ids) or " ".join(map(self.spell, ids))
+        if self.backend.decoder is None:
+            return " ".join(map(self.spell, ids))
+        return self.backend.decode(list(ids), skip_special_tokens=False)
+
     @functools.cached_property
     def continuation(self) -> "Tokenizer":
         """For text that goes on from other text, and so without the space that SentencePiece puts first."""
@@ -306,6 +330,14 @@ class Tokenizer:
         if self._marks_start:
             parts.append("marks the start once")
         return fingerprint(*parts)
+
+    @functools.cached_property
+    def cache_key(self) -> str:
+        """Also covers the special tokens that go around a text, and where it is truncated."""
+        template = self._tokenizer_json["post_processor"]
+        return fingerprint(
+            self.fingerprint, template, self.specials, self._read_as_text, repr(self.conventions)
+        )
 
     def _unusual_added_tokens(self) -> list[dict[str, Any]]:
         """Those that are read whole, except where that follows from the vocabulary."""

@@ -51,8 +51,12 @@ class Evaluator:
         batches: Batches | Sequence[Microbatches],
         *,
         on_batch: Callable[[int, int], None] | None = None,
+        condense: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda values, numbers: values,
     ) -> Evaluation:
-        """`on_batch` is told how many batches are done, and how many there are."""
+        """`on_batch` is told how many batches are done, and how many there are.
+
+        `condense` gives what is kept of a batch's outputs.
+        """
         total = None
         numbers = []
         values = []
@@ -65,7 +69,7 @@ class Evaluator:
                 total = sums if total is None else jax.tree.map(np.add, total, sums)
                 if outputs is not None:
                     numbers.append(outputs.numbers[outputs.mask])
-                    values.append(outputs.values[outputs.mask])
+                    values.append(condense(outputs.values[outputs.mask], numbers[-1]))
             if on_batch:
                 on_batch(done, len(batches))
         assert total is not None

@@ -1,26 +1,32 @@
 """A language model, on running text or on prompts with their completions."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 from meshloom.data.corpus import Corpus, DataConfig
+from meshloom.data.encode import grouped
 from meshloom.data.store import is_store
+from meshloom.data.table import Table
 from meshloom.errors import InputError, require
 from meshloom.models.config import Head
 from meshloom.models.registry import FAMILIES
-from meshloom.readers.rows import Column
-from meshloom.readers.tables import Table, TableFile
+from meshloom.readers.rows import Column, Row
+from meshloom.readers.tables import TableFile
 from meshloom.settings import FREE
+from meshloom.storage.cache import Entry, held_notices
 from meshloom.storage.files import expand
 from meshloom.storage.paths import locate
 from meshloom.tasks.lm.causal import CausalConfig, NextTokenObjective, predicted_tokens, require_text
 from meshloom.tasks.lm.windows import Windows
 from meshloom.tasks.shared.batches import Batch, blank_row, blank_tokens
+from meshloom.tasks.shared.faults import usable
+from meshloom.tasks.shared.labels import target_text
 from meshloom.tasks.shared.metrics import perplexity
-from meshloom.tasks.shared.sequences import Example, Sequences
+from meshloom.tasks.shared.sequences import Example, Sequences, write_sequences
 from meshloom.tasks.task import Dataset, Features, Generation, Mode, Prediction, Prompt, Records, Scores, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation
@@ -41,13 +47,17 @@ class LmConfig(CausalConfig):
 
 
 class LmFeatures(Features[LmConfig]):
+    @staticmethod
+    def usual_columns(data: DataConfig) -> Sequence[Column]:
+        return _columns(data)
+
     def read(self, data: DataConfig, mode: Mode) -> Records:
         if mode == "predict" or (data.paths and _holds_completions(data.paths[0], data)):
-            return Table.read(data.paths, data)
+            return self.table(data, mode)
         return Corpus(data.paths, data, cache=self.cache)
 
     def texts(self, table: Table) -> Iterator[str]:
-        return (row.text(column) for row in table.rows for column in _columns(self.data))
+        return (text for _, pair in usable(table, self._pair, self.data, Counter()) for text in pair)
 
     def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
         return self.with_config(self.config.resolved(tokenizer))
@@ -56,7 +66,7 @@ class LmFeatures(Features[LmConfig]):
         if isinstance(records, Corpus):
             return self._running_text(records, tokenizer, mode)
         assert isinstance(records, Table)
-        return self._completions(records, tokenizer, labelled=mode != "predict")
+        return self._completions(records, tokenizer, mode)
 
     def blank_row(self) -> Batch:
         length = self.data.length
@@ -90,16 +100,48 @@ class LmFeatures(Features[LmConfig]):
         notes = Counter({"skipped as empty": windows.empty_documents})
         return Dataset(windows, store.fingerprint, summary, notes=notes)
 
-    def _completions(self, table: Table, tokenizer: Tokenizer, *, labelled: bool) -> Dataset:
+    def _pair(self, row: Row, *, labelled: bool = True) -> tuple[str, str]:
         prompt_column, completion_column = _columns(self.data)
-        prompts = self.encode_prompts([row.text(prompt_column) for row in table.rows], tokenizer)
-        references = [row.text(completion_column) if labelled else "" for row in table.rows]
+        return row.text(prompt_column), target_text(row, completion_column) if labelled else ""
+
+    def _completions(self, table: Table, tokenizer: Tokenizer, mode: Mode) -> Dataset:
+        kept: list[tuple[list[int], str]] = []
+
+        def write(entry: Entry, table: Table, tokenizer: Tokenizer, mode: Mode, notes: Counter[str]) -> None:
+            def examples() -> Iterator[Example]:
+                pairs = usable(
+                    table, functools.partial(self._pair, labelled=mode != "predict"), self.data, notes
+                )
+                for group in grouped(pairs, 1 << 20, size=lambda each: 100 + sum(map(len, each[1]))):
+                    for example, prompt, reference in self._examples(group, tokenizer, mode, notes):
+                        kept.extend([(prompt, reference)] if mode != "train" else ())
+                        yield example
+
+            write_sequences(entry, examples())
+
+        entry, notes = self.tokenised(table, tokenizer, mode, write, cacheable=mode == "train")
+        examples = Sequences(entry, length=self.data.length)
+        summary = f"{len(examples):,} prompts{' with their completions' * (mode != 'predict')}"
+        prompts = [prompt for prompt, _ in kept]
+        references = [reference for _, reference in kept]
+        return Dataset(examples, examples.fingerprint, summary, (), references, prompts, notes=notes)
+
+    def _examples(
+        self,
+        pairs: Sequence[tuple[Row, tuple[str, str]]],
+        tokenizer: Tokenizer,
+        mode: Mode,
+        notes: Counter[str],
+    ) -> Iterator[tuple[Example, list[int], str]]:
+        """Each with its prompt and its completion."""
+        labelled = mode != "predict"
+        prompts = self.encode_prompts([prompt for _, (prompt, _) in pairs], tokenizer)
+        references = [completion for _, (_, completion) in pairs]
         if not labelled:
-            _require_space(prompts, [row.location for row in table.rows], self.model.max_length)
+            _require_space(prompts, [row.location for row, _ in pairs], self.model.max_length)
         end = tokenizer.special("eos")
         length = self.data.length
         start = self.config.start_ids(tokenizer)
-        notes = Counter[str]()
 
         def shortened(prompt: list[int], limit: int) -> list[int]:
             return prompt if len(prompt) <= limit else start + prompt[len(start) - limit :]
@@ -113,12 +155,12 @@ class LmFeatures(Features[LmConfig]):
             return Example(ids, [], range(len(kept) - 1, len(ids) - 1), ids[len(kept) :])
 
         completions = self.config.for_later_parts(tokenizer).encode(references)
-        examples = Sequences(map(example, prompts, completions), length=length)
-        summary = f"{len(examples):,} prompts"
-        if labelled:
-            summary += " with their completions"
-            prompts = [shortened(ids, length - 1) for ids in prompts]
-        return Dataset(examples, examples.fingerprint, summary, (), references, prompts, notes=notes)
+        for prompt, completion, reference in zip(prompts, completions, references, strict=True):
+            yield (
+                example(prompt, completion),
+                shortened(prompt, length - 1) if labelled else prompt,
+                reference,
+            )
 
 
 class LmScores(Scores[LmConfig]):
@@ -181,7 +223,6 @@ def _holds_completions(path: str, data: DataConfig) -> bool:
     if is_store(locate(path)):
         return False
     _, completion = _columns(data)
-    with contextlib.suppress(InputError):  # Whatever is wrong is reported when the file is read as text.
-        first = TableFile(expand([path])[0], data).first_row()
-        return first is not None and first.has(completion)
+    with contextlib.suppress(InputError), held_notices():  # Both come when the file is read.
+        return next(TableFile(expand([path])[0], data).rows()).has(completion)
     return False

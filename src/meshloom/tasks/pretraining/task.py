@@ -72,7 +72,9 @@ class PretrainingFeatures(Features[PretrainingConfig]):
         )
 
     def shown_labels(self, row: MaskedBatch, tokenizer: Tokenizer) -> Mapping[int, str]:
-        return {index: tokenizer.spell(label) for index, label in row.labels_by_index().items()}
+        return {
+            index: tokenizer.readable([label]).strip(" ") for index, label in row.labels_by_index().items()
+        }
 
 
 class PretrainingObjective(Objective[PretrainingConfig]):

@@ -1,5 +1,6 @@
 """Questions from SQuAD's JSON, from flat tables, and from the TFRecords of run_squad.py."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import numpy as np
 from meshloom.data.corpus import DataConfig
 from meshloom.readers.rows import Column, Row
 from meshloom.tasks.shared import bert_features
+from meshloom.tasks.shared.faults import NoMatch, Unlabelled, WrongOffset, nearest_match
+from meshloom.tasks.shared.labels import label_cell
 from meshloom.tokenization.tokenizer import Tokenizer
 
-_ID = Column("id", "", ("id",))
 _START = Column("answer's start", "", ("answer_start",))
 _IMPOSSIBLE = Column("flag for no answer", "", ("is_impossible",))
 
@@ -30,24 +32,37 @@ class Question:
     answers: list[Answer]
 
 
+def qa_columns(data: DataConfig) -> tuple[Column, Column, Column]:
+    return (
+        data.text_column("question", ("question", "query")),
+        data.pair_column("context", ("context", "passage", "paragraph", "text")),
+        data.label_column("answers", ("answers", "answer", "answer_text")),
+    )
+
+
 def question_and_context(row: Row, data: DataConfig) -> tuple[str, str]:
-    question = row.text(data.text_column("question", ("question", "query")))
-    context = row.text(data.pair_column("context", ("context", "passage", "paragraph", "text")))
-    return question.strip(), context
+    question, context, _ = qa_columns(data)
+    return row.text(question).strip(), row.text(context)
 
 
-def read_question(row: Row, data: DataConfig, *, number: int, labelled: bool, may_be_blank: bool) -> Question:
+def read_question(
+    row: Row, data: DataConfig, notes: Counter[str], *, labelled: bool, may_be_blank: bool
+) -> Question:
     text, context = question_and_context(row, data)
-    answers = list(_answers(row, data, context, may_be_blank)) if labelled else []
-    id_ = row.get(_ID) if row.find(_ID) else number
-    return Question(str(id_), text, context, answers)
+    stated = _answers(row, data, may_be_blank) if labelled else ()
+    answers = [Answer(answer, _locate(row, answer, start, context, data, notes)) for answer, start in stated]
+    id_ = data.id_of(row)
+    return Question(str(row.number if id_ is None else id_), text, context, answers)
 
 
-def _answers(row: Row, data: DataConfig, context: str, may_be_blank: bool) -> Iterator[Answer]:
-    given: Any = row.get(data.label_column("answers", ("answers", "answer", "answer_text")))
+def _answers(row: Row, data: DataConfig, may_be_blank: bool) -> Iterator[tuple[str, Any]]:
+    """Each with the start that is stated for it."""
+    given = label_cell(row, qa_columns(data)[2])
     impossible = row.find(_IMPOSSIBLE)
     if impossible and str(row.fields.get(impossible)).lower() in ("true", "1"):
         return
+    if given is None:
+        raise Unlabelled(f"{row.location}: the answer is missing.")
     if isinstance(given, dict) and isinstance(given.get("text"), list):  # As `datasets` has them.
         texts = given["text"]
         starts = given.get("answer_start")
@@ -59,27 +74,30 @@ def _answers(row: Row, data: DataConfig, context: str, may_be_blank: bool) -> It
     for answer in given if isinstance(given, list) else [given]:
         answer = answer if isinstance(answer, dict) else {"text": answer}
         if text := row.as_text(answer.get("text"), "answer").strip():
-            yield Answer(text, _locate(row, text, answer.get("answer_start"), context))
+            yield text, answer.get("answer_start")
         elif not may_be_blank:
-            raise row.error(
-                "the answer is blank. Add it, or if this question has none, use --set task.no_answer=true."
+            raise Unlabelled(
+                f"{row.location}: the answer is blank. If there is none, use --set task.no_answer=true."
             )
 
 
-def _locate(row: Row, text: str, stated: Any, context: str) -> int:
+def _locate(row: Row, text: str, stated: Any, context: str, data: DataConfig, notes: Counter[str]) -> int:
+    if text not in context:
+        raise NoMatch(f"{row.location}: the answer {text[:60]!r} is not in its context.")
     if stated in (None, ""):
-        if text not in context:
-            raise row.error(f"the answer {text[:60]!r} is not in its context. Copy it from there exactly.")
         return context.index(text)
     digits = str(stated).strip().removesuffix(".0")
     start = int(digits) if digits.isdecimal() and len(digits) < 12 else len(context)
     start += len(context[start:]) - len(context[start:].lstrip())
-    if not context.startswith(text, start):
-        raise row.error(
-            f"answer_start is {stated}, where the context has {context[start : start + len(text)][:60]!r} "
-            f"and not the answer {text[:60]!r}. It counts characters from 0. Correct it, or leave it out."
+    if context.startswith(text, start):
+        return start
+    if data.wrong_offsets != "nearest":
+        raise WrongOffset(
+            f"{row.location}: answer_start is {stated}, where the context has "
+            f"{context[start : start + len(text)][:60]!r} and not the answer {text[:60]!r}."
         )
-    return start
+    notes["offsets moved to the nearest match"] += 1
+    return nearest_match(context, text, start) or 0
 
 
 class Tokenised(NamedTuple):

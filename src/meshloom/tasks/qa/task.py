@@ -1,6 +1,7 @@
 """The task: a question's context in sliding windows, and the loss on where its answer starts and ends."""
 
 import functools
+import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,14 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshloom.data.corpus import DataConfig
+from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head
 from meshloom.models.heads import Classifier
 from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context, gather
-from meshloom.readers.rows import Row
-from meshloom.readers.tables import Table
+from meshloom.readers.rows import Column, Row
 from meshloom.settings import FREE
+from meshloom.storage.cache import Entry
 from meshloom.tasks.qa.questions import (
     Question,
     Tokenised,
@@ -26,15 +29,17 @@ from meshloom.tasks.qa.questions import (
     has_unanswerable,
     is_next_window,
     joined,
+    qa_columns,
     question_and_context,
     read_question,
 )
 from meshloom.tasks.qa.spans import Window, best_spans, squad_scores
 from meshloom.tasks.shared.batches import Batch, blank_row
 from meshloom.tasks.shared.bert_features import is_tokenised
+from meshloom.tasks.shared.faults import usable
 from meshloom.tasks.shared.losses import counts, masked_sum
 from meshloom.tasks.shared.metrics import softmax
-from meshloom.tasks.shared.sequences import Example, Sequences
+from meshloom.tasks.shared.sequences import Example, Sequences, write_sequences
 from meshloom.tasks.task import Dataset, Features, Mode, Objective, Prediction, Records, Scores, Task
 from meshloom.tokenization.template import Template
 from meshloom.tokenization.tokenizer import Tokenizer
@@ -62,39 +67,53 @@ class QaConfig:
 
 
 class QaFeatures(Features[QaConfig]):
-    def texts(self, table: Table) -> list[str]:
-        texts = (text for row in table.rows for text in question_and_context(row, self.data))
-        return list(dict.fromkeys(texts))
+    @staticmethod
+    def usual_columns(data: DataConfig) -> Sequence[Column]:
+        return qa_columns(data)
+
+    def texts(self, table: Table) -> Iterator[str]:
+        seen: set[bytes] = set()
+        for text in (text for row in table for text in question_and_context(row, self.data)):
+            if (key := hashlib.sha256(text.encode()).digest()) not in seen:
+                seen.add(key)
+                yield text
 
     def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
         assert isinstance(records, Table)
-        if self.config.no_answer is not None:
-            return self
-        windows = filter(is_tokenised, records.rows)
-        texts = itertools.filterfalse(is_tokenised, records.rows)
-        questions = (self._question(row, 0, labelled=True) for row in texts)
-        some_lack_one = has_unanswerable(windows, tokenizer) or not all(each.answers for each in questions)
-        return self.with_config(replace(self.config, no_answer=some_lack_one))
+
+        def decide() -> QaConfig:
+            texts = itertools.filterfalse(is_tokenised, records)
+            read = functools.partial(self._question, notes=Counter(), labelled=True)
+            unanswered = sum(
+                not question.answers for _, question in usable(texts, read, self.data, Counter())
+            )
+            no_answer = unanswered > 0 or has_unanswerable(filter(is_tokenised, records), tokenizer)
+            return replace(self.config, no_answer=no_answer)
+
+        return self.with_decided(records, None, decide) if self.config.no_answer is None else self
 
     def dataset(self, records: Records, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         assert isinstance(records, Table)
-        questions: list[tuple[Question, list[Window]]] = []
         template = Template(tokenizer, pair=True)
-        notes = Counter[str]()
+        questions: list[tuple[Question, list[Window]]] = []
 
-        def all_examples() -> Iterator[Example]:
-            for tokenised in self._tokenised(records.rows, tokenizer, labelled=mode != "predict"):
-                windows = list(self._windows(tokenised, template, tokenizer, notes))
-                questions.append((tokenised.question, [window for _, window in windows]))
-                yield from (example for example, _ in windows)
+        def write(entry: Entry, table: Table, tokenizer: Tokenizer, mode: Mode, notes: Counter[str]) -> None:
+            def examples() -> Iterator[Example]:
+                entry.facts["questions"] = 0
+                for records in self._by_question(table, tokenizer, notes, labelled=mode != "predict"):
+                    windows = [list(self._windows(each, template, tokenizer, notes)) for each in records]
+                    yield from (example for each in windows for example, _ in each)
+                    question, whole = _whole_question(records, [[x for _, x in each] for each in windows])
+                    entry.facts["questions"] += 1
+                    notes["without an answer"] += mode != "predict" and not question.answers
+                    questions.extend([(question, whole)] if mode != "train" else ())
 
-        examples = Sequences(all_examples(), length=self.data.length)
-        if mode != "predict":  # That gives a row for each record.
-            questions = _whole_questions(questions, records.rows)
-        summary = f"{len(questions):,} questions in {len(examples):,} windows"
+            write_sequences(entry, examples())
+
+        entry, notes = self.tokenised(records, tokenizer, mode, write, cacheable=mode == "train")
+        examples = Sequences(entry, length=self.data.length)
+        summary = f"{entry.facts['questions']:,} questions in {len(examples):,} windows"
         references = [[answer.text for answer in question.answers] for question, _ in questions]
-        if mode != "predict":
-            notes["without an answer"] = sum(not answers for answers in references)
         return Dataset(examples, examples.fingerprint, summary, questions, references, notes=notes)
 
     def blank_row(self) -> Batch:
@@ -105,24 +124,40 @@ class QaFeatures(Features[QaConfig]):
         labels = row.labels_by_index().items()
         return {index: words[bits] if index else "no answer here" for index, bits in labels if bits}
 
-    def _question(self, row: Row, number: int, *, labelled: bool) -> Question:
+    def _question(self, row: Row, *, notes: Counter[str], labelled: bool) -> Question:
         return read_question(
-            row, self.data, number=number, labelled=labelled, may_be_blank=bool(self.config.no_answer)
+            row, self.data, notes, labelled=labelled, may_be_blank=bool(self.config.no_answer)
         )
 
-    def _tokenised(self, rows: Sequence[Row], tokenizer: Tokenizer, *, labelled: bool) -> Iterator[Tokenised]:
+    def _by_question(
+        self, table: Table, tokenizer: Tokenizer, notes: Counter[str], *, labelled: bool
+    ) -> Iterator[list[Tokenised]]:
+        """A question may have several TFRecords, and a window that misses its answer is not to be scored."""
+
         @functools.lru_cache(1)  # The questions about a context come together.
         def encode(context: str) -> tuple[list[int], Any]:
             ids, spans = tokenizer.encode_with_offsets(context)
             offsets = [_trimmed(context, *each) for each in spans]
             return ids, np.array(offsets, np.int32).reshape(-1, 2)
 
-        for number, row in enumerate(rows):
+        def read(row: Row) -> Tokenised:
             if is_tokenised(row):
-                yield from_features(row, tokenizer, number=number, labelled=labelled)
-            else:
-                question = self._question(row, number, labelled=labelled)
-                yield Tokenised(question, tokenizer.encode([question.text])[0], *encode(question.context))
+                return from_features(row, tokenizer, number=row.number, labelled=labelled)
+            question = self._question(row, notes=notes, labelled=labelled)
+            return Tokenised(question, tokenizer.encode([question.text])[0], *encode(question.context))
+
+        together: list[Tokenised] = []
+        previous = None
+        for row, tokenised in usable(table, read, self.data, notes):
+            if previous and not (
+                labelled and is_next_window(row, previous)
+            ):  # `predict` gives a row for each.
+                yield together
+                together = []
+            together.append(tokenised)
+            previous = row
+        if together:
+            yield together
 
     def _windows(
         self, tokenised: Tokenised, template: Template, tokenizer: Tokenizer, notes: Counter[str]
@@ -229,19 +264,15 @@ QA = Task(
 )
 
 
-def _whole_questions(
-    by_row: Sequence[tuple[Question, list[Window]]], rows: Sequence[Row]
-) -> list[tuple[Question, list[Window]]]:
-    """With the TFRecords of each question together, so that a window that misses the answer is not scored."""
-    questions: list[tuple[Question, list[Window]]] = []
-    for number, (question, windows) in enumerate(by_row):
-        if number and is_next_window(rows[number], rows[number - 1]):
-            start, earlier = questions.pop()
-            shifted = [Window(first, offsets + len(start.context)) for first, offsets in windows]
-            questions.append((joined(start, question), earlier + shifted))
-        else:
-            questions.append((question, windows))
-    return questions
+def _whole_question(
+    records: Sequence[Tokenised], windows: Sequence[list[Window]]
+) -> tuple[Question, list[Window]]:
+    question = records[0].question
+    whole = list(windows[0])
+    for record, later in zip(records[1:], windows[1:], strict=True):
+        whole += [Window(first, offsets + len(question.context)) for first, offsets in later]
+        question = joined(question, record.question)
+    return question, whole
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:

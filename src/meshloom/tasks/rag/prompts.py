@@ -133,7 +133,7 @@ class Answers(Examples):
     def collate(self, selection: Selection, packing: Packing, rows: int) -> RagBatch:
         examples = self._examples(selection)
         numbers = np.arange(len(selection))
-        sequences = Sequences((example for example, _ in examples), length=self._builder.length)
+        sequences = Sequences.of((example for example, _ in examples), length=self._builder.length)
         batch = sequences.collate_some(numbers, selection, packing, rows, self.capacity)
         is_trimmed = np.array([is_trimmed for _, is_trimmed in examples], bool)
         per_example = packing.slots(2, (rows, self.capacity[2]), numbers, 0)

@@ -34,17 +34,27 @@ class Question:
         return by_page or (passage.id in self.gold_ids and not self.gold_titles)
 
 
+def rag_columns(reader_config: ReaderConfig) -> tuple[Column, Column, Column]:
+    return (
+        reader_config.text_column("question", _QUESTIONS),
+        reader_config.label_column("answers", _ANSWERS),
+        reader_config.pair_column("ids of the right passages", _GOLD),
+    )
+
+
 def read_question(row: Row, reader_config: ReaderConfig, *, labelled: bool) -> Question:
-    text = row.text(reader_config.text_column("question", _QUESTIONS)).strip()
-    if not text:
+    question_column, answers_column, gold_column = rag_columns(reader_config)
+    text = row.text(question_column).strip()
+    if not text and labelled:
         raise row.error("this question is empty. Write it, or remove the record.")
     ids = [value for usual in _IDS for name, value in row.fields.items() if plain(name) == plain(usual)]
+    ids = [reader_config.id_of(row)] if reader_config.id_field else [*ids, reader_config.id_of(row)]
     id_ = next((row.as_id(value, "question's id") for value in ids if value is not None), None)
     if not labelled:
         return Question(row.location, text, id_)
-    outputs = _items(row, reader_config.label_column("answers", _ANSWERS))
+    outputs = _items(row, answers_column)
     pages = [page for each in outputs if isinstance(each, dict) for page in _listed(each.get("provenance"))]
-    named = _items(row, reader_config.pair_column("ids of the right passages", _GOLD), split=True)
+    named = _items(row, gold_column, split=True)
     return Question(
         row.location,
         text,

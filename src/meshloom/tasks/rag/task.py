@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from meshloom.data.corpus import DataConfig
+from meshloom.data.table import Table
 from meshloom.errors import InputError, require
 from meshloom.models.config import Head
 from meshloom.models.decoder import CausalLM
 from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
-from meshloom.readers.tables import Table
+from meshloom.readers.rows import Column
 from meshloom.retrieve.index import APPROXIMATE, Index, local_folder
 from meshloom.retrieve.passages import Passage
 from meshloom.retrieve.retriever import Retriever
@@ -24,7 +26,7 @@ from meshloom.tasks.lm.causal import NextTokenObjective, predicted_tokens, requi
 from meshloom.tasks.rag import sampling
 from meshloom.tasks.rag.config import RagConfig
 from meshloom.tasks.rag.prompts import Answers, PromptBuilder, RagBatch
-from meshloom.tasks.rag.questions import Question, read_question
+from meshloom.tasks.rag.questions import Question, rag_columns, read_question
 from meshloom.tasks.shared.batches import Batch, blank_row
 from meshloom.tasks.shared.metrics import perplexity, rouge
 from meshloom.tasks.task import Dataset, Features, Generation, Mode, Prediction, Prompt, Records, Scores, Task
@@ -53,8 +55,12 @@ class Retrieved(NamedTuple):
 
 
 class RagFeatures(Features[RagConfig]):
+    @staticmethod
+    def usual_columns(data: DataConfig) -> Sequence[Column]:
+        return rag_columns(data)
+
     def texts(self, table: Table) -> Iterator[str]:
-        for row in table.rows:
+        for row in table:
             question = read_question(row, self.data, labelled=True)
             yield from (question.text, *question.answers)
 
@@ -75,12 +81,12 @@ class RagFeatures(Features[RagConfig]):
         assert isinstance(records, Table)
         config = self.config
         notes = Counter[str]()
-        questions = [read_question(row, self.data, labelled=mode != "predict") for row in records.rows]
+        questions = [read_question(row, self.data, labelled=mode != "predict") for row in records]
         if mode != "predict":
             notes["skipped for having no answer"] = sum(not each.answers for each in questions)
             questions = [each for each in questions if each.answers]
             if not questions:
-                raise records.rows[0].error(
+                raise records[0].error(
                     "no question here has an answer. Name their column with --set data.label_field=NAME. "
                     "For a test file, use `meshloom predict`."
                 )

@@ -1,9 +1,7 @@
 """Examples with a source and a target, and rows that pack both. A pair has one segment id on both sides."""
 
 import copy
-import hashlib
 import itertools
-from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol, Self
@@ -17,7 +15,10 @@ from meshloom.data.packing import Packing, pack, ragged_indices
 from meshloom.models.encoder_decoder import DECODER_START_ID
 from meshloom.nn.inputs import Rows, Tokens
 from meshloom.nn.module import module
+from meshloom.storage.cache import Entry
 from meshloom.tasks.shared.batches import pack_tokens
+
+_PAIRS_AT_ONCE = 4096
 
 
 @module
@@ -50,28 +51,33 @@ class Source(Protocol):
         """The sources end to end, and the targets. `index` counts within this source."""
 
 
-class TokenisedPairs:
-    """Held in memory as flat arrays."""
+def write_pairs(entry: Entry, pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> None:
+    pairs = iter(pairs)
+    totals = np.zeros(2, np.int64)
+    longest = np.ones(2, np.int64)
+    while group := list(itertools.islice(pairs, _PAIRS_AT_ONCE)):
+        for name, side in zip(("sources", "targets"), zip(*group, strict=True), strict=True):
+            entry.append(name, np.fromiter(itertools.chain.from_iterable(side), np.int32))
+        lengths = np.array([(len(source), len(target)) for source, target in group], np.int64)
+        entry.append("lengths", lengths)
+        entry.append("starts", totals + lengths.cumsum(axis=0) - lengths)
+        totals += lengths.sum(axis=0)
+        longest = np.maximum(longest, lengths.max(axis=0))
+    entry.facts |= {"longest": longest.tolist(), "fingerprint": entry.digest("lengths", "sources", "targets")}
 
-    def __init__(self, pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> None:
-        sources = array("i")
-        targets = array("i")
-        lengths = array("q")
-        for source, target in pairs:
-            sources.extend(source)
-            targets.extend(target)
-            lengths.extend((len(source), len(target)))
-        self._tokens = (np.asarray(sources), np.asarray(targets))
-        self._lengths = np.asarray(lengths).reshape(-1, 2)
-        self._starts = self._lengths.cumsum(axis=0) - self._lengths
-        self.longest: Ints = self._lengths.max(axis=0, initial=1)
+
+class TokenisedPairs:
+    """What `write_pairs` wrote."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.fingerprint: str = entry.facts["fingerprint"]
+        self.longest: Ints = np.array(entry.facts["longest"])
+        self._tokens = entry.array("sources", np.int32), entry.array("targets", np.int32)
+        self._lengths = entry.array("lengths", np.int64).reshape(-1, 2)
+        self._starts = entry.array("starts", np.int64).reshape(-1, 2)
 
     def __len__(self) -> int:
         return len(self._lengths)
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(b"".join(x.tobytes() for x in (self._lengths, *self._tokens))).hexdigest()[:24]
 
     def lengths(self, index: Ints) -> Ints:
         return self._lengths[index]

@@ -8,7 +8,8 @@ import numpy as np
 
 from meshloom.errors import require
 from meshloom.tasks.seq2seq.config import TextConfig, metric_named
-from meshloom.tasks.shared.metrics import answer_scores, class_scores, rouge
+from meshloom.tasks.shared.class_scores import class_scores
+from meshloom.tasks.shared.metrics import answer_scores, rouge
 from meshloom.tasks.shared.user_code import call
 
 
@@ -55,7 +56,7 @@ def _class_f1(pairs: Sequence[tuple[str, str]], classes: Sequence[str]) -> float
     predicted = np.array([classes.index(text) if text in classes else -1 for text, _ in pairs])
     wrong = (references + 1) % len(classes)
     predicted = np.where(predicted < 0, wrong, predicted)
-    return class_scores(predicted, references, classes=len(classes))["f1"]
+    return class_scores(predicted, references, classes)["f1"]
 
 
 def _user_scores(metric: str, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:

@@ -4,24 +4,24 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any, Self
 
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.data.order import MixtureSource
+from meshloom.data.table import Table
 from meshloom.errors import InputError, require, unknown
 from meshloom.models.config import Head
 from meshloom.models.encoder_decoder import EncoderDecoder
 from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
-from meshloom.readers.tables import Table
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.paths import absolute
 from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch, Source
 from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, TextConfig
 from meshloom.tasks.seq2seq.pairs import PairsFeatures, PairsGeneration, PairsScores
 from meshloom.tasks.seq2seq.task import Seq2SeqObjective
-from meshloom.tasks.seq2seq.texts import is_direction_guessed, read_table
+from meshloom.tasks.seq2seq.texts import is_direction_guessed, used_columns
+from meshloom.tasks.shared.unused_columns import name_unused_columns
 from meshloom.tasks.task import Dataset, Mode, Prompt, Records, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.metrics import Count, Metrics
@@ -40,14 +40,14 @@ class MixtureFeatures(PairsFeatures[Seq2SeqConfig]):
             records = {}
             for name, part in config.trained_tasks.items():
                 part_data = replace(data, paths=part.data, target_paths=part.target_data)
-                records[name] = _read_part(name, part, part_data, self.cache)
+                records[name] = self._read_part(name, part, part_data)
             return records
         if mode == "train":
             unused = ("temperature", "noise_density", "mean_span")
             _require_unset(config, unused, "without a mixture", prefix="task.")
         task = config.selected_task
         if mode == "eval" and task and data.paths:
-            return {task: _read_part(task, config.mixture[task], data, self.cache)}
+            return {task: self._read_part(task, config.mixture[task], data)}
         return super().read(data, mode)
 
     def read_held_out(self, datasets: Mapping[str, DataConfig]) -> dict[str, Records]:
@@ -63,7 +63,7 @@ class MixtureFeatures(PairsFeatures[Seq2SeqConfig]):
             if part.eval_data
         }
         return {
-            name: {name: _read_part(name, mixture[name], data, self.cache)}
+            name: {name: self._read_part(name, mixture[name], data)}
             for name, data in {**from_parts, **datasets}.items()
         }
 
@@ -88,15 +88,27 @@ class MixtureFeatures(PairsFeatures[Seq2SeqConfig]):
         datasets = {name: self._part_dataset(name, part, tokenizer, mode) for name, part in records.items()}
         return self._mixed(datasets) if mode == "train" else next(iter(datasets.values()))
 
+    def _read_part(self, name: str, part: Part, data: DataConfig) -> Corpus | Table:
+        require(data.paths, f"The task {name} has no files. Name them in task.mixture.{name}.data.")
+        return (
+            Corpus(data.paths, data, cache=self.cache)
+            if part.objective == "spans"
+            else self.table(data, "eval")
+        )
+
     def _part_dataset(self, name: str, records: Corpus | Table, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         if isinstance(records, Corpus):
             return self._corrupted_spans(records, tokenizer, self.config)
-        first = records.rows[0]
+        first = records[0]
         if is_direction_guessed(first, self.data, self.config.text_config(name)):
             raise first.error(
                 f"either of {' and '.join(first.columns)} could be the source. Say which, with the "
                 f"template and target_template of the task {name}."
             )
+        text_config = self.config.text_config(name)
+        name_unused_columns(
+            records.first_of_each_kind(), lambda row: used_columns(row, self.data, text_config)
+        )
         return self._pairs(records, tokenizer, mode, part=name)
 
     def _mixed(self, datasets: Mapping[str, Dataset]) -> Dataset:
@@ -214,10 +226,3 @@ def _require_unset(config: Any, names: Sequence[str], where: str, *, prefix: str
             getattr(config, name) == getattr(defaults, name),
             f"{prefix}{name} would do nothing {where}. Leave it out.",
         )
-
-
-def _read_part(name: str, part: Part, data: DataConfig, cache: Path) -> Corpus | Table:
-    require(data.paths, f"The task {name} has no files. Name them in task.mixture.{name}.data.")
-    if part.objective == "spans":
-        return Corpus(data.paths, data, cache=cache)
-    return read_table(data.paths, data, labelled=True)

@@ -1,13 +1,15 @@
 """What the tasks of an encoder-decoder share, and the one that needs no more than that: span corruption."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from meshloom.data.corpus import Corpus, DataConfig
+from meshloom.data.table import Table
 from meshloom.errors import InputError, require
 from meshloom.models.config import Head
 from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
@@ -15,7 +17,7 @@ from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
 from meshloom.nn.log_probs import NO_PENALTIES, Penalties, token_log_probs
 from meshloom.nn.unpadding import unpad, without_padding
-from meshloom.readers.tables import Table
+from meshloom.readers.rows import Row
 from meshloom.tasks.seq2seq import texts
 from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch, Source
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig
@@ -39,6 +41,11 @@ class Seq2SeqFeatures(Features[L]):
         for part in records.values() if isinstance(records, Mapping) else [records]:
             if isinstance(part, Corpus) and part.is_prepared:
                 return part.tokenizer()
+        if isinstance(records, Table):
+            return self.cached_tokenizer(records, lambda: self._trained_tokenizer(records))
+        return self._trained_tokenizer(records)
+
+    def _trained_tokenizer(self, records: Records) -> Tokenizer:
         log.info("Training a tokenizer of up to %s tokens.", f"{self.data.vocab_size:,}")
         backend = bpe.train_for_pairs(
             self._texts(records, self.config), size=self.data.vocab_size, lowercase=bool(self.data.lowercase)
@@ -74,7 +81,7 @@ class Seq2SeqFeatures(Features[L]):
         if isinstance(records, Corpus):
             return records.texts()
         assert isinstance(records, Table)
-        return map(_training_text, filter(None, texts.pairs(records, self.data, config, labelled=True)))
+        return map(_training_text, texts.pairs(records, self.data, config, Counter(), labelled=True))
 
     def _corrupted_spans(self, corpus: Corpus, tokenizer: Tokenizer, config: SpansConfig) -> Dataset:
         store = corpus.store(tokenizer)
@@ -138,11 +145,12 @@ class Seq2SeqScores(Scores[L]):
 
 
 class SpanCorruptionFeatures(Seq2SeqFeatures[SpansConfig]):
-    def read(self, data: DataConfig, mode: Mode) -> Records:
-        require(
-            mode != "predict",
-            "Span corruption has nothing to predict. To generate after each text, add --recipe seq2seq.",
+    def rows(self, data: DataConfig, mode: Mode) -> Iterator[Row]:
+        raise InputError(
+            "Span corruption has nothing to predict. To generate after each text, add --recipe seq2seq."
         )
+
+    def read(self, data: DataConfig, mode: Mode) -> Records:
         require(not data.target_paths, "Span corruption makes its own targets. Leave out the files of those.")
         return Corpus(data.paths, data, cache=self.cache)
 

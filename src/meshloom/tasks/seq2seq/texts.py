@@ -1,19 +1,26 @@
 """From files to pairs of texts: finding the two columns, or filling in templates."""
 
+import itertools
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from meshloom.data.corpus import DataConfig
+from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.readers.parallel import is_sgml, read_parallel, read_sources
 from meshloom.readers.rows import Column, Row
-from meshloom.readers.tables import Table, TableFile
+from meshloom.readers.tables import TableFile
+from meshloom.readers.tfrecord import Record
 from meshloom.storage.files import expand, require_data
 from meshloom.tasks.seq2seq.config import TextConfig
-from meshloom.tasks.seq2seq.token_ids import PairIds, compact, find_ids
+from meshloom.tasks.seq2seq.token_ids import PairIds, find_ids, with_listed_ids
+from meshloom.tasks.shared.faults import SkippedLabel, Unlabelled, usable
+from meshloom.tasks.shared.labels import target_text
 from meshloom.tasks.shared.user_code import call
 
 log = logging.getLogger(__name__)
@@ -58,15 +65,15 @@ class Pair(NamedTuple):
         return bool(self.ids.target if self.ids else self.target)
 
 
-def read_table(paths: Sequence[str], data: DataConfig, *, labelled: bool) -> Table:
+def read_pairs(data: DataConfig, *, labelled: bool) -> Iterator[Row]:
     if data.target_paths and labelled:
-        return read_parallel(paths, data.target_paths, data)
-    require_data(paths)
-    files = (TableFile(path, data) for path in expand(paths))
-    return Table([row for file in files for row in _rows(file, data, labelled=labelled)])
+        return read_parallel(data.paths, data.target_paths, data)
+    require_data(data.paths)
+    files = (TableFile(path, data) for path in expand(data.paths))
+    return (row for file in files for row in _rows(file, data, labelled=labelled))
 
 
-def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]:
+def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Iterator[Row]:
     is_text = file.format in ("text, one record a line", "CoNLL", "CSV or TSV")
     if file.format == "text, one record a line" or (is_text and is_sgml(file.path, data)):
         require(
@@ -77,21 +84,39 @@ def _rows(file: TableFile, data: DataConfig, *, labelled: bool) -> Sequence[Row]
         return read_sources(file.path, data)
     if file.format == "CoNLL" and data.format == "auto":  # Pairs of single words look like tagged ones.
         file = replace(file, config=replace(data, format="tsv"))
-    rows = Table.of(file).rows
     if file.format == "TFRecord":
-        return list(map(compact, rows))
-    if file.format == "CSV or TSV" and data.header is None and _header_is_a_pair(file, rows[0], data):
-        return Table.of(replace(file, config=replace(file.config, header=False))).rows
+        return map(with_listed_ids, file.rows())
+    rows = file.rows()
+    first = next(rows)
+    if (
+        file.format in ("CSV or TSV", "Excel")
+        and data.header is None
+        and _header_is_a_pair(file, first, data)
+    ):
+        return replace(file, config=replace(file.config, header=False)).rows()
+    rows = itertools.chain([first], rows)
     # The hub's translation sets have {"translation": {"de": ..., "en": ...}}.
-    if all(isinstance(row.fields.get("translation"), dict) for row in rows):
-        languages = tuple(rows[0].fields["translation"])
-        return [Row(row.location, row.fields["translation"], languages) for row in rows]
+    if isinstance(languages := first.fields.get("translation"), dict):
+        return (_translation(row, tuple(languages)) for row in rows)
     return rows
+
+
+def _without_index(row: Row) -> tuple[str, ...]:
+    """Its columns, but for the one that pandas writes first and without a name."""
+    has_names = len(row.columns) > 2 and not any(map(str.isdecimal, row.columns[1:]))
+    return row.columns[1:] if has_names and row.columns[0] in ("1", "Unnamed: 0") else row.columns
+
+
+def _translation(row: Row, languages: tuple[str, ...]) -> Row:
+    texts = row.fields.get("translation")
+    if not isinstance(texts, dict):
+        raise row.error("this has no `translation` with a text for each language, as the first has. Add it.")
+    return Row(row.location, texts, languages)
 
 
 def _header_is_a_pair(file: TableFile, row: Row, data: DataConfig) -> bool:
     """The first pair of a file without a header can pass for one, and would be lost."""
-    by_name = [column for column in _columns(data) if not (column.named or "").isdecimal()]
+    by_name = [column for column in pair_columns(data) if not (column.named or "").isdecimal()]
     names = [name for name in row.columns if not name.isdecimal()]
     if not names or any(map(row.has, by_name)):
         return False
@@ -106,23 +131,25 @@ def _header_is_a_pair(file: TableFile, row: Row, data: DataConfig) -> bool:
     return False
 
 
-def _columns(data: DataConfig) -> tuple[Column, Column]:
+def pair_columns(data: DataConfig) -> tuple[Column, Column]:
     return data.text_column("input", _SOURCES), data.label_column("target", _TARGETS)
 
 
 def pairs(
-    table: Table, data: DataConfig, text_config: TextConfig, *, labelled: bool
-) -> Iterator[Pair | None]:
-    """One for each row, or None where the user's function leaves it out."""
+    table: Table, data: DataConfig, text_config: TextConfig, notes: Counter[str], *, labelled: bool
+) -> Iterator[Pair]:
     found: dict[tuple[str, ...], tuple[Column, Column]] = {}
-    for row in table.rows:
-        if text_config.preprocess:
-            record = dict(row.features() if row.features else row.fields)
-            fields = call(text_config.preprocess, record, location=row.location)
+
+    def read(row: Row) -> Pair | None:
+        if function := text_config.preprocess:
+            record = Record(row.payload, Path(), 0, 0).features() if row.payload else dict(row.fields)
+            fields = call(function, record, location=row.location)
+            if fields is None and not labelled:
+                raise row.error(f"{function} leaves this out, but every record needs a prediction.")
             if fields is None:
-                yield None
-                continue
-            row = _processed(row, fields, text_config.preprocess)
+                notes[f"left out by {function}"] += 1
+                return None
+            row = _processed(row, fields, function)
         if row.columns not in found:
             found[row.columns] = _find_columns(row, data, text_config)
         source_column, target_column = found[row.columns]
@@ -134,14 +161,31 @@ def pairs(
         if ids:
             if text_config.target_template or text_config.classes:
                 raise row.error("this holds ids, and target_template and classes need text. Leave them out.")
-            yield Pair(text_config.prefix, "", is_empty=not ids.source, ids=ids)
-            continue
+            return Pair(text_config.prefix, "", is_empty=not ids.source, ids=ids)
         if text_config.template:
             source = _fill_template(text_config.template, row, "template")
         else:
             source = row.text(source_column)
-        target = _target(row, target_column, text_config) if labelled else ""
-        yield Pair(text_config.prefix + source.strip(), target.strip(), is_empty=not source.strip())
+        target = _target(row, target_column, data, text_config) if labelled else ""
+        return Pair(text_config.prefix + source.strip(), target.strip(), is_empty=not source.strip())
+
+    return (pair for _, pair in usable(table, read, data, notes) if pair is not None)
+
+
+def used_columns(row: Row, data: DataConfig, text_config: TextConfig) -> list[Column] | None:
+    if text_config.preprocess:
+        return None
+    templates = (text_config.template, text_config.target_template)
+    columns = [
+        x
+        for x, template in zip(_find_columns(row, data, text_config), templates, strict=True)
+        if not template
+    ]
+    return columns + [column for template in templates for column in template_columns(template)]
+
+
+def template_columns(template: str | None) -> list[Column]:
+    return [Column(f"field {name!r}", "", (), name) for name in _PLACEHOLDER.findall(template or "") if name]
 
 
 def _processed(row: Row, fields: object, function: str) -> Row:
@@ -155,27 +199,28 @@ def _processed(row: Row, fields: object, function: str) -> Row:
 def _find_columns(row: Row, data: DataConfig, text_config: TextConfig) -> tuple[Column, Column]:
     if row.columns in (("source",), ("source", "target")) and data.text_field not in row.columns:
         data = replace(data, text_field=None, label_field=None)  # Those name the columns of other files.
-    source_column, target_column = _columns(data)
+    source_column, target_column = pair_columns(data)
     if not row.has(target_column) and target_column.named is None:
-        target_column = replace(target_column, usual=("label",))
-    if len(row.columns) != 2 or text_config.template or text_config.target_template:
+        target_column = target_column._replace(usual=("label",))
+    names = _without_index(row)
+    if len(names) != 2 or text_config.template or text_config.target_template:
         return source_column, target_column
     # Of two columns, one that is known leaves the other.
     source = row.find(source_column)
     target = row.find(target_column)
     if source is None and source_column.named is None:
-        source = next(name for name in row.columns if name != target)
-        source_column = replace(source_column, named=source)
+        source = next(name for name in names if name != target)
+        source_column = source_column._replace(named=source)
     if target is None and target_column.named is None:
-        target_column = replace(target_column, named=next(name for name in row.columns if name != source))
+        target_column = target_column._replace(named=next(name for name in names if name != source))
     return source_column, target_column
 
 
 def is_direction_guessed(row: Row, data: DataConfig, text_config: TextConfig) -> bool:
     """Whether only their order says which of two named columns is the source."""
     is_stated = data.text_field or data.label_field or text_config.template or text_config.preprocess
-    has_two_names = len(row.columns) == 2 and row.columns != ("1", "2")
-    return has_two_names and not is_stated and not any(map(row.has, _columns(data)))
+    has_two_names = len(_without_index(row)) == 2 and row.columns != ("1", "2")
+    return has_two_names and not is_stated and not any(map(row.has, pair_columns(data)))
 
 
 def with_direction(row: Row, data: DataConfig, text_config: TextConfig) -> DataConfig:
@@ -201,11 +246,15 @@ def with_template(prompt: str, text_config: TextConfig) -> str:
     return text_config.prefix + prompt
 
 
-def _target(row: Row, column: Column, text_config: TextConfig) -> str:
+def _target(row: Row, column: Column, data: DataConfig, text_config: TextConfig) -> str:
     if text_config.target_template:
         text = _fill_template(text_config.target_template, row, "target_template").strip()
     else:
-        text = row.text(column).strip()
+        text = target_text(row, column).strip()
+        if text in data.skip_labels:
+            raise SkippedLabel
+        if text == "-1" and text_config.classes and text not in text_config.classes:
+            raise Unlabelled(f"{row.location}: the target is missing (-1).")
     if not text_config.classes or text in text_config.classes:
         return text
     number = re.fullmatch(r"(\d{1,6})(\.0*)?", text)

@@ -1,8 +1,6 @@
 """Pairs that are tokenised already, as in the TFRecords of Tensor2Tensor, MLPerf and SeqIO."""
 
-from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from meshloom.errors import InputError
@@ -56,16 +54,13 @@ def find_ids(row: Row, source: Column, target: Column | None) -> PairIds | None:
     return PairIds(source_ids, target_ids, row.location)
 
 
-def compact(row: Row) -> Row:
-    """Of a TFRecord, with its ids in arrays, which take a fifth of the memory of Python's lists."""
-    fields = dict(row.fields)
-    for name, value in row.fields.items():
-        if _are_ids(value):
-            fields[name] = array("q", value)
-        elif isinstance(value, int) and f"{name}_pretokenized" in fields:  # SeqIO's ids, of a single token.
-            fields[name] = array("q", [value])
-    return replace(row, fields=fields)
+def with_listed_ids(row: Row) -> Row:
+    """Beside a text, a TFRecord's single number is no list. But SeqIO's may be the id of a single token."""
+    singles = [
+        name for name, x in row.fields.items() if isinstance(x, int) and f"{name}_pretokenized" in row.fields
+    ]
+    return row._replace(fields={**row.fields, **{name: [row.fields[name]] for name in singles}})
 
 
 def _are_ids(value: Any) -> bool:
-    return isinstance(value, array) or (isinstance(value, list) and set(map(type, value)) <= {int})
+    return isinstance(value, list) and set(map(type, value)) <= {int}

@@ -1,7 +1,10 @@
 """Labels as people write them, and the numbers that a head gives them."""
 
+import ast
+import contextlib
 import functools
-import logging
+import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -9,22 +12,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
-from meshloom.errors import require
+from meshloom.errors import InputError, require
 from meshloom.models.config import Head
-from meshloom.readers.rows import Row
+from meshloom.readers.rows import Column, Row
 from meshloom.settings import NOT_EXPORTED, words
+from meshloom.tasks.shared.faults import Unlabelled
 
-log = logging.getLogger(__name__)
-
-MAX_LABELS = 100_000
-_MISSING = r"|nan|null|#?n/a|[-+]?inf(inity)?|#(div/0!|value!|ref!|num!|name\?)"
-_WHOLE = r"[-+]?\d{1,18}"
+_MISSING = r"|nan|null|#?n/a|<na>|[-+]?inf(inity)?|#(div/0!|value!|ref!|num!|name\?)"
+_WHOLE = re.compile(r"[-+]?\d{1,18}")
+_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+(?:[eE][-+]?\d++)?+"""
+_LIST = re.compile(rf"\s*\[\s*(?:(?:{_ITEM})[,\s]*+)*+\]\s*")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelConfig:
     labels: Annotated[tuple[str, ...] | None, NOT_EXPORTED] = words(None)
     fresh_head: Annotated[bool, NOT_EXPORTED] = False
+    class_weights: Annotated[tuple[str, ...], NOT_EXPORTED] = words(())
+    """balanced, a number for each label, or LABEL=WEIGHT for some. A run stores the numbers."""
 
     def __post_init__(self) -> None:
         names = self.label_names
@@ -34,10 +39,50 @@ class LabelConfig:
     def label_names(self) -> tuple[str, ...]:
         return self.labels or ()
 
+    @property
+    def weights(self) -> list[float] | None:
+        return list(map(float, self.class_weights)) or None
+
     def with_labels(self, labels: tuple[str, ...], head: Head | None) -> Self:
         """A head without names takes those that were set, but nothing says that it is for the data's own."""
         replaced = head is not None and not head.is_named and not self.labels and labels != head.labels
         return replace(self, labels=labels, fresh_head=self.fresh_head or replaced)
+
+    def with_weights(self, balanced: Sequence[float]) -> Self:
+        """`balanced` is what that word stands for in this data."""
+        given = self.class_weights
+        if not given:
+            return self
+        if [each.lower() for each in given] == ["balanced"]:
+            weights = list(balanced)
+        elif all("=" in each for each in given):
+            known = Labels(self.label_names)
+            weights = [1.0 for _ in self.label_names]
+            for name, _, weight in (each.rpartition("=") for each in given):
+                number = known.find(name.strip())
+                if number is None:
+                    raise InputError(f"task.class_weights has {name!r}, but the labels are {known}.")
+                weights[number] = _weight(weight)
+        else:
+            weights = list(map(_weight, given))
+        require(
+            len(weights) == len(self.label_names) and any(weights),
+            f"task.class_weights needs a number for each of {listing(self.label_names)}, and not all 0.",
+        )
+        return replace(self, class_weights=tuple(f"{weight:.7g}" for weight in weights))
+
+
+def _weight(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise InputError(f"task.class_weights has {text!r}. Give balanced, numbers from 0, or LABEL=WEIGHT.")
+
+
+def balanced_weights(counts: Sequence[int]) -> list[float]:
+    """As scikit-learn's: each class that occurs has the same weight in all."""
+    share = sum(counts) / sum(map(bool, counts))
+    return [share / count if count else 1.0 for count in counts]
 
 
 def normalize_label(value: Any, row: Row) -> str:
@@ -46,8 +91,7 @@ def normalize_label(value: Any, row: Row) -> str:
         raise row.error(f"the label is {str(value)[:40]}. Give one label, as a word or a number.")
     text, is_missing = _normalized("" if value is None else str(value))
     if is_missing:
-        problem = f"the label is missing ({text})" if text else "the label is missing"
-        raise row.error(f"{problem}. Add it, or remove this record.")
+        raise Unlabelled(f"{row.location}: the label is missing{f' ({text})' if text else ''}.")
     return text.lower() if isinstance(value, bool) else text
 
 
@@ -57,11 +101,40 @@ def _normalized(label: str) -> tuple[str, bool]:
     text = unicodedata.normalize("NFKC", label).strip()
     if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]?0*\d", text) and float(text).is_integer():  # As NumPy saves them.
         return str(int(float(text))), False
-    return re.sub(rf"^({_WHOLE})[.,]0{{1,2}}$", r"\1", text), bool(re.fullmatch(_MISSING, text.casefold()))
+    is_missing = bool(re.fullmatch(_MISSING, text.casefold()))
+    return re.sub(rf"^({_WHOLE.pattern})[.,]0{{1,2}}$", r"\1", text), is_missing
 
 
 def is_whole(label: str) -> bool:
-    return bool(re.fullmatch(_WHOLE, label))
+    return bool(_WHOLE.fullmatch(label))
+
+
+def list_in(cell: str) -> list[Any] | None:
+    """The items of a list as JSON, pandas or NumPy writes one in a cell."""
+    if not _LIST.fullmatch(cell):
+        return None
+    with contextlib.suppress(ValueError):
+        return json.loads(cell)
+    with contextlib.suppress(SyntaxError, ValueError):
+        return [ast.literal_eval(item) for item in re.findall(_ITEM, cell)]
+    return None
+
+
+def label_cell(row: Row, column: Column) -> Any:
+    """A record of JSON may leave out a label that it does not have."""
+    try:
+        return row.get(column)
+    except InputError:
+        if len(row.matching(column)) != 1:
+            raise
+        return None
+
+
+def target_text(row: Row, column: Column) -> str:
+    value = label_cell(row, column)
+    if value is None or value != value:
+        raise Unlabelled(f"{row.location}: the {column.role} is missing.")
+    return row.as_text(value, column.role)
 
 
 class Labels:
@@ -70,12 +143,16 @@ class Labels:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = tuple(names)
         numbered = {} if any(map(is_whole, names)) else {str(number): number for number in range(len(names))}
-        self._alike = numbered | {_key(name): number for number, name in enumerate(names)}
-        self._by_number = f"labelled by number, read as {listing(self.names)}"
+        self._alike = numbered | {label_key(name): number for number, name in enumerate(names)}
+        self._by_number = f"labelled by number, read as {self}"
         self._exact = {name: number for number, name in enumerate(names)}
+        self._fits: dict[int, tuple[Sequence[str], bool]] = {}
+
+    def __str__(self) -> str:
+        return listing(self.names)
 
     def find(self, label: str) -> int | None:
-        return self._exact.get(label, self._alike.get(_key(label)))
+        return self._exact[label] if label in self._exact else self._alike.get(label_key(label))
 
     def note_numbers(self, labels: Iterable[str], notes: Counter[str]) -> None:
         """Only the user can tell whether a record's numbers stand for the same names as the model's do."""
@@ -85,54 +162,21 @@ class Labels:
         number = self.find(label)
         if number is None:
             raise row.error(
-                f"the label {label!r} is not one of the model's: {listing(self.names)}. Correct it. To "
-                "train with other labels, list them in task.labels, or take the data's own with "
-                "--set task.fresh_head=true."
+                f"the label {label!r} is not one of the model's: {self}. Correct it. To train with other "
+                "labels, list them in task.labels, or take the data's own with --set task.fresh_head=true."
             )
         return number
 
-
-def choose_labels(
-    config: LabelConfig, seen: Sequence[tuple[str, Row]], head: Head | None, *, shared: Iterable[str] = ()
-) -> tuple[str, ...]:
-    """Those that were set; else the head's, if the data uses them; else the data's own.
-
-    `shared` labels are in every set, and so say nothing about whether the head is meant for this data.
-    """
-    if config.labels:
-        return config.labels
-    if head and len(head.labels) > 1 and not config.fresh_head:
-        known = Labels(head.labels)
-        used = {label for label, _ in seen}
-        if any(known.find(label) is not None for label in used - set(shared) or used):
-            return head.labels
-    counted = Counter(label for label, _ in seen)
-    others = [(label, row) for label, row in seen if not is_whole(label)]
-    if 0 < len(others) <= len(seen) // 10 and len({label for label, _ in others}) <= 3:
-        raise others[0][1].error(
-            f"the label {others[0][0]!r} is among labels that are otherwise numbers. Correct it, or if it is "
-            "meant, list all the labels in task.labels."
-        )
-    if odd := next((each for each in seen if each[0] in ("NA", "-100")), None):
-        raise odd[1].error(
-            f"the label {odd[0]!r} usually marks a missing one. Correct it, or if it is meant, list all the "
-            "labels in task.labels."
-        )
-    names = {_key(label): label for label, _ in reversed(counted.most_common())}
-    if len(names) < len(counted):
-        merged = next(label for label in counted if names[_key(label)] != label)
-        log.warning("Labels that differ only as %r and %r do are taken as one.", merged, names[_key(merged)])
-    if not 1 < len(names) <= MAX_LABELS:
-        raise seen[0][1].error(
-            f"this data has {len(names):,} different labels, and there must be from 2 to {MAX_LABELS:,}. "
-            "Check that data.label_field is the right column, or list the labels in task.labels."
-        )
-    lone = [(label, row) for label, row in seen if counted[label] == 1]
-    if lone and len(seen) > 20 * len(names):
-        label, row = lone[0]
-        log.warning("%s: no other record has the label %r. Is it a slip?", row.location, label)
-    in_order = sorted(names.values(), key=lambda x: (x not in shared, int(x) if not others else x.casefold()))
-    return tuple(in_order)
+    def named(self, value: Any, schema_names: Sequence[str]) -> Any:
+        """A number by its name in the schema, unless these labels share none of those. -1 is no label."""
+        if not schema_names or type(value) is not int:
+            return value
+        if value < 0:
+            return None
+        if id(schema_names) not in self._fits:  # By identity, as a long list is slow to hash.
+            fits = not self.names or any(name != "O" and self.find(name) is not None for name in schema_names)
+            self._fits = {id(schema_names): (schema_names, fits)}
+        return schema_names[value] if self._fits[id(schema_names)][1] and value < len(schema_names) else value
 
 
 def listing(names: Sequence[str]) -> str:
@@ -140,7 +184,7 @@ def listing(names: Sequence[str]) -> str:
     return listed if len(names) <= 24 else f"{listed}, ..."
 
 
-def _key(label: str) -> str:
+def label_key(label: str) -> str:
     """The same for labels that differ in letter case, spacing or a last full stop."""
     if is_whole(label):
         return str(int(label))

@@ -1,5 +1,7 @@
 """The losses and counts that several objectives share. Each is a sum and a weight."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -24,12 +26,16 @@ def masked_sum(values: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array
     return jnp.where(mask, values.astype(jnp.float32), 0).sum(), mask.sum(dtype=jnp.float32)
 
 
-def class_metrics(logits: jax.Array, batch: Batch) -> dict[str, Metric]:
+def class_metrics(
+    logits: jax.Array, batch: Batch, weights: Sequence[float] | None = None
+) -> dict[str, Metric]:
+    """With the classes' `weights`, the loss is a weighted mean, as in PyTorch."""
     losses, _ = cross_entropy(logits, batch.labels)
-    return {
-        "loss": Loss(*masked_sum(losses, batch.mask)),
-        "accuracy": Mean(*masked_sum(logits.argmax(axis=-1) == batch.labels, batch.mask)),
-    }
+    loss = Loss(*masked_sum(losses, batch.mask))
+    if weights:
+        of_labels = jnp.where(batch.mask, jnp.array(weights)[batch.labels], 0)
+        loss = Loss(masked_sum(losses * of_labels, batch.mask)[0], of_labels.sum())
+    return {"loss": loss, "accuracy": Mean(*masked_sum(logits.argmax(axis=-1) == batch.labels, batch.mask))}
 
 
 def next_token_metrics(result: TokenLogProbs, mask: jax.Array) -> dict[str, Metric]:

@@ -5,42 +5,13 @@ import re
 import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from meshloom.tasks.shared.class_scores import per_class
+
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
-
-
-def class_scores(predicted: np.ndarray, references: np.ndarray, *, classes: int) -> dict[str, float]:
-    """With two classes, F1 is that of class 1. With more, it is the mean over those that occur."""
-
-    def per_class(labels: np.ndarray) -> np.ndarray:
-        return np.bincount(labels, minlength=classes).astype(float)
-
-    guesses = per_class(predicted)
-    support = per_class(references)
-    hits = per_class(references[predicted == references])
-    f1 = 2 * hits / np.maximum(guesses + support, 1)
-    total = len(references)
-    deviations = np.sqrt((total**2 - guesses @ guesses) * (total**2 - support @ support))
-    return {
-        "f1": float(f1[1] if classes == 2 else f1[guesses + support > 0].mean()),
-        "matthews": float((hits.sum() * total - guesses @ support) / deviations) if deviations else 0.0,
-    }
-
-
-def correlations(predicted: np.ndarray, references: np.ndarray) -> dict[str, float | None]:
-    def pearson(a: np.ndarray, b: np.ndarray) -> float | None:
-        return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) and np.ptp(b) else None
-
-    def ranks(values: np.ndarray) -> np.ndarray:
-        _, which, ties = np.unique(values, return_inverse=True, return_counts=True)
-        return (ties.cumsum() - (ties - 1) / 2)[which]
-
-    return {
-        "pearson": pearson(predicted, references),
-        "spearman": pearson(ranks(predicted), ranks(references)),
-    }
 
 
 def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
@@ -61,18 +32,21 @@ def is_entity_tag(tag: str) -> bool:
     return bool(re.fullmatch(r"[BIESLU]([-_].+)|[BI]", tag))
 
 
-def entity_scores(
-    predicted: Sequence[Sequence[str]], references: Sequence[Sequence[str]]
-) -> dict[str, float]:
+def entity_scores(predicted: Sequence[Sequence[str]], references: Sequence[Sequence[str]]) -> dict[str, Any]:
     found, true = (
         {(number, *entity) for number, tags in enumerate(sentences) for entity in entities(tags)}
         for sentences in (predicted, references)
     )
     hits = len(found & true)
+    kinds = sorted({kind for _, kind, _, _ in found | true})
+    by_kind = [Counter(kind for _, kind, _, _ in each) for each in (found & true, found, true)]
+    of_kinds = per_class(kinds, *(np.array([each[kind] for kind in kinds]) for each in by_kind))
     return {
         "f1": 2 * hits / max(len(found) + len(true), 1),
         "precision": hits / max(len(found), 1),
         "recall": hits / max(len(true), 1),
+        "macro_f1": sum(each["f1"] for each in of_kinds.values()) / max(len(kinds), 1),
+        "per_class": of_kinds,
     }
 
 
@@ -112,3 +86,7 @@ def perplexity(loss: float) -> float:
 def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits.astype(np.float64) - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))

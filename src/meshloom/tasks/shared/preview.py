@@ -16,25 +16,25 @@ def preview(features: Features[Any], dataset: Dataset, tokenizer: Tokenizer, *, 
     first_of_each_task = [source.start for source in dataset.mixture]
     for number in first_of_each_task or range(min(count, len(dataset.examples))):
         row = only_row(dataset.examples, number)
-        tokens = [tokenizer.spell(id_) for id_ in row.token_ids()]
-        yield _with_labels(tokens, features.shown_labels(row, tokenizer))
+        yield _with_labels(row.token_ids(), features.shown_labels(row, tokenizer), tokenizer)
 
 
-def _with_labels(tokens: list[str], labels: Mapping[int, str]) -> str:
+def _with_labels(ids: list[int], labels: Mapping[int, str], tokenizer: Tokenizer) -> str:
     def group_key(index: int) -> int | str | None:
         """A label is that of one token, so tokens that have one are never run together."""
         return index if labels.get(index) else labels.get(index)
 
     parts = []
-    for _, group in itertools.groupby(range(len(tokens)), group_key):
+    for _, group in itertools.groupby(range(len(ids)), group_key):
         indices = list(group)
-        text = _shortened([tokens[index] for index in indices], _KEPT)
+        stretches = _ends([ids[index] for index in indices], _KEPT)
+        text = " ... ".join(tokenizer.readable(each).strip(" ") for each in stretches)
         label = labels.get(indices[0])
         if label:
             text += f" -> {label}"
         parts.append(text if label is None else f"{{{text}}}")
-    return _shortened(parts, _KEPT // 2)
+    return " ... ".join(map(" ".join, _ends(parts, _KEPT // 2)))
 
 
-def _shortened(words: list[str], kept: int) -> str:
-    return " ".join(words if len(words) <= 2 * kept + 4 else [*words[:kept], "...", *words[-kept:]])
+def _ends(items: list[Any], kept: int) -> list[list[Any]]:
+    return [items] if len(items) <= 2 * kept + 4 else [items[:kept], items[-kept:]]

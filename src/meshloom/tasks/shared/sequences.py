@@ -1,11 +1,11 @@
 """Examples that are tokens with labels at some of their positions."""
 
 import copy
-import hashlib
+import itertools
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from meshloom.data.hashing import Ints
 from meshloom.data.order import Order, Selection
 from meshloom.data.packing import Packing, pack, ragged_indices
 from meshloom.data.shapes import round_width
+from meshloom.storage.cache import Entry
 from meshloom.tasks.shared.batches import Batch, pack_tokens
+
+_EXAMPLES_AT_ONCE = 4096
 
 
 class Example(NamedTuple):
@@ -25,39 +28,68 @@ class Example(NamedTuple):
     labels: Sequence[float]
 
 
-class Sequences(Examples):
-    """Held in memory as flat arrays. An example's sizes are its tokens, its labels, and 1."""
+def write_sequences(
+    entry: Entry,
+    examples: Iterable[Example],
+    *,
+    label_dtype: type = np.int32,
+    label_shape: tuple[int, ...] = (),
+) -> None:
+    """As flat arrays. Labels that have a shape come flattened too."""
+    examples = iter(examples)
+    totals = np.zeros(3, np.int64)
+    largest = np.array([0, 1, 1])
+    while group := list(itertools.islice(examples, _EXAMPLES_AT_ONCE)):
+        arrays: dict[str, array[Any]] = {
+            "ids": array("i"),
+            "type_ids": array("b"),
+            "label_positions": array("i"),
+            "labels": array("d"),
+        }
+        for example in group:
+            arrays["ids"].extend(example.ids)
+            arrays["type_ids"].extend(example.type_ids or bytes(len(example.ids)))
+            arrays["label_positions"].extend(example.label_positions)
+            arrays["labels"].extend(example.labels)
+        for name, values in arrays.items():
+            entry.append(name, np.asarray(values, label_dtype) if name == "labels" else values)
+        sizes = np.array([(len(each.ids), len(each.label_positions), 1) for each in group], np.int64)
+        entry.append("sizes", sizes)
+        entry.append("starts", (totals + sizes.cumsum(axis=0) - sizes)[:, :2].copy())
+        totals += sizes.sum(axis=0)
+        largest = np.maximum(largest, sizes.max(axis=0))
+    entry.facts |= {
+        "label_dtype": np.dtype(label_dtype).name,
+        "label_shape": label_shape,
+        "largest": largest.tolist(),
+        "fingerprint": entry.digest("sizes", "ids", "type_ids", "label_positions", "labels"),
+    }
 
-    def __init__(self, examples: Iterable[Example], *, length: int, label_dtype: type = np.int32) -> None:
-        ids = array("i")
-        type_ids = array("b")
-        label_positions = array("i")
-        labels = array("d")
-        sizes = array("q")
-        for example in examples:
-            ids.extend(example.ids)
-            type_ids.extend(example.type_ids or bytes(len(example.ids)))
-            label_positions.extend(example.label_positions)
-            labels.extend(example.labels)
-            sizes.extend((len(example.ids), len(example.label_positions), 1))
-        self._ids = np.asarray(ids)
-        self._type_ids = np.asarray(type_ids)
-        self._label_positions = np.asarray(label_positions)
-        self.labels: np.ndarray = np.asarray(labels).astype(label_dtype)
-        self._sizes = np.asarray(sizes).reshape(-1, 3)
-        self._starts = self._sizes.cumsum(axis=0) - self._sizes
-        longest = int(self._sizes[:, 0].max(initial=0))
+
+class Sequences(Examples):
+    """What `write_sequences` wrote. An example's sizes are its tokens, its labels, and 1."""
+
+    def __init__(self, entry: Entry, *, length: int) -> None:
+        facts = entry.facts
+        self.fingerprint: str = facts["fingerprint"]
+        self.labels = entry.array("labels", facts["label_dtype"]).reshape(-1, *facts["label_shape"])
+        self._ids = entry.array("ids", np.int32)
+        self._type_ids = entry.array("type_ids", np.int8)
+        self._label_positions = entry.array("label_positions", np.int32)
+        self._sizes = entry.array("sizes", np.int64).reshape(-1, 3)
+        self._starts = entry.array("starts", np.int64).reshape(-1, 2)
+        longest, self._most_labels, _ = facts["largest"]
         self.capacity = self._capacity_at(min(longest + -longest % 8, length))
+
+    @classmethod
+    def of(cls, examples: Iterable[Example], *, length: int) -> Self:
+        """In memory."""
+        entry = Entry()
+        write_sequences(entry, examples)
+        return cls(entry, length=length)
 
     def __len__(self) -> int:
         return len(self._sizes)
-
-    @property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for values in (self._sizes, self._ids, self._type_ids, self._label_positions, self.labels):
-            digest.update(values.tobytes())
-        return digest.hexdigest()[:24]
 
     def with_best_capacity(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
         """Wide rows fill better, but cost attention more, and leave more of the last one empty."""
@@ -120,6 +152,6 @@ class Sequences(Examples):
 
     def _capacity_at(self, width: int) -> Ints:
         """A row holds as many labels as the densest quarter of the examples would have, if they filled it."""
-        tokens, labels, _ = self._sizes.T
+        tokens, labels, _ = self._sizes[: 1 << 16].T
         needed = math.ceil(width * np.quantile(labels / tokens, 0.75)) if len(self) else 0
-        return np.array([width, min(max(needed, labels.max(initial=1)), width), width])
+        return np.array([width, min(max(needed, self._most_labels), width), width])

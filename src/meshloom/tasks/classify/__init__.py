@@ -1,0 +1,1 @@
+"""Classes or numbers for each text, or for each pair of texts."""
