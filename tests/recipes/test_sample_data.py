@@ -8,9 +8,13 @@ from labelled import encoder_in
 
 from meshloom.cli.job import all_recipes
 
+# CI has time for a table and for running text.
+MARKS = {"tag": pytest.mark.system, "lm": pytest.mark.system}
 
-@pytest.mark.system
-@pytest.mark.parametrize("recipe", all_recipes())
+
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(x, marks=MARKS.get(x, pytest.mark.exhaustive)) for x in all_recipes()]
+)
 def test_a_tiny_model_trains_on_the_built_in_example(cli, labelled, tmp_path, recipe):
     flags = ["--size", "tiny", "--steps", 4, "--devices", 1, "--out", tmp_path, "--json"]
     flags += ["--set", f"task.encoder={encoder_in(labelled)}"] * (recipe == "rag")  # In place of a download.
