@@ -11,7 +11,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from labelled import text, tiny_config
+from labelled import text, tiny_config, write_lines
 
 import meshloom as ml
 from meshloom.cli.job import all_recipes
@@ -83,6 +83,25 @@ def test_a_loaded_model_needs_its_folder_no_more(folder, model, tmp_path):
     shutil.rmtree(tmp_path / "copy")
     assert loaded.predict(TEXTS) == model.predict(TEXTS)
     assert loaded.evaluate([{"text": "w1", "label": "fine"}])["examples"] == 1
+
+
+def test_a_lone_text_is_the_input_whatever_its_column_was_called_in_training(labelled, tmp_path):
+    data = [{"Notes": "w1", "label": label} for label in "ab"]
+    config = tiny_config(labelled, "classify", {"model.layers": 1, "data.text_field": "Notes"}, data=data)
+    ml.Loop(config).export(tmp_path / "model")
+    model = ml.load(tmp_path / "model", devices=1)
+    assert model.predict(["w2"]) == model.predict([{"Notes": "w2", "text": "w3 w4"}])
+
+
+def test_a_held_out_part_is_not_guessed_from_data_that_has_changed(labelled, tmp_path):
+    file = write_lines(tmp_path / "a.jsonl", [{"text": x, "label": "ab"[n % 2]} for n, x in enumerate(TEXTS)])
+    settings = {"model.layers": 1, "train.steps": 1}
+    run = ml.run(
+        tiny_config(labelled, "classify", settings, data=file, eval_fraction=0.3, out=tmp_path / "run")
+    )
+    file.write_text("".join(reversed(file.read_text().splitlines(keepends=True))))
+    with pytest.raises(ml.InputError, match="has changed, so its held-out part cannot be told"):
+        ml.evaluate(run.out, devices=1)
 
 
 def test_an_evaluation_keeps_no_logits(labelled, monkeypatch):

@@ -388,6 +388,16 @@ def test_the_names_in_a_schema_are_the_labels_in_their_order(job, tmp_path):
         )
 
 
+def test_a_target_in_a_schema_is_its_name_and_a_frames_gap_is_no_target(job, notices):
+    named = with_names(
+        [{"text": "w1", "target": n} for n in (1, 0)], target=datasets.ClassLabel(names=["w2", "w3"])
+    )
+    frame = pd.DataFrame({"text": ["w1"] * 3, "target": ["w3", None, "w2"]})
+    with_gap = job(frame, "seq2seq", **{"data.unlabelled": "skip"})
+    assert "1 left out with no label" in notices()
+    assert job(named, "seq2seq").fingerprints == with_gap.fingerprints
+
+
 def test_tags_go_by_their_names_whatever_order_the_model_has(job):
     tags = datasets.List(datasets.ClassLabel(names=["O", "B-PER", "B-LOC"]))
     made = job(
