@@ -89,7 +89,8 @@ def test_a_head_is_kept_only_with_its_own_labels(
     job = labelled_as(labelled, tmp_path, labels, settings, init=trained[0] / "export")
     job.introduce()
     assert (job.config.task.labels, job.train.dataset.examples.labels.tolist()) == (names, targets)
-    assert ("fresh, from random weights: classifier.weight" in caplog.text) == (names[0] != "maybe")
+    assert ("fresh, from random weights: classifier.weight" in caplog.text) == (names[0] in ("x", "never"))
+    assert ("keeps its weights for 2 of the 3 labels" in caplog.text) == (names[0] == "yes")
 
 
 @pytest.mark.parametrize(
@@ -251,7 +252,11 @@ def test_eval_and_predict_from_the_command_line(labelled, trained, cli, tmp_path
         (["eval", "--recipe", "qa"], "has no head for qa"),
         (["eval", "--length", "65"], "the model has 64 positions"),
         (["eval", "--set", "optimizer.lr=1"], "a setting for training"),
-        (["eval", "--data", "scores.tsv"], "scores.tsv:3: the label '0.25' is not one of"),
+        (["eval", "--data", "scores.tsv"], "scores.tsv:2: no column for the second text"),
+        (
+            ["eval", "--data", "scores.tsv", "--set", "data.pair_field=text"],
+            "scores.tsv:3: the label '0.25' is not one of",
+        ),
     ],
 )
 def test_misuse_is_refused(labelled, trained, cli, monkeypatch, arguments, message):

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import logging
 import tempfile
 import textwrap
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from meshloom.config.run_config import RunConfig
 from meshloom.models.config import Head
 from meshloom.pretrained.configs import to_json
 from meshloom.recipes.options import KEYS
+from meshloom.storage.cache import held_notices
 from meshloom.tasks.registry import TASKS
 
 
@@ -74,13 +74,13 @@ _FLAGS = (
 
 
 def recipe_help(name: str) -> str:
-    return "\n".join(_lines(name))
+    with held_notices():  # A recipe without a model or data says so.
+        return "\n".join(_lines(name))
 
 
 def _lines(name: str) -> Iterator[str]:
     recipe = all_recipes()[name]
     guide = GUIDES[name]
-    logging.getLogger("meshloom").setLevel(logging.ERROR)  # A recipe without a model or data says so.
     configs = {"from scratch": recipe()}
     scratch = configs["from scratch"]
     yield f"usage: meshloom train {name} [OPTIONS]\n\n{inspect.getdoc(recipe)}\n"
