@@ -46,6 +46,10 @@ class Predict(DecodingFlags):
         with tempfile.TemporaryDirectory() as folder:
             paths = self._inputs(Path(folder))
             with self.load(*paths) as loaded:
+                require(
+                    paths or loaded.config.data.paths,
+                    "There is no data. Give texts, name files with --data, or pipe them to --data -.",
+                )
                 needed = {"squad": "qa", "kilt": "rag"}.get(self.format, loaded.config.recipe)
                 require(loaded.config.recipe == needed, f"--format {self.format} is for a {needed} model.")
                 predictions = loaded.predictions(paths)
