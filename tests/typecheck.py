@@ -3,9 +3,15 @@
 import functools
 from typing import Self
 
+import optax
 from beartype import BeartypeConf, beartype
 
-MARKERS = (object, bool, type(None))
+MARKERS = (object, bool, type(None), optax.MaskedNode)
+MUON_LABELS = ("matrices", "others")
+
+
+def is_marker(value):
+    return type(value) in MARKERS or (isinstance(value, str) and value in MUON_LABELS)
 
 
 def check(function):
@@ -21,8 +27,8 @@ def check(function):
 
     @functools.wraps(function)
     def unless_marked(*arguments, **fields):
-        """And also in parts that have no gradient, and in telling `vmap` what is batched."""
-        is_marked = any(type(each) in MARKERS for each in (*arguments, *fields.values()))
+        """And also in parts that have no gradient or another optimizer, and in `vmap`'s axes."""
+        is_marked = any(map(is_marker, (*arguments, *fields.values())))
         return (function if is_marked else checked)(*arguments, **fields)
 
     return unless_marked

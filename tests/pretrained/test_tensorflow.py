@@ -87,8 +87,10 @@ def test_a_fine_tuned_checkpoint_predicts_as_its_variables_do(with_tensorflow, c
             values, [vocabulary.split().index(w) for w in ["[CLS]", "w1", "w7", "w30", "[SEP]"]]
         )
     assert predicted == {
+        "row": 0,
         "prediction": f"LABEL_{chances.argmax()}",
         "score": pytest.approx(chances.max(), abs=1e-5),
+        "probabilities": pytest.approx({f"LABEL_{n}": x for n, x in enumerate(chances)}, abs=1e-5),
     }
 
 
