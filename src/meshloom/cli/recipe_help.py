@@ -12,9 +12,9 @@ from meshloom import settings
 from meshloom.cli.job import all_recipes
 from meshloom.config.run_config import RunConfig
 from meshloom.models.config import Head
+from meshloom.notices import held_notices
 from meshloom.pretrained.configs import to_json
 from meshloom.recipes.options import KEYS
-from meshloom.storage.cache import held_notices
 from meshloom.tasks.registry import TASKS
 
 
@@ -74,7 +74,7 @@ _FLAGS = (
 
 
 def recipe_help(name: str) -> str:
-    with held_notices():  # A recipe without a model or data says so.
+    with held_notices():  # Or each recipe would warn that it has no model or data.
         return "\n".join(_lines(name))
 
 

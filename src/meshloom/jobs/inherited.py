@@ -9,9 +9,9 @@ from typing import Any
 from meshloom import settings
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError
+from meshloom.notices import held_notices
 from meshloom.pretrained.folder import PretrainedModel
 from meshloom.readers.rows import Column
-from meshloom.storage.cache import held_notices
 from meshloom.tasks.seq2seq.texts import template_columns
 from meshloom.tasks.task import Features
 

@@ -23,9 +23,9 @@ from meshloom.mesh.local import local_shards
 from meshloom.mesh.placement import has_pipeline
 from meshloom.mesh.tuning import tuning
 from meshloom.nn.attention.kernels import KERNELS
+from meshloom.notices import held_notices
 from meshloom.readers.rows import Row
 from meshloom.readers.tables import TableFile
-from meshloom.storage.cache import held_notices
 from meshloom.tasks.shared.unused_columns import name_unused_columns
 from meshloom.tasks.task import Dataset, Mode, Records
 

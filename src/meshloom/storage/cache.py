@@ -5,13 +5,11 @@ import functools
 import hashlib
 import json
 import logging
-import logging.handlers
 import mmap
 import os
 import shutil
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ import filelock
 import numpy as np
 from numpy.typing import DTypeLike
 
+from meshloom.notices import held_notices
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import sync, write_atomically
 
@@ -112,23 +111,6 @@ def _filled(folder: Path, fill: Callable[[Entry], None]) -> dict[str, Any]:
     text = json.dumps({"facts": entry.facts, "notices": notices, "sizes": sizes})
     write_atomically(folder / _RECORD, text)
     return json.loads(text)
-
-
-@contextlib.contextmanager
-def held_notices() -> Iterator[list[logging.LogRecord]]:
-    """Also in a process that shows none, as a later one may."""
-    logger = logging.getLogger("meshloom")
-    holder = logging.handlers.BufferingHandler(sys.maxsize)
-    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
-    logger.handlers = [holder]
-    logger.propagate = False
-    logger.setLevel(logging.WARNING)
-    try:
-        yield holder.buffer
-    finally:
-        logger.handlers = handlers
-        logger.propagate = propagate
-        logger.setLevel(level)
 
 
 @functools.cache

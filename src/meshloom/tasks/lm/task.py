@@ -14,10 +14,11 @@ from meshloom.data.table import Table
 from meshloom.errors import InputError, require
 from meshloom.models.config import Head
 from meshloom.models.registry import FAMILIES
+from meshloom.notices import held_notices
 from meshloom.readers.rows import Column, Row
 from meshloom.readers.tables import TableFile
 from meshloom.settings import FREE
-from meshloom.storage.cache import Entry, held_notices
+from meshloom.storage.cache import Entry
 from meshloom.storage.files import expand
 from meshloom.storage.paths import locate
 from meshloom.tasks.lm.causal import CausalConfig, NextTokenObjective, predicted_tokens, require_text
