@@ -98,6 +98,7 @@ def test_a_published_checkpoint_is_used_whole_and_goes_on_pretraining(with_tenso
     (tmp_path / "text.txt").write_text("all work and no play\nmakes jack a dull boy\n\n" * 9)
     flags = ["--data", tmp_path / "text.txt", "--steps", 2, "--out", tmp_path / "run"]
     source = shared / "checkpoints/tf_bert_tiny"
-    notices = with_tensorflow("-m", "meshloom", "train", "bert-pretrain", "--init", source, *flags)
-    assert "notice" not in notices
+    printed = with_tensorflow("-m", "meshloom", "train", "bert-pretrain", "--init", source, *flags)
+    (notice,) = [line for line in printed.splitlines() if "notice" in line]
+    assert "Nothing is held out" in notice  # So no weight was drawn anew or left unused.
     assert (tmp_path / "run/export/model.safetensors").exists()
