@@ -37,6 +37,7 @@ class Predict(DecodingFlags):
 
     def __call__(self) -> None:
         from meshloom.inference.writers import is_table, ranked
+        from meshloom.storage.files import require_data
         from meshloom.tasks.rag.task import for_kilt
 
         require(
@@ -46,9 +47,9 @@ class Predict(DecodingFlags):
         with tempfile.TemporaryDirectory() as folder:
             paths = self._inputs(Path(folder))
             with self.load(*paths) as loaded:
-                require(
+                require_data(
                     paths or loaded.config.data.paths,
-                    "There is no data. Give texts, name files with --data, or pipe them to --data -.",
+                    fix="Give texts, name files with --data, or pipe them to --data -.",
                 )
                 needed = {"squad": "qa", "kilt": "rag"}.get(self.format, loaded.config.recipe)
                 require(loaded.config.recipe == needed, f"--format {self.format} is for a {needed} model.")

@@ -47,8 +47,8 @@ def expand(patterns: Iterable[str]) -> list[Path]:
     return files
 
 
-def require_data(patterns: Sequence[str]) -> None:
-    require(patterns, "There is no data. Name files, globs or folders with --data.")
+def require_data(patterns: Sequence[str], *, fix: str = "Name files, globs or folders with --data.") -> None:
+    require(patterns, f"There is no data. {fix}")
 
 
 def _exists(path: Path) -> bool:
