@@ -118,7 +118,7 @@ def _prompt_column(row: Row, config: ReaderConfig, *, preference: bool) -> Colum
     forms = [("prompt",), ("instruction",), _PROMPTS]
     forms.insert(2 if preference else 0, _CONVERSATIONS)
     present = [column for names in forms if row.has(column := usual._replace(usual=names))]
-    filled = (column for column in present if not is_empty(row.get(column)))
+    filled = (column for column in present if row.get(column) is not None)
     return next(filled, present[0] if present else usual)
 
 

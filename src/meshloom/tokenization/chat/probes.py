@@ -26,6 +26,10 @@ def tool_call_probe() -> Conversation:
     return Conversation([*probe("user").messages, answer], [tool])
 
 
+def has_text(message: Message) -> bool:
+    return bool(str(message.get("content") or "").strip())
+
+
 def tools_left_out(what: str) -> InputError:
     return InputError(
         f"the chat template would leave out {what}. Remove tools from the data, or {OTHER_TEMPLATE}."
@@ -55,7 +59,7 @@ def dropped_messages(
 
 def _tagged(message: Message, index: int) -> Message:
     tagged = dict(message)
-    if str(message.get("content") or "").strip():
+    if has_text(message):
         tagged["content"] = tag(index)
     if calls := message.get("tool_calls"):
         tagged["tool_calls"] = [_renamed(call, tag(index, number)) for number, call in enumerate(calls)]

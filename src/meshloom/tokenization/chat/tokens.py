@@ -62,13 +62,15 @@ _SPELT_AS_TOKEN = re.compile(
 def with_template_tokens(tokenizer: Tokenizer, sources: Mapping[str, str], *, add: bool) -> Tokenizer:
     """One whose control tokens include the special tokens that the templates write.
 
-    With `add`, what they spell as a token and the vocabulary lacks goes at its end, in alphabetical order.
+    An added token that they spell as a token becomes special, and keeps its id. With `add`, so do the other
+    such spellings, and those that the vocabulary lacks go at its end, in alphabetical order.
     If that changes the control tokens, `text_counts` starts anew, as it must look for them.
     """
     written = "\n".join(text for source in sources.values() for text in _texts_of(source, tokenizer))
     markers = frozenset(marker for marker in tokenizer.stated.markers if marker not in written)
-    spelt = set(_SPELT_AS_TOKEN.findall(written)) if add else set()
-    new = sorted(spelt - special_tokens_of(tokenizer.backend).keys())
+    spelt = set(_SPELT_AS_TOKEN.findall(written)) - special_tokens_of(tokenizer.backend).keys()
+    added = {token.content: token for token in tokenizer.backend.get_added_tokens_decoder().values()}
+    new = [added.get(token, token) for token in sorted(spelt) if add or token in added]
     if markers == tokenizer.stated.markers and not new:
         return tokenizer
     backend = tokenizer.backend

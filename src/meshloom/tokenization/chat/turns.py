@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from meshloom.errors import InputError
 from meshloom.readers.conversations import Conversation
-from meshloom.tokenization.chat.probes import probe, tag
+from meshloom.tokenization.chat.probes import has_text, probe, tag
 from meshloom.tokenization.chat.sandbox import OTHER_TEMPLATE, Renderer, Rendering, Span
 
 
@@ -31,7 +31,7 @@ class TurnFinder:
         span = _pass_of(rendering, index)
         if span is None:
             return None
-        if span.start == span.stop and conversation.messages[index].get("content", "").strip():
+        if span.start == span.stop and has_text(conversation.messages[index]):
             return None
         for header in self._headers:
             if rendering.text.startswith(header, *span):
