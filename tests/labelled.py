@@ -26,6 +26,8 @@ CASES = {
     "spans": ("t5_pretrain", "text.txt"),
     "seq2seq": ("seq2seq", "prompts.jsonl"),
     "rag": ("rag", "questions.jsonl"),
+    "chat": ("chat", "chats.jsonl"),
+    "dpo": ("dpo", "preferences.jsonl"),
 }
 
 
@@ -76,6 +78,17 @@ def write_labelled(folder):
         for n in numbers
     ]
     write_lines(folder / "questions.jsonl", questions)
+
+    def turns(n, roles):
+        return [{"role": role, "content": text(n + 5 * k, 2 + k)} for k, role in enumerate(roles)]
+
+    chats = [turns(n, ["system"] * (n % 5 == 0) + ["user", "assistant"] * (1 + n % 2)) for n in numbers]
+    write_lines(folder / "chats.jsonl", [{"messages": messages} for messages in chats])
+    rejected = [[{"role": "assistant", "content": "no " + text(n + 1, 6)}] for n in numbers]
+    pairs = [
+        {"prompt": x[:-1], "chosen": x[-1:], "rejected": y} for x, y in zip(chats, rejected, strict=True)
+    ]
+    write_lines(folder / "preferences.jsonl", pairs)
     return folder
 
 
@@ -107,8 +120,12 @@ def tiny_config(folder, case, settings=None, **options):
     recipe, file = CASES[case]
     chosen = {key: value for key, value in SMALL.items() if key != "model.init"}
     chosen |= (
-        {"data.vocab_size": 283} if recipe in ("lm", "rag") else {"data.tokenizer": folder / "vocab.txt"}
+        {"data.vocab_size": 283}
+        if recipe in ("lm", "rag", "chat", "dpo")
+        else {"data.tokenizer": folder / "vocab.txt"}
     )
+    if recipe in ("chat", "dpo"):
+        chosen |= {"model.positions": 128, "data.length": 96, "lora.rank": 4, "lora.dropout": 0.2}
     if recipe == "rag":
         chosen |= {"model.architecture": "llama"}
         chosen |= {"task.index": index_in(folder), "task.k": 2, "task.temperature": 2, "data.length": 56}

@@ -44,7 +44,7 @@ class _ModelFlags(ExecutionFlags):
 
         if self.out is not None:
             check_writable(self.out, inputs=inputs)
-        options = {f.name: getattr(self, f.name) for f in fields(self) if f.name in (*KEYS, "recipe")}
+        options = {f.name: getattr(self, f.name) for f in fields(self) if f.name in (*KEYS, "recipe", "chat")}
         options["stop_strings"] = options.get("stop_strings") or None
         options = options | more | {"set": parse_assignments(self.set)}
         loaded = LoadedModel(self.model, options, generates=generates)
@@ -66,6 +66,10 @@ class _ModelFlags(ExecutionFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class DecodingFlags(_ModelFlags):
+    chat: bool = False
+    """Put prompts and conversations through the model's chat template."""
+    system: Annotated[str | None, arg(metavar="TEXT")] = None
+    """The system turn of conversations that have none. It implies --chat."""
     max_new_tokens: int | None = None
     """The most tokens to generate after a prompt. By default, as the model says, or 64, or a target's."""
     min_new_tokens: int | None = None
@@ -127,10 +131,15 @@ class Generate(DecodingFlags):
         with self.load() as loaded:
             generated = loaded.generate(self.prompts)
         texts = [_with_passages(each) for each in generated]
-        if loaded.config.recipe == "lm":
+        is_answer = self.chat or self.system is not None or self.recipe == "chat"
+        if loaded.config.recipe in ("lm", "chat") and not is_answer:
             texts = [prompt + text for prompt, text in zip(self.prompts, texts, strict=True)]
-        plain = "\n\n".join("\n".join(map(printable, text.expandtabs().split("\n"))) for text in texts)
+        plain = "\n\n".join(map(for_terminal, texts))
         self.write_result(strict_json(generated), shown=strict_json(generated) if self.json else plain)
+
+
+def for_terminal(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs().split("\n")))
 
 
 def _with_passages(generated: dict[str, Any]) -> str:

@@ -50,6 +50,8 @@ class JobFlags(ExecutionFlags):
     """In place of --batch: as many examples as have this many tokens, sources and targets together."""
     lr: float | None = None
     """The peak learning rate."""
+    lora: Annotated[int | None, arg(metavar="RANK")] = None
+    """Freeze the model, and train matrices of this rank, such as 16, beside its linear layers."""
     optimizer: Annotated[str | None, arg(metavar="NAME")] = None
     """adamw, adam, lamb, muon, adafactor or sgd."""
     dtype: Annotated[str | None, arg(metavar="NAME")] = None

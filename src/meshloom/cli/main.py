@@ -14,6 +14,7 @@ import tyro
 from tyro.conf import Positional
 
 from meshloom.cli.aborts import fail_on_abort
+from meshloom.cli.chat import Chat
 from meshloom.cli.data import Count, Prepare, Preview
 from meshloom.cli.demo import Demo
 from meshloom.cli.doctor import Doctor
@@ -50,6 +51,7 @@ COMMANDS: Any = (
     | Eval
     | Predict
     | Generate
+    | Chat
     | Export
     | Verify
     | Explain

@@ -44,6 +44,15 @@ GUIDES = {
         f"{_RUNNING_TEXT} Or a table of prompts and completions, of which only the completions carry loss.",
         "--init HuggingFaceTB/SmolLM2-135M --data corpus.txt --eval-fraction 0.01",
     ),
+    "chat": Guide(
+        "Conversations as messages or in ShareGPT's form, Alpaca's instructions, or prompts with "
+        "completions. The assistant's turns carry loss.",
+        "--init HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 16 --eval-fraction 0.1",
+    ),
+    "dpo": Guide(
+        "A prompt with a chosen and a rejected answer, each a text or a list of messages.",
+        "--init HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --lora 16 --eval-fraction 0.1",
+    ),
     "rag": Guide(
         "A table of questions with their answers, and an --index of passages from `meshloom index`.",
         "--init distilbert/distilgpt2 --data questions.jsonl --index index --eval-fraction 0.1",

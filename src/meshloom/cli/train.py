@@ -86,6 +86,8 @@ class Export:
     """A new folder."""
     encoder_only: bool = False
     """Leave the head out, for AutoModel."""
+    adapter: bool = False
+    """Of a run with LoRA, write only the adapter, for PEFT. Otherwise it is merged into its base."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """Of the weights as they are stored."""
     shard_mb: float = 2000
@@ -95,7 +97,14 @@ class Export:
     def __call__(self) -> None:
         from meshloom.inference.export import export
 
-        export(self.model, self.out, encoder_only=self.encoder_only, dtype=self.dtype, shard_mb=self.shard_mb)
+        export(
+            self.model,
+            self.out,
+            encoder_only=self.encoder_only,
+            adapter=self.adapter,
+            dtype=self.dtype,
+            shard_mb=self.shard_mb,
+        )
         print(json.dumps({"out": self.out}) if self.json else printable(f"The model is in {self.out}."))
 
 
@@ -121,4 +130,5 @@ def whereabouts(result: "Result") -> str:
     if result.status == "paused":
         step = int(result.state.step)
         return printable(f"Paused after step {step:,}. Go on with: {resume_command(result.out)}")
-    return printable(f"The run is in {result.out}, and the model in {result.out / 'export'}.")
+    adapter = f" Its adapter is in {result.out / 'adapter'}." if (result.out / "adapter").exists() else ""
+    return printable(f"The run is in {result.out}, and the model in {result.out / 'export'}.{adapter}")

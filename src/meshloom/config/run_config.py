@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
 from meshloom import settings
+from meshloom.config.lora import LoraConfig
 from meshloom.config.sections import CheckpointConfig, EvalConfig, ExecutionConfig, TrainConfig, by_name
 from meshloom.config.tracking import TrackConfig
 from meshloom.data.corpus import DataConfig
@@ -32,6 +33,7 @@ class RunConfig:
     """The settings of the recipe's own task."""
     optimizer: OptimizerConfig
     train: TrainConfig
+    lora: Annotated[LoraConfig, BUILT_IN_ONLY] = field(default_factory=LoraConfig)
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

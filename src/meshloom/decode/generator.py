@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _MIN_WIDTH = 16
 _FIRST_CAPACITY = 32  # Steps.
+_STREAM_CAPACITY = 256  # Someone waits for each compilation there, so fewer and larger shapes are better.
 
 
 class _Prompts(NamedTuple):
@@ -79,6 +80,9 @@ class Generator:
         )
         self._start = jit(start, static_argnames="max_steps")
         self._decode = jit(functools.partial(_decode, ctx=ctx), static_argnames="until")
+        self._decode_in_place = jit(
+            functools.partial(_decode, ctx=ctx), static_argnames="until", donate_argnums=1
+        )
         self._gather = jit(
             lambda search, is_finite: (search.ids, search.done.all(), is_finite.all()),
             out_shardings=ctx.layout.replicated,
@@ -111,6 +115,24 @@ class Generator:
                 on_batch(len(generated), len(prompts))
         return [generated[number] for number in range(len(prompts))]
 
+    def stream(self, model: Generative, prompt: Sequence[int], *, number: int) -> Iterator[list[int]]:
+        """The new tokens so far, after each. A beam search has none to show before its end."""
+        if self._strategy.num_beams > 1:
+            yield from self(model, [prompt], first_number=number)
+            return
+        self.check([prompt])
+        model = for_decoding(model, self._layout)
+        batch = self._collate({number: prompt}, self._layout.batch_shards, least=_STREAM_CAPACITY)
+        max_steps = self._new_tokens_after(0)
+        state = self._start(model, place_batch(self._layout, batch, axis=0), max_steps=max_steps)
+        for steps in range(1, max_steps + 1):
+            capacity = min(max(1 << (steps - 1).bit_length(), 2 * _STREAM_CAPACITY), max_steps)
+            state = self._decode_in_place(model, state, steps, until=capacity)
+            [ids, *_], done = self._results(state)
+            yield ids[ids != NO_TOKEN].tolist()
+            if done:
+                return
+
     def check(self, prompts: Sequence[Sequence[int]]) -> None:
         for number, prompt in enumerate(prompts):
             require(
@@ -139,10 +161,14 @@ class Generator:
             until = min(capacity, max_steps)
             capacity *= 2
             state = self._decode(model, state, until=until)
-            ids, done, is_finite = jax.device_get(self._gather(state.search, state.is_finite))
-            if not is_finite:
-                raise NotFiniteError("output")
-            yield ids, done
+            yield self._results(state)
+
+    def _results(self, state: _State) -> tuple[np.ndarray, bool]:
+        """The ids so far, and whether all the texts have ended."""
+        ids, done, is_finite = jax.device_get(self._gather(state.search, state.is_finite))
+        if not is_finite:
+            raise NotFiniteError("output")
+        return ids, done
 
     def _batches(
         self, prompts: Sequence[Sequence[int]], first_number: int = 0
@@ -154,8 +180,8 @@ class Generator:
             numbers = longest_first[start : start + size]
             yield numbers, self._collate({first_number + number: prompts[number] for number in numbers}, rows)
 
-    def _collate(self, prompts: Mapping[int, Sequence[int]], rows: int) -> _Prompts:
-        width = round_width(max(map(len, prompts.values())), least=_MIN_WIDTH)
+    def _collate(self, prompts: Mapping[int, Sequence[int]], rows: int, least: int = _MIN_WIDTH) -> _Prompts:
+        width = round_width(max(map(len, prompts.values())), least=least)
         batch = _Prompts(
             ids=np.zeros((rows, width), np.int32),
             lengths=np.zeros(rows, np.int32),
@@ -210,11 +236,14 @@ def _start(
     return _constrained(_State(jnp.int32(0), cache, search, jnp.ones_like(search.done)), ctx)
 
 
-def _decode(model: Generative, state: _State, *, until: int, ctx: Context) -> _State:
+def _decode(
+    model: Generative, state: _State, pause: jax.Array | None = None, *, until: int, ctx: Context
+) -> _State:
+    """With a cache for `until` steps, and up to that step or the `pause`."""
     blocks = model.decoder_blocks()
 
     def goes_on(state: _State) -> jax.Array:
-        return (state.steps < until) & ~state.search.done.all()
+        return (state.steps < (until if pause is None else pause)) & ~state.search.done.all()
 
     def advance(state: _State) -> _State:
         logits, cache = next_logits(model, blocks, state.cache, state.steps, ctx)

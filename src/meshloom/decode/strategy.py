@@ -13,7 +13,7 @@ from meshloom.pretrained.generation import start_token, unsupported_keys, with_s
 
 log = logging.getLogger(__name__)
 
-_DECODER_NEW_TOKENS = 64
+DECODER_NEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ def choose_strategy(
     source: str,
     stop_ids: tuple[int, ...],
     target_length: int,
+    default_new_tokens: int = DECODER_NEW_TOKENS,
 ) -> Strategy:
     """`own` are the generation settings of the model named `source`. The tokenizer has read `stop_ids`."""
     is_decoder = model.structure == "decoder"
@@ -96,7 +97,7 @@ def choose_strategy(
     if strategy.max_new_tokens or strategy.max_length:
         return strategy
     has_default = is_decoder and config.max_new_tokens == "auto"
-    return replace(strategy, max_new_tokens=_DECODER_NEW_TOKENS if has_default else target_length)
+    return replace(strategy, max_new_tokens=default_new_tokens if has_default else target_length)
 
 
 def _with_sampling(stated: Mapping[str, Any], config: DecodeConfig) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from meshloom.mesh.tuning import tuning
 from meshloom.models.generative import Generative
 from meshloom.nn.block import Block
 from meshloom.nn.linear import Linear, TransposedLinear
+from meshloom.nn.lora import with_shared_a
 from meshloom.nn.module import module
 from meshloom.nn.stack import Stack
 
@@ -41,7 +42,8 @@ def for_decoding(model: Generative, layout: Layout, *, donate: bool = False) -> 
 
 
 def _unstack(stack: Stack, layout: Layout, *, donate: bool) -> Unstacked:
-    parts, structure = jax.tree.flatten(stack.blocks, is_leaf=lambda x: isinstance(x, Linear) or is_param(x))
+    blocks = with_shared_a(stack.blocks)
+    parts, structure = jax.tree.flatten(blocks, is_leaf=lambda x: isinstance(x, Linear) or is_param(x))
     by_part = []
     for part in parts:
         layers = [_layer_of(part, number, layout) for number in range(stack.depth)]
@@ -58,6 +60,6 @@ def _layer_of(part: Linear | Param, number: jax.Array, layout: Layout) -> Any:
         return replace(param, value=jnp.take(param.value, number, axis=0, mode="clip"), dims=param.dims[1:])
 
     layer = map_params(one, part)
-    if isinstance(layer, Linear) and tuning(layout).weights_first:
+    if type(layer) is Linear and tuning(layout).weights_first:
         layer = TransposedLinear.of(layer)
     return constrain_stored(layout, layer)

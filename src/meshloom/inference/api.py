@@ -1,7 +1,6 @@
 """Using a model from Python."""
 
 import contextlib
-import functools
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,9 @@ from meshloom.inference.options import Options
 from meshloom.inference.scorer import UserMetric
 from meshloom.storage.paths import PathLike, locate
 from meshloom.tasks.task import Prediction
+
+Messages = Sequence[Mapping[str, Any]]
+Prompts = str | Sequence[str] | Messages | Sequence[str | Messages]
 
 
 class Model:
@@ -52,15 +54,19 @@ class Model:
     def evaluate(self, data: Data = (), *, metrics: Mapping[str, UserMetric] | None = None) -> dict[str, Any]:
         """Without `data`, a run is scored on its held-out data."""
         with _files(data, strings_are_texts=True) as paths:
-            return self._evaluated.evaluate(paths, metrics=metrics)
+            return self._loaded.for_evaluation().evaluate(paths, metrics=metrics)
 
     @checked
-    def generate(self, prompts: str | Sequence[str]) -> list[dict[str, Any]]:
-        return self._loaded.generate(_texts(prompts))
+    def generate(self, prompts: Prompts, *, chat: bool = False) -> list[dict[str, Any]]:
+        """With `chat`, each text is a user's turn. A list of messages is always a conversation to answer."""
+        return self._loaded.generate(_prompts(prompts), chat=chat)
 
-    @functools.cached_property
-    def _evaluated(self) -> LoadedModel:
-        return self._loaded.for_evaluation()
+    @checked
+    def score(self, prompts: str | Sequence[str], completions: str | Sequence[str]) -> list[float]:
+        """Each completion's summed log-probability after its prompt. A single prompt stands for all."""
+        completions = _texts(completions)
+        prompts = [prompts] * len(completions) if isinstance(prompts, str) else _texts(prompts)
+        return self._loaded.score(prompts, completions)
 
 
 @checked
@@ -90,18 +96,27 @@ def predict(model: PathLike, data: Data, **options: Unpack[Options]) -> list[Pre
 
 
 @checked
-def generate(
-    model: PathLike, prompts: str | Sequence[str], **options: Unpack[Options]
-) -> list[dict[str, Any]]:
+def generate(model: PathLike, prompts: Prompts, **options: Unpack[Options]) -> list[dict[str, Any]]:
     """For each prompt, the `text` and `ids` that follow it. The ids include the end token, if that came."""
-    texts = _texts(prompts)
-    return LoadedModel(model, options, generates=True).generate(texts)
+    listed = _prompts(prompts)
+    return LoadedModel(model, options, generates=True).generate(listed)
 
 
 @contextlib.contextmanager
 def _files(data: Data, *, strings_are_texts: bool = False) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         yield as_paths(data, Path(folder), strings_are_texts=strings_are_texts)
+
+
+def _prompts(prompts: Any) -> list[Any]:
+    def is_conversation(value: Any) -> bool:
+        return isinstance(value, list | tuple) and bool(value) and all(isinstance(x, Mapping) for x in value)
+
+    if is_conversation(prompts):
+        return [prompts]
+    if isinstance(prompts, list | tuple) and any(map(is_conversation, prompts)):
+        return [prompt if is_conversation(prompt) else _texts([prompt])[0] for prompt in prompts]
+    return _texts(prompts)
 
 
 def _texts(prompts: str | Sequence[str]) -> list[str]:

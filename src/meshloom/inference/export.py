@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshloom.arguments import checked
-from meshloom.errors import require, unknown
+from meshloom.errors import InputError, require, unknown
 from meshloom.jobs.model_card import Card, folder_card, run_card, write_card
-from meshloom.jobs.pretrained import SavedRun, open_pretrained
+from meshloom.jobs.pretrained import Adapted, SavedRun, open_pretrained
 from meshloom.jobs.weights import find_weights
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param, cast, named_params
 from meshloom.models.config import Head, ModelConfig
-from meshloom.pretrained.export import write_folder
+from meshloom.pretrained.export import write_adapter, write_folder
 from meshloom.pretrained.folder import PretrainedModel
 from meshloom.pretrained.shards import SHARD_MB
 from meshloom.pretrained.tensor_map import Wanted, each_tensor, tensor_map
@@ -33,18 +33,26 @@ def export(
     out: str | os.PathLike[str],
     *,
     encoder_only: bool = False,
+    adapter: bool = False,
     dtype: str = "float32",
     shard_mb: float = SHARD_MB,
 ) -> None:
     """Write any `MODEL` as a Hugging Face folder: with its head, or with `encoder_only`, without one.
 
     Weights of more than `shard_mb` megabytes are written as shards. The host holds a tensor at a time.
+    With `adapter`, only the adapter of a LoRA run is written, in PEFT's format.
     """
     if dtype not in _DTYPES:
         raise unknown("dtype", dtype, _DTYPES)
     require(shard_mb > 0, f"--shard-mb is {shard_mb}. It must be above 0.")
     pretrained = open_pretrained(os.fspath(model))
     folder = free_folder(out)
+    if adapter:
+        require(
+            not encoder_only, "An adapter is for its whole base. Give one of --adapter and --encoder-only."
+        )
+        _export_adapter(pretrained, folder, dtype=dtype)
+        return
     layout = Layout()
     config = pretrained.model
     head = Head("none") if encoder_only else pretrained.head
@@ -69,6 +77,23 @@ def export(
             shard_mb=shard_mb,
         )
     write_card(folder, lambda: _card(pretrained))
+
+
+def _export_adapter(pretrained: PretrainedModel, folder: Path, *, dtype: str) -> None:
+    if not isinstance(pretrained, Adapted):
+        raise InputError(f"{pretrained.name} has no adapter. Name a run with --lora, or leave --adapter out.")
+    with _undone_on_failure(folder):
+        write_adapter(
+            folder,
+            pretrained.adapter,
+            base_checksum=pretrained.base.weights.checksum,
+            config=pretrained.model,
+            head=pretrained.head,
+            tokenizer=pretrained.tokenizer,
+            settings=pretrained.settings,
+            kept_files=pretrained.kept_files,
+            dtype=dtype,
+        )
 
 
 def free_folder(out: str | os.PathLike[str]) -> Path:

@@ -2,28 +2,42 @@
 
 import copy
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from meshloom import settings
 from meshloom.decode.weights import for_decoding
 from meshloom.errors import InputError, require
 from meshloom.inference import streaming
-from meshloom.inference.options import as_settings, inference_config, not_fine_tuned, recipe_for
+from meshloom.inference.options import (
+    as_settings,
+    chosen_recipe,
+    inference_config,
+    not_fine_tuned,
+    recipe_for,
+)
 from meshloom.inference.scorer import Scorer, UserMetric, warn_if_trivial
 from meshloom.jobs.compiled_programs import keep_compiled_programs
 from meshloom.jobs.pretrained import ExportedRun, SavedRun, open_pretrained
+from meshloom.jobs.reference import fill_reference, load_reference
 from meshloom.jobs.setup import Setup, open_features, set_up
-from meshloom.jobs.splits import hold_out, make_split
-from meshloom.jobs.weights import find_weights
+from meshloom.jobs.splits import Split, hold_out, make_split
+from meshloom.jobs.weights import load_model
 from meshloom.mesh import processes
-from meshloom.mesh.param import with_params
-from meshloom.mesh.placement import check_rules, padded_shapes
 from meshloom.models.config import Head, Model
 from meshloom.storage.paths import PathLike, as_path_list
+from meshloom.tasks.chat.task import ChatFeatures
+from meshloom.tasks.lm.causal import require_text
+from meshloom.tasks.lm.task import LmFeatures
+from meshloom.tasks.registry import TASKS
 from meshloom.tasks.task import Dataset, Features, Prediction, Records
+
+log = logging.getLogger(__name__)
 
 _MIN_BATCH_TOKENS = 2048  # With fewer, reading the weights takes a good part of the time.
 
@@ -36,10 +50,12 @@ class LoadedModel:
         processes.join()
         self.on_progress: Callable[[int, int | None], None] = lambda done, total: None
         self._changes = as_settings(options)
-        self._recipe = options.get("recipe")
+        self._recipe = chosen_recipe(options)
         self._pretrained = open_pretrained(os.fspath(name), cache=self._changes.get("cache"))
         self._models: dict[Head, Model] = {}
-        self._configure(generates=generates)
+        self._decoding_models: dict[Head, Model] = {}
+        self._by_recipe: dict[str, LoadedModel] = {}
+        self._configure(self._recipe, generates=generates)
         keep_compiled_programs(self.config.cache)
 
     def load(self) -> None:
@@ -48,13 +64,7 @@ class LoadedModel:
 
     def for_evaluation(self) -> "LoadedModel":
         """With the same weights. A pretrained model predicts by one recipe, and is scored by another."""
-        if recipe_for(self._pretrained, self._recipe, generates=False) == self.config.recipe:
-            return self
-        other = copy.copy(self)
-        for name in ("_setup", "_scorer"):
-            vars(other).pop(name, None)
-        other._configure(generates=False)
-        return other
+        return self._with_recipe(recipe_for(self._pretrained, self._recipe, generates=False))
 
     def evaluate(
         self, data: PathLike | Sequence[PathLike], *, metrics: Mapping[str, UserMetric] | None = None
@@ -83,6 +93,8 @@ class LoadedModel:
                     setup, records, "eval", limit=config.data.max_examples, sample=config.eval.max_examples
                 )
             scorer.check(split)
+            if TASKS[config.recipe].has_reference:
+                self._fill_reference(setup, split)
             found = scorer.scores(self._model(setup), split)
             warn_if_trivial(name or "this data", found)
             prefix = f"{name}/" if len(datasets) > 1 else ""
@@ -110,7 +122,55 @@ class LoadedModel:
 
         return streaming.predictions(self._setup, paths or config.data.paths, predict)
 
-    def generate(self, texts: Sequence[str]) -> list[dict[str, Any]]:
+    def generate(self, prompts: Sequence[Any], *, chat: bool = False) -> list[dict[str, Any]]:
+        """Lists of messages go through the chat template, and with `chat` so do texts."""
+        if chat or not all(isinstance(prompt, str) for prompt in prompts):
+            return self._with_recipe("chat")._generate(prompts)
+        if self.config.recipe == "chat" and not self._recipe:
+            log.warning("The prompts are continued as plain text. For answers to them, add --chat.")
+            return self._with_recipe("lm")._generate(prompts)
+        return self._generate(prompts)
+
+    def check_chat(self) -> None:
+        """Refuse a model that cannot answer, before anyone has written to it."""
+        features = self._setup.features
+        assert isinstance(features, ChatFeatures)
+        features.template(self._setup.tokenizer)
+        _ = self._decoding_model
+
+    def stream_answer(self, messages: Sequence[Mapping[str, Any]], *, number: int) -> Iterator[str]:
+        """The pieces of its text, as they come. `number` decides what is sampled."""
+        generation = self._setup.generation
+        assert generation is not None
+        [prompt] = generation.prompts([messages], ["The conversation"])  # type: ignore[list-item]
+        text = ""
+        shown = 0
+        for ids in self._scorer.stream(self._decoding_model, prompt.ids, number=number):
+            text = generation.text(prompt, ids)
+            whole = text.rstrip("\ufffd")  # A character's bytes may be in several tokens.
+            yield whole[shown:]
+            shown = max(len(whole), shown)
+        yield text[shown:]
+
+    def score(self, prompts: Sequence[str], completions: Sequence[str]) -> list[float]:
+        require(
+            self._pretrained.head.kind == "lm",
+            f"{self._pretrained.name} is not a decoder's language model, so it cannot score completions.",
+        )
+        require(
+            len(prompts) == len(completions),
+            f"There are {len(prompts):,} prompts and {len(completions):,} completions. Give one for each.",
+        )
+        for texts, kind in ((prompts, "Prompt"), (completions, "Completion")):
+            require_text(texts, [f"{kind} {number + 1}" for number in range(len(texts))])
+        model = self._with_recipe("lm")
+        setup = model._setup
+        assert isinstance(setup.features, LmFeatures)
+        examples = setup.features.to_score(prompts, completions, setup.tokenizer)
+        setup.tokenizer.text_counts.report()
+        return model._scorer.log_probs(model._model(setup), examples) if prompts else []
+
+    def _generate(self, texts: Sequence[Any]) -> list[dict[str, Any]]:
         setup = self._setup
         if setup.generation is None:
             raise InputError(
@@ -128,10 +188,27 @@ class LoadedModel:
             for prompt, ids in zip(prompts, generated, strict=True)
         ]
 
-    def _configure(self, *, generates: bool) -> None:
-        self.config = inference_config(
-            self._pretrained, self._changes, recipe=self._recipe, generates=generates
+    def _with_recipe(self, recipe: str) -> "LoadedModel":
+        """With the same weights."""
+        if recipe == self.config.recipe:
+            return self
+        if recipe not in self._by_recipe:
+            other = copy.copy(self)
+            for name in ("_setup", "_scorer"):
+                vars(other).pop(name, None)
+            other._configure(recipe, generates=False)
+            self._by_recipe[recipe] = other
+        return self._by_recipe[recipe]
+
+    def _fill_reference(self, setup: Setup, split: Split) -> None:
+        run = self._pretrained if isinstance(self._pretrained, SavedRun | ExportedRun) else None
+        kept_in = run.directory.path if run and "task.reference" not in self._changes else None
+        fill_reference(
+            setup, [(split, np.arange(split.size))], load=lambda: load_reference(setup), run=kept_in
         )
+
+    def _configure(self, recipe: str | None, *, generates: bool) -> None:
+        self.config = inference_config(self._pretrained, self._changes, recipe=recipe, generates=generates)
         self._features = open_features(self.config)
         self._scorers: dict[str, Scorer] = {}
 
@@ -189,18 +266,15 @@ class LoadedModel:
             self._models[head] = self._load(setup, head)
         return self._models[head]
 
-    @functools.cached_property
+    @property
     def _decoding_model(self) -> Model:
         setup = self._setup
         head = setup.objective.head
-        if head in self._models:  # Loading again might find a later checkpoint than was scored.
-            return for_decoding(self._models[head], setup.ctx.layout)
-        return for_decoding(self._load(setup, head), setup.ctx.layout, donate=True)
+        if head not in self._decoding_models:
+            is_loaded = head in self._models  # Loading again might find a later checkpoint than was scored.
+            model = self._models[head] if is_loaded else self._load(setup, head)
+            self._decoding_models[head] = for_decoding(model, setup.ctx.layout, donate=not is_loaded)
+        return self._decoding_models[head]
 
     def _load(self, setup: Setup, head: Head) -> Model:
-        config = setup.config.model
-        layout = setup.ctx.layout
-        like = padded_shapes(layout, config.abstract(head))
-        check_rules(layout, like)
-        weights = find_weights(self._pretrained, config, like, head, complete=True)
-        return with_params(like, weights.load(layout))
+        return load_model(self._pretrained, setup.config.model, head, setup.ctx.layout)

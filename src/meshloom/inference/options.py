@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 class Options(TypedDict, total=False):
     recipe: str
     """For a model whose config does not say what its head is for."""
+    chat: bool
+    """Whether texts go through the model's chat template. It stands for that recipe."""
+    system: str
     batch: int
     length: int
     target_length: int
@@ -56,17 +59,21 @@ KEYS = {
     "target_length": "data.target_length",
     "target_data": "data.target_paths",
     "index": "task.index",
+    "system": "task.system",
     "dtype": "train.dtype",
     "cache": "cache",
     **{name: f"execution.{name}" for name in ("mesh", "devices", "rules", "microbatches", "deterministic")},
     **{name: f"decode.{name}" for name in FLAGS},
 }
-_TO_PREDICT = {"t5-pretrain": "seq2seq", "bert-pretrain": "fill-mask"}
+_TO_PREDICT = {"t5-pretrain": "seq2seq", "bert-pretrain": "fill-mask", "dpo": "chat"}
+_OF_ANY_CHAT = ("decode.", "data.text_field", "task.system", "task.merge_system", "task.template_variables")
 _TOKENS_IN_A_BATCH = 1 << 13
 
 
 def as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None and name != "recipe"}
+    given = {
+        name: value for name, value in options.items() if value is not None and name not in ("recipe", "chat")
+    }
     changes = settings.flatten(given.pop("set", {}))
     for name in given:
         if name not in KEYS:
@@ -82,6 +89,16 @@ def as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     if asks_for_sampling:  # A model may record a beam search.
         changes = {"decode.beams": 1} | changes
     return changes
+
+
+def chosen_recipe(options: Mapping[str, Any]) -> str | None:
+    recipe = options.get("recipe")
+    if options.get("chat") or options.get("system") is not None:
+        require(
+            recipe in (None, "chat"), f"--chat and --system are not for the recipe {recipe}. Leave it out."
+        )
+        return "chat"
+    return recipe
 
 
 def inference_config(
@@ -152,6 +169,9 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
         chosen["task.next_sentence"] = False
     if recipe == own_recipe and pretrained.settings:
         chosen |= without_code(config.exported(with_released_defaults(pretrained.settings)))
+    elif own_recipe in ("chat", "dpo"):
+        shared = {key: x for key, x in pretrained.settings.items() if key.startswith(_OF_ANY_CHAT)}
+        chosen |= {key: x for key, x in shared.items() if key in settings.keys(config)}
     elif head.kind == "seq2seq" and recipe != "t5-pretrain":
         chosen["data.target_length"] = min(length, 256)
     try:
@@ -165,6 +185,8 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
 
 def recipe_for(pretrained: PretrainedModel, chosen: str | None, *, generates: bool) -> str:
     own = _recipe_of(pretrained)
+    if generates and own == "dpo" and pretrained.settings.get("task.plain_text"):
+        return chosen or "lm"
     return chosen or (_TO_PREDICT.get(own, own) if generates else own)
 
 

@@ -5,7 +5,7 @@ import inspect
 import logging
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import EVAL_SEED, Split
 from meshloom.models.config import Model
 from meshloom.settings import flatten
+from meshloom.tasks.lm.causal import log_probs_forward
+from meshloom.tasks.shared.sequences import Sequences
 from meshloom.tasks.task import Dataset, Prediction
 from meshloom.training.evaluation import Evaluation, Evaluator
 
@@ -59,6 +61,9 @@ class Scorer:
         self._batch = config.eval.batch or config.train.batch
         self._min_batch_tokens = min_batch_tokens * setup.ctx.layout.batch_shards
         self._evaluator = Evaluator(setup.objective, setup.ctx, deterministic=config.execution.deterministic)
+        self._log_probs = Evaluator(
+            log_probs_forward, setup.ctx, deterministic=config.execution.deterministic
+        )
 
     def batches(self, split: Split) -> Batches:
         if split not in self._known_batches:
@@ -109,6 +114,19 @@ class Scorer:
     def generate(self, model: Model, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
         return self._generator(model, prompts, on_batch=self.on_batch)
 
+    def stream(self, model: Model, prompt: Sequence[int], *, number: int) -> Iterator[list[int]]:
+        return self._generator.stream(model, prompt, number=number)
+
+    def log_probs(self, model: Model, examples: Sequences) -> list[float]:
+        """Of each example's labels together."""
+        if not len(examples.labels):
+            return [0.0] * len(examples)
+        split = Split(Dataset(examples, examples.fingerprint, ""), len(examples), len(examples))
+        outputs = self._log_probs(
+            model, self._batches(split, round_shapes=True), on_batch=self.on_batch
+        ).outputs
+        return [float(each.sum(dtype=np.float64)) for each in examples.by_example(outputs)]
+
     def _finish(self, dataset: Dataset, evaluation: Evaluation, outputs: Any) -> Scored:
         setup = self._setup
         scores = evaluation.figures | setup.scores.compute(dataset, evaluation)
@@ -158,6 +176,7 @@ class Scorer:
             source=config.init or "the model",
             stop_ids=setup.generation.stop_ids,
             target_length=config.data.target_length or config.data.length,
+            default_new_tokens=setup.generation.default_new_tokens,
         )
         return Generator(
             strategy,

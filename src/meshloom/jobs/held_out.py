@@ -44,7 +44,7 @@ def split_table(table: Table, features: Features[Any], config: RunConfig) -> tup
 def split_dataset(dataset: Dataset, size: int, config: RunConfig) -> tuple[Dataset, Dataset]:
     """Of running text's first `size` examples, evenly spaced ones, so that training still reads in runs."""
     held_out = _evenly(size, config, offset=float(uniform(hashed(_seed(config), "held out"))[0]))
-    parts = (_Subset(dataset.examples, held_out, size, is_complement=each) for each in (True, False))
+    parts = (Subset(dataset.examples, held_out, size, is_complement=each) for each in (True, False))
     train, evaluated = (
         replace(dataset, examples=part, summary=f"{len(part):,} of {dataset.summary}") for part in parts
     )
@@ -66,7 +66,7 @@ def _evenly(size: int, config: RunConfig, *, offset: float) -> Ints:
     return np.minimum(((np.arange(count) + offset) * size / count).astype(np.int64), size - 1)
 
 
-class _Subset(Examples):
+class Subset(Examples):
     def __init__(self, examples: Examples, numbers: Ints, size: int, *, is_complement: bool) -> None:
         self.capacity = examples.capacity
         self.sequences = examples.sequences

@@ -11,6 +11,7 @@ from meshloom.jobs.versions import library_versions
 from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Context
 from meshloom.pretrained.kept_files import KeptFiles
+from meshloom.rundir.directory import RunDirectory
 from meshloom.rundir.formats import describe
 from meshloom.storage.files import cache_folder
 from meshloom.tokenization.tokenizer import Tokenizer
@@ -81,6 +82,20 @@ class Job(TrainStep, ABC):
 
     def introduce(self) -> None:
         """For a new run: show and check what it starts from."""
+
+    def prepare(self, directory: RunDirectory | None = None, *, steps: int | None = None) -> None:
+        """Any long work that must come before the first of these `steps`. It only reads the `directory`."""
+
+    def keep(self, directory: RunDirectory, state: State) -> None:
+        """Write whatever else a resume needs than its checkpoint. Every process must take part."""
+
+    def stored(self, model: Any) -> Any:
+        """What a checkpoint holds of a model."""
+        return model
+
+    def restored(self, stored: Any, directory: RunDirectory) -> Any:
+        """The whole model again."""
+        return stored
 
     def flops(self, metrics: Mapping[str, Any]) -> float | None:
         return None

@@ -101,6 +101,7 @@ def _spec(
         scale=head**-0.5,
         group_size=group_size,
         window=_WINDOW if "window" in features else None,
+        prefix_ids=(queries.ids > 1).astype(jnp.int32) if "shared_prefix" in features else None,
         soft_cap=_SOFT_CAP if "soft_cap" in features else None,
         bias=Partial(bias, jnp.asarray(by_distance, jnp.float32)) if "bias" in features else None,
     )

@@ -12,6 +12,7 @@ from meshloom.mesh.param import LAYER
 from meshloom.nn.attention.kernels import KERNELS
 from meshloom.nn.attention.spec import Feature
 from meshloom.nn.context import Kernel
+from meshloom.tasks.registry import TASKS
 
 __all__ = ["PLATFORM_KERNELS", "choose_kernel", "trial"]
 
@@ -36,6 +37,7 @@ def choose_kernel(config: RunConfig, *, backend: str, training: bool) -> Kernel 
     if wanted == "plain" or config.is_own or (kernel is None and wanted == "auto"):
         return None
     features = frozenset(config.model.attention_features(training=training))
+    features |= TASKS[config.recipe].attention_features
     if kernel == "cudnn" and "dropout" in features and config.train.fused_dropout:
         kernel = "cudnn-dropout"
     # The processes must all compile the same program.

@@ -7,19 +7,27 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from meshloom import settings
+from meshloom.config.run_config import RunConfig
 from meshloom.errors import InputError, require
+from meshloom.jobs.lora.factors import to_adapter
+from meshloom.jobs.lora.targets import Targets
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
+from meshloom.pretrained.adapted import AdapterFolder, merged_weights, require_same_base
+from meshloom.pretrained.adapter import ADAPTER_CONFIG, Adapter
 from meshloom.pretrained.folder import ModelFolder, PretrainedModel
 from meshloom.pretrained.kept_files import KeptFiles, kept_generation
+from meshloom.pretrained.legacy.checkpoints import find_checkpoint
 from meshloom.pretrained.tensor_map import TensorSlice, Wanted, each_tensor, tensor_map
 from meshloom.rundir.checkpoints import Record
-from meshloom.rundir.directory import EXPORT, Checkpoint, RunDirectory
+from meshloom.rundir.directory import BASE, EXPORT, Checkpoint, RunDirectory
 from meshloom.rundir.status import read_status
 from meshloom.storage.files import cache_folder
+from meshloom.storage.hub import at_commit, model_file
 from meshloom.storage.paths import absolute, locate
 from meshloom.tasks.registry import TASKS
 
@@ -27,13 +35,15 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+MOVED_BASE = "Restore it, or say where it is now with `meshloom resume DIR --set lora.base=MODEL`."
 _STEP_SUFFIX = r"@(best|\d{1,39})$"  # Any other is a revision on the hub, where a commit has 40 digits.
 
 
 def open_pretrained(name: str, *, cache: str | None = None) -> PretrainedModel:
     require(name, "The model's name is empty. If it comes from a shell variable, check that it is set.")
     if not _names_run(name):
-        return ModelFolder(name, cache=cache_folder(cache))
+        kind = AdapterFolder if _names_adapter(name) else ModelFolder
+        return kind(name, cache=cache_folder(cache))
     directory = RunDirectory.named(name)
     require(
         not directory.config.is_own,
@@ -41,7 +51,25 @@ def open_pretrained(name: str, *, cache: str | None = None) -> PretrainedModel:
     )
     if directory.has_only_export():
         return ExportedRun(name, directory, cache=cache_folder(cache))
-    return SavedRun(name, directory)
+    return (SavedLoraRun if directory.config.lora.rank else SavedRun)(name, directory)
+
+
+def open_base(config: RunConfig, run: Path) -> ModelFolder:
+    """The frozen weights of a LoRA run."""
+    try:
+        return ModelFolder(
+            config.lora.base or str(run / BASE), cache=cache_folder(config.cache), as_base=True
+        )
+    except InputError as error:
+        raise InputError(f"The base of {run} cannot be opened. {error} {MOVED_BASE}") from None
+
+
+def exported_settings(config: RunConfig, init_commit: str | None) -> dict[str, Any]:
+    """Those that a model needs in order to be used as it was trained, and to be scored against its start."""
+    chosen = settings.keys(config)
+    if TASKS[config.recipe].has_reference and not config.task.reference:
+        chosen["task.reference"] = config.init and at_commit(config.init, init_commit)
+    return config.exported(chosen)
 
 
 def lasting_name(name: str) -> str:
@@ -78,7 +106,7 @@ class SavedRun:
         self.model = config.model
         self.tokenizer = directory.tokenizer
         self.head = TASKS[config.recipe].objective(config.task, config.model).head
-        self.settings: Mapping[str, Any] = config.exported(settings.keys(config))
+        self.settings: Mapping[str, Any] = exported_settings(config, directory.init_commit)
         self.commit: str | None = None
         self.directory = directory
         self.record: Record | None = None
@@ -156,6 +184,40 @@ class SavedRun:
     @functools.cached_property
     def _tensor_map(self) -> dict[str, TensorSlice]:
         return tensor_map(self.model, self.model.abstract(self.head), self.head.kind)
+
+
+class SavedLoraRun(SavedRun):
+    """Its tensors are those of its base, merged with the checkpoint's adapter."""
+
+    @functools.cached_property
+    def base(self) -> ModelFolder:
+        base = open_base(self.config, self.directory.path)
+        require_same_base(
+            base, self.directory.description["fingerprints"]["base"], of=self.name, fix=MOVED_BASE
+        )
+        return base
+
+    @functools.cached_property
+    def adapter(self) -> Adapter:
+        layout = Layout()
+        targets = Targets.of(self.config, self.head)
+        like = {"model": targets.frozen.changing(jax.eval_shape(targets.build, jax.random.key(0)))}
+        stored, _ = self._from_checkpoint(lambda checkpoint: checkpoint.read(like, layout))
+        return to_adapter(stored["model"], targets, self.base, layout)
+
+    def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]:
+        return merged_weights(self.base, self.adapter, self.model).read(wanted, layout)
+
+    def tensors(self, wanted: Wanted, *, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+        return merged_weights(self.base, self.adapter, self.model).each_tensor(wanted, dtype=dtype)
+
+
+Adapted = AdapterFolder | SavedLoraRun
+"""What has a `base` and an `adapter`."""
+
+
+def _names_adapter(name: str) -> bool:
+    return not find_checkpoint(name) and model_file(name, ADAPTER_CONFIG) is not None
 
 
 def _names_run(name: str) -> bool:

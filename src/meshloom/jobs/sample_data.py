@@ -18,6 +18,8 @@ RECORDS = {
     "qa": sample_records.whereabouts,
     "translate": sample_records.translations,
     "seq2seq": sample_records.spellings,
+    "chat": sample_records.conversations,
+    "dpo": sample_records.preferences,
     "rag": sample_records.questions,
 }
 """The other recipes read running text."""

@@ -94,6 +94,21 @@ def questions() -> Iterator[Record]:
         yield {"question": form.format(passage["id"]), "answer": passage["text"]}
 
 
+def conversations() -> Iterator[Record]:
+    for record in spellings():
+        turns = zip(("user", "assistant"), record.values(), strict=True)
+        yield {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+
+def preferences() -> Iterator[Record]:
+    for goods, (good, bad) in itertools.product(_GOODS, itertools.product(*_OPINIONS.values())):
+        yield {
+            "prompt": f"How are the {goods}?",
+            "chosen": f"They are {good}.",
+            "rejected": f"They are {bad}.",
+        }
+
+
 def json_lines(records: Iterable[Record]) -> str:
     return "".join(f"{json.dumps(record)}\n" for record in records)
 

@@ -19,6 +19,7 @@ from meshloom.models.config import Head
 from meshloom.models.registry import family_of
 from meshloom.nn.context import Context
 from meshloom.pretrained.folder import PretrainedModel
+from meshloom.pretrained.kept_files import KeptFiles
 from meshloom.storage.files import cache_folder
 from meshloom.tasks.registry import TASKS
 from meshloom.tasks.task import Features, Generation, Objective, Records, Scores
@@ -61,9 +62,14 @@ def set_up(
     *,
     training: bool,
     run_tokenizer: Tokenizer | None = None,
+    run_files: KeptFiles | None = None,
 ) -> Setup:
-    """`records` decide the settings that follow from the data. `run_tokenizer` is of a run that goes on."""
+    """`records` decide the settings that follow from the data. The last two are of a run that goes on."""
     task = TASKS[config.recipe]
+    if run_files is None:
+        features = features.starting_from(pretrained.kept_files if pretrained else {})
+    else:
+        features = replace(features, kept_files=run_files)
     own_tokenizer = run_tokenizer
     # In inference, a named tokenizer may stand in for one that does not load.
     if pretrained and not run_tokenizer and (training or config.data.tokenizer is None):
@@ -78,7 +84,7 @@ def set_up(
         features = features.resolve(records, tokenizer, pretrained.head if pretrained else None)
         features = features.for_training(records) if training else features
     config = replace(config, task=features.config, data=features.data)
-    config = with_dtype(_with_vocabulary(config, tokenizer))
+    config = with_dtype(_with_vocabulary(config, tokenizer, may_grow=training and features.adds_tokens))
     if config.train.dtype == "float16" and family_of(config.model).overflows_float16:
         log.warning(
             "The activations of %s overflow float16, and the loss then stops being a number. "
@@ -174,7 +180,7 @@ def _choose_tokenizer(
     return named
 
 
-def _with_vocabulary(config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
+def _with_vocabulary(config: RunConfig, tokenizer: Tokenizer, *, may_grow: bool) -> RunConfig:
     model = config.model
     pad = family_of(model).fixed.get("pad_token_id")
     require(
@@ -187,6 +193,8 @@ def _with_vocabulary(config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
         f"{config.init} has no sentinels in its vocabulary, and span corruption needs them. Start from a T5.",
     )
     vocab = model.vocab or tokenizer.size
+    if may_grow:
+        vocab = max(vocab, tokenizer.size)
     fix = "Use the model's own tokenizer"
     if not config.init:
         fix += f", or add --set model.vocab={tokenizer.size}"

@@ -1,22 +1,28 @@
 """A job's weights: which are drawn, which are loaded from a pretrained model, and which are frozen."""
 
-import fnmatch
 import logging
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
+from meshloom.jobs.lora.targets import Targets
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import Param, cast, named_params
+from meshloom.mesh.param import VOCAB, Param, cast, named_params, with_params
 from meshloom.mesh.placement import check_rules, idle_axes, padded_shapes, to_devices, to_host
 from meshloom.models.config import Head, Model, ModelConfig
 from meshloom.pretrained.folder import PretrainedModel
-from meshloom.pretrained.tensor_map import TensorSlice, Wanted, first_few, require_tensors, tensor_map
+from meshloom.pretrained.tensor_map import (
+    TensorSlice,
+    Wanted,
+    first_few,
+    matches,
+    require_tensors,
+    tensor_map,
+)
 from meshloom.tasks.shared.labels import Labels, label_key, listing
 from meshloom.training.freezing import Frozen
 from meshloom.training.optimizers import make_optimizer
@@ -29,16 +35,28 @@ def make_blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int)
     def make_model(key: jax.Array) -> Model:
         return cast(config.model.build(key, head), config.train.weight_dtype)
 
-    frozen = Frozen()
-    if layout.rules or config.train.freeze:
+    optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout, dtype=config.train.dtype)
+    config.lora.require_rank()
+    if layout.rules:
         model = config.model.abstract(head)
         check_rules(layout, model)
         idle = idle_axes(layout, padded_shapes(layout, model), "batch", "seq")
-        if layout.rules and idle:
+        if idle:
             log.warning("With these rules, the mesh's %s splits nothing.", " and ".join(idle))
-        frozen = _choose_frozen(config.train.freeze, tensor_map(config.model, model, head.kind))
-    optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout, dtype=config.train.dtype)
-    return Blueprint(make_model, optimizer, layout, frozen)
+    if config.lora.rank:
+        targets = Targets.of(config, head)
+        return Blueprint(targets.build, optimizer, layout, targets.frozen)
+    if not config.train.freeze:
+        return Blueprint(make_model, optimizer, layout)
+    slices = tensor_map(config.model, config.model.abstract(head), head.kind)
+    return Blueprint(make_model, optimizer, layout, _choose_frozen(config.train.freeze, slices))
+
+
+def load_model(pretrained: PretrainedModel, config: ModelConfig, head: Head, layout: Layout) -> Model:
+    """All of it must be there."""
+    like = padded_shapes(layout, config.abstract(head))
+    check_rules(layout, like)
+    return with_params(like, find_weights(pretrained, config, like, head, complete=True).load(layout))
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,8 @@ class PretrainedWeights:
     """For each label, its number in the pretrained model, if that has it."""
     classes: Mapping[str, Param]
     """The abstract weights of the last layer, whose outputs may not be those of the pretrained one."""
+    grown: Mapping[str, Param]
+    """The abstract weights whose vocabulary has more tokens than the pretrained one."""
 
     def load(self, layout: Layout) -> dict[str, Param]:
         params = self.pretrained.read(self.wanted, layout)
@@ -57,6 +77,9 @@ class PretrainedWeights:
             if path in params and self.label_order:
                 converted = self._converted(to_host(layout, params[path]), is_bias=path.endswith("bias"))
                 params[path] = to_devices(layout, converted, like)
+        for path, like in self.grown.items():
+            if path in params:
+                params[path] = to_devices(layout, _with_new_tokens(to_host(layout, params[path]), like), like)
         return params
 
     def _converted(self, values: np.ndarray, *, is_bias: bool) -> np.ndarray:
@@ -76,11 +99,13 @@ def find_weights(
     head: Head,
     *,
     fresh_head: bool = False,
+    new_tokens: bool = False,
     complete: bool,
 ) -> PretrainedWeights:
     """The weights of the abstract model `like` that the pretrained one has. Each left over gets a notice.
 
     The body must be whole. Unless `complete`, layers of the head that are not there start fresh.
+    With `new_tokens`, the vocabulary may be larger than theirs.
     """
     params = named_params(like)
     shapes = pretrained.shapes
@@ -105,6 +130,12 @@ def find_weights(
             name for name, number in zip(head.labels, label_order or (), strict=True) if number is not None
         ]
         log.warning("The head keeps its weights for %s of the %s labels.", len(kept), len(head.labels))
+    grown = {}
+    if new_tokens:
+        smaller = replace(config, vocab=pretrained.model.vocab).abstract(head)
+        grown = {path: param for path, param in params.items() if VOCAB in param.dims}
+        params |= {path: param for path, param in named_params(smaller).items() if path in grown}
+        slices = tensor_map(config, smaller, head.kind)
     wanted = {
         path: (params[path], where)
         for path, where in slices.items()
@@ -118,7 +149,13 @@ def find_weights(
     fresh = [where.names[0] for path, where in slices.items() if path not in wanted]
     if fresh:
         log.warning("Starting fresh, from random weights: %s.", first_few(fresh))
-    return PretrainedWeights(pretrained, wanted, head, label_order, classes)
+    return PretrainedWeights(pretrained, wanted, head, label_order, classes, grown)
+
+
+def _with_new_tokens(table: np.ndarray, like: Param) -> np.ndarray:
+    """Each starts as the mean of the others, and so has no more than the mean logit (Hewitt, 2021)."""
+    mean = table.mean(axis=0, dtype=np.float64, keepdims=True).astype(table.dtype)
+    return np.concatenate([table, mean.repeat(like.sizes[VOCAB] - len(table), axis=0)])
 
 
 def _label_order(theirs: Head, ours: Head) -> list[int | None] | None:
@@ -140,16 +177,14 @@ def _label_order(theirs: Head, ours: Head) -> list[int | None] | None:
 
 
 def _choose_frozen(patterns: Sequence[str], slices: Mapping[str, TensorSlice]) -> Frozen:
-    """A pattern is a glob for some dotted parts of an exported name: `embeddings`, `layer.[0-11]`."""
-
     def is_frozen(name: str) -> bool:
-        return any(_matches(name, pattern) for pattern in patterns)
+        return any(matches(name, pattern) for pattern in patterns)
 
     names = {name for where in slices.values() for name in where.names}
     samples = ", ".join(dict.fromkeys(where.names[0].rpartition(".")[0] for where in slices.values()))
     for pattern in patterns:
         require(
-            any(_matches(name, pattern) for name in names),
+            any(matches(name, pattern) for name in names),
             f"train.freeze: {pattern!r} matches no weight. There are {samples}.",
         )
     count = sum(map(is_frozen, names))
@@ -161,10 +196,3 @@ def _choose_frozen(patterns: Sequence[str], slices: Mapping[str, TensorSlice]) -
         for path, where in slices.items()
     }
     return Frozen(tuple((path, frozen) for path, frozen in layers.items() if frozen))
-
-
-def _matches(name: str, pattern: str) -> bool:
-    if span := re.search(r"\[(\d{1,4})-(\d{1,4})\]", pattern):  # A glob would read that as single digits.
-        numbers = [n for n in re.findall(r"\d+", name) if int(span[1]) <= int(n) <= int(span[2])]
-        return any(_matches(name, pattern.replace(span[0], number, 1)) for number in numbers)
-    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")

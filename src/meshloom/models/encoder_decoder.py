@@ -176,8 +176,9 @@ class EncoderDecoder:
         return x * self.output_scale
 
     def encode(self, source: Tokens, ctx: Context) -> EncoderOutput:
-        hidden = self.encoder(self.words, source, ctx.with_dropout(source) / "encoder")
-        return EncoderOutput(hidden, source.segments)
+        ctx = ctx.with_dropout(source)
+        hidden = self.encoder(self.words, source, ctx / "encoder")
+        return EncoderOutput(hidden, source.segments, (ctx / "encoded").noise)
 
     @property
     def decoder_words(self) -> Param:

@@ -51,6 +51,12 @@ class WeightNames:
     def prefixed(self, name: str) -> str:
         return f"{self.prefix}.{name}" if self.prefix else name
 
+    def tied_in(self, kind: HeadKind) -> dict[str, str]:
+        """Those that a model with this head has."""
+        has_logits = kind in ("lm", "seq2seq", "masked-lm", "pretraining")
+        in_body = self.prefixed("")
+        return {second: x for second, x in self.tied.items() if has_logits or second.startswith(in_body)}
+
 
 def _nothing(_: Any) -> Json:
     return {}

@@ -11,7 +11,7 @@ from meshloom.mesh.tuning import computed_once
 from meshloom.nn.attention.layer import Attention, KeyValues
 from meshloom.nn.attention.spec import Bias
 from meshloom.nn.context import Context, gather
-from meshloom.nn.dropout import dropout
+from meshloom.nn.dropout import Noise, dropout
 from meshloom.nn.inputs import Segments
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import module, static
@@ -25,6 +25,8 @@ class EncoderOutput:
 
     hidden: Float[Array, "batch source embed"]
     segments: Segments
+    noise: Noise | None = None
+    """For dropout on these tokens, as LoRA has before cross-attention's keys and values."""
 
 
 @module
@@ -70,7 +72,8 @@ class Block:
     def cross_key_values(self, encoded: EncoderOutput | None, ctx: Context) -> KeyValues | None:
         if self.cross is None or encoded is None:
             return None
-        return self.cross.key_values(encoded.hidden, encoded.segments, ctx)
+        source_ctx = replace(ctx, noise=encoded.noise).in_layer(ctx.layer)
+        return self.cross.key_values(encoded.hidden, encoded.segments, source_ctx)
 
     def decode(
         self,

@@ -97,7 +97,7 @@ def gather(tree: Any, indices: Integer[Array, "batch n"] | None) -> Any:
 
     def take(x: Any) -> Any:
         if isinstance(x, Segments):  # The indices may be in any order, so `max_segments` no longer holds.
-            return Segments(take(x.ids), take(x.positions))
+            return Segments(take(x.ids), take(x.positions), prefix_ids=jax.tree.map(take, x.prefix_ids))
         return jax.vmap(lambda row, some: row[some])(x, indices)
 
     return jax.tree.map(take, tree, is_leaf=lambda x: isinstance(x, Segments))

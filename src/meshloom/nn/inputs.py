@@ -21,6 +21,8 @@ class Segments:
     max_fill: float = static(default=1.0)
     max_segments: int | None = static(default=None)
     """If set, a row has at most so many examples, in order from its start, and then any padding."""
+    prefix_ids: Integer[Array, "*batch seq"] | None = None
+    """For each token, an earlier segment that it also sees, or 0: the prompt that two answers share."""
 
 
 @module
@@ -35,12 +37,14 @@ class Tokens:
     max_fill: float = static(default=1.0)
     """On each shard of the batch, at most this share of the positions is real. Layers compute no more."""
     max_segments: int | None = static(default=None)
-    """As in `Segments`."""
+    """As in `Segments`, and so is the next."""
+    prefix_ids: Rows | None = None
 
     @property
     def segments(self) -> Segments:
-        ids = jax.numpy.asarray(self.segment_ids)
-        return Segments(ids, jax.numpy.asarray(self.positions), self.max_fill, self.max_segments)
+        arrays = (self.segment_ids, self.positions, self.prefix_ids)
+        ids, positions, prefix_ids = jax.tree.map(jax.numpy.asarray, arrays)
+        return Segments(ids, positions, self.max_fill, self.max_segments, prefix_ids)
 
     @property
     def mask(self) -> Rows:

@@ -33,10 +33,7 @@ class Linear:
         return cls(weight=weight, bias=full(0, **outputs) if bias else None)
 
     def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
-        inputs, _ = self.weight.sides
-        return self._biased(
-            checkpoint_name(_multiply(ctx.untraced, len(inputs), x, self.weight), PRODUCT), ctx
-        )
+        return self._biased(checkpoint_name(times_weight(x, self.weight, ctx), PRODUCT), ctx)
 
     @property
     def outputs(self) -> dict[str, int]:
@@ -68,6 +65,11 @@ class TransposedLinear(Linear):
     @property
     def outputs(self) -> dict[str, int]:
         return {dim: self.weight.sizes[dim] for dim in self.weight.sides[0]}
+
+
+def times_weight(x: jax.Array, weight: Param, ctx: Context) -> jax.Array:
+    inputs, _ = weight.sides
+    return _multiply(ctx.untraced, len(inputs), x, weight)
 
 
 def times_transposed(x: jax.Array, matrix: jax.Array, ctx: Context, dtype: DTypeLike) -> jax.Array:

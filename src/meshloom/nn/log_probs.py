@@ -62,7 +62,7 @@ def token_log_probs(
     """Under the softmax of `hidden` times the output embeddings in `table`, within any `soft_cap`.
 
     The gradient of `loss` is taken in the forward pass, while a chunk's logits are at hand. That of anything
-    else that is made of `log_probs` computes the logits a second time.
+    else that is made of `log_probs` computes the logits a second time, unless the table is frozen.
     """
     rows, length = labels.shape
     shards = ctx.layout.ways("seq")
@@ -165,19 +165,26 @@ def _forward(softmax: _Softmax, *primals: Any) -> tuple[TokenLogProbs, Any]:
     inputs = custom_vjp_primal_tree_values(primals)
     hidden, table, labels, mask = inputs
     result, loss_gradients = _with_gradients(softmax, hidden, table, labels, mask.astype(jnp.float32))
-    return result, (loss_gradients, inputs)
+    # A position's log-probability depends on its own hidden state alone, so that gradient only needs scaling.
+    can_scale = not primals[1].value.perturbed and softmax.penalties == NO_PENALTIES
+    return result, (loss_gradients, None if can_scale else inputs)
 
 
 def _backward(softmax: _Softmax, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     """An output that the caller does not use has a symbolic zero, and the compiler drops its work."""
-    loss_gradients, (hidden, table, labels, mask) = residuals
+    loss_gradients, inputs = residuals
     terms = []
     if not isinstance(cotangents.loss, SymbolicZero):
         terms.append(jax.tree.map(lambda x: (cotangents.loss * x).astype(x.dtype), loss_gradients))
     if not isinstance(cotangents.log_probs, SymbolicZero):
-        weights = jnp.where(mask, -cotangents.log_probs, 0)
-        plain = replace(softmax, penalties=NO_PENALTIES)
-        terms.append(_with_gradients(plain, hidden, table, labels, weights)[1])
+        if inputs is None:
+            dhidden, unused = loss_gradients
+            terms.append(((-cotangents.log_probs[..., None] * dhidden).astype(dhidden.dtype), unused))
+        else:
+            hidden, table, labels, mask = inputs
+            weights = jnp.where(mask, -cotangents.log_probs, 0)
+            plain = replace(softmax, penalties=NO_PENALTIES)
+            terms.append(_with_gradients(plain, hidden, table, labels, weights)[1])
     dhidden, dtable = jax.tree.map(lambda *parts: sum(parts), *terms) if terms else (None, None)
     return dhidden, dtable, None, None
 

@@ -20,6 +20,7 @@ from meshloom.nn.block import Block, EncoderOutput
 from meshloom.nn.context import Context, gather
 from meshloom.nn.inputs import Segments
 from meshloom.nn.linear import PRODUCT
+from meshloom.nn.lora import with_shared_a
 from meshloom.nn.module import Init, module, static
 from meshloom.nn.unpadding import pad, unpad, without_padding
 
@@ -85,7 +86,8 @@ class Stack:
             x = ctx.constrain(unpadded(x), "batch seq embed")
             if encoded:
                 source = without_padding(encoded.segments, layout)
-                encoded = EncoderOutput(unpad(encoded.hidden, source), source)
+                noise = jax.tree.map(functools.partial(unpad, segments=source), encoded.noise)
+                encoded = EncoderOutput(unpad(encoded.hidden, source), source, noise)
             apply = self._layer_function(segments, ctx.map_noise(unpadded), bias, encoded)
             if indices is not None and trims_last_layer(
                 self.depth, indices.shape[1], length, layout.ways("seq"), unrolled=ctx.unroll
@@ -159,7 +161,7 @@ class Stack:
     def _layers(self) -> Layers:
         """With the dimension names that one block has, as a scan will see them."""
         blocks = map_params(lambda param: replace(param, dims=param.dims[1:]), self.blocks)
-        return jnp.arange(self.depth), blocks
+        return jnp.arange(self.depth), with_shared_a(blocks)
 
 
 @module

@@ -27,14 +27,18 @@ def without_padding(segments: Segments, layout: Layout) -> Segments:
     if segments.max_fill == 1:
         return segments
     rows = len(segments.ids)
-    # A source and its target share an id, so it must not depend on the length of their rows.
-    distinct_ids = jnp.where(segments.ids > 0, segments.ids * rows + jnp.arange(rows)[:, None], 0)
-    ids, positions = (x.reshape(layout.batch_shards, -1) for x in (distinct_ids, segments.positions))
-    order = jnp.argsort(ids == 0, axis=1, stable=True)
-    indices = order[:, : round(segments.max_fill * ids.shape[1])]
+
+    def distinct(ids: jax.Array) -> jax.Array:
+        # A source and its target share an id, so it must not depend on the length of their rows.
+        return jnp.where(ids > 0, ids * rows + jnp.arange(rows)[:, None], 0)
+
+    per_token = (distinct(segments.ids), segments.positions, jax.tree.map(distinct, segments.prefix_ids))
+    by_shard = jax.tree.map(lambda x: x.reshape(layout.batch_shards, -1), per_token)
+    order = jnp.argsort(by_shard[0] == 0, axis=1, stable=True)
+    indices = order[:, : round(segments.max_fill * order.shape[1])]
     inverse = jnp.argsort(order, axis=1)
-    ids, positions = (_permute(x, indices, inverse) for x in (ids, positions))
-    return Unpadded(ids, positions, rows=segments, indices=indices, inverse=inverse)
+    ids, positions, prefix_ids = jax.tree.map(lambda x: _permute(x, indices, inverse), by_shard)
+    return Unpadded(ids, positions, prefix_ids=prefix_ids, rows=segments, indices=indices, inverse=inverse)
 
 
 def in_rows(segments: Segments) -> Segments:

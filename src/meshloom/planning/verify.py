@@ -119,6 +119,7 @@ def _run_trial(job: Job, steps: int) -> _Trial:
     catch = optax.GradientTransformation(optax.tree.zeros_like, lambda grads, *_: (grads, grads))
     optimizer = optax.chain(catch, job.blueprint.optimizer)
     job = replace(job, blueprint=replace(job.blueprint, optimizer=optimizer))
+    job.prepare(steps=steps)
     gradients = {}
     losses = []
     clip = job.config.optimizer.clip

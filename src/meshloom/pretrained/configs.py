@@ -23,7 +23,7 @@ def read_model(stated: Json, *, source: Path | str) -> ModelConfig:
 
 def read_settings(stated: Json, *, source: Path | str) -> dict[str, Any]:
     """The `model.` settings that a config states."""
-    stated = _text_config(stated)
+    stated = text_config(stated)
     family = _supported_family(stated, source=source)
     found = {name: stated[key] for name, key in family.config_keys.items() if key in stated}
     try:
@@ -65,7 +65,7 @@ def to_json(model: ModelConfig, head: Head) -> dict[str, Any]:
     return stated
 
 
-def _text_config(stated: Json) -> Json:
+def text_config(stated: Json) -> Json:
     """Of a multimodal model, its language model's config. Any other is returned as it is."""
     text = stated.get("text_config")
     for family in FAMILIES.values():

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 
 from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
@@ -14,6 +15,8 @@ from meshloom.mesh.param import named_params
 from meshloom.models.config import Head, Model, ModelConfig
 from meshloom.models.registry import family_of
 from meshloom.pretrained import configs
+from meshloom.pretrained.adapted import CHECKSUM_KEY, MODEL_CONFIG
+from meshloom.pretrained.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, Adapter
 from meshloom.pretrained.folder import SETTINGS_KEY
 from meshloom.pretrained.generation import GENERATION, exported_generation
 from meshloom.pretrained.kept_files import CONFIG, KeptFiles, json_bytes, write_files
@@ -54,29 +57,85 @@ def write_folder(
         name.removeprefix(prefix): where.shape for where in slices.values() for name in where.stored_names
     }
     write_shards(folder, renamed, shapes=shapes, dtype=jnp.dtype(dtype), shard_mb=shard_mb, cache=cache)
+    processes.on_leader(
+        lambda: write_description(
+            folder,
+            config=config,
+            head=head,
+            tokenizer=tokenizer,
+            settings=settings,
+            kept_files=kept_files or {},
+            more={"dtype": dtype, "torch_dtype": dtype},  # For `transformers` 5 and 4.
+        )
+    )
 
-    def write_the_rest() -> None:
-        files = dict(kept_files or {})
-        own = json.loads(files.pop(CONFIG, b"{}"))
-        generation = json.loads(files.pop(GENERATION, b"{}"))
-        stated = configs.to_json(config, head)
-        stated = _with_special_ids(own, tokenizer, config, head) | stated
-        stated |= {"dtype": dtype, "torch_dtype": dtype}  # For `transformers` 5 and 4.
-        if settings:
-            stated[SETTINGS_KEY] = settings
-        if head.kind in ("lm", "seq2seq"):
-            stop_ids = _stop_ids(tokenizer, config) if tokenizer else ()
-            files[GENERATION] = json_bytes(exported_generation(generation, stated, settings, stop_ids))
-        if tokenizer:
-            max_length = _max_length(tokenizer, config, settings)
-            tokenizer.save(
-                folder, max_length=max_length, pad=_pad(tokenizer, head), types=config.uses_token_types
-            )
-            warn_if_overruled(tokenizer.backend, model_type=config.architecture)
-        write_files(folder, files)
-        write_atomically(folder / CONFIG, json_bytes(stated))
 
-    processes.on_leader(write_the_rest)
+def write_description(
+    folder: Path,
+    *,
+    config: ModelConfig,
+    head: Head,
+    tokenizer: Tokenizer | None,
+    settings: Mapping[str, Any],
+    kept_files: KeptFiles,
+    more: Mapping[str, Any],
+    config_name: str = CONFIG,
+) -> None:
+    """All of a folder but its weights. `more` goes into the config, which is written last."""
+    files = dict(kept_files)
+    own = json.loads(files.pop(CONFIG, b"{}"))
+    generation = json.loads(files.pop(GENERATION, b"{}"))
+    stated = _with_special_ids(own, tokenizer, config, head) | configs.to_json(config, head) | dict(more)
+    if settings:
+        stated[SETTINGS_KEY] = settings
+    if head.kind in ("lm", "seq2seq"):
+        stop_ids = _stop_ids(tokenizer, config) if tokenizer else ()
+        files[GENERATION] = json_bytes(exported_generation(generation, stated, settings, stop_ids))
+    if tokenizer:
+        max_length = _max_length(tokenizer, config, settings)
+        tokenizer.save(
+            folder, max_length=max_length, pad=_pad(tokenizer, head), types=config.uses_token_types
+        )
+        warn_if_overruled(tokenizer.backend, model_type=config.architecture)
+    write_files(folder, files)
+    write_atomically(folder / config_name, json_bytes(stated))
+
+
+def write_adapter(
+    folder: Path,
+    adapter: Adapter,
+    *,
+    base_checksum: str,
+    config: ModelConfig,
+    head: Head,
+    tokenizer: Tokenizer | None,
+    settings: Mapping[str, Any],
+    kept_files: KeptFiles,
+    dtype: str = "float32",
+) -> None:
+    """As PEFT does, with the files that say how the merged model is used. Process 0 writes, and all wait."""
+
+    def write() -> None:
+        tensors = {name: tensor.read() for name, tensor in adapter.tensors.items()}
+        if head.scale:
+            slices = tensor_map(config, config.abstract(head), head.kind)
+            unprefixed = ((name.removeprefix(PREFIX), tensor) for name, tensor in tensors.items())
+            tensors = {PREFIX + name: x for name, x in _in_data_units(unprefixed, slices, head)}
+        tensors = {name: np.ascontiguousarray(x, jnp.dtype(dtype)) for name, x in tensors.items()}
+        write_atomically(folder / ADAPTER_WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
+        write_description(
+            folder,
+            config=config,
+            head=head,
+            tokenizer=tokenizer,
+            settings=settings,
+            kept_files=kept_files,
+            more={CHECKSUM_KEY: base_checksum},
+            config_name=MODEL_CONFIG,
+        )
+        write_atomically(folder / ADAPTER_CONFIG, json_bytes(adapter.config))
+
+    processes.on_leader(write)
 
 
 def _in_data_units(

@@ -12,6 +12,7 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.models.config import Head, ModelConfig
 from meshloom.pretrained import configs
+from meshloom.pretrained.adapter import ADAPTER_CONFIG
 from meshloom.pretrained.folder_weights import FolderWeights
 from meshloom.pretrained.generation import read_generation, settings_stated_by
 from meshloom.pretrained.kept_files import KeptFiles, find_kept_files
@@ -63,22 +64,27 @@ class PretrainedModel(Protocol):
 class ModelFolder:
     """Making one reads only the config, if it has one."""
 
-    def __init__(self, name: str, *, cache: Path) -> None:
+    def __init__(self, name: str, *, cache: Path, as_base: bool = False) -> None:
+        """With `as_base`, an adapter in the same folder is left to the caller."""
         self.name = name
         self._cache = cache
         self._legacy = find_checkpoint(name)
         self._folder = str(self._legacy.folder) if self._legacy else name
         require(
-            not model_file(self._folder, "adapter_config.json"),
-            f"{name}: has a PEFT adapter (adapter_config.json), and adapters are not supported. Merge it "
-            "into its base model with PEFT's merge_and_unload, and save that in another folder.",
+            as_base or not model_file(self._folder, ADAPTER_CONFIG),
+            f"{name}: has a PEFT adapter ({ADAPTER_CONFIG}), and a whole model is needed here. "
+            "Merge it into its base with `meshloom export`, and name that folder.",
         )
         config = look_up(self._folder, "config.json")
         self.commit = config.commit
         self._folder = at_commit(self._folder, self.commit)  # The weights may be fetched hours later.
-        self._json = self._read_config(config.file)
-        self.model = configs.read_model(self._json, source=name)
-        settings = self._json.get(SETTINGS_KEY)
+        self._describe(self._read_config(config.file))
+
+    def _describe(self, config: dict[str, Any]) -> None:
+        self.stated = config
+        """Its config.json."""
+        self.model = configs.read_model(config, source=self.name)
+        settings = self.stated.get(SETTINGS_KEY)
         self.settings: Mapping[str, Any] = settings if isinstance(settings, dict) else {}
         if any(key.startswith("decode.") for key in self.settings):
             # An export has these in generation_config.json too, which is where people change them.
@@ -92,28 +98,27 @@ class ModelFolder:
 
     @functools.cached_property
     def generation(self) -> Mapping[str, Any]:
-        return read_generation(self._folder, self._json)
+        return read_generation(self._folder, self.stated)
 
     @functools.cached_property
     def kept_files(self) -> KeptFiles:
         return find_kept_files(
-            self._folder, config=self._json, generation=self.generation, max_length=self.model.max_length
+            self._folder, config=self.stated, generation=self.generation, max_length=self.model.max_length
         )
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return self._weights.shapes
+        return self.weights.shapes
 
     @property
     def head(self) -> Head:
-        return self._weights.head
+        return self.weights.head
 
     def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]:
-        return self._weights.read(wanted, layout)
+        return self.weights.read(wanted, layout)
 
     def tensors(self, wanted: Wanted, *, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
-        for name in dict.fromkeys(name for _, where in wanted.values() for name in where.stored_names):
-            yield name, np.ascontiguousarray(self._weights.tensor(name), dtype)
+        return self.weights.each_tensor(wanted, dtype=dtype)
 
     def _read_config(self, config: Path | None) -> dict[str, Any]:
         if self._legacy and not config:
@@ -125,6 +130,6 @@ class ModelFolder:
         )
 
     @functools.cached_property
-    def _weights(self) -> FolderWeights:
+    def weights(self) -> FolderWeights:
         stored = self._legacy.tensors if self._legacy else read_safetensors(self._folder, cache=self._cache)
-        return FolderWeights(stored, model=self.model, stated=self._json, source=self.name)
+        return FolderWeights(stored, model=self.model, stated=self.stated, source=self.name)

@@ -3,12 +3,13 @@
 import functools
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from meshloom.errors import require
+from meshloom.mesh import processes
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.mesh.placement import to_devices
@@ -16,7 +17,7 @@ from meshloom.models.config import Head, HeadKind, ModelConfig, default_labels
 from meshloom.models.registry import family_of
 from meshloom.pretrained import configs
 from meshloom.pretrained.tensor_map import Wanted
-from meshloom.pretrained.tensors import Tensor
+from meshloom.pretrained.tensors import Tensor, checksum
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +35,14 @@ class FolderWeights:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tensor.shape for name, tensor in self._tensors.items()}
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
 
     @functools.cached_property
     def head(self) -> Head:
         kind = self._head_kind()
         if kind not in ("classify", "tag"):
             return Head(kind)
-        output = self._tensors.get(f"{self._names.heads[kind]['classes']}.weight")
+        output = self.tensors.get(f"{self._names.heads[kind]['classes']}.weight")
         labels = configs.read_labels(self._stated, source=self._source)
         labels = labels or default_labels(output.shape[0] if output and output.shape else 2)
         problem = self._stated.get("problem_type") if kind == "classify" else None
@@ -55,12 +56,26 @@ class FolderWeights:
     def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]:
         """The files are mapped, and the host holds one device's part of one weight at a time."""
         return {
-            path: to_devices(layout, where.read(lambda name: self._tensors[name].read(), like), like)
+            path: to_devices(layout, where.read(lambda name: self.tensors[name].read(), like), like)
             for path, (like, where) in wanted.items()
         }
 
-    def tensor(self, name: str) -> np.ndarray:
-        return self._tensors[name].read()
+    def each_tensor(self, wanted: Wanted, *, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+        for name in dict.fromkeys(name for _, where in wanted.values() for name in where.stored_names):
+            yield name, np.ascontiguousarray(self.tensors[name].read(), dtype)
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Every process must ask for it, and only the first reads the files."""
+        return processes.on_leader(lambda: checksum((name, x.read()) for name, x in self.tensors.items()))
+
+    def usual_name(self, name: str) -> str:
+        """Today's name of a tensor, as a model with a head has it."""
+        name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+        for old, new in self._names.renamed.items():
+            name = re.sub(f"^{re.escape(old)}", new, name)
+        unprefixed = {each.partition(".")[0] for each in self._names.body.values()} | {"pooler"}
+        return self._names.prefixed(name) if name.partition(".")[0] in unprefixed else name
 
     def _head_kind(self) -> HeadKind:
         """By the class that the config names, or else by the tensors. A head that we lack counts as none."""
@@ -82,22 +97,14 @@ class FolderWeights:
     def _has_head(self, kind: HeadKind) -> bool:
         layers = self._names.heads.get(kind)
         return layers is not None and all(
-            any(name.startswith(layer) for name in self._tensors) for layer in layers.values()
+            any(name.startswith(layer) for name in self.tensors) for layer in layers.values()
         )
 
     @functools.cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        """Under today's names, as a model with a head has them, and each tied tensor once."""
-        unprefixed = {name.partition(".")[0] for name in self._names.body.values()} | {"pooler"}
-        tensors = {}
-        for name, tensor in self._as_stored.items():
-            name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
-            for old, new in self._names.renamed.items():
-                name = re.sub(f"^{re.escape(old)}", new, name)
-            if name.partition(".")[0] in unprefixed:
-                name = self._names.prefixed(name)
-            if not name.endswith(self._names.buffers):
-                tensors[name] = tensor
+    def tensors(self) -> dict[str, Tensor]:
+        """Under their usual names, and each tied tensor once."""
+        renamed = {self.usual_name(name): tensor for name, tensor in self._as_stored.items()}
+        tensors = {name: x for name, x in renamed.items() if not name.endswith(self._names.buffers)}
         for name in self._names.zeros:
             if zeros := tensors.pop(name, None):
                 require(

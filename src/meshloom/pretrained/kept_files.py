@@ -35,7 +35,7 @@ _MORE_TEMPLATES = "additional_chat_templates"
 def find_kept_files(
     folder: str, *, config: Mapping[str, Any], generation: Mapping[str, Any], max_length: int
 ) -> dict[str, bytes]:
-    files = _chat_templates(folder) | find_sentence_files(folder, max_length=max_length)
+    files = find_chat_templates(folder) | find_sentence_files(folder, max_length=max_length)
     if own := {key: config[key] for key in _CONFIG_KEYS if config.get(key) is not None}:
         files[CONFIG] = json_bytes(own)
     if generation:
@@ -43,7 +43,7 @@ def find_kept_files(
     return files
 
 
-def _chat_templates(folder: str) -> dict[str, bytes]:
+def find_chat_templates(folder: str) -> dict[str, bytes]:
     """As files, which win over the older form in tokenizer_config.json: a text, or a list of named ones."""
     if file := model_file(folder, _CHAT_TEMPLATE):
         more = [each for each in children(file.parent / _MORE_TEMPLATES) if each.suffix == ".jinja"]
@@ -58,9 +58,30 @@ def _chat_templates(folder: str) -> dict[str, bytes]:
                 f"{folder}: chat_template in tokenizer_config.json must be a text, or a list of templates "
                 "with plain names. Repair or remove it."
             )
-        path = _CHAT_TEMPLATE if name == "default" else f"{_MORE_TEMPLATES}/{name}.jinja"
-        files[path] = template.encode(errors="replace")
+        files[_template_path(name)] = template.encode(errors="replace")
     return files
+
+
+def chat_templates(files: KeptFiles) -> dict[str, str]:
+    """By name."""
+    names = {
+        path: "default" if path == _CHAT_TEMPLATE else Path(path).stem for path in files if _is_template(path)
+    }
+    return {name: files[path].decode(errors="replace") for path, name in names.items()}
+
+
+def with_chat_templates(files: KeptFiles, templates: Mapping[str, str]) -> dict[str, bytes]:
+    """In place of its own."""
+    others = {path: content for path, content in files.items() if not _is_template(path)}
+    return others | {_template_path(name): text.encode(errors="replace") for name, text in templates.items()}
+
+
+def _template_path(name: str) -> str:
+    return _CHAT_TEMPLATE if name == "default" else f"{_MORE_TEMPLATES}/{name}.jinja"
+
+
+def _is_template(path: str) -> bool:
+    return path.endswith(".jinja")
 
 
 def kept_generation(files: KeptFiles) -> dict[str, Any]:

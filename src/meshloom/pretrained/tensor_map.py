@@ -1,5 +1,7 @@
 """Which tensors of `transformers` hold each of a model's weights, and converting between the two."""
 
+import fnmatch
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from meshloom.mesh.param import LAYER, Param, named_params
 from meshloom.mesh.placement import to_host
 from meshloom.models.config import HeadKind, Model, ModelConfig
 from meshloom.models.registry import family_of
+from meshloom.nn.lora import without_lora
 
 _LARGE_STACK = 1 << 26  # Bytes.
 
@@ -35,6 +38,11 @@ class TensorSlice:
     def stored_names(self) -> list[str]:
         return [name for name in self.names if name not in self.absent]
 
+    @property
+    def modules(self) -> list[str]:
+        """The names of the layers that hold the tensors."""
+        return [name.rpartition(".")[0] for name in self.names]
+
     def part_of(self, tensor: np.ndarray) -> np.ndarray:
         """A view, with the inputs first."""
         return (tensor.T if self.transposed else tensor)[..., self.columns]
@@ -52,11 +60,11 @@ Wanted = Mapping[str, tuple[Param, TensorSlice]]
 
 
 def tensor_map(config: ModelConfig, model: Model, kind: HeadKind) -> dict[str, TensorSlice]:
-    """For each path of a model, which may be abstract."""
+    """For each path of a model, which may be abstract. LoRA's matrices are none of theirs."""
     names = family_of(config).weight_names(config)
     body = {path: names.prefixed(name) for path, name in names.body.items()}
     slices = {}
-    for path, param in named_params(model).items():
+    for path, param in named_params(without_lora(model)).items():
         root = next(filter(path.startswith, names.roots), None)
         in_body = root is not None and path.partition(".")[0] not in names.heads[kind]
         table = body if in_body else names.heads[kind]
@@ -142,6 +150,14 @@ def require_tensors(
             "Check its config.json, and any model settings that you have changed.",
         )
     return [name for name in shapes if name not in used]
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A pattern is a glob for some dotted parts of a name: `embeddings`, `layer.[0-11]`."""
+    if span := re.search(r"\[(\d{1,4})-(\d{1,4})\]", pattern):  # A glob would read that as single digits.
+        numbers = [n for n in re.findall(r"\d+", name) if int(span[1]) <= int(n) <= int(span[2])]
+        return any(matches(name, pattern.replace(span[0], number, 1)) for number in numbers)
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
 def first_few(names: list[str], limit: int = 20) -> str:

@@ -1,8 +1,9 @@
 """Tensors in safetensors files, whole or sharded, which are mapped into memory and read when used."""
 
+import hashlib
 import json
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 import safetensors
 
 from meshloom.errors import InputError, require
+from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import local_copy
 from meshloom.storage.hub import look_up, model_file
 from meshloom.storage.json_files import read_json_object
@@ -29,14 +31,26 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
+    @classmethod
+    def of(cls, value: np.ndarray) -> "Tensor":
+        return cls(value.shape, lambda: value)
+
     def transposed(self) -> "Tensor":
         return Tensor(self.shape[::-1], lambda: self.read().T)
 
 
 def read_safetensors(model: str, *, cache: Path) -> dict[str, Tensor]:
-    return {
-        name: tensor for file in _files(model) for name, tensor in _tensors_in(local_copy(file, cache=cache))
-    }
+    return {name: x for file in _files(model) for name, x in read_tensor_file(file, cache=cache).items()}
+
+
+def read_tensor_file(file: Path, *, cache: Path) -> dict[str, Tensor]:
+    return dict(_tensors_in(local_copy(file, cache=cache)))
+
+
+def checksum(tensors: Iterable[tuple[str, np.ndarray]]) -> str:
+    """Of their names and bytes, however they are shared out among files."""
+    as_bytes = ((name, np.ascontiguousarray(x).reshape(-1).view(np.uint8)) for name, x in tensors)
+    return fingerprint({name: hashlib.sha256(x.data).hexdigest() for name, x in as_bytes})
 
 
 def _files(model: str) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """One function for each job, which returns a frozen config."""
 
+from meshloom.recipes.chat_models import chat, dpo
 from meshloom.recipes.encoder_decoders import seq2seq, t5_pretrain, translate
 from meshloom.recipes.fine_tuning import classify, qa, tag
 from meshloom.recipes.language_model import lm, rag
@@ -8,7 +9,9 @@ from meshloom.recipes.pretraining import bert_pretrain
 
 __all__ = [
     "bert_pretrain",
+    "chat",
     "classify",
+    "dpo",
     "lm",
     "qa",
     "rag",

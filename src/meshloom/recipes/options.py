@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     batch: int
     batch_tokens: int
     lr: float
+    lora: int
     optimizer: str
     dtype: str
     seed: int
@@ -64,6 +65,7 @@ KEYS = {
     "epochs": "train.epochs",
     "batch": "train.batch",
     "lr": "optimizer.lr",
+    "lora": "lora.rank",
     "optimizer": "optimizer.name",
     "dtype": "train.dtype",
     "seed": "train.seed",

@@ -20,8 +20,10 @@ from meshloom.settings import flatten
 from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import PathLike
 from meshloom.tasks.registry import TASKS
+from meshloom.training.optimizers import OptimizerConfig
 
 _SAMPLE_DATA_STEPS = 200
+_MAX_LORA_RATE = 1e-3
 _BY_SHORT_NAME = {family.short_name: family for family in FAMILIES.values()}
 
 
@@ -59,8 +61,17 @@ def finish(config: RunConfig, options: Options, *, size: PathLike | None) -> Run
     chosen = apply_options(config, options, sized=sized)
     if chosen.wants_sample_data and config.train.steps:
         config = config.override({"train.steps": _SAMPLE_DATA_STEPS})
+    if chosen.lora.rank:
+        config = replace(config, optimizer=_for_lora(config.optimizer))
     data = replace(config.data, length=max(min(config.data.length, chosen.model.max_length), 8))
     return apply_options(replace(config, data=data), options, sized=sized)
+
+
+def _for_lora(optimizer: OptimizerConfig) -> OptimizerConfig:
+    """LoRA learns best at about ten times the rate of full fine-tuning (Biderman et al., 2024)."""
+    if optimizer.name == "adafactor":  # Its steps are relative to the weights, and B starts as zeros.
+        return replace(optimizer, name="adamw", lr=_MAX_LORA_RATE)
+    return replace(optimizer, lr=max(min(round(10 * optimizer.lr, 12), _MAX_LORA_RATE), optimizer.lr))
 
 
 def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, Any]:

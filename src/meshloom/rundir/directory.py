@@ -30,6 +30,11 @@ T = TypeVar("T")
 KEPT = "kept"
 """The folder with the files that a run carries from its `--init` model to its export."""
 EXPORT = "export"
+ADAPTER = "adapter"
+BASE = "base"
+"""The folder with LoRA's frozen weights, if they came from no model folder."""
+REFERENCE = "reference"
+"""The folder with the log-probabilities of DPO's reference model."""
 DATA = "data"
 """The folder with the data that was given in memory, and the numbers of the rows that were held out."""
 

@@ -9,6 +9,8 @@
 | 3      | The settings that `EARLIER` lists under 3, `init_commit`, and the folder `kept/`.        |
 |        | The tokenizer lists its control tokens. One that does not reads text as it did before.   |
 | 4      | The settings that `EARLIER` lists under 4, mistakes.jsonl, and the folder `data/`.       |
+| 5      | The `lora.` settings, with which checkpoints leave the frozen weights out.               |
+|        | The folders `base/` and `reference/`.                                                    |
 
 config.json and each checkpoint state their own format, as a resumed run keeps its older checkpoints.
 """
@@ -23,7 +25,7 @@ from meshloom import settings
 from meshloom.config.run_config import OWN, RunConfig, blank_config, own_config
 from meshloom.errors import InputError, require
 
-FORMAT = 4
+FORMAT = 5
 _NOT_SETTINGS = ("format", "versions", "fingerprints", "init_commit")
 
 Stored = Mapping[str, Any]

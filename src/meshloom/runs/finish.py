@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def best_model(job: Job, out: Path) -> tuple[Model, Record]:
     def read(checkpoint: Checkpoint) -> Model:
-        return checkpoint.read({"model": job.abstract_state().model}, job.layout)["model"]
+        return checkpoint.read({"model": job.stored(job.abstract_state().model)}, job.layout)["model"]
 
     found = RunDirectory(out, "best").from_checkpoint(read)
     assert found

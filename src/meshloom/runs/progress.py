@@ -105,6 +105,8 @@ def _describe_step(row: Mapping[str, Any], *, steps: int, seconds_left: float | 
     left = "" if seconds_left is None else f"  {datetime.timedelta(seconds=round(seconds_left))} left"
     speed = f"  {row['tokens_per_second']:,.0f} tokens/s" if row["tokens_per_second"] else ""
     loss = f"loss {row['loss']:.3f}"
+    if row.get("reward_accuracy") is not None:
+        loss += f"  reward accuracy {row['reward_accuracy']:.2f}  margin {row['reward_margin']:.3f}"
     if "average_loss" in row:
         loss += f"  average {row['average_loss']:.3f}  perplexity {row['average_perplexity']:,.1f}"
     return f"step {row['step']:,}/{steps:,}  {loss}{speed}{left}"

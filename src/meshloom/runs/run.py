@@ -64,6 +64,9 @@ class Run:
             )
         self._evaluations = Evaluations(self.job, metrics, on_batch=self._on_eval_batch)
         self.directory = directory or start.new_directory(config.recipe)
+        keep_compiled_programs(self.job.config.cache)
+        with watching_set_up("reading the model", deadline=deadline):
+            self.job.prepare(self.directory)
         self.step = 0
         self.metrics = Row()
         self._last_update = 0
@@ -149,7 +152,6 @@ class Run:
     def _set_up(self) -> None:
         job = self.job
         checkpoints = self.directory.checkpoints
-        keep_compiled_programs(job.config.cache)
         self.state, record = start.first_state(job, self.directory)
         if record:
             self.step = record.step
@@ -161,6 +163,7 @@ class Run:
         if processes.rank() == 0:
             checkpoints.clear_after(self.step)
             self._journal = WritingJournal(self.directory.path, job, step=self.step, changes=self._changes)
+        job.keep(self.directory, self.state)
         self._stopwatch = target.Stopwatch(job, self._journal)
         self._saver = Saver(
             checkpoints,
@@ -333,7 +336,7 @@ class Run:
         self._watchdog.heartbeat(f"saving step {self.step}")
         self._saver.wait()
         self._write_status("running")
-        self._saver.save(self.state, record)
+        self._saver.save(replace(self.state, model=self.job.stored(self.state.model)), record)
         self._cadence.reset_save_timer()
 
     def _finish(self) -> None:

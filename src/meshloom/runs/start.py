@@ -85,6 +85,7 @@ def prepare_job(
         job = open_job(
             with_planned_mesh(with_earlier_decisions(config, stored)),
             run_tokenizer=None if config.is_own else directory.tokenizer,
+            run_files=directory.kept_files,
             resuming=on_purpose,
             metric_names=metric_names,
         )
@@ -106,12 +107,13 @@ def first_state(job: Job, directory: RunDirectory) -> tuple[State, Record | None
         require(
             step <= job.steps, f"The run in {where} is at step {step:,}, so it cannot end at {job.steps:,}."
         )
-        return checkpoint.read(job.abstract_state(), job.layout)
+        like = job.abstract_state()
+        return checkpoint.read(replace(like, model=job.stored(like.model)), job.layout)
 
     if found := directory.from_checkpoint(read):
         state, checkpoint = found
         log.info("Resuming from step %s.", f"{checkpoint.record.step:,}")
-        return state, checkpoint.record
+        return replace(state, model=job.restored(state.model, directory)), checkpoint.record
     return job.initial_state(), None
 
 

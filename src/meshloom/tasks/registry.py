@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+from meshloom.tasks.chat.task import CHAT
 from meshloom.tasks.classify.task import CLASSIFY
+from meshloom.tasks.dpo.task import DPO
 from meshloom.tasks.lm.task import LM
 from meshloom.tasks.pretraining.fill_mask import FILL_MASK
 from meshloom.tasks.pretraining.task import BERT_PRETRAIN
@@ -16,5 +18,18 @@ from meshloom.tasks.task import Task
 
 TASKS: Mapping[str, Task] = {
     task.name: task
-    for task in (BERT_PRETRAIN, CLASSIFY, QA, TAG, LM, TRANSLATE, T5_PRETRAIN, SEQ2SEQ, RAG, FILL_MASK)
+    for task in (
+        BERT_PRETRAIN,
+        CLASSIFY,
+        QA,
+        TAG,
+        LM,
+        CHAT,
+        DPO,
+        TRANSLATE,
+        T5_PRETRAIN,
+        SEQ2SEQ,
+        RAG,
+        FILL_MASK,
+    )
 }

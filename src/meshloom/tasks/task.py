@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import tokenizers
@@ -22,10 +22,13 @@ from meshloom.data.batches import Examples
 from meshloom.data.corpus import Corpus, DataConfig, trained_tokenizer
 from meshloom.data.order import MixtureSource
 from meshloom.data.table import Table, read_rows
+from meshloom.decode.strategy import DECODER_NEW_TOKENS
 from meshloom.errors import InputError
 from meshloom.mesh.layout import Layout
 from meshloom.models.config import Head, HeadKind, Model, ModelConfig
+from meshloom.nn.attention.spec import Feature
 from meshloom.nn.context import Context
+from meshloom.pretrained.kept_files import KeptFiles
 from meshloom.readers.rows import Column, Row
 from meshloom.readers.tables import IN_MEMORY
 from meshloom.storage.cache import Entry, cached, source_hash
@@ -91,6 +94,8 @@ class Features(ABC, Generic[C]):
     model: ModelConfig
     cache: Path
     layout: Layout
+    kept_files: KeptFiles = field(default_factory=dict, kw_only=True)
+    """Those of the model, such as its chat template, which its export will have."""
 
     @staticmethod
     def usual_columns(data: DataConfig) -> Sequence[Column]:
@@ -190,6 +195,15 @@ class Features(ABC, Generic[C]):
     def _key(self, table: Table) -> Any:
         data = replace(self.data, paths=(), target_paths=(), tokenizer=None)
         return table.key, type(self).__name__, repr(self.config), repr(data), self.model.architecture
+
+    def starting_from(self, files: KeptFiles) -> Self:
+        """With the pretrained model's files, and any that the settings put in their place."""
+        return replace(self, kept_files=files)
+
+    @property
+    def adds_tokens(self) -> bool:
+        """Whether the model's vocabulary is to grow with what `adapt_tokenizer` adds."""
+        return False
 
     def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer
@@ -296,6 +310,9 @@ class Generation(ABC, Generic[F]):
     features: F
     tokenizer: Tokenizer
 
+    default_new_tokens: ClassVar[int] = DECODER_NEW_TOKENS
+    """For a decoder, if neither the user nor the model says how many to generate."""
+
     @abstractmethod
     def prompts(self, texts: Sequence[str], locations: Sequence[str]) -> list[Prompt]:
         """`locations` name the texts in an error."""
@@ -331,3 +348,7 @@ class Task:
     default_model: ModelConfig
     default_length: int | None = None
     """For a model that does not say what it was trained with, if not as many tokens as it can take."""
+    attention_features: frozenset[Feature] = frozenset()
+    """What its batches ask of a kernel, besides what the model does."""
+    has_reference: bool = False
+    """Whether its examples need the log-probabilities of a reference model."""

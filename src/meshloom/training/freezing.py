@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom.mesh.param import LAYER, dotted, named_params, with_params
+from meshloom.mesh.param import LAYER, Param, dotted, named_params, with_params
 from meshloom.nn.stack import Stack
 
 
@@ -25,6 +25,11 @@ class Frozen:
             if layers.size:
                 params[path] = replace(param, value=param.value[layers])
         return params
+
+    def changing(self, model: Any) -> dict[str, Param]:
+        """By path, the Params of which any layer is trainable."""
+        fixed = {path for path, layers in self._trainable_layers(model).items() if not layers.size}
+        return {path: param for path, param in named_params(model).items() if path not in fixed}
 
     def merged(self, model: Any, trainable: Any) -> Any:
         """The model with other values for what is trainable."""

@@ -130,6 +130,7 @@ class Attention:
             queries=segments,
             keys=key_values.segments,
             causal=self.causal,
+            prefix_ids=segments.prefix_ids,
             scale=(self.scale or head**-0.5) if self.scaled else 1.0,
             soft_cap=self.soft_cap,
             bias=bias,
@@ -193,7 +194,9 @@ def attend(
 
 def _in_rows(spec: AttentionSpec) -> AttentionSpec:
     bits = jax.tree.map(lambda bits: _pad_by_head(bits, spec.queries), spec.dropout_bits)
-    return replace(spec, queries=in_rows(spec.queries), keys=in_rows(spec.keys), dropout_bits=bits)
+    queries = in_rows(spec.queries)
+    prefix_ids = queries.prefix_ids if isinstance(spec.queries, Unpadded) else spec.prefix_ids
+    return replace(spec, queries=queries, keys=in_rows(spec.keys), prefix_ids=prefix_ids, dropout_bits=bits)
 
 
 def _end_to_end(spec: AttentionSpec) -> AttentionSpec | None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
+import jax
+
 from meshloom.errors import require
 from meshloom.models.config import Head
 from meshloom.models.decoder import CausalLM
@@ -14,8 +16,10 @@ from meshloom.nn.unpadding import unpad, without_padding
 from meshloom.settings import DECIDED_ONCE
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.losses import counts, next_token_metrics
-from meshloom.tasks.task import Objective
+from meshloom.tasks.shared.metrics import perplexity
+from meshloom.tasks.task import Dataset, Objective, Scores
 from meshloom.tokenization.tokenizer import Tokenizer
+from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Metrics
 
 
@@ -56,6 +60,27 @@ class NextTokenObjective(Objective[Any]):
         return counts(batch.tokens) | next_token_metrics(result, mask), None
 
 
+class NextTokenScores(Scores[Any]):
+    @property
+    def names(self) -> Sequence[str]:
+        return ("loss", "perplexity", "accuracy")
+
+    def compute(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
+        return {"perplexity": perplexity(evaluation.figures["loss"])}
+
+
+def label_log_probs(model: CausalLM, batch: Batch, ctx: Context) -> jax.Array:
+    """In the shape of the labels, with zeros for their padding."""
+    hidden = model.body(batch.tokens, ctx, batch.indices)
+    table = model.output_embeddings
+    return token_log_probs(hidden, table, batch.labels, batch.mask, ctx, soft_cap=model.soft_cap).log_probs
+
+
+def log_probs_forward(model: CausalLM, batch: Batch, ctx: Context) -> tuple[Metrics, Outputs]:
+    """For an evaluation that gives each label's."""
+    return {}, batch.outputs(label_log_probs(model, batch, ctx))
+
+
 def predicted_tokens(row: Batch) -> Mapping[int, str]:
     """For the preview. The loss is on the token after each one that is read."""
     return {index + 1: "" for index in row.labels_by_index()}
@@ -64,3 +89,12 @@ def predicted_tokens(row: Batch) -> Mapping[int, str]:
 def require_text(texts: Sequence[str], locations: Sequence[str]) -> None:
     for text, location in zip(texts, locations, strict=True):
         require(not re.search("[\ud800-\udfff]", text), f"{location}: not valid UTF-8. Check its encoding.")
+
+
+def require_space(prompts: Sequence[list[int]], locations: Sequence[str], max_length: int) -> None:
+    for ids, location in zip(prompts, locations, strict=True):
+        require(
+            len(ids) < max_length,
+            f"{location}: this prompt has {len(ids):,} tokens, which leaves none of the model's "
+            f"{max_length:,} positions to generate in. Shorten it.",
+        )

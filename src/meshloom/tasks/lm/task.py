@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from meshloom.data.corpus import Corpus, DataConfig
 from meshloom.data.encode import grouped
@@ -21,16 +21,22 @@ from meshloom.settings import FREE
 from meshloom.storage.cache import Entry
 from meshloom.storage.files import expand
 from meshloom.storage.paths import locate
-from meshloom.tasks.lm.causal import CausalConfig, NextTokenObjective, predicted_tokens, require_text
+from meshloom.tasks.lm.causal import (
+    CausalConfig,
+    NextTokenObjective,
+    NextTokenScores,
+    predicted_tokens,
+    require_space,
+    require_text,
+)
 from meshloom.tasks.lm.windows import Windows
 from meshloom.tasks.shared.batches import Batch, blank_row, blank_tokens
 from meshloom.tasks.shared.faults import usable
 from meshloom.tasks.shared.labels import target_text
-from meshloom.tasks.shared.metrics import perplexity
 from meshloom.tasks.shared.sequences import Example, Sequences, write_sequences
-from meshloom.tasks.task import Dataset, Features, Generation, Mode, Prediction, Prompt, Records, Scores, Task
+from meshloom.tasks.shared.templates import fill_template, template_columns
+from meshloom.tasks.task import Dataset, Features, Generation, Mode, Prediction, Prompt, Records, Task
 from meshloom.tokenization.tokenizer import Tokenizer
-from meshloom.training.evaluation import Evaluation
 
 _PROMPTS = ("prompt", "input", "question", "instruction", "source", "text")
 _COMPLETIONS = ("completion", "output", "target", "response", "answer")
@@ -40,6 +46,10 @@ _COMPLETIONS = ("completion", "output", "target", "response", "answer")
 class LmConfig(CausalConfig):
     stride: Annotated[int | None, FREE] = None
     """Of the windows that are evaluated. Those that are trained on never overlap."""
+    template: str | None = None
+    """Makes the prompt of a table's columns. If that leaves no completion, it makes the whole text."""
+    target_template: str | None = None
+    """Makes the completion."""
 
     def __post_init__(self) -> None:
         require(
@@ -52,8 +62,17 @@ class LmFeatures(Features[LmConfig]):
     def usual_columns(data: DataConfig) -> Sequence[Column]:
         return _columns(data)
 
+    def columns(self, row: Row) -> Sequence[Column]:
+        prompt, completion = _columns(self.data)
+        config = self.config
+        return [
+            *(template_columns(config.template) or [prompt]),
+            *(template_columns(config.target_template) or [completion]),
+        ]
+
     def read(self, data: DataConfig, mode: Mode) -> Records:
-        if mode == "predict" or (data.paths and _holds_completions(data.paths[0], data)):
+        has_template = self.config.template or self.config.target_template
+        if mode == "predict" or has_template or (data.paths and _holds_completions(data.paths[0], data)):
             return self.table(data, mode)
         return Corpus(data.paths, data, cache=self.cache)
 
@@ -83,6 +102,22 @@ class LmFeatures(Features[LmConfig]):
         start = self.config.start_ids(tokenizer)
         return [(start + ids) or [tokenizer.special("eos")] for ids in tokenizer.encode(texts)]
 
+    def to_score(self, prompts: Sequence[str], completions: Sequence[str], tokenizer: Tokenizer) -> Sequences:
+        """Whole, and without an end token."""
+        encoded = self.config.for_later_parts(tokenizer).encode(completions)
+        examples = []
+        for number, (prompt, ids) in enumerate(
+            zip(self.encode_prompts(prompts, tokenizer), encoded, strict=True)
+        ):
+            length = len(prompt) + len(ids)
+            require(
+                length <= self.model.max_length,
+                f"Prompt {number + 1:,} and its completion have {length:,} tokens, and the model has "
+                f"{self.model.max_length:,} positions. Shorten them.",
+            )
+            examples.append(Example(prompt + ids, [], range(len(prompt) - 1, length - 1), ids))
+        return Sequences.of(examples, length=self.model.max_length)
+
     def _running_text(self, corpus: Corpus, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         store = corpus.store(tokenizer)
         require(
@@ -103,7 +138,19 @@ class LmFeatures(Features[LmConfig]):
 
     def _pair(self, row: Row, *, labelled: bool = True) -> tuple[str, str]:
         prompt_column, completion_column = _columns(self.data)
-        return row.text(prompt_column), target_text(row, completion_column) if labelled else ""
+        config = self.config
+        prompt = (
+            fill_template(config.template, row, "template") if config.template else row.text(prompt_column)
+        )
+        if not labelled:
+            return prompt, ""
+        if config.target_template:
+            return prompt, fill_template(config.target_template, row, "target_template")
+        if config.template and not self.data.label_field:
+            used = {row.find(column) for column in template_columns(config.template)}
+            if used.issuperset(row.matching(completion_column)):
+                return "", prompt
+        return prompt, target_text(row, completion_column)
 
     def _completions(self, table: Table, tokenizer: Tokenizer, mode: Mode) -> Dataset:
         kept: list[tuple[list[int], str]] = []
@@ -139,7 +186,7 @@ class LmFeatures(Features[LmConfig]):
         prompts = self.encode_prompts([prompt for _, (prompt, _) in pairs], tokenizer)
         references = [completion for _, (_, completion) in pairs]
         if not labelled:
-            _require_space(prompts, [row.location for row, _ in pairs], self.model.max_length)
+            require_space(prompts, [row.location for row, _ in pairs], self.model.max_length)
         end = tokenizer.special("eos")
         length = self.data.length
         start = self.config.start_ids(tokenizer)
@@ -164,14 +211,7 @@ class LmFeatures(Features[LmConfig]):
             )
 
 
-class LmScores(Scores[LmConfig]):
-    @property
-    def names(self) -> Sequence[str]:
-        return ("loss", "perplexity", "accuracy")
-
-    def compute(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
-        return {"perplexity": perplexity(evaluation.figures["loss"])}
-
+class LmScores(NextTokenScores):
     def predictions(self, dataset: Dataset, outputs: Sequence[Sequence[int]]) -> list[Prediction]:
         tokenizer = self.config.for_later_parts(self.tokenizer)
         return [{"prediction": tokenizer.decode(ids)} for ids in outputs]
@@ -185,7 +225,7 @@ class LmGeneration(Generation[LmFeatures]):
     def prompts(self, texts: Sequence[str], locations: Sequence[str]) -> list[Prompt]:
         require_text(texts, locations)
         prompts = self.features.encode_prompts(texts, self.tokenizer)
-        _require_space(prompts, locations, self.features.model.max_length)
+        require_space(prompts, locations, self.features.model.max_length)
         return [Prompt(ids) for ids in prompts]
 
     def text(self, prompt: Prompt, ids: Sequence[int]) -> str:
@@ -203,15 +243,6 @@ LM = Task(
     default_model=FAMILIES["gpt2"].sizes["small"],
     default_length=8192,
 )
-
-
-def _require_space(prompts: Sequence[list[int]], locations: Sequence[str], max_length: int) -> None:
-    for ids, location in zip(prompts, locations, strict=True):
-        require(
-            len(ids) < max_length,
-            f"{location}: this prompt has {len(ids):,} tokens, which leaves none of the model's "
-            f"{max_length:,} positions to generate in. Shorten it.",
-        )
 
 
 def _columns(data: DataConfig) -> tuple[Column, Column]:

@@ -21,6 +21,7 @@ from meshloom.tasks.seq2seq.config import TextConfig
 from meshloom.tasks.seq2seq.token_ids import PairIds, find_ids, with_listed_ids
 from meshloom.tasks.shared.faults import SkippedLabel, Unlabelled, usable
 from meshloom.tasks.shared.labels import target_text
+from meshloom.tasks.shared.templates import fill_template, template_columns, with_prompt
 from meshloom.tasks.shared.user_code import call
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,6 @@ _TARGETS = (
     "completion",
     "answer",
 )
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _LANGUAGE = r"[a-zA-Z]{2}([-_][a-zA-Z]{2,4})?|[a-z]{3}([-_][A-Z][a-z]{3})?|[A-Za-z]+(ish|an|ese|ch|ic)"
 
 
@@ -163,7 +163,7 @@ def pairs(
                 raise row.error("this holds ids, and target_template and classes need text. Leave them out.")
             return Pair(text_config.prefix, "", is_empty=not ids.source, ids=ids)
         if text_config.template:
-            source = _fill_template(text_config.template, row, "template")
+            source = fill_template(text_config.template, row, "template")
         else:
             source = row.text(source_column)
         target = _target(row, target_column, data, text_config) if labelled else ""
@@ -182,10 +182,6 @@ def used_columns(row: Row, data: DataConfig, text_config: TextConfig) -> list[Co
         if not template
     ]
     return columns + [column for template in templates for column in template_columns(template)]
-
-
-def template_columns(template: str | None) -> list[Column]:
-    return [Column(f"field {name!r}", "", (), name) for name in _PLACEHOLDER.findall(template or "") if name]
 
 
 def _processed(row: Row, fields: object, function: str) -> Row:
@@ -236,19 +232,12 @@ def with_direction(row: Row, data: DataConfig, text_config: TextConfig) -> DataC
 
 def with_template(prompt: str, text_config: TextConfig) -> str:
     """A prompt as a source. It fills a template that has one field."""
-    fields = {name for name in _PLACEHOLDER.findall(text_config.template or "") if name}
-    if len(fields) > 1:
-        log.warning(
-            "The prompt is used as it is. Word it as the model's inputs were: %s", text_config.template
-        )
-    elif fields and text_config.template:
-        prompt = _PLACEHOLDER.sub(lambda match: prompt if match[1] else match[0][0], text_config.template)
-    return text_config.prefix + prompt
+    return text_config.prefix + with_prompt(text_config.template, prompt)
 
 
 def _target(row: Row, column: Column, data: DataConfig, text_config: TextConfig) -> str:
     if text_config.target_template:
-        text = _fill_template(text_config.target_template, row, "target_template").strip()
+        text = fill_template(text_config.target_template, row, "target_template").strip()
     else:
         text = target_text(row, column).strip()
         if text in data.skip_labels:
@@ -263,16 +252,3 @@ def _target(row: Row, column: Column, data: DataConfig, text_config: TextConfig)
             f"the target {text[:40]!r} is not one of the classes, nor the number of one. Add it to them."
         )
     return text_config.classes[int(number[1])]
-
-
-def _fill_template(template: str, row: Row, setting: str) -> str:
-    def fill(placeholder: re.Match[str]) -> str:
-        if placeholder[1] is None:  # A doubled brace.
-            return placeholder[0][0]
-        column = Column(f"field {placeholder[1]!r}", "", (), placeholder[1])
-        if not row.has(column):
-            columns = ", ".join(row.columns)
-            raise row.error(f"the {setting} has {placeholder[0]}, but the columns are {columns}. Use those.")
-        return row.text(column).strip()
-
-    return _PLACEHOLDER.sub(fill, template)

@@ -11,6 +11,10 @@ from meshloom.tokenization.tokenizer import Tokenizer
 _KEPT = 30  # Tokens at each end of a long stretch.
 
 
+class SpanLabel(str):
+    """The label of all the neighbouring tokens that have it, and not of each."""
+
+
 def preview(features: Features[Any], dataset: Dataset, tokenizer: Tokenizer, *, count: int) -> Iterator[str]:
     """What carries loss is in braces, with its label if that is not the token itself."""
     first_of_each_task = [source.start for source in dataset.mixture]
@@ -22,7 +26,8 @@ def preview(features: Features[Any], dataset: Dataset, tokenizer: Tokenizer, *, 
 def _with_labels(ids: list[int], labels: Mapping[int, str], tokenizer: Tokenizer) -> str:
     def group_key(index: int) -> int | str | None:
         """A label is that of one token, so tokens that have one are never run together."""
-        return index if labels.get(index) else labels.get(index)
+        label = labels.get(index)
+        return index if label and not isinstance(label, SpanLabel) else label
 
     parts = []
     for _, group in itertools.groupby(range(len(ids)), group_key):

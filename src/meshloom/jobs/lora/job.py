@@ -1,0 +1,143 @@
+"""A job with LoRA. Its checkpoints hold only what trains, and the rest is read from the base."""
+
+import functools
+import logging
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshloom.jobs.built_in_job import TaskJob
+from meshloom.jobs.lora.factors import continuing, to_adapter
+from meshloom.jobs.lora.start import continued_factors
+from meshloom.jobs.lora.targets import Targets
+from meshloom.jobs.pretrained import MOVED_BASE, Adapted, open_base
+from meshloom.jobs.weights import PretrainedWeights
+from meshloom.mesh.param import named_params, with_params
+from meshloom.models.config import Head, Model
+from meshloom.pretrained.adapted import merged_weights, require_same_base
+from meshloom.pretrained.export import write_adapter, write_folder
+from meshloom.pretrained.folder import ModelFolder
+from meshloom.pretrained.tensor_map import each_tensor, first_few
+from meshloom.pretrained.tensors import checksum
+from meshloom.rundir.directory import ADAPTER, BASE, RunDirectory
+from meshloom.training.state import State
+
+log = logging.getLogger(__name__)
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoraJob(TaskJob):
+    _bases: dict[str, ModelFolder] = field(default_factory=dict)
+
+    def introduce(self) -> None:
+        super().introduce()
+        pretrained = self.pretrained
+        if isinstance(pretrained, Adapted):
+            continued_factors(pretrained, self.setup, self._targets)
+            log.info("Going on with the adapter of %s.", pretrained.name)
+        if pretrained is None:
+            log.warning("Without --init, LoRA freezes random weights. That is good only for a trial.")
+        trained = sum(math.prod(param.shape) for param in named_params(self.abstract_trainable()).values())
+        in_full = f", with {first_few(sorted(self._targets.full), 6)} in full" if self._targets.full else ""
+        log.info("LoRA of rank %s trains %s weights%s.", self.config.lora.rank, f"{trained:,}", in_full)
+
+    def prepare(self, directory: RunDirectory | None = None, *, steps: int | None = None) -> None:
+        if directory:
+            self.fingerprints["base"] = self._checked_base(directory)
+        super().prepare(directory, steps=steps)
+
+    def keep(self, directory: RunDirectory, state: State) -> None:
+        if self.config.lora.base is None and int(state.step) == 0:
+            write_folder(
+                directory.path / BASE,
+                state.model,
+                config=self.config.model,
+                head=replace(
+                    self._head, mean=(), scale=()
+                ),  # So that the tensors are the weights as they are.
+                tokenizer=self.tokenizer,
+                settings={},
+                cache=self.config.cache,
+                layout=self.layout,
+                kept_files=self.kept_files,
+            )
+        super().keep(directory, state)
+
+    def initial_state(self) -> State:
+        weights = self._pretrained_weights
+        if weights is None or not isinstance(weights.pretrained, Adapted):
+            return super().initial_state()
+        state = self.blueprint.create(seed=self.config.train.seed, given=self._unmerged(weights))
+        factors = continued_factors(weights.pretrained, self.setup, self._targets)
+        params = continuing(factors, named_params(state.model), self._targets, self.layout)
+        return replace(state, model=with_params(state.model, params))
+
+    def stored(self, model: Model) -> Any:
+        return self.blueprint.frozen.changing(model)
+
+    def restored(self, stored: Any, directory: RunDirectory) -> Model:
+        like = self.abstract_state().model
+        params = named_params(like)
+        wanted = {
+            path: (params[path], where) for path, where in self._targets.slices.items() if path not in stored
+        }
+        return with_params(like, self._base(directory.path).read(wanted, self.layout) | stored)
+
+    def export(self, model: Model, out: Path) -> None:
+        """The adapter goes beside `out`, and is merged into the base's own files, as PEFT would."""
+        base = self._base(out.parent)
+        adapter = to_adapter(named_params(model), self._targets, base, self.layout)
+        write_adapter(out.parent / ADAPTER, adapter, base_checksum=base.weights.checksum, **self._described)
+        like = self.config.model.abstract(self._head)
+        wanted = {path: (param, self._targets.slices[path]) for path, param in named_params(like).items()}
+        tensors = merged_weights(base, adapter, self.config.model).each_tensor(wanted, dtype=_FLOAT32)
+        write_folder(
+            out, like, tensors=tensors, cache=self.config.cache, layout=self.layout, **self._described
+        )
+
+    @property
+    def _backward_share(self) -> float:
+        """Gradients pass through the frozen layers, and only theirs are left out."""
+        return (1 + self._trainable_share) / 2
+
+    @property
+    def _head(self) -> Head:
+        return self.setup.objective.head
+
+    @functools.cached_property
+    def _targets(self) -> Targets:
+        return Targets.of(self.config, self._head)
+
+    def _base(self, run: Path) -> ModelFolder:
+        """It is opened once, so that its files are summed up once."""
+        if not self._bases:
+            self._bases["base"] = open_base(self.config, run)
+        return self._bases["base"]
+
+    def _checked_base(self, directory: RunDirectory) -> str:
+        """Its checksum, which is the one that the run has recorded, if it has."""
+        if self.config.lora.base is None and not directory.checkpoints.steps():  # `keep` is yet to write it.
+            params = named_params(self.initial_state().model)
+            return checksum(
+                each_tensor(self._targets.slices, params.__getitem__, self.layout, dtype=_FLOAT32)
+            )
+        base = self._base(directory.path)
+        if directory.holds_run():
+            recorded = directory.description["fingerprints"]["base"]
+            require_same_base(base, recorded, of=str(directory.path), fix=MOVED_BASE)
+        return base.weights.checksum
+
+    def _unmerged(self, weights: PretrainedWeights) -> dict[str, Any]:
+        """The weights of a model with an adapter, and where LoRA goes on, those of its base."""
+        assert isinstance(weights.pretrained, Adapted)
+        adapted = {f"{path}.weight" for path in self._targets.linears}
+        of_base = {path: x for path, x in weights.wanted.items() if path in adapted}
+        merged = replace(
+            weights, wanted={path: x for path, x in weights.wanted.items() if path not in adapted}
+        )
+        return merged.load(self.layout) | weights.pretrained.base.read(of_base, self.layout)
