@@ -61,7 +61,7 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt
 	touch $@
 
 $(VENV)/installed-torch: $(VENV)/installed
-	$(BIN)/python $(INSTALL) torch sentence-transformers
+	$(BIN)/python $(INSTALL) torch sentence-transformers peft trl
 	touch $@
 
 # Apart, because other libraries behave differently when TensorFlow is installed.
@@ -83,5 +83,5 @@ $(VENV)-cuda/installed: $(VENV)/installed
 
 $(PEERS)/installed: requirements/pins.txt
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python $(INSTALL) torch transformers accelerate sentence-transformers
+	$(PEERS)/bin/python $(INSTALL) torch transformers accelerate sentence-transformers peft trl
 	touch $@

@@ -48,10 +48,11 @@ def _of_head(kind, structure, model, tokens):
     return _of_decoder(model, tokens) if kind == "lm" else model(tokens, CTX)[0]
 
 
-def head_logits(name, ids):
-    """An encoder-decoder has the ids on both sides."""
+def head_logits(name, ids, *, model=None):
+    """An encoder-decoder has the ids on both sides. A `model` stands in for the weights of that name."""
     pretrained = open_pretrained(str(name))
-    return np.asarray(_of_head(pretrained.head.kind, pretrained.model.structure, load_model(name), _row(ids)))
+    model = model or load_model(name)
+    return np.asarray(_of_head(pretrained.head.kind, pretrained.model.structure, model, _row(ids)))
 
 
 def _row(ids):

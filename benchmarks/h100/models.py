@@ -20,6 +20,7 @@ MODELS: dict[str, tuple[Any, dict[str, Any], int]] = {
     "gpt2": (ml.recipes.lm, {"size": "small", "length": 1024}, 32),
     "bert-large": (ml.recipes.bert_pretrain, {"size": "large", "length": 512}, 64),
     "llama-1b": (ml.recipes.lm, {"size": "llama-1b", "length": 2048}, 8),
+    "llama-8b-lora": (ml.recipes.chat, {"size": "llama-8b", "length": 4096, "lora": 16}, 1),
 }
 MESHES = ("data=1", "fsdp=8")
 
@@ -44,6 +45,8 @@ def estimate(config: RunConfig, *, save: Path | None) -> Estimate:
     tokens = np.size(batch.tokens.ids)
     counts = {"examples": step.rows, "tokens": tokens, "predictions": np.size(batch.labels)}
     flops = TASKS[config.recipe].objective(step.config.task, step.config.model).flops(counts)
+    if config.lora.rank:  # A third of the usual count is for the weights' gradients.
+        flops *= 2 / 3
     memory = program.memory_analysis()
     held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     return Estimate(timeline, flops / devices, tokens // devices, held)

@@ -83,6 +83,7 @@ class Generator:
         self._decode_in_place = jit(
             functools.partial(_decode, ctx=ctx), static_argnames="until", donate_argnums=1
         )
+        self._grow = jit(functools.partial(_grow, ctx=ctx), static_argnames="until")
         self._gather = jit(
             lambda search, is_finite: (search.ids, search.done.all(), is_finite.all()),
             out_shardings=ctx.layout.replicated,
@@ -125,8 +126,11 @@ class Generator:
         batch = self._collate({number: prompt}, self._layout.batch_shards, least=_STREAM_CAPACITY)
         max_steps = self._new_tokens_after(0)
         state = self._start(model, place_batch(self._layout, batch, axis=0), max_steps=max_steps)
+        capacity = 0
         for steps in range(1, max_steps + 1):
-            capacity = min(max(1 << (steps - 1).bit_length(), 2 * _STREAM_CAPACITY), max_steps)
+            if steps > capacity:
+                capacity = min(2 * max(capacity, _STREAM_CAPACITY), max_steps)
+                state = self._grow(state, until=capacity)
             state = self._decode_in_place(model, state, steps, until=capacity)
             [ids, *_], done = self._results(state)
             yield ids[ids != NO_TOKEN].tolist()
@@ -254,6 +258,10 @@ def _decode(
 
     with ctx.precision():
         return jax.lax.while_loop(goes_on, advance, state._replace(cache=state.cache.grown(until)))
+
+
+def _grow(state: _State, *, until: int, ctx: Context) -> _State:
+    return _constrained(state._replace(cache=state.cache.grown(until)), ctx)
 
 
 def _constrained(state: _State, ctx: Context) -> _State:

@@ -51,13 +51,16 @@ class Cost:
         The state, the gradients and the saved activations are counted. The multiples of the rest are fitted.
         """
         work = self.work
-        gradients = 4 * self._per_device(work.weights) * min(self._head_passes, 2)
+        gradients = 4 * self._per_device(work.trained) * min(self._head_passes, 2)
         if self.sizes["sequence"] > 1 and self.microbatches == 1:  # Their sum is not taken in place.
-            of_layers = {dims: count for dims, count in work.weights.items() if LAYER in dims}
+            of_layers = {dims: count for dims, count in work.trained.items() if LAYER in dims}
             gradients += 4 * self._per_device(of_layers)
         logits = 4 * self._head_rows * self._outputs * self._vocab / self._chunks
-        head = {None: 0, "whole": 2.5 * logits, "chunked": 1.85 * logits + 1.1 * self._table}[work.logits]
-        embeddings = self._table * (2 + 2.8 * (len(work.stacks) - 1))
+        table = self._table if work.trains_tables else 0  # Of its gradient.
+        head = {None: 0, "whole": 2.5 * logits, "chunked": 1.85 * logits + 1.1 * table}[work.logits]
+        embeddings = table * (2 + 2.8 * (len(work.stacks) - 1))
+        if not work.trains_tables and self.sizes["fsdp"] > 1:
+            embeddings = self._table
         saved = [self._saved(stack) for stack in work.stacks]
         layers = sum(saved)
         if self.sizes["stage"] > 1:  # It saves that for every tick, and copies one tick's share out.
@@ -81,8 +84,10 @@ class Cost:
         layers = sum(self._layer_seconds(each, rate, chip) * self._layer_runs(each) for each in work.stacks)
         idle = layers * (self.sizes["stage"] - 1) / self._ticks
         logits = self._head_passes * self._head_rows * self._outputs * self._vocab if work.logits else 0
-        head = 6 * logits * work.stacks[0].embed / rate + 24 * logits / chip.bandwidth
-        traffic = 2 * self._per_device(work.state) + 12 * self._head_passes * self._per_device(work.weights)
+        head = (6 if work.trains_tables else 4) * logits * work.stacks[
+            0
+        ].embed / rate + 24 * logits / chip.bandwidth
+        traffic = 2 * self._per_device(work.state) + 12 * self._head_passes * self._per_device(work.trained)
         return Seconds(
             compute=layers - idle + head + traffic / chip.bandwidth,
             communication=sum(self._transfer_seconds(each, hardware) for each in self.transfers()),
@@ -190,14 +195,15 @@ class Cost:
         # A pipeline's forward pass gathers once for all its ticks.
         forwards = layers if self.sizes["stage"] > 1 and self.remat != "full" else backwards
         weights = self._layer_weights(stack)
-        gradient_shard = 4 * weights / self.sizes["fsdp"]
+        gradient = 4 * weights * self.work.trained_share
+        gradient_shard = gradient / self.sizes["fsdp"]
         yield Transfer("all-gather", ("fsdp",), weights * self.work.itemsize, forwards + backwards)
-        yield Transfer("reduce-scatter", ("fsdp",), 4 * weights, backwards)
+        yield Transfer("reduce-scatter", ("fsdp",), gradient, backwards)
         yield Transfer("all-reduce", ("sequence",), gradient_shard, backwards)
         yield Transfer("all-reduce", ("data",), gradient_shard * layers, 1)
 
     def _of_whole_layers(self, stack: StackShape) -> Iterator[Transfer]:
-        share = 4 * stack.weights * math.ceil(stack.depth / self._ways(*self.sizes))
+        share = 4 * stack.weights * self.work.trained_share * math.ceil(stack.depth / self._ways(*self.sizes))
         yield Transfer("all-to-all", ("fsdp",), share, 2)
         yield Transfer("all-to-all", ("tensor",), share, 2)
         yield Transfer("all-gather", ("data", "sequence"), share * self._ways("data", "sequence"), 1)
@@ -241,16 +247,17 @@ class Cost:
         yield Transfer("all-gather", ("fsdp",), self._table, tables)
 
         uses = len(work.stacks) + (1 if work.logits else 0)
+        gradient = self._table if work.trains_tables else 0
         axes: tuple[str, ...] = ("stage", "fsdp", "sequence")
         if self._ticks == 1:  # Then replicas too reduce each use of a table by itself.
             axes += ("data",)
         else:
-            outside_layers = {dims: count for dims, count in work.weights.items() if LAYER not in dims}
+            outside_layers = {dims: count for dims, count in work.trained.items() if LAYER not in dims}
             yield Transfer("all-reduce", ("data",), 4 * self._per_device(outside_layers), 1)
-        yield Transfer("all-reduce", axes, self._table, passes * uses)
+        yield Transfer("all-reduce", axes, gradient, passes * uses)
         if self._ways(*axes) > self.sizes["sequence"]:
             reduced_along_length_first = uses - 1 if is_chunked else uses
-            yield Transfer("all-reduce", ("sequence",), self._table, passes * reduced_along_length_first)
+            yield Transfer("all-reduce", ("sequence",), gradient, passes * reduced_along_length_first)
 
         length = sum(stack.length for stack in work.stacks) / self.sizes["sequence"]
         embedded = self._head_rows * length * embed * 4
@@ -267,7 +274,7 @@ class Cost:
             scores *= 2
         products = 2 * (tokens * (weights - on_source) + self._tokens(stack.source) * on_source)
         passes = 4 if self.remat == "full" else 3  # The backward pass counts as two.
-        flops = passes * products + (passes + 1) * 4 * scores * stack.head
+        flops = (passes - 1 + self.work.trained_share) * products + (passes + 1) * 4 * scores * stack.head
         activations = tokens * self._per_token(stack.saved["none"])
         traffic = 2 * passes * activations + 12 * (passes + 1) * scores + 6 * self.work.itemsize * weights
         return flops / rate + traffic / chip.bandwidth

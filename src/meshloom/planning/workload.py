@@ -1,5 +1,6 @@
 """What a job's step is made of, as numbers from which its cost on any layout follows."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -71,6 +72,8 @@ class Workload:
     """One of each shape."""
     weights: Mapping[tuple[str, ...], int]
     """Numbers, by the names of their dimensions."""
+    trained: Mapping[tuple[str, ...], int]
+    """Those of them that are not frozen."""
     state: Mapping[tuple[str, ...], int]
     """Bytes of the weights and the optimizer's state, likewise."""
     trades_layers: bool
@@ -92,10 +95,8 @@ class Workload:
         for stack in stacks:  # Stages must divide its layers, even where those share their weights.
             layers = Param(jnp.zeros(stack.depth), (LAYER,))
             one_of_each.setdefault((layers.dims, layers.shape), ("layers", layers))
-        weights = Counter[tuple[str, ...]]()
+        weights = _count(model)
         state_bytes = Counter[tuple[str, ...]]()
-        for param in named_params(model).values():
-            weights[param.dims] += param.value.size
         for param in as_params(Layout(), state).values():
             state_bytes[param.dims] += param.value.size * param.value.dtype.itemsize
         return cls(
@@ -107,9 +108,29 @@ class Workload:
             itemsize=jnp.dtype(step.ctx.dtype).itemsize,
             params=dict(one_of_each.values()),
             weights=weights,
+            trained=_count(jax.eval_shape(state.frozen.trainable, model)),
             state=state_bytes,
             trades_layers=step.config.optimizer.name == "muon" and any(LAYER in dims for dims in weights),
         )
+
+    @functools.cached_property
+    def trained_share(self) -> float:
+        """Of the weights outside the tables of embeddings."""
+        trained, every = (
+            sum(n for dims, n in x.items() if VOCAB not in dims) for x in (self.trained, self.weights)
+        )
+        return trained / every
+
+    @property
+    def trains_tables(self) -> bool:
+        return (VOCAB, "embed") in self.trained
+
+
+def _count(tree: Any) -> Counter[tuple[str, ...]]:
+    counts = Counter[tuple[str, ...]]()
+    for param in named_params(tree).values():
+        counts[param.dims] += param.value.size
+    return counts
 
 
 def _most_rows(job: TaskJob) -> int:

@@ -22,6 +22,11 @@ _OTHER_NAMES = (
     "premise",
     "sentence1",
     "question1",
+    "messages",
+    "conversations",
+    "instruction",
+    "chosen",
+    "rejected",
 )
 _IDS = ("id", "idx", "uid", "guid", "uuid", "qid", "row_id", "record_id", "example_id", "question_id")
 _TABS = ("tab", "\\t")

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from meshloom.tasks.task import Features, Records
 from meshloom.tokenization.chat.template import ChatTemplate, Encoded
 from meshloom.tokenization.chat.tokens import CHATML, stopping_at, with_template_tokens
 from meshloom.tokenization.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _MAX_TEMPLATE_BYTES = 1 << 20
 
@@ -80,7 +83,15 @@ class TemplatedFeatures(Features[T]):
         return stopping_at(tokenizer, self.template(tokenizer).end_ids)
 
     def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
-        if not (self.sources and self.template(tokenizer).uses_date):
+        if not self.sources:
+            return self
+        template = self.template(tokenizer)
+        if not template.end_ids:
+            log.warning(
+                "The chat template ends a turn with no special token, so the model will not learn to stop. "
+                "For one that does, add --set task.chat_template=chatml."
+            )
+        if not template.uses_date:
             return self
         return self.with_config(replace(self.config, date=processes.on_leader(self.config.day.isoformat)))
 
