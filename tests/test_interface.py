@@ -53,7 +53,7 @@ def interface():
         names = {*vars(kind), *inspect.get_annotations(kind)}
         yield from (f"{kind.__name__}.{name}" for name in sorted(names) if not name.startswith("_"))
     for name, command in commands(COMMANDS):
-        for field in dataclasses.fields(command):
+        for field in (each for each in dataclasses.fields(command) if "Suppress" not in str(each.type)):
             is_positional = "Positional" in str(field.type)
             yield f"meshloom {name} " + (
                 field.name.upper() if is_positional else f"--{field.name.replace('_', '-')}"

@@ -1,5 +1,6 @@
 """The examples in the README and the manual run, on tiny models under the hub's names."""
 
+import io
 import re
 import shlex
 import shutil
@@ -122,6 +123,10 @@ def workplace(labelled, tmp_path_factory):
     )
     llama = {"data.vocab_size": 400, "model.architecture": "llama", "model.positions": 96}
     publish("HuggingFaceTB/SmolLM2-135M", ml.recipes.lm, **llama)
+    for name in ("chats.jsonl", "preferences.jsonl"):
+        shutil.copy(labelled / name, folder)
+    chat = llama | {"model.positions": 128}
+    publish("HuggingFaceTB/SmolLM2-135M-Instruct", ml.recipes.chat, "chats.jsonl", **chat)
     publish(
         "google-t5/t5-small google/flan-t5-small",
         ml.recipes.seq2seq,
@@ -182,6 +187,7 @@ def test_the_table_of_model_types_is_what_the_code_says():
 )
 def test_the_examples_run(cli, workplace, tmp_path, monkeypatch, page):
     monkeypatch.chdir(shutil.copytree(workplace, tmp_path / "work"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     for command in [*BEFORE.get(page, []), *commands(page)]:
         words = shlex.split(smaller(command), comments=True)
         words += tiny_flags(words)
@@ -210,8 +216,8 @@ def tiny_flags(words):
             flags += [
                 f"--set={key}={value}" for key, value in NARROW.items() if is_new and "stage" not in given
             ]
-    if command[0] in ("train", "eval", "predict", "generate", "index") and "--mesh" not in given:
+    if command[0] in ("train", "eval", "predict", "generate", "chat", "index") and "--mesh" not in given:
         flags += ["--devices", 1]
-    if command[0] in ("train", "eval", "predict", "generate") and command[1] != "toy":
+    if command[0] in ("train", "eval", "predict", "generate", "chat") and command[1] != "toy":
         flags += ["--set", "decode.max_new_tokens=3"]
     return flags

@@ -1,6 +1,7 @@
 """Promise 13 for adapters: ours in PEFT, and PEFT's here."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -159,6 +160,14 @@ def test_what_an_adapter_asks_for_and_is_not_done_is_refused_by_name(tmp_path, c
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     with pytest.raises(ml.InputError, match=problem):
         ml.load(tmp_path / "adapter")
+
+
+def test_an_adapter_beside_a_whole_model_is_applied_to_that(tmp_path):
+    expected = make_adapter(tmp_path)
+    both = shutil.copytree(
+        tmp_path / "adapter", (tmp_path / "base").rename(tmp_path / "both"), dirs_exist_ok=True
+    )
+    assert_close(head_logits(both, IDS), expected)
 
 
 def test_an_adapter_that_unties_what_cannot_be_untied_is_refused(tmp_path):

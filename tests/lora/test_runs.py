@@ -1,6 +1,7 @@
 """A run with LoRA: what it trains and stores, its base, and its settings."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -49,18 +50,18 @@ def test_the_base_has_no_optimizer_state_and_is_in_no_checkpoint(finished, origi
     assert ranks == {name: 2 * (".c_" in name and name.endswith("weight")) for name in before}
 
 
-def test_the_compiled_step_takes_no_gradient_of_the_base(labelled, original):
-    def flops(settings):
-        job = task_job(
-            tiny_config(labelled, "completions", settings | {"execution.unroll": True}, init=original)
-        )
+def test_the_step_computes_no_gradient_of_the_base(labelled, original):
+    def products(settings):
+        """Those whose result has the shape of a feed-forward's weight, or of the embeddings."""
+        job = task_job(tiny_config(labelled, "completions", settings, init=original))
         trainer = job.trainer()
-        lowered = jax.jit(trainer.dispatch).lower(job.abstract_state(), trainer.feed([job.batches[0]]))
-        return lowered.as_text().count(
-            "tensor<32x64xf32>\n"
-        )  # What has the shape of a feed-forward's weight.
+        program = jax.jit(trainer.dispatch).lower(job.abstract_state(), trainer.feed([job.batches[0]]))
+        return re.findall(
+            r"dot_general.*-> tensor<(?:32x64|64x32|1x1x32x283|1x1x283x32)xf32>", program.as_text()
+        )
 
-    assert flops({"lora.rank": 2}) < flops({}) / 2
+    assert len(products({})) == 3
+    assert not products({"lora.rank": 2})
 
 
 def test_a_resume_reads_the_base_again_and_refuses_another(finished, original, tmp_path):
@@ -93,6 +94,17 @@ def test_export_gives_any_steps_adapter_or_its_merged_model(finished, original, 
     assert (tmp_path / "merged/model.safetensors").read_bytes() != exported(finished.out)
     status, _, error = cli("export", original, "--adapter", "--out", tmp_path / "none")
     assert (status, "has no adapter" in error) == (2, True)
+
+
+def test_your_own_loop_exports_what_a_run_does(labelled, finished, original, tmp_path):
+    loop = ml.Loop(tiny_config(labelled, "completions", LORA, init=original))
+    assert len(list(loop)) == 4
+    loop.export(tmp_path / "merged")
+    loop.export(tmp_path / "adapter", adapter=True)
+    for name, tensor in tensors_of(finished.out / "export").items():
+        np.testing.assert_allclose(tensors_of(tmp_path / "merged")[name], tensor, atol=1e-6)
+    weights = "adapter/adapter_model.safetensors"
+    assert (tmp_path / weights).read_bytes() == (finished.out / weights).read_bytes()
 
 
 def test_a_lora_run_is_a_start_for_more_lora_or_for_full_training(labelled, finished, original, caplog):

@@ -24,8 +24,9 @@ STORED = {
     2: ["llama", "seq2seq"],
     3: ["modernbert", "albert", "gemma3", "bart"],
     4: ["multi-label", "prices", "spans"],
+    5: ["chat", "dpo", "lora-t5"],
 }
-STORED[1] = [name for name in RUNS if name not in ("llama", *STORED[3], *STORED[4])]
+STORED[1] = [name for name in RUNS if name not in ("llama", *STORED[3], *STORED[4], *STORED[5])]
 CASES = [(number, name) for number, names in STORED.items() for name in names]
 
 

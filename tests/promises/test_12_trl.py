@@ -57,7 +57,7 @@ def test_ten_steps_give_trls_losses(labelled, tmp_path, recipe, lora, loss):
     config = getattr(ml.recipes, recipe)(init=base, data=data, set=settings, **options)
     job = task_job(config)
     if lora:
-        job.export(job.initial_state().model, tmp_path / "start/export")
+        job.export_adapter(job.initial_state().model, tmp_path / "start/adapter")
         model = peft.PeftModel.from_pretrained(model, tmp_path / "start/adapter", is_trainable=True)
 
     records = read_rows(data)

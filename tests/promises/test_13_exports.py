@@ -199,7 +199,7 @@ def test_shards_replace_the_whole_file_of_an_earlier_export(tmp_path):
 
 
 @pytest.mark.parametrize("beside_weights", [True, False])
-def test_an_adapter_is_refused_by_name(labelled, tmp_path, cli, beside_weights):
+def test_an_adapter_is_never_ignored(labelled, tmp_path, cli, beside_weights):
     folder = tmp_path / "adapter"
     shutil.copytree(encoder_in(labelled), folder) if beside_weights else folder.mkdir()
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4}')
@@ -210,7 +210,7 @@ def test_an_adapter_is_refused_by_name(labelled, tmp_path, cli, beside_weights):
         ["index", labelled / "passages.jsonl", "--encoder", folder, "--out", tmp_path / "out"],
     ):
         status, _, error = cli(*command)
-        assert (status, "has a PEFT adapter (adapter_config.json)" in error) == (2, True)
+        assert (status, "has no adapter_model.safetensors" in error) == (2, True)
 
 
 def test_the_length_that_an_export_states_for_transformers_yields_to_a_target_length(tmp_path):

@@ -28,6 +28,13 @@ class Chat(DecodingFlags):
     """Hold a conversation with a chat model. Each line of standard input is a turn."""
 
     chat: Suppress[bool] = True
+    # These would do nothing here.
+    recipe: Suppress[None] = None
+    batch: Suppress[None] = None
+    length: Suppress[None] = None
+    target_length: Suppress[None] = None
+    index: Suppress[None] = None
+    microbatches: Suppress[None] = None
 
     def __call__(self) -> None:
         from meshloom.storage.json_files import strict_json

@@ -11,7 +11,7 @@ from meshloom.jobs.versions import library_versions
 from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Context
 from meshloom.pretrained.kept_files import KeptFiles
-from meshloom.rundir.directory import RunDirectory
+from meshloom.rundir.directory import EXPORT, RunDirectory
 from meshloom.rundir.formats import describe
 from meshloom.storage.files import cache_folder
 from meshloom.tokenization.tokenizer import Tokenizer
@@ -79,6 +79,10 @@ class Job(TrainStep, ABC):
 
     @abstractmethod
     def export(self, model: Any, out: Path) -> None: ...
+
+    def export_run(self, model: Any, run: Path) -> None:
+        """Into a run's directory. Of the model, it needs only what is `stored`."""
+        self.export(model, run / EXPORT)
 
     def introduce(self) -> None:
         """For a new run: show and check what it starts from."""

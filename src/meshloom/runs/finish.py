@@ -34,7 +34,7 @@ def best_model(job: Job, out: Path) -> tuple[Model, Record]:
 
 
 def export(job: Job, model: Model, record: Record, out: Path) -> None:
-    job.export(model, out / EXPORT)
+    job.export_run(model, out)
     if not job.config.is_own:
         as_stored = RunDirectory(out)  # With the settings of the latest resume.
         write_card(out / EXPORT, lambda: run_card(as_stored, step=record.step, scores=record.scores))

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from meshloom.config.run_config import RunConfig
+from meshloom.errors import InputError
 from meshloom.inference.export import free_folder
 from meshloom.inference.scorer import UserMetric
 from meshloom.jobs.compiled_programs import keep_compiled_programs
+from meshloom.jobs.lora.job import LoraJob
 from meshloom.jobs.model_card import training_card, write_card
 from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
@@ -28,6 +30,7 @@ class Loop:
         self._evaluations = Evaluations(self._job, metrics)
         self._scores: dict[str, dict[str, Any]] = {}
         self._job.introduce()
+        self._job.prepare()
         self._trainer = self._job.trainer()
         self.state = self._job.initial_state()
 
@@ -46,9 +49,15 @@ class Loop:
         self._scores = {name: row | {"step": int(self.state.step)} for name, row in scores.items()}
         return scores
 
-    def export(self, out: str | os.PathLike[str]) -> None:
+    def export(self, out: str | os.PathLike[str], *, adapter: bool = False) -> None:
+        """With LoRA, the merged model, or only the `adapter`."""
         job = self._job
         folder = free_folder(out)
+        if adapter:
+            if not isinstance(job, LoraJob):
+                raise InputError("This job has no adapter. Give its recipe a rank, as in lora=16.")
+            job.export_adapter(self.state.model, folder)
+            return
         job.export(self.state.model, folder)
         if not job.config.is_own:
             card = training_card(

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from meshloom.jobs.lora.targets import Targets
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import Param
+from meshloom.mesh.param import LAYER, Param
 from meshloom.mesh.placement import to_devices
 from meshloom.models.registry import family_of
 from meshloom.pretrained.adapter import PREFIX, TASK_TYPES, Adapter, Factors
@@ -67,6 +68,22 @@ def continuing(
         path: to_devices(layout, where.read(tensors.__getitem__, params[path]), params[path])
         for path, where in slices.items()
     }
+
+
+def merged_weight(params: Mapping[str, Param], targets: Targets, path: str) -> Param:
+    """The base's weight at a path, with what LoRA adds to it, in float32."""
+    weight = params[path]
+    linear = path.removesuffix(".weight")
+    if linear not in targets.linears:
+        return weight
+    a = params[f"{targets.owner_of_a(linear)}.lora_a"].value
+    b = params[f"{linear}.lora_b"].value
+    layers = weight.sizes.get(LAYER, 1)
+    rank = a.shape[-1]
+    product = jnp.matmul(a.reshape(layers, -1, rank), b.reshape(layers, rank, -1), precision="highest")
+    return replace(
+        weight, value=weight.value + targets.config.lora.scale * product.reshape(weight.value.shape)
+    )
 
 
 def _factor_slices(targets: Targets, params: Mapping[str, Param]) -> dict[str, TensorSlice]:

@@ -3,14 +3,16 @@
 import functools
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from meshloom.errors import require
 from meshloom.jobs.built_in_job import TaskJob
-from meshloom.jobs.lora.factors import continuing, to_adapter
+from meshloom.jobs.lora.factors import continuing, merged_weight, to_adapter
 from meshloom.jobs.lora.start import continued_factors
 from meshloom.jobs.lora.targets import Targets
 from meshloom.jobs.pretrained import MOVED_BASE, Adapted, open_base
@@ -18,11 +20,12 @@ from meshloom.jobs.weights import PretrainedWeights
 from meshloom.mesh.param import named_params, with_params
 from meshloom.models.config import Head, Model
 from meshloom.pretrained.adapted import merged_weights, require_same_base
+from meshloom.pretrained.adapter import Adapter
 from meshloom.pretrained.export import write_adapter, write_folder
 from meshloom.pretrained.folder import ModelFolder
 from meshloom.pretrained.tensor_map import each_tensor, first_few
 from meshloom.pretrained.tensors import checksum
-from meshloom.rundir.directory import ADAPTER, BASE, RunDirectory
+from meshloom.rundir.directory import ADAPTER, BASE, EXPORT, RunDirectory
 from meshloom.training.state import State
 
 log = logging.getLogger(__name__)
@@ -32,7 +35,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LoraJob(TaskJob):
-    _bases: dict[str, ModelFolder] = field(default_factory=dict)
+    _opened_base: list[ModelFolder] = field(default_factory=list)
 
     def introduce(self) -> None:
         super().introduce()
@@ -89,13 +92,25 @@ class LoraJob(TaskJob):
         return with_params(like, self._base(directory.path).read(wanted, self.layout) | stored)
 
     def export(self, model: Model, out: Path) -> None:
-        """The adapter goes beside `out`, and is merged into the base's own files, as PEFT would."""
-        base = self._base(out.parent)
+        weight = functools.partial(merged_weight, named_params(model), self._targets)
+        self._write_merged(each_tensor(self._targets.slices, weight, self.layout, dtype=_FLOAT32), out)
+
+    def export_adapter(self, model: Model, out: Path, *, run: Path | None = None) -> Adapter:
+        base = self._base(run)
         adapter = to_adapter(named_params(model), self._targets, base, self.layout)
-        write_adapter(out.parent / ADAPTER, adapter, base_checksum=base.weights.checksum, **self._described)
+        write_adapter(out, adapter, base_checksum=base.weights.checksum, **self._described)
+        return adapter
+
+    def export_run(self, model: Model, run: Path) -> None:
+        """As in PEFT, the adapter is merged into the base's own files, which may have more bits than ours."""
+        adapter = self.export_adapter(model, run / ADAPTER, run=run)
         like = self.config.model.abstract(self._head)
         wanted = {path: (param, self._targets.slices[path]) for path, param in named_params(like).items()}
-        tensors = merged_weights(base, adapter, self.config.model).each_tensor(wanted, dtype=_FLOAT32)
+        merged = merged_weights(self._base(run), adapter, self.config.model)
+        self._write_merged(merged.each_tensor(wanted, dtype=_FLOAT32), run / EXPORT)
+
+    def _write_merged(self, tensors: Iterable[tuple[str, np.ndarray]], out: Path) -> None:
+        like = self.config.model.abstract(self._head)
         write_folder(
             out, like, tensors=tensors, cache=self.config.cache, layout=self.layout, **self._described
         )
@@ -113,11 +128,14 @@ class LoraJob(TaskJob):
     def _targets(self) -> Targets:
         return Targets.of(self.config, self._head)
 
-    def _base(self, run: Path) -> ModelFolder:
-        """It is opened once, so that its files are summed up once."""
-        if not self._bases:
-            self._bases["base"] = open_base(self.config, run)
-        return self._bases["base"]
+    def _base(self, run: Path | None) -> ModelFolder:
+        """It is opened once, so that its checksum is computed once."""
+        if not self._opened_base:
+            require(
+                run or self.config.lora.base, "An adapter needs a base that stays. Start from a model folder."
+            )
+            self._opened_base.append(open_base(self.config, run or Path()))
+        return self._opened_base[0]
 
     def _checked_base(self, directory: RunDirectory) -> str:
         """Its checksum, which is the one that the run has recorded, if it has."""
