@@ -74,6 +74,8 @@ def main(settings: Settings) -> None:
             if settings.json:
                 settings.json.write_text(json.dumps(rows, indent=1))
     print(table.speeds(rows))
+    if references := table.references(rows):
+        print(f"\n{references}")
     print(f"\n{table.means(rows)}")
     peak = statistics.median(
         x for row in rows if row["dtype"] == rows[0]["dtype"] for x in row["flops_per_second"]

@@ -17,8 +17,10 @@ from texts import PREFIX, WIKITEXT
 from meshloom import recipes
 from meshloom.config.run_config import RunConfig
 from meshloom.data.packing import one_per_row
+from meshloom.jobs.lora.job import LoraJob
 from meshloom.jobs.task_job import TaskJob, task_job
 from meshloom.mesh.param import named_arrays
+from meshloom.tasks.dpo.pairs import PairBatch
 from meshloom.tasks.pretraining.batches import MaskedBatch
 from meshloom.tasks.seq2seq.batches import Seq2SeqBatch
 from meshloom.tasks.shared.batches import Batch
@@ -30,13 +32,16 @@ HAS_GPU = shutil.which("nvidia-smi") is not None
 DISTILBERT = "distilbert/distilbert-base-uncased"
 T5 = "google-t5/t5-small"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM2_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY = {"max_new_tokens": 32, "beams": 1}
+LORA = {"lora": 16, "set": {"lora.alpha": 32, "lora.dropout": 0}}
 IGNORED = -100  # The label that `transformers` leaves out of its loss.
 PEERS = {
     "Trainer": ["stock_trainer.py"],
     "tuned": ["tuned_torch.py"],
     "compiled": ["tuned_torch.py", "compiled"],
 }
+TRL_PEERS = {"TRL": ["stock_trl.py", "compiled"], "TRL-uncompiled": ["stock_trl.py"]}
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,10 @@ class Training:
     def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
         job = self.job(data, batch=batch, dtype=dtype)
         (folder / "config.json").write_text(json.dumps(job.description()))
-        job.export(job.initial_state().model, folder / "model")
+        model = job.initial_state().model
+        job.export(model, folder / "model")
+        if isinstance(job, LoraJob):
+            job.export_adapter(model, folder / "adapter")
         examples = job.batches.examples
         for step in range(steps):
             selection, packing = job.batches.plan(step)
@@ -76,7 +84,10 @@ class Training:
             unpacked = json.dumps([self.example(row) for row in rows], default=lambda x: x.tolist())
             (folder / f"examples-{step}.json").write_text(unpacked)
         tokens = [count_tokens(job, step) for step in range(steps)]
-        return {"recipe": job.config.recipe, "optimizer": asdict(job.config.optimizer), "tokens": tokens}
+        plan = {"recipe": job.config.recipe, "optimizer": asdict(job.config.optimizer), "tokens": tokens}
+        if job.config.recipe == "dpo":
+            plan["beta"] = job.config.task.beta
+        return plan
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,10 @@ def _multi30k(data: Path) -> RunConfig:
     return recipes.translate(init=T5, **files, set={"task.prefix": PREFIX, "task.label_smoothing": 0})
 
 
+def _oasst1(folder: Path) -> dict[str, Any]:
+    return {"init": SMOLLM2_INSTRUCT, "data": folder / "oasst1-train.jsonl.gz", "length": 1024}
+
+
 def _masked_example(row: MaskedBatch) -> Example:
     ids = row.token_ids()
     labels = np.full(len(ids), IGNORED)
@@ -144,6 +159,23 @@ def _qa_example(row: Batch) -> Example:
 
 def _lm_example(row: Batch) -> Example:
     return {"input_ids": row.token_ids(), "labels": row.token_ids()}
+
+
+def _chat_example(row: Batch) -> Example:
+    """Our label is at the token that is read, and that of `transformers` at the token to predict."""
+    ids = row.token_ids()
+    labels = [IGNORED] * len(ids)
+    for index, label in row.labels_by_index().items():
+        if index + 1 == len(ids):  # A row need not hold a last token that is only predicted.
+            ids.append(label)
+            labels.append(label)
+        labels[index + 1] = label
+    return {"input_ids": ids, "labels": labels}
+
+
+def _preference_example(row: PairBatch) -> Example:
+    prompt, chosen, rejected = row.answers()
+    return {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
 
 
 def _seq2seq_example(row: Seq2SeqBatch) -> Example:
@@ -184,6 +216,13 @@ JOBS: dict[str, Training | Inference] = {
         24,
         lambda data: recipes.classify(init="google-bert/bert-base-cased", data=data / "glue/CoLA/train.tsv"),
         _classify_example,
+    ),
+    "chat": Training(8, lambda data: recipes.chat(**_oasst1(data / "chat")), _chat_example, TRL_PEERS),
+    "chat-lora": Training(
+        8, lambda data: recipes.chat(**_oasst1(data / "chat"), **LORA), _chat_example, TRL_PEERS
+    ),
+    "dpo-lora": Training(
+        4, lambda data: recipes.dpo(**_oasst1(data / "preference"), **LORA), _preference_example, TRL_PEERS
     ),
     "predict": Inference(256, "predict", f"{DISTILBERT}-finetuned-sst-2-english", texts.reviews),
     "embed": Inference(256, "embed", "sentence-transformers/all-MiniLM-L6-v2", texts.passages),

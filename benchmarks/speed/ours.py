@@ -16,14 +16,27 @@ from meshloom.training.evaluation import Evaluator
 from meshloom.training.loop import Step
 from meshloom.training.state import State
 
+IS_DPO = PLAN["recipe"] == "dpo"
+
 recipe = getattr(recipes, PLAN["recipe"].replace("-", "_"))
 job = task_job(recipe(config=FOLDER / "config.json"))
+began = time.perf_counter()
+job.prepare(steps=PLAN["steps"])
+reference_seconds = time.perf_counter() - began if IS_DPO else None
 state = job.initial_state()
 trainer = job.trainer()
-prove(
-    lambda: Evaluator(job.setup.objective, job.ctx)(state.model, [job.batches[0]]).figures["loss"],
-    on_gpu=on_accelerator(),
-)
+
+
+def first_loss() -> float:
+    return Evaluator(job.setup.objective, job.ctx)(state.model, [job.batches[0]]).figures["loss"]
+
+
+def first_log_probability() -> float:
+    """Of all the first step's answers. DPO's first loss is ln 2 whatever the model and the data."""
+    return float(job.batches[0].arrays.reference.sum())
+
+
+prove(first_log_probability if IS_DPO else first_loss, on_gpu=on_accelerator())
 building_seconds: dict[int, float] = {}
 
 
@@ -57,6 +70,7 @@ state = done[-1].state
 feeds = [trainer.feed([job.batches[number]]) for number in range(PLAN["profiled"])]
 reply(
     peak_bytes=peak_bytes,
+    reference_seconds=reference_seconds,
     kernel=job.ctx.kernel,
     flops=[job.flops(step.metrics) for step in done],
     fill=[step.metrics["fill"] for step in done],

@@ -5,12 +5,11 @@ With "padding-free", it gets the collator that joins a batch into one row.
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import transformers
-from protocol import FOLDER, OPTIONS, PLAN, prove, turns
-from torch_setup import DEVICE, IS_BFLOAT16, ON_GPU, autocast, finish, load_model, wait
+from protocol import FOLDER, OPTIONS, PLAN, prove
+from torch_setup import DEVICE, ON_GPU, TakeTurns, autocast, finish, load_model, trainer_settings
 
 Example = dict[str, torch.Tensor]
 
@@ -45,20 +44,6 @@ class InOrder(torch.utils.data.IterableDataset):
         return iter(self.examples)
 
 
-class TakeTurns(transformers.TrainerCallback):
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.turns = turns()
-        self.turn = next(self.turns)
-
-    def on_step_end(
-        self, _: Any, state: transformers.TrainerState, control: transformers.TrainerControl, **__: Any
-    ) -> None:
-        if state.global_step == self.turn.stop:
-            wait()
-            self.turn = next(self.turns, None)
-            control.should_training_stop = self.turn is None
-
-
 @torch.no_grad()
 @autocast()
 def first_loss() -> float:
@@ -72,22 +57,7 @@ model = load_model()
 if "padding-free" in OPTIONS:
     model.config.use_cache = False  # With a cache, `transformers` does not look for examples in a row.
 prove(first_loss, on_gpu=ON_GPU)
-optimizer = PLAN["optimizer"]
-arguments = transformers.TrainingArguments(
-    output_dir=FOLDER / "trainer",
-    max_steps=PLAN["steps"],
-    per_device_train_batch_size=PLAN["batch"],
-    learning_rate=optimizer["lr"],
-    weight_decay=optimizer["weight_decay"],
-    adam_epsilon=optimizer["epsilon"],
-    max_grad_norm=optimizer["clip"],
-    lr_scheduler_type="constant",
-    save_strategy="no",
-    bf16=IS_BFLOAT16,
-    use_cpu=not ON_GPU,
-    report_to="none",
-    disable_tqdm=True,
-)
+arguments = transformers.TrainingArguments(**trainer_settings(), per_device_train_batch_size=PLAN["batch"])
 transformers.Trainer(
     model.train(), arguments, data_collator=collate, train_dataset=InOrder(), callbacks=[TakeTurns()]
 ).train()

@@ -30,6 +30,8 @@ def rows_of(
         row = {"job": job, "dtype": plan["dtype"], "batch": plan["batch"], "contestant": name}
         row |= {key: own[key] for key in ("proof", "seconds", "peak_bytes", "first_step_seconds")}
         row["examples_per_second"] = np.median(examples / seconds)
+        if own.get("reference_seconds"):
+            row["reference_seconds"] = own["reference_seconds"]
         if name != OURS:
             row["ratio"] = {"median": np.median(ratios), "least": ratios.min(), "most": ratios.max()}
         if "flops" in ours:
@@ -60,6 +62,16 @@ def means(rows: Sequence[Row]) -> str:
             mean = statistics.geometric_mean(map(min, by_job.values()))
             lines.append(f"Geometric mean of {len(by_job)} in {dtype}, over {' or '.join(peers)}: {mean:.2f}")
     return "\n".join(lines)
+
+
+def references(rows: Iterable[Row]) -> str:
+    """DPO's reference is computed before the turns, so its time is part of the first step's."""
+    cells = [
+        [_job(row), row["contestant"], f"{row['reference_seconds']:.0f}"]
+        for row in rows
+        if "reference_seconds" in row
+    ]
+    return _markdown(["job", "contestant", "reference for all steps, s"], cells) if cells else ""
 
 
 def profiles(rows: Iterable[Row]) -> str:
