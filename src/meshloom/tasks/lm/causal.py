@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 import jax
+import jax.numpy as jnp
 
 from meshloom.errors import require
 from meshloom.models.config import Head
 from meshloom.models.decoder import CausalLM
 from meshloom.nn.context import Context
-from meshloom.nn.log_probs import token_log_probs
-from meshloom.nn.unpadding import unpad, without_padding
+from meshloom.nn.inputs import Segments
+from meshloom.nn.log_probs import TokenLogProbs, token_log_probs
+from meshloom.nn.unpadding import pad, unpad, without_padding
 from meshloom.settings import DECIDED_ONCE
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.losses import counts, next_token_metrics
@@ -51,13 +53,8 @@ class NextTokenObjective(Objective[Any]):
         return Head("lm")
 
     def __call__(self, model: CausalLM, batch: Batch, ctx: Context) -> tuple[Metrics, None]:
-        hidden = model.body(batch.tokens, ctx, batch.indices)
-        segments = batch.tokens.segments
-        if batch.indices is None:
-            segments = without_padding(segments, ctx.layout)
-        hidden, labels, mask = (unpad(x, segments) for x in (hidden, batch.labels, batch.mask))
-        result = token_log_probs(hidden, model.output_embeddings, labels, mask, ctx, soft_cap=model.soft_cap)
-        return counts(batch.tokens) | next_token_metrics(result, mask), None
+        result = _next_tokens(model, batch, ctx)
+        return counts(batch.tokens) | next_token_metrics(result, batch.mask), None
 
 
 class NextTokenScores(Scores[Any]):
@@ -71,9 +68,19 @@ class NextTokenScores(Scores[Any]):
 
 def label_log_probs(model: CausalLM, batch: Batch, ctx: Context) -> jax.Array:
     """In the shape of the labels, with zeros for their padding."""
-    hidden = model.body(batch.tokens, ctx, batch.indices)
-    table = model.output_embeddings
-    return token_log_probs(hidden, table, batch.labels, batch.mask, ctx, soft_cap=model.soft_cap).log_probs
+    return _next_tokens(model, batch, ctx).log_probs
+
+
+def _next_tokens(model: CausalLM, batch: Batch, ctx: Context) -> TokenLogProbs:
+    """The logits are computed for a shard's labels end to end, of which there are no more than its tokens."""
+    tokens = batch.tokens
+    hidden = model.body(tokens, ctx, batch.indices)
+    is_label = jnp.asarray(batch.mask, jnp.int32)
+    max_fill = min(tokens.computed / is_label.size, 1)
+    segments = without_padding(Segments(is_label, is_label, max_fill), ctx.layout)
+    hidden, labels, mask = (unpad(x, segments) for x in (hidden, batch.labels, batch.mask))
+    result = token_log_probs(hidden, model.output_embeddings, labels, mask, ctx, soft_cap=model.soft_cap)
+    return result._replace(log_probs=pad(result.log_probs, segments), is_top=pad(result.is_top, segments))
 
 
 def log_probs_forward(model: CausalLM, batch: Batch, ctx: Context) -> tuple[Metrics, Outputs]:
