@@ -86,6 +86,8 @@ class ExecutionConfig:
     attention: Annotated[Literal["auto", "plain", "fused"], FREE, INFERENCE, BUILT_IN_ONLY] = "auto"
     overlap: Annotated[bool, FREE] = True
     packing: Annotated[bool, FREE, INFERENCE] = True
+    row_by_row: Annotated[bool, FREE, BUILT_IN_ONLY] = False
+    """On one CPU device: a step takes a row at a time, and by default scans its layers with remat=dots."""
     deterministic: Annotated[bool, FREE, INFERENCE] = False
     compile: Annotated[bool, FREE] = True
     precompile: Annotated[bool, FREE] = False

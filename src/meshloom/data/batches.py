@@ -142,6 +142,9 @@ class Batches:
     With `bounded`, no row holds many more examples than the mean, and each batch states that bound.
     """
 
+    row_widths: tuple[int, ...] = ()
+    """If set, the step cuts each microbatch to the narrowest of these that holds it."""
+
     def __init__(
         self,
         examples: Examples,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.config.run_config import RunConfig
+from meshloom.data.batches import Batches
 from meshloom.jobs.versions import library_versions
 from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Context
@@ -54,6 +55,7 @@ class TrainStep:
             steps_per_dispatch=config.execution.steps_per_dispatch,
             deterministic=config.execution.deterministic,
             overlap=config.execution.overlap,
+            row_widths=self.batches.row_widths if isinstance(self.batches, Batches) else (),
         )
 
 

@@ -114,13 +114,22 @@ def make_context(config: RunConfig, layout: Layout, *, training: bool = True) ->
     kernel = choose_kernel(config, backend=jax.default_backend(), training=training)
     dtype = jnp.dtype(config.train.dtype)
     unroll = kernel == "cudnn-dropout" or _unrolls(config, layout, training=training)
-    return Context(layout, dtype=dtype, remat=config.execution.remat, kernel=kernel, unroll=unroll)
+    saves_memory = goes_row_by_row(config, layout) and not unroll
+    remat = "dots" if saves_memory and config.execution.remat == "none" else config.execution.remat
+    return Context(layout, dtype=dtype, remat=remat, kernel=kernel, unroll=unroll, saves_memory=saves_memory)
+
+
+def goes_row_by_row(config: RunConfig, layout: Layout) -> bool:
+    """An accelerator needs many rows at once to be busy."""
+    execution = config.execution
+    is_plain = execution.packing and execution.microbatches == execution.steps_per_dispatch == 1
+    return execution.row_by_row and is_plain and layout.size == 1 and tuning(layout).suits_single_rows
 
 
 def _unrolls(config: RunConfig, layout: Layout, *, training: bool) -> bool:
     if config.execution.unroll != "auto":
         return config.execution.unroll
-    if config.is_own or not training or config.execution.remat != "none":
+    if config.is_own or not training or config.execution.remat != "none" or goes_row_by_row(config, layout):
         return False
     device = tuning(layout)
     weights = round(config.model.flops_per_token(length=0) / 2)

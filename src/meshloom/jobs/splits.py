@@ -13,11 +13,12 @@ from meshloom.config.run_config import RunConfig
 from meshloom.data.batches import Batches, Steps, StepsByExamples, StepsByTokens
 from meshloom.data.corpus import Corpus
 from meshloom.data.order import MixedOrder, Order
+from meshloom.data.row_by_row import ROW_TOKENS, RowByRow
 from meshloom.data.shapes import ALIGNMENT, COMPILE_COST
 from meshloom.data.table import Table
 from meshloom.errors import InputError, require
 from meshloom.jobs.held_out import split_dataset, split_table
-from meshloom.jobs.setup import Setup
+from meshloom.jobs.setup import Setup, goes_row_by_row
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.local import local_shards
 from meshloom.mesh.placement import has_pipeline
@@ -77,7 +78,9 @@ class Split:
         )
         return StepsByTokens(tokens, lengths, steps=steps, total=total)
 
-    def batches(self, setup: Setup, steps: Steps, *, seed: int, round_shapes: bool = False) -> Batches:
+    def batches(
+        self, setup: Setup, steps: Steps, *, seed: int, round_shapes: bool = False, training: bool = False
+    ) -> Batches:
         """With `round_shapes`, other data of this kind will mostly find its programs compiled."""
         model = setup.config.model
         execution = setup.config.execution
@@ -98,6 +101,9 @@ class Split:
         needs_rows = has_pipeline(layout) or layout.ways("seq") > 1 or execution.steps_per_dispatch > 1
         kernel = setup.ctx.kernel
         compile_flops = _CPU_COMPILE * (max(model.layers / _LAYERS_PER_COMPILE, 1) if setup.ctx.unroll else 1)
+        compile_cost = COMPILE_COST if on_accelerator() else min(compile_flops / step_flops, COMPILE_COST)
+        if training and goes_row_by_row(setup.config, layout) and steps.size * length > ROW_TOKENS:
+            return RowByRow(examples, self.order(seed), steps, compile_cost=compile_cost)
         return Batches(
             examples,
             self.order(seed),
@@ -106,7 +112,7 @@ class Split:
             microbatches=microbatches,
             shards=layout.batch_shards,
             local_shards=local_shards(layout),
-            compile_cost=COMPILE_COST if on_accelerator() else min(compile_flops / step_flops, COMPILE_COST),
+            compile_cost=compile_cost,
             unpadding_cost=math.inf if needs_rows or not execution.packing else tuning(layout).unpadding_cost,
             bounded=kernel is not None and KERNELS[kernel].counts_segments,
             multiple=_ROUND_TOKENS if round_shapes else ALIGNMENT,

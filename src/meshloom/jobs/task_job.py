@@ -75,7 +75,7 @@ def task_job(
         name: make_split(setup, each, "eval", name=name, sample=config.eval.max_examples)
         for name, each in held_out_records.items()
     }
-    batches = train.batches(setup, _training_steps(config, train), seed=config.train.seed)
+    batches = train.batches(setup, _training_steps(config, train), seed=config.train.seed, training=True)
 
     config = _with_absolute_paths(setup.config)
     config = _with_schedule(config, batches, train)

@@ -38,6 +38,8 @@ _EARLIER_SWITCHES = {
     "xla_gpu_pipeline_all_reduce": "xla_gpu_enable_pipelined_all_reduce",
     "xla_gpu_pipeline_reduce_scatter": "xla_gpu_enable_pipelined_reduce_scatter",
 }
+# The CPU slices bfloat16 as float32, and XLA would convert a stack's weights whole, before the layers' loop.
+_NO_HOISTING: Options = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 # The host advances cuDNN's random state as it launches each call. A replayed CUDA graph would not.
 KERNEL_DROPOUT: Options = {"xla_gpu_enable_command_buffer": ""}
 
@@ -49,6 +51,7 @@ def compiler_options(
     overlap: bool = False,
     training: bool = False,
     kernel_dropout: bool = False,
+    saves_memory: bool = False,
 ) -> Options:
     """With `overlap`, communication overlaps with computation. With `kernel_dropout`, cuDNN draws masks."""
     backend = jax.default_backend()
@@ -59,6 +62,8 @@ def compiler_options(
         wanted = OVERLAP.get(backend, {})
     if training:
         wanted = wanted | _TRAINING.get(backend, {})
+    if saves_memory:
+        wanted = wanted | _NO_HOISTING
     options: Options = {}
     for name, value in wanted.items():
         options |= _as_xla_knows_it(name, value)

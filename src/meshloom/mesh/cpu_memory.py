@@ -43,7 +43,13 @@ def keeping_freed_memory() -> Iterator[None]:
         _keepers.pop()
         if not _keepers:
             _configure(_USUAL)
-            ctypes.CDLL(None).malloc_trim(0)
+            release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Loading and compiling leave hundreds of megabytes in other threads' heaps, which a step cannot use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _configure(parameters: dict[int, int]) -> None:

@@ -33,6 +33,8 @@ class Tuning:
     """Whether weights are the first operand in a product with few tokens. The CPU repacks the second."""
     fuses_greedily: bool = False
     """Whether XLA fuses whatever the cost, and across barriers, so that only arithmetic can stop it."""
+    suits_single_rows: bool = False
+    """Whether products are as fast with one row of a batch as with all of them."""
     recomputes: bool = False
     """Whether arithmetic is so much cheaper than memory that barriers keep XLA from saving what it has."""
 
@@ -45,6 +47,7 @@ TUNINGS: Mapping[str, Tuning] = {
         unpadding_cost=0.02,
         weights_first=True,
         fuses_greedily=True,
+        suits_single_rows=True,
     ),
     "gpu": Tuning(
         unrolled_layers=48,
@@ -101,6 +104,13 @@ def apart_from_products(x: jax.Array, layout: Layout) -> jax.Array:
         return x
     bits = jnp.finfo(x.dtype)
     return jax.lax.reduce_precision(x, bits.nexp, bits.nmant)
+
+
+def to_be_summed(x: jax.Array) -> jax.Array:
+    """`x`, a float32 product of two arrays. Fused with that, the CPU's sum takes ten times as long."""
+    return jax.lax.platform_dependent(
+        x, cpu=lambda x: jax.lax.reduce_precision(x, 8, 23), default=lambda x: x
+    )
 
 
 def computed_once(x: jax.Array, layout: Layout) -> jax.Array:

@@ -35,6 +35,8 @@ class Context:
     """The number of the block that is being computed."""
     unroll: bool = False
     """Whether each layer is compiled by itself, and not all as one scan."""
+    saves_memory: bool = False
+    """Whether a CPU is to give up a little speed for much memory."""
 
     def weight(self, param: Param, dtype: DTypeLike | None = None) -> jax.Array:
         """A weight in the dtype and layout to compute with. Under FSDP, this is where it is gathered."""

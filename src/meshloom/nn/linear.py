@@ -8,16 +8,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from meshloom.mesh.param import Param
 from meshloom.mesh.tuning import multiply, tuning
 from meshloom.nn.context import Context
 from meshloom.nn.module import Init, full, module
-
-PRODUCT = "product"
-"""What rematerialisation knows the results of matrix products by, apart from attention's scores."""
+from meshloom.nn.saving import saved
 
 
 @module
@@ -33,7 +30,7 @@ class Linear:
         return cls(weight=weight, bias=full(0, **outputs) if bias else None)
 
     def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
-        return self._biased(checkpoint_name(times_weight(x, self.weight, ctx), PRODUCT), ctx)
+        return self._biased(saved(times_weight(x, self.weight, ctx), ctx), ctx)
 
     @property
     def outputs(self) -> dict[str, int]:

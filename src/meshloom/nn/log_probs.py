@@ -67,7 +67,9 @@ def token_log_probs(
     rows, length = labels.shape
     shards = ctx.layout.ways("seq")
     local_rows = max(rows // ctx.layout.row_shards(rows), 1)
-    scale = tuning(ctx.layout).logits_scale if hidden.dtype.itemsize == 2 else 1
+    scale: float = tuning(ctx.layout).logits_scale if hidden.dtype.itemsize == 2 else 1
+    if ctx.saves_memory:
+        scale /= 4
     chunks = chunks_for(local_rows, -(-length // shards), len(table.value), scale)
 
     def split(x: jax.Array) -> jax.Array:
@@ -85,8 +87,8 @@ def token_log_probs(
     return TokenLogProbs(join(result.log_probs), join(result.is_top), result.loss)
 
 
-def chunks_for(rows: int, length: int, vocab: int, scale: int = 1) -> int:
-    return min(-(-rows * length * vocab // (scale * LOGITS_AT_ONCE)), length)
+def chunks_for(rows: int, length: int, vocab: int, scale: float = 1) -> int:
+    return min(math.ceil(rows * length * vocab / (scale * LOGITS_AT_ONCE)), length)
 
 
 def _for_products(table: Param, ctx: Context) -> Param:

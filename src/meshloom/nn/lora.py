@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from meshloom.mesh.param import LAYER, Param, dotted
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import dropout
-from meshloom.nn.linear import PRODUCT, Linear, times_weight
+from meshloom.nn.linear import Linear, times_weight
 from meshloom.nn.module import full, module, static
+from meshloom.nn.saving import saved
 
 RANK = "rank"
 
@@ -58,9 +58,9 @@ class LoraLinear(Linear):
         assert self.lora_a is not None, "`with_shared_a` comes first"
         noise = (ctx / "lora" / self.owner_of_a).noise
         dropped = dropout(x.reshape(*x.shape[:2], -1), self.dropout, noise).reshape(x.shape)
-        low_rank = times_weight(dropped, self.lora_a, ctx) * self.scale
+        low_rank = saved(times_weight(dropped, self.lora_a, ctx) * self.scale, ctx)
         y = times_weight(x, self.weight, ctx) + times_weight(low_rank, self.lora_b, ctx)
-        return self._biased(checkpoint_name(y, PRODUCT), ctx)
+        return self._biased(saved(y, ctx), ctx)
 
 
 def named_linears(tree: Any) -> dict[str, Linear]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from meshloom.mesh.param import Param
-from meshloom.mesh.tuning import apart_from_products, tuning
+from meshloom.mesh.tuning import apart_from_products, to_be_summed, tuning
 from meshloom.nn.context import Context
 from meshloom.nn.module import full, module, static
 
@@ -81,10 +81,10 @@ def _backward(
         mean, inverse_std = jax.lax.optimization_barrier((mean, inverse_std))
     normalized = _deviations(x, mean) * inverse_std
     dnormalized = dy * jnp.broadcast_to(scale, x.shape)
-    dx = dnormalized - normalized * _mean(dnormalized * normalized)
+    dx = dnormalized - normalized * _mean(to_be_summed(dnormalized * normalized))
     if centered:
         dx -= _mean(dnormalized)
-    return (dx * inverse_std).astype(x.dtype), (dy * normalized).sum(axis=range(x.ndim - 1))
+    return (dx * inverse_std).astype(x.dtype), to_be_summed(dy * normalized).sum(axis=range(x.ndim - 1))
 
 
 _normalize.defvjp(_forward, _backward)

@@ -19,9 +19,9 @@ from meshloom.nn.attention.spec import Bias
 from meshloom.nn.block import Block, EncoderOutput
 from meshloom.nn.context import Context, gather
 from meshloom.nn.inputs import Segments
-from meshloom.nn.linear import PRODUCT
 from meshloom.nn.lora import with_shared_a
 from meshloom.nn.module import Init, module, static
+from meshloom.nn.saving import PRODUCT, saved
 from meshloom.nn.unpadding import pad, unpad, without_padding
 
 _SHALLOW = 6  # In a deeper scan, cutting off the last layer saves too little to pay for copying the rest.
@@ -113,6 +113,7 @@ class Stack:
         def apply(x: jax.Array, layer: Layers, indices: jax.Array | None = None) -> jax.Array:
             number, own_block = layer
             block = own_block or self.blocks
+            x = saved(x, ctx) if ctx.saves_memory else x  # It is kept in any case, and this decides how.
             return block(x, segments, ctx.in_layer(number), indices, bias=bias, encoded=encoded)
 
         def with_remat(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

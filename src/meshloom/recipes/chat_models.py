@@ -5,7 +5,7 @@ from typing import Unpack
 
 from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig, blank_config
-from meshloom.config.sections import EvalConfig, TrainConfig
+from meshloom.config.sections import EvalConfig, ExecutionConfig, TrainConfig
 from meshloom.data.corpus import DataConfig
 from meshloom.recipes.options import Options
 from meshloom.recipes.start import finish, is_tiny, pretrained_config
@@ -39,6 +39,7 @@ def _defaults(
         data=DataConfig(length=length, vocab_size=4096 if is_tiny(size) else 49_152, verbatim=True),
         optimizer=OptimizerConfig(lr=lr, warmup=0.05),
         train=TrainConfig(epochs=epochs, batch=8),
+        execution=ExecutionConfig(row_by_row=True),
         eval=EvalConfig(every="auto"),
     )
     if model := pretrained_config(options):

@@ -43,7 +43,9 @@ class Evaluator:
                 return forward(model, batch, ctx)
 
         self._layout = ctx.layout
-        options = compiler_options(devices=ctx.layout.size, deterministic=deterministic)
+        options = compiler_options(
+            devices=ctx.layout.size, deterministic=deterministic, saves_memory=ctx.saves_memory
+        )
         self._run = jax.jit(run, out_shardings=ctx.layout.replicated, compiler_options=options)
 
     @keeping_freed_memory()

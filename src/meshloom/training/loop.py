@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from meshloom.errors import require, unknown
 from meshloom.mesh.compiler import compiler_options
-from meshloom.mesh.cpu_memory import keeping_freed_memory
+from meshloom.mesh.cpu_memory import keeping_freed_memory, release_freed_memory
 from meshloom.mesh.local import local_shards, place_batch
 from meshloom.mesh.param import named_arrays
 from meshloom.mesh.placement import from_local_parts, stored_shardings
@@ -101,12 +101,13 @@ class Trainer:
         steps_per_dispatch: int = 1,
         deterministic: bool = False,
         overlap: bool = True,
+        row_widths: Sequence[int] = (),
     ) -> None:
         require(min(microbatches, steps_per_dispatch) > 0, "Microbatches and steps per dispatch start at 1.")
         self.layout = ctx.layout
         self.microbatches = microbatches
         self.steps_per_dispatch = steps_per_dispatch
-        self._step = functools.partial(take_step, loss=loss, ctx=ctx, guard=guard)
+        self._step = functools.partial(take_step, loss=loss, ctx=ctx, guard=guard, row_widths=row_widths)
         self._scaled = guard.loss_scale == "dynamic"
         self._options = compiler_options(
             devices=ctx.layout.size,
@@ -114,6 +115,7 @@ class Trainer:
             overlap=overlap,
             training=True,
             kernel_dropout=ctx.kernel == "cudnn-dropout",
+            saves_memory=ctx.saves_memory,
         )
         self.programs: dict[Any, jax.stages.Compiled] = {}
 
@@ -160,7 +162,9 @@ class Trainer:
         if shapes not in self.programs:
             shardings = (stored_shardings(self.layout, state), self.layout.replicated)
             program = jax.jit(self.dispatch, donate_argnums=0, out_shardings=shardings)
+            release_freed_memory()
             self.programs[shapes] = program.lower(state, feed).compile(self._options)
+            release_freed_memory()
         return self.programs[shapes]
 
     def compile_next(self, state: State, batches: Indexed, *, until: int) -> None:

@@ -1,5 +1,7 @@
 """One optimizer step, as a pure function: microbatches, gradient, clipping, the finite check, the update."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from meshloom.nn.module import module
 from meshloom.training.guard import Guard, Health, in_ranges
 from meshloom.training.metrics import Loss, LossFunction, Metrics, compute_metrics, loss_terms
 from meshloom.training.replicas import per_replica
+from meshloom.training.row_by_row import sum_over_rows
 from meshloom.training.state import State
 
 
@@ -32,7 +35,13 @@ class StepOutput:
 
 
 def take_step(
-    state: State, batch: Any, *, loss: LossFunction, ctx: Context, guard: Guard
+    state: State,
+    batch: Any,
+    *,
+    loss: LossFunction,
+    ctx: Context,
+    guard: Guard,
+    row_widths: Sequence[int] = (),
 ) -> tuple[State, StepOutput]:
     """`batch` is a pytree of arrays that start with [microbatches, rows]."""
     ctx = replace(ctx, step_bits=mix(state.seed, state.step))
@@ -44,7 +53,9 @@ def take_step(
         return loss(state.frozen.annotate_stacks(model), microbatch, ctx)
 
     scale_or_nan = jnp.where(in_ranges(state.step + 1, guard.inject_nan), jnp.nan, scale)
-    grads, metrics = gradient(weights, batch, loss=loss_of, ctx=ctx, scale=scale_or_nan)
+    grads, metrics = gradient(
+        weights, batch, loss=loss_of, ctx=ctx, scale=scale_or_nan, row_widths=row_widths
+    )
     with jax.named_scope("update"):
         return _update(state, grads, metrics, scale=scale, guard=guard)
 
@@ -90,7 +101,13 @@ def _learning_rate(optimizer_state: Any) -> jax.Array | None:
 
 
 def gradient(
-    model: Any, batch: Any, *, loss: LossFunction, ctx: Context, scale: jax.Array | float = 1.0
+    model: Any,
+    batch: Any,
+    *,
+    loss: LossFunction,
+    ctx: Context,
+    scale: jax.Array | float = 1.0,
+    row_widths: Sequence[int] = (),
 ) -> tuple[Any, Metrics]:
     """The gradient of `scale` times the whole batch's loss, and the batch's metrics."""
 
@@ -128,6 +145,8 @@ def gradient(
             layout, jax.tree.map(lambda x: merge_microbatches(x, layout.batch_shards), batch)
         )
 
+    if row_widths:
+        return sum_over_rows(functools.partial(microbatch_gradient, ctx.layout), batch, row_widths)
     microbatches = len(jax.tree.leaves(batch)[0])
     if has_pipeline(ctx.layout):
         ctx = replace(ctx, microbatches=microbatches)

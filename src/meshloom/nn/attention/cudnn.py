@@ -21,8 +21,8 @@ from meshloom.nn.attention.per_device import attend_per_device
 from meshloom.nn.attention.plain import PLAIN
 from meshloom.nn.attention.spec import AttentionSpec, Backend, Feature
 from meshloom.nn.inputs import Segments
-from meshloom.nn.linear import PRODUCT
 from meshloom.nn.module import module
+from meshloom.nn.saving import PRODUCT
 
 _FEATURES = frozenset[Feature]({"window", "shared_prefix", "grouped_query", "bias"})
 _BIAS_MULTIPLE = 8  # Each of its rows starts at a multiple of 16 bytes.

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.tuning import afresh, einsum
+from meshloom.mesh.tuning import afresh, einsum, to_be_summed
 from meshloom.nn.attention.blocks import KeySpan, sweep
 from meshloom.nn.attention.spec import AttentionSpec, Backend, Bias, Feature
 from meshloom.nn.dropout import keep_mask
 from meshloom.nn.inputs import Segments
-from meshloom.nn.linear import PRODUCT
+from meshloom.nn.saving import saved_as_bits
 
 _HIDDEN = -1e30
 
@@ -61,7 +60,7 @@ def _forward(
         return None, (out.astype(v.dtype), row_max, normalizer)
 
     _, (out, *statistics) = sweep(attend_block, None, (q.swapaxes(1, 2), _queries(spec)), spec)
-    out, row_max, normalizer = (checkpoint_name(x, PRODUCT) for x in (out.swapaxes(1, 2), *statistics))
+    out, row_max, normalizer = map(saved_as_bits, (out.swapaxes(1, 2), *statistics))
     return out, (q, k, v, bias, spec, out, row_max, normalizer)
 
 
@@ -86,7 +85,9 @@ def _backward(residuals: Any, dout: jax.Array) -> tuple[Any, ...]:
         all_dk, all_dv, all_dbias = totals
         return (seen.add(all_dk, dk, 3), seen.add(all_dv, dv, 3), jax.tree.map(jnp.add, all_dbias, dbias)), dq
 
-    mean = (dout.astype(jnp.float32) * out).sum(axis=-1, keepdims=True).swapaxes(1, 2) * normalizer
+    mean = (
+        to_be_summed(dout.astype(jnp.float32) * out).sum(axis=-1, keepdims=True).swapaxes(1, 2) * normalizer
+    )
     dout = (dout.swapaxes(1, 2) * normalizer).astype(q.dtype)
     per_query = (q.swapaxes(1, 2), _queries(spec), dout, row_max, mean)
     zeros = jnp.zeros(k.swapaxes(2, 3).shape, jnp.float32)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from meshloom.nn.attention.per_device import attend_per_device
 from meshloom.nn.attention.spec import AttentionSpec, Backend
-from meshloom.nn.linear import PRODUCT
+from meshloom.nn.saving import PRODUCT
 
 _LANES = 128
 _LARGEST_TILE = 512
