@@ -71,7 +71,10 @@ def test_a_resume_is_bit_identical(plain, tmp_path):
 
 
 def test_the_export_scores_as_the_run_did_on_any_mesh_and_batch(case, data, plain):
-    scores = ml.evaluate(plain.out / "export", data, mesh="data=2,tensor=2", batch=7)
+    settings = (
+        {"task.reference": plain.out / "base"} if case == "dpo" else {}
+    )  # It began from random weights.
+    scores = ml.evaluate(plain.out / "export", data, mesh="data=2,tensor=2", batch=7, set=settings)
     expected = {key: value for key, value in plain.scores["eval"].items() if key not in ("step", "dataset")}
     assert scores == about(expected)
     assert scores["examples"] == RECORDS or case in ("lm", "spans")

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 _CHECKED_AGAIN = 8  # Pairs.
 _SAME_MODEL = 0.02  # Relative, and wide enough for another dtype.
 _CHECKSUM_BYTES = 32
+_SECONDS_BETWEEN_LINES = 30
 
 
 def fill_reference(
@@ -54,7 +56,7 @@ def fill_reference(
         some = replace(split.dataset, examples=Subset(pairs, numbers, len(pairs), is_complement=False))
         steps = StepsByExamples(setup.config.eval.batch or setup.config.train.batch, len(numbers))
         batches = Split(some, len(numbers), len(numbers)).batches(setup, steps, seed=EVAL_SEED)
-        log_probs = evaluator(model, batches).outputs
+        log_probs = evaluator(model, batches, on_batch=_progress()).outputs
         require(
             np.allclose(log_probs[np.isin(numbers, known)], pairs.reference[known], _SAME_MODEL, _SAME_MODEL),
             "The reference model has changed since the run began. Restore it, or start a new run.",
@@ -80,6 +82,18 @@ def load_reference(setup: Setup) -> Model:
         f"The reference, {name}, has another vocabulary. Name one with the same as task.reference.",
     )
     return load_model(pretrained, pretrained.model, setup.objective.head, setup.ctx.layout)
+
+
+def _progress() -> Callable[[int, int], None]:
+    shown = time.monotonic()
+
+    def on_batch(done: int, total: int) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
+            log.info("  %s of %s batches", f"{done:,}", f"{total:,}")
+            shown = time.monotonic()
+
+    return on_batch
 
 
 def _file(run: Path, split: Split) -> Path:

@@ -29,6 +29,8 @@ def with_lora_decided(
         lora = replace(
             lora, base=at_commit(lasting_name(base.name), base.commit) if base and is_lasting else None
         )
+    elif lora.base:
+        lora = replace(lora, base=lasting_name(lora.base))
     if isinstance(pretrained, Adapted):
         adapter = pretrained.adapter
         lora = replace(
