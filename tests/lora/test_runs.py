@@ -64,10 +64,12 @@ def test_the_step_computes_no_gradient_of_the_base(labelled, original):
     assert not products({"lora.rank": 2})
 
 
-def test_a_resume_reads_the_base_again_and_refuses_another(finished, original, tmp_path):
+def test_a_resume_reads_the_base_again_and_refuses_another(finished, original, tmp_path, monkeypatch):
     run = shutil.copytree(finished.out, tmp_path / "run")
     moved = shutil.copytree(original, tmp_path / "moved")
-    ml.resume(f"{run}@2", set={"lora.base": moved})
+    monkeypatch.chdir(tmp_path)
+    ml.resume(f"{run}@2", set={"lora.base": "moved"})
+    monkeypatch.chdir(run)
     np.testing.assert_array_equal(losses(run), losses(finished.out))
     assert exported(run) == exported(finished.out)
 
@@ -141,6 +143,40 @@ def test_the_base_may_be_in_bfloat16_and_what_trains_is_in_float32(labelled, ori
     assert {params[path].value.dtype.name for path in params.keys() - frozen} == {"float32"}
 
 
+@pytest.mark.parametrize("settings", [{}, {"lora.full": "h.0.mlp"}])
+def test_going_on_with_an_adapter_starts_from_the_model_that_it_makes(labelled, original, tmp_path, settings):
+    """With a stack in which some layers have LoRA and others train in full."""
+    job = task_job(tiny_config(labelled, "completions", {"lora.rank": 2, "lora.full": "h.1"}, init=original))
+    state = job.initial_state()
+    trained = jax.tree.map(lambda x: x + 0.1, state.frozen.trainable(state.model))
+    job.export_run(state.frozen.merged(state.model, trained), tmp_path / "first")
+
+    job = task_job(
+        tiny_config(labelled, "completions", {"lora.rank": 2} | settings, init=tmp_path / "first/adapter")
+    )
+    job.export_run(job.initial_state().model, tmp_path / "second")
+    for name, tensor in tensors_of(tmp_path / "first/export").items():
+        np.testing.assert_allclose(
+            tensors_of(tmp_path / "second/export")[name], tensor, atol=1e-6, err_msg=name
+        )
+
+
+def test_a_run_without_its_checkpoints_still_counts_as_its_adapter(labelled, finished, original, tmp_path):
+    run = shutil.copytree(finished.out, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert task_job(tiny_config(labelled, "completions", LORA, init=run)).config.lora.base == str(original)
+    ml.export(run, tmp_path / "adapter", adapter=True)
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
+def test_an_adapter_finds_the_base_in_a_run_that_has_moved(finished, original, tmp_path):
+    adapter = shutil.copytree(finished.out / "adapter", tmp_path / "run/adapter")
+    shutil.copytree(original, tmp_path / "run/base")
+    file = adapter / "adapter_config.json"
+    file.write_text(file.read_text().replace(str(original), str(tmp_path / "before/base")))
+    ml.export(adapter, tmp_path / "merged")
+    np.testing.assert_equal(tensors_of(tmp_path / "merged"), tensors_of(finished.out / "export"))
+
+
 def test_the_default_rate_suits_lora_and_a_given_one_stays(original):
     assert ml.recipes.chat(init=original).optimizer.lr == 2e-5
     assert ml.recipes.chat(init=original, lora=8).optimizer.lr == 2e-4
@@ -155,6 +191,7 @@ def test_the_default_rate_suits_lora_and_a_given_one_stays(original):
         ({"lora.rank": 0}, "from 1 to 4,096"),
         ({"lora.rank": 2, "lora.targets": "q_proj"}, r"'q_proj' matches none of .*h\.\*\.attn\.c_attn"),
         ({"lora.rank": 2, "lora.targets": "lm_head"}, "can train in full, with lora.full"),
+        ({"lora.rank": 2, "lora.full": "ln_f", "train.freeze": "ln_f"}, "with LoRA trains in full"),
         ({"lora.rank": 2, "lora.full": "h"}, "leave no layer for LoRA"),
     ],
 )

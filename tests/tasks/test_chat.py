@@ -172,6 +172,13 @@ def test_generate_predict_and_chat_answer_as_transformers_does(instruct, tmp_pat
     assert (status, json.loads(transcript)) == (0, turns("one", first, "two\nlines", second))
 
 
+def test_an_answer_may_be_json_and_is_no_prompt(instruct, tmp_path):
+    answer = '[{"from": "Paris", "role": "user"}]'
+    assert learnt(job_of(instruct, tmp_path, [{"instruction": "x", "output": answer}])) == [answer + END]
+    with pytest.raises(ml.InputError, match="Prompt 1: it ends with the assistant's turn"):
+        ml.generate(instruct, turns("q", "The answer is"), devices=1)
+
+
 def test_a_model_without_a_template_cannot_chat(base, cli):
     status, _, error = cli("chat", base, "--devices", 1)
     assert (status, "has no chat template" in error) == (2, True)
@@ -189,7 +196,7 @@ def test_score_sums_a_completions_log_probabilities(base):
         log_probs = torch.tensor(their_logits(model, ids)).log_softmax(-1)
         return sum(float(log_probs[n - 1, ids[n]]) for n in range(len(before), len(ids)))
 
-    loaded = ml.load(base, mesh="data=2,tensor=2")
+    loaded = ml.load(base, mesh="data=2,tensor=2", system="Only for chats.")
     np.testing.assert_allclose(
         loaded.score(prompts, completions), list(map(expected, prompts, completions)), rtol=1e-5
     )

@@ -11,6 +11,8 @@ from labelled import text, write_lines
 from peers import load, make, their_logits, torch, transformers
 
 import meshloom as ml
+from meshloom.jobs.pretrained import open_pretrained
+from meshloom.jobs.reference import reference_checksum
 from meshloom.jobs.task_job import task_job
 from meshloom.tasks.shared.batches import only_row
 
@@ -106,10 +108,14 @@ def test_a_longer_run_gets_the_rest_of_its_reference_from_the_same_model(folder,
     settings = {"optimizer.schedule": "constant"}
     run = ml.run(config_of(folder, settings, init=start, steps=1, lr=3e-3, out=tmp_path / "run")).out
     shutil.copy(trained.out / "export/model.safetensors", start)
-    with pytest.raises(ml.InputError, match="reference model has changed"):
-        ml.resume(run, set={"train.steps": 3})
-    shutil.copy(folder / "start/model.safetensors", start)
-    ml.resume(run, set={"train.steps": 3})
+    for use in (
+        lambda: ml.resume(run, set={"train.steps": 3}),
+        lambda: ml.resume(run, set={"task.reference": start}),
+        lambda: ml.evaluate(run / "export", folder / "pairs.jsonl", devices=1),
+    ):
+        with pytest.raises(ml.InputError, match="start is not the reference with which the run began"):
+            use()
+    ml.resume(run, set={"train.steps": 3, "task.reference": folder / "start"})
     np.testing.assert_allclose(losses(run), losses(trained.out), rtol=1e-5)
 
 
@@ -122,6 +128,31 @@ def test_with_an_adapter_to_start_from_the_reference_includes_it(folder, tmp_pat
     named = {"task.reference": folder / "start"}
     third = ml.run(config_of(folder, named, **options, init=first / "adapter", out=tmp_path / "third")).out
     assert losses(third)[0] < 0.5
+
+
+def test_a_checkpoint_and_its_export_are_the_same_reference(folder, trained):
+    names = [trained.out, trained.out / "export", f"{trained.out}@1"]
+    last, exported, first = (reference_checksum(open_pretrained(str(name))) for name in names)
+    assert last == exported != first
+
+
+@pytest.mark.exhaustive
+def test_the_reference_gets_the_tokens_that_a_template_added(folder, tmp_path):
+    settings = {"task.chat_template": "chatml", "eval.data": folder / "pairs.jsonl"}
+    result = ml.run(config_of(folder, settings, steps=1, lr=0.01, out=tmp_path))
+    loaded = ml.load(tmp_path / "export", devices=1, set={"task.reference": folder / "start"})
+    assert loaded.evaluate(folder / "pairs.jsonl")["loss"] == pytest.approx(
+        result.scores["eval"]["loss"], rel=1e-4
+    )
+
+
+def test_a_system_prompt_of_the_first_model_is_not_dropped_in_silence(folder, tmp_path, caplog):
+    settings = {"task.chat_template": "chatml", "task.system": "Be brief.", "data.label_field": "chosen"}
+    ml.Loop(
+        ml.recipes.chat(init=folder / "start", data=folder / "pairs.jsonl", devices=1, set=settings)
+    ).export(tmp_path)
+    task_job(config_of(folder, init=tmp_path)).introduce()
+    assert "To keep them, add --set 'task.system=Be brief.'\n" in caplog.text
 
 
 def test_pairs_that_are_the_same_are_counted_and_left_out(folder, tmp_path):

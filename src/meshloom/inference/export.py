@@ -13,7 +13,7 @@ import numpy as np
 from meshloom.arguments import checked
 from meshloom.errors import InputError, require, unknown
 from meshloom.jobs.model_card import Card, folder_card, run_card, write_card
-from meshloom.jobs.pretrained import Adapted, SavedRun, open_pretrained
+from meshloom.jobs.pretrained import Adapted, SavedRun, open_pretrained, with_adapter
 from meshloom.jobs.weights import find_weights
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param, cast, named_params
@@ -51,7 +51,7 @@ def export(
         require(
             not encoder_only, "An adapter is for its whole base. Give one of --adapter and --encoder-only."
         )
-        _export_adapter(pretrained, folder, dtype=dtype)
+        _export_adapter(with_adapter(pretrained), folder, dtype=dtype)
         return
     layout = Layout()
     config = pretrained.model

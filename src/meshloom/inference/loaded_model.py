@@ -23,8 +23,8 @@ from meshloom.inference.options import (
 )
 from meshloom.inference.scorer import Scorer, UserMetric, warn_if_trivial
 from meshloom.jobs.compiled_programs import keep_compiled_programs
-from meshloom.jobs.pretrained import ExportedRun, SavedRun, open_pretrained
-from meshloom.jobs.reference import fill_reference, load_reference
+from meshloom.jobs.pretrained import REFERENCE_CHECKSUM, ExportedRun, SavedRun, open_pretrained
+from meshloom.jobs.reference import fill_reference, load_reference, open_reference, require_same_reference
 from meshloom.jobs.setup import Setup, open_features, set_up
 from meshloom.jobs.splits import Split, hold_out, make_split
 from meshloom.jobs.weights import load_model
@@ -201,14 +201,24 @@ class LoadedModel:
         return self._by_recipe[recipe]
 
     def _fill_reference(self, setup: Setup, split: Split) -> None:
-        run = self._pretrained if isinstance(self._pretrained, SavedRun | ExportedRun) else None
-        kept_in = run.directory.path if run and "task.reference" not in self._changes else None
+        """That of the model's training, unless the user names another."""
+        is_own = "task.reference" not in self._changes
+
+        def load() -> Model:
+            reference = open_reference(replace(setup.config, init=None))
+            if reference and is_own:
+                require_same_reference(reference, self._pretrained.settings.get(REFERENCE_CHECKSUM))
+            return load_reference(reference, setup)
+
+        run = self._pretrained if is_own and isinstance(self._pretrained, SavedRun | ExportedRun) else None
         fill_reference(
-            setup, [(split, np.arange(split.size))], load=lambda: load_reference(setup), run=kept_in
+            setup, [(split, np.arange(split.size))], load=load, run=run.directory.path if run else None
         )
 
     def _configure(self, recipe: str | None, *, generates: bool) -> None:
-        self.config = inference_config(self._pretrained, self._changes, recipe=recipe, generates=generates)
+        self.config = inference_config(
+            self._pretrained, self._changes, recipe=recipe, generates=generates, chosen=self._recipe
+        )
         self._features = open_features(self.config)
         self._scorers: dict[str, Scorer] = {}
 

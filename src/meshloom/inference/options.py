@@ -102,14 +102,21 @@ def chosen_recipe(options: Mapping[str, Any]) -> str | None:
 
 
 def inference_config(
-    pretrained: PretrainedModel, changes: Mapping[str, Any], *, recipe: str | None, generates: bool
+    pretrained: PretrainedModel,
+    changes: Mapping[str, Any],
+    *,
+    recipe: str | None,
+    generates: bool,
+    chosen: str | None = None,
 ) -> RunConfig:
+    """`chosen` is the user's recipe, which a loaded model leaves for another in order to `score`, say."""
     flags = unconfirmed(pretrained.settings, changes)
     if flags:
         log.warning(
             "%s names Python code, which is left out. If you trust it, add %s", pretrained.name, flags
         )
     config = _as_trained(pretrained, recipe, generates=generates)
+    changes = _without_those_of(chosen or _recipe_of(pretrained), changes, config)
     stated = {*changes, *pretrained.settings}
     if config.recipe == "classify" and stated.isdisjoint(["data.length", "data.tokenizer"]):
         config = _within_tokenizer_limit(config, pretrained)
@@ -120,6 +127,14 @@ def inference_config(
             f"{key} is a setting for training, and would do nothing here. Leave it out.",
         )
     return config.override(changes)
+
+
+def _without_those_of(recipe: str, changes: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+    """Without the settings that only this recipe has, where the config is of another."""
+    if recipe not in ("chat", "dpo"):
+        return dict(changes)
+    others = settings.keys(TASKS[recipe].config(), prefix="task.").keys() - settings.keys(config).keys()
+    return {key: value for key, value in changes.items() if key not in others}
 
 
 def _within_tokenizer_limit(config: RunConfig, pretrained: PretrainedModel) -> RunConfig:

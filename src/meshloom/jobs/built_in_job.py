@@ -15,8 +15,15 @@ from meshloom.data.batches import Batches
 from meshloom.errors import require
 from meshloom.jobs.inherited import name_differences
 from meshloom.jobs.job import Job
-from meshloom.jobs.pretrained import Adapted, exported_settings, open_pretrained
-from meshloom.jobs.reference import fill_reference, keep_reference, load_reference
+from meshloom.jobs.pretrained import Adapted, exported_settings, open_pretrained, with_adapter
+from meshloom.jobs.reference import (
+    fill_reference,
+    keep_reference,
+    load_reference,
+    open_reference,
+    reference_checksum,
+    require_same_reference,
+)
 from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import Split
 from meshloom.jobs.weights import PretrainedWeights, find_weights
@@ -77,6 +84,7 @@ class TaskJob(Job):
         needed = [(self.train, self.batches.order.take(0, min(taken, self.train.size)).index)]
         if steps is None:
             needed += [(split, np.arange(split.size)) for split in self.held_out.values()]
+            self.fingerprints["reference"] = self._reference_checksum(directory)
         fill_reference(
             self.setup, needed, load=self._reference_model, run=directory.path if directory else None
         )
@@ -113,8 +121,24 @@ class TaskJob(Job):
         state = self.abstract_state()
         return jax.eval_shape(state.frozen.trainable, state.model)
 
+    def _reference_checksum(self, directory: RunDirectory | None) -> str:
+        """The one that the run has recorded, if it has."""
+        if directory is None or not directory.holds_run():
+            return reference_checksum(self._reference)
+        recorded = directory.description["fingerprints"]["reference"]
+        if self.config.task.reference != directory.config.task.reference:
+            require_same_reference(self._reference, recorded)
+        return recorded
+
     def _reference_model(self) -> Model:
-        return load_reference(self.setup) if self.config.task.reference else self.initial_state().model
+        require_same_reference(self._reference, self.fingerprints.get("reference"))
+        if self.config.task.reference:
+            return load_reference(self._reference, self.setup)
+        return self.initial_state().model
+
+    @functools.cached_property
+    def _reference(self) -> PretrainedModel | None:
+        return open_reference(self.config, init_commit=self.init_commit)
 
     @property
     def _described(self) -> dict[str, Any]:
@@ -123,7 +147,7 @@ class TaskJob(Job):
             "config": self.config.model,
             "head": self.setup.objective.head,
             "tokenizer": self.tokenizer,
-            "settings": exported_settings(self.config, self.init_commit),
+            "settings": exported_settings(self.config, self.init_commit, self.fingerprints),
             "kept_files": self.kept_files,
         }
 
@@ -168,4 +192,4 @@ def open_init(config: RunConfig, *, commit: str | None = None) -> PretrainedMode
     theirs = pretrained.model.architecture
     ours = config.model.architecture
     require(theirs == ours, f"{pretrained.name} is a {theirs}, but model.architecture is {ours}.")
-    return pretrained
+    return with_adapter(pretrained) if config.lora.rank else pretrained

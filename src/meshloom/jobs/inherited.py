@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _COLUMNS = ("data.text_field", "data.pair_field", "data.label_field", "task.label_columns")
 _TEMPLATES = ("task.template", "task.target_template")
 _WORDING = (*_COLUMNS, *_TEMPLATES, "task.prefix", "task.classes")
+_OF_CHATS = ("task.system", "task.merge_system", "task.template_variables")
 _LENGTHS = ("data.length", "data.target_length")
 
 
@@ -56,10 +57,14 @@ def name_differences(config: RunConfig, pretrained: PretrainedModel | None) -> N
 
 
 def _differing(config: RunConfig, pretrained: PretrainedModel | None) -> dict[str, Any]:
-    if pretrained is None or pretrained.settings.get("recipe") != config.recipe:
+    if pretrained is None:
         return {}
+    recipes = {pretrained.settings.get("recipe"), config.recipe}
+    keys: tuple[str, ...] = (*_WORDING, *_LENGTHS) if len(recipes) == 1 else ()
+    if recipes <= {"chat", "dpo"}:
+        keys += _OF_CHATS
     ours = settings.keys(config)
-    stated = {key: pretrained.settings[key] for key in (*_WORDING, *_LENGTHS) if pretrained.settings.get(key)}
+    stated = {key: pretrained.settings[key] for key in keys if pretrained.settings.get(key)}
     return {
         key: value for key, value in stated.items() if key in ours and _listed(value) != _listed(ours[key])
     }

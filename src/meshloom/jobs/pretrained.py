@@ -24,7 +24,7 @@ from meshloom.pretrained.kept_files import KeptFiles, kept_generation
 from meshloom.pretrained.legacy.checkpoints import find_checkpoint
 from meshloom.pretrained.tensor_map import TensorSlice, Wanted, each_tensor, tensor_map
 from meshloom.rundir.checkpoints import Record
-from meshloom.rundir.directory import BASE, EXPORT, Checkpoint, RunDirectory
+from meshloom.rundir.directory import ADAPTER, BASE, EXPORT, Checkpoint, RunDirectory
 from meshloom.rundir.status import read_status
 from meshloom.storage.files import cache_folder
 from meshloom.storage.hub import at_commit, model_file
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+REFERENCE_CHECKSUM = "reference_checksum"
+"""A key among the exported settings."""
 MOVED_BASE = "Restore it, or say where it is now with `meshloom resume DIR --set lora.base=MODEL`."
 _STEP_SUFFIX = r"@(best|\d{1,39})$"  # Any other is a revision on the hub, where a commit has 40 digits.
 
@@ -64,12 +66,26 @@ def open_base(config: RunConfig, run: Path) -> ModelFolder:
         raise InputError(f"The base of {run} cannot be opened. {error} {MOVED_BASE}") from None
 
 
-def exported_settings(config: RunConfig, init_commit: str | None) -> dict[str, Any]:
+def with_adapter(pretrained: PretrainedModel) -> PretrainedModel:
+    """For a LoRA run whose checkpoints were deleted, its adapter in place of its export."""
+    if isinstance(pretrained, ExportedRun) and pretrained.config.lora.rank:
+        return AdapterFolder(
+            str(pretrained.directory.path / ADAPTER), cache=cache_folder(pretrained.config.cache)
+        )
+    return pretrained
+
+
+def exported_settings(
+    config: RunConfig, init_commit: str | None, fingerprints: Mapping[str, str]
+) -> dict[str, Any]:
     """Those that a model needs in order to be used as it was trained, and to be scored against its start."""
-    chosen = settings.keys(config)
-    if TASKS[config.recipe].has_reference and not config.task.reference:
-        chosen["task.reference"] = config.init and at_commit(config.init, init_commit)
-    return config.exported(chosen)
+    chosen = config.exported(settings.keys(config))
+    if TASKS[config.recipe].has_reference:
+        chosen["task.reference"] = config.task.reference or (
+            config.init and at_commit(config.init, init_commit)
+        )
+        chosen[REFERENCE_CHECKSUM] = fingerprints.get("reference")
+    return chosen
 
 
 def lasting_name(name: str) -> str:
@@ -106,7 +122,9 @@ class SavedRun:
         self.model = config.model
         self.tokenizer = directory.tokenizer
         self.head = TASKS[config.recipe].objective(config.task, config.model).head
-        self.settings: Mapping[str, Any] = exported_settings(config, directory.init_commit)
+        self.settings: Mapping[str, Any] = exported_settings(
+            config, directory.init_commit, directory.description.get("fingerprints", {})
+        )
         self.commit: str | None = None
         self.directory = directory
         self.record: Record | None = None

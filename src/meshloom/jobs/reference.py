@@ -9,25 +9,30 @@ from pathlib import Path
 
 import numpy as np
 
+from meshloom.config.run_config import RunConfig
 from meshloom.data.batches import StepsByExamples
 from meshloom.data.hashing import Ints
-from meshloom.errors import require
+from meshloom.errors import InputError, require
 from meshloom.jobs.held_out import Subset
-from meshloom.jobs.pretrained import open_pretrained
+from meshloom.jobs.pretrained import Adapted, open_pretrained, with_adapter
 from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import EVAL_SEED, Split
-from meshloom.jobs.weights import load_model
+from meshloom.jobs.weights import find_weights, load_model
 from meshloom.models.config import Model
+from meshloom.pretrained.folder import ModelFolder, PretrainedModel
+from meshloom.pretrained.tensors import checksum
 from meshloom.rundir.directory import REFERENCE
+from meshloom.storage.checksums import fingerprint
 from meshloom.storage.files import write_atomically
+from meshloom.storage.hub import at_commit
 from meshloom.tasks.dpo.objective import reference_forward
 from meshloom.tasks.dpo.pairs import Pairs
 from meshloom.training.evaluation import Evaluator
 
 log = logging.getLogger(__name__)
 
-_CHECKED_AGAIN = 8  # Pairs.
-_SAME_MODEL = 0.02  # Relative, and wide enough for another dtype.
+_NAME_IT = "Name it with --set task.reference=MODEL, or for a run that has gone on, DIR@STEP."
+_RANDOM = "random weights"
 _CHECKSUM_BYTES = 32
 _SECONDS_BETWEEN_LINES = 30
 
@@ -51,17 +56,10 @@ def fill_reference(
     model = load()
     evaluator = Evaluator(reference_forward, setup.ctx, deterministic=setup.config.execution.deterministic)
     for split, pairs, unknown in missing:
-        known = np.flatnonzero(~np.isnan(pairs.reference[:, 0]))[:_CHECKED_AGAIN]
-        numbers = np.union1d(unknown, known)
-        some = replace(split.dataset, examples=Subset(pairs, numbers, len(pairs), is_complement=False))
-        steps = StepsByExamples(setup.config.eval.batch or setup.config.train.batch, len(numbers))
-        batches = Split(some, len(numbers), len(numbers)).batches(setup, steps, seed=EVAL_SEED)
-        log_probs = evaluator(model, batches, on_batch=_progress()).outputs
-        require(
-            np.allclose(log_probs[np.isin(numbers, known)], pairs.reference[known], _SAME_MODEL, _SAME_MODEL),
-            "The reference model has changed since the run began. Restore it, or start a new run.",
-        )
-        pairs.reference[unknown] = log_probs[np.isin(numbers, unknown)]
+        some = replace(split.dataset, examples=Subset(pairs, unknown, len(pairs), is_complement=False))
+        steps = StepsByExamples(setup.config.eval.batch or setup.config.train.batch, len(unknown))
+        batches = Split(some, len(unknown), len(unknown)).batches(setup, steps, seed=EVAL_SEED)
+        pairs.reference[unknown] = evaluator(model, batches, on_batch=_progress()).outputs
 
 
 def keep_reference(splits: Sequence[Split], run: Path) -> None:
@@ -72,16 +70,48 @@ def keep_reference(splits: Sequence[Split], run: Path) -> None:
             write_atomically(_file(run, split), content + hashlib.sha256(content).digest())
 
 
-def load_reference(setup: Setup) -> Model:
-    """The model that `task.reference` names."""
-    name = setup.config.task.reference
-    require(name, "Rewards are relative to a reference model. Name it with --set task.reference=MODEL.")
-    pretrained = open_pretrained(name, cache=setup.config.cache)
+def open_reference(config: RunConfig, *, init_commit: str | None = None) -> PretrainedModel | None:
+    """The model that `task.reference` names, or else the one that the run starts from."""
+    name = config.task.reference or (config.init and at_commit(config.init, init_commit))
+    try:
+        return open_pretrained(name, cache=config.cache) if name else None
+    except InputError as error:
+        raise InputError(f"The reference cannot be opened. {error} {_NAME_IT}") from None
+
+
+def reference_checksum(reference: PretrainedModel | None) -> str:
+    """It is the same for a run's checkpoint and for what the run wrote of it."""
+    if reference is None:
+        return _RANDOM
+    reference = with_adapter(reference)
+    if isinstance(reference, Adapted):
+        own = checksum((name, tensor.read()) for name, tensor in reference.adapter.tensors.items())
+        return fingerprint(reference.base.weights.checksum, own)
+    if isinstance(reference, ModelFolder):
+        return reference.weights.checksum
+    like = reference.model.abstract(reference.head)
+    wanted = find_weights(reference, reference.model, like, reference.head, complete=True).wanted
+    return checksum(reference.tensors(wanted, dtype=np.dtype(np.float32)))
+
+
+def require_same_reference(reference: PretrainedModel | None, recorded: str | None) -> None:
     require(
-        pretrained.tokenizer is None or pretrained.tokenizer.ids == setup.tokenizer.ids,
-        f"The reference, {name}, has another vocabulary. Name one with the same as task.reference.",
+        recorded is None or recorded == reference_checksum(reference),
+        f"{reference.name if reference else _RANDOM} is not the reference with which the run began, as its "
+        f"weights have another checksum. {_NAME_IT}",
     )
-    return load_model(pretrained, pretrained.model, setup.objective.head, setup.ctx.layout)
+
+
+def load_reference(reference: PretrainedModel | None, setup: Setup) -> Model:
+    """With any tokens that the run has added, as they were at its start."""
+    if reference is None:
+        raise InputError(f"Rewards are relative to a reference model. {_NAME_IT}")
+    require(
+        reference.tokenizer is None or reference.tokenizer.ids.items() <= setup.tokenizer.ids.items(),
+        f"The reference, {reference.name}, has another vocabulary. Name one with the same as task.reference.",
+    )
+    config = replace(reference.model, vocab=max(reference.model.vocab or 0, setup.tokenizer.size))
+    return load_model(reference, config, setup.objective.head, setup.ctx.layout, new_tokens=True)
 
 
 def _progress() -> Callable[[int, int], None]:

@@ -1,7 +1,7 @@
 """A job's weights: which are drawn, which are loaded from a pretrained model, and which are frozen."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -52,11 +52,14 @@ def make_blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int)
     return Blueprint(make_model, optimizer, layout, _choose_frozen(config.train.freeze, slices))
 
 
-def load_model(pretrained: PretrainedModel, config: ModelConfig, head: Head, layout: Layout) -> Model:
+def load_model(
+    pretrained: PretrainedModel, config: ModelConfig, head: Head, layout: Layout, *, new_tokens: bool = False
+) -> Model:
     """All of it must be there."""
     like = padded_shapes(layout, config.abstract(head))
     check_rules(layout, like)
-    return with_params(like, find_weights(pretrained, config, like, head, complete=True).load(layout))
+    weights = find_weights(pretrained, config, like, head, new_tokens=new_tokens, complete=True)
+    return with_params(like, weights.load(layout))
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,11 @@ class PretrainedWeights:
     grown: Mapping[str, Param]
     """The abstract weights whose vocabulary has more tokens than the pretrained one."""
 
-    def load(self, layout: Layout) -> dict[str, Param]:
-        params = self.pretrained.read(self.wanted, layout)
+    def load(
+        self, layout: Layout, *, read: Callable[[Wanted, Layout], dict[str, Param]] | None = None
+    ) -> dict[str, Param]:
+        """`read` stands in for the pretrained model's own."""
+        params = (read or self.pretrained.read)(self.wanted, layout)
         for path, like in self.classes.items():
             if path in params and self.label_order:
                 converted = self._converted(to_host(layout, params[path]), is_bias=path.endswith("bias"))
@@ -131,7 +137,7 @@ def find_weights(
         ]
         log.warning("The head keeps its weights for %s of the %s labels.", len(kept), len(head.labels))
     grown = {}
-    if new_tokens:
+    if new_tokens and config.vocab != pretrained.model.vocab:
         smaller = replace(config, vocab=pretrained.model.vocab).abstract(head)
         grown = {path: param for path, param in params.items() if VOCAB in param.dims}
         params |= {path: param for path, param in named_params(smaller).items() if path in grown}

@@ -20,6 +20,7 @@ from meshloom.pretrained.kept_files import KeptFiles, find_kept_files
 from meshloom.pretrained.tensors import Tensor, read_tensor_file
 from meshloom.storage.hub import at_commit, look_up, model_file, read_stated
 from meshloom.storage.json_files import read_json_object
+from meshloom.storage.paths import locate
 from meshloom.tokenization.loading import find_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
 
@@ -38,9 +39,9 @@ class AdapterFolder(ModelFolder):
         self.commit = config.commit
         self._folder = at_commit(name, self.commit)
         self.adapter = Adapter(read_json_object(config.file), self._read_tensors(cache), source=name)
-        self.base = self._open_base(cache)
         own = read_stated(self._folder, MODEL_CONFIG)
         self._checksum = own.get(CHECKSUM_KEY)
+        self.base = self._open_base(cache)
         self._describe(own or self._merged_config())
 
     @functools.cached_property
@@ -86,6 +87,9 @@ class AdapterFolder(ModelFolder):
         fix = f"Name it as base_model_name_or_path in {ADAPTER_CONFIG}."
         if not (name and isinstance(name, str)):
             raise InputError(f"{self.name}: the adapter does not say what its base is. {fix}")
+        beside = locate(self._folder).absolute().parent / "base"
+        if locate(name).name == "base" and not locate(name).exists() and beside.is_dir() and self._checksum:
+            name = str(beside)  # A run that holds its own base has been moved.
         try:
             is_folder = look_up(name, "config.json").commit is None
             return ModelFolder(name if is_folder else at_commit(name, config.get("revision")), cache=cache)

@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,6 +132,15 @@ class Adapter:
             if factor := _FACTOR.fullmatch(name.removeprefix(PREFIX)):
                 parts[factor[1]][factor[2]] = tensor
         return {layer: self._factors(layer, tensors) for layer, tensors in parts.items()}
+
+    def without(self, is_left_out: Callable[[str], bool]) -> "Adapter":
+        """Without the factors of some layers."""
+
+        def is_kept(name: str) -> bool:
+            factor = _FACTOR.fullmatch(name.removeprefix(PREFIX))
+            return not (factor and is_left_out(factor[1]))
+
+        return replace(self, tensors={name: x for name, x in self.tensors.items() if is_kept(name)})
 
     def applied(
         self, base: Mapping[str, Tensor], *, rename: Callable[[str], str], inputs_first: Callable[[str], bool]

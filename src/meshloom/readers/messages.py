@@ -52,7 +52,7 @@ def turns_in(value: Any) -> Sequence[Any] | None:
         return value
     if isinstance(value, str) and _STARTS_AS_TURNS.match(value):
         turns = from_cell(value)
-        if isinstance(turns, list) and all(map(_has_role, turns)):
+        if isinstance(turns, list) and all(map(_has_role, turns)) and any(map(_is_turn, turns)):
             return turns
     return None
 
@@ -92,6 +92,13 @@ def _order_problem(previous: Message | None, message: Message) -> str | None:
 
 def _has_role(turn: Any) -> bool:
     return isinstance(turn, Mapping) and any(str(key).lower() in _ROLE_KEYS for key in turn)
+
+
+def _is_turn(turn: Mapping[Any, Any]) -> bool:
+    """An answer may be other JSON with such keys, as [{"from": "Paris", "to": "Rome"}] is."""
+    fields = {str(key).lower(): value for key, value in turn.items()}
+    has_content = any(key in fields for key in (*_CONTENT_KEYS, "tool_calls"))
+    return has_content and str(_first(fields, _ROLE_KEYS)).strip().lower() in _ROLES
 
 
 def _message(row: Row, turn: Any, place: str) -> Message:

@@ -51,6 +51,9 @@ def to_adapter(params: Mapping[str, Param], targets: Targets, base: ModelFolder,
         "fan_in_fan_out": names.inputs_first,
         "bias": "none",
     }
+    # Older releases of PEFT warn of this key, and with it 0.22 cannot run a T5.
+    if copies and targets.head.kind == "lm":
+        config["ensure_weight_tying"] = True
     return Adapter(config, {name: Tensor.of(x) for name, x in tensors.items()}, source="the adapter")
 
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from meshloom.jobs.lora.start import continued_factors
 from meshloom.jobs.lora.targets import Targets
 from meshloom.jobs.pretrained import MOVED_BASE, Adapted, open_base
 from meshloom.jobs.weights import PretrainedWeights
-from meshloom.mesh.param import named_params, with_params
+from meshloom.mesh.param import Param, named_params, with_params
 from meshloom.models.config import Head, Model
 from meshloom.pretrained.adapted import merged_weights, require_same_base
 from meshloom.pretrained.adapter import Adapter
@@ -26,6 +26,7 @@ from meshloom.pretrained.folder import ModelFolder
 from meshloom.pretrained.tensor_map import each_tensor, first_few
 from meshloom.pretrained.tensors import checksum
 from meshloom.rundir.directory import ADAPTER, BASE, EXPORT, RunDirectory
+from meshloom.storage.paths import locate
 from meshloom.training.state import State
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,16 @@ class LoraJob(TaskJob):
             log.warning("Without --init, LoRA freezes random weights. That is good only for a trial.")
         trained = sum(math.prod(param.shape) for param in named_params(self.abstract_trainable()).values())
         in_full = f", with {first_few(sorted(self._targets.full), 6)} in full" if self._targets.full else ""
-        log.info("LoRA of rank %s trains %s weights%s.", self.config.lora.rank, f"{trained:,}", in_full)
+        lora = self.config.lora
+        log.info(
+            "LoRA of rank %s and alpha %g trains %s weights%s.",
+            lora.rank,
+            lora.alpha,
+            f"{trained:,}",
+            in_full,
+        )
+        if lora.base and (base := locate(lora.base)).name == EXPORT and RunDirectory(base.parent).holds_run():
+            log.warning("This run needs %s as it is, and a resume of its run would write over it.", base)
 
     def prepare(self, directory: RunDirectory | None = None, *, steps: int | None = None) -> None:
         if directory:
@@ -75,8 +85,8 @@ class LoraJob(TaskJob):
         weights = self._pretrained_weights
         if weights is None or not isinstance(weights.pretrained, Adapted):
             return super().initial_state()
-        state = self.blueprint.create(seed=self.config.train.seed, given=self._unmerged(weights))
         factors = continued_factors(weights.pretrained, self.setup, self._targets)
+        state = self.blueprint.create(seed=self.config.train.seed, given=self._unmerged(weights, factors))
         params = continuing(factors, named_params(state.model), self._targets, self.layout)
         return replace(state, model=with_params(state.model, params))
 
@@ -150,12 +160,11 @@ class LoraJob(TaskJob):
             require_same_base(base, recorded, of=str(directory.path), fix=MOVED_BASE)
         return base.weights.checksum
 
-    def _unmerged(self, weights: PretrainedWeights) -> dict[str, Any]:
-        """The weights of a model with an adapter, and where LoRA goes on, those of its base."""
-        assert isinstance(weights.pretrained, Adapted)
-        adapted = {f"{path}.weight" for path in self._targets.linears}
-        of_base = {path: x for path, x in weights.wanted.items() if path in adapted}
-        merged = replace(
-            weights, wanted={path: x for path, x in weights.wanted.items() if path not in adapted}
+    def _unmerged(self, weights: PretrainedWeights, continued: Collection[str]) -> dict[str, Param]:
+        """The weights of a model with an adapter, in which all is merged but the `continued` layers."""
+        pretrained = weights.pretrained
+        assert isinstance(pretrained, Adapted)
+        rest = pretrained.adapter.without(
+            lambda layer: pretrained.base.weights.usual_name(layer) in continued
         )
-        return merged.load(self.layout) | weights.pretrained.base.read(of_base, self.layout)
+        return weights.load(self.layout, read=merged_weights(pretrained.base, rest, pretrained.model).read)

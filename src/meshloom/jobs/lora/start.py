@@ -26,9 +26,10 @@ def with_lora_decided(
     base = pretrained.base if isinstance(pretrained, Adapted) else pretrained
     if is_new:
         is_lasting = isinstance(base, ModelFolder)  # A run's checkpoint may be deleted.
-        lora = replace(
-            lora, base=at_commit(lasting_name(base.name), base.commit) if base and is_lasting else None
-        )
+        name = at_commit(lasting_name(base.name), base.commit) if base and is_lasting else None
+        if lora.base not in ("auto", None, name):
+            log.warning("lora.base is ignored in a new run, whose base follows from --init.")
+        lora = replace(lora, base=name)
     elif lora.base:
         lora = replace(lora, base=lasting_name(lora.base))
     if isinstance(pretrained, Adapted):
@@ -45,8 +46,7 @@ def with_lora_decided(
         ]
         lora = replace(lora, full=(*lora.full, *unlisted))
     lora = replace(lora, alpha=lora.chosen_alpha, rslora=lora.rslora is True)
-    config = config.override({"lora.base_dtype": base_dtype(config)})
-    return replace(config, lora=replace(lora, base_dtype=config.lora.base_dtype))
+    return replace(config, lora=lora).override({"lora.base_dtype": base_dtype(config)})
 
 
 def continued_factors(pretrained: Adapted, setup: Setup, targets: Targets) -> dict[str, Factors]:

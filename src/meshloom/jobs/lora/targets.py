@@ -15,7 +15,7 @@ from meshloom.models.registry import family_of
 from meshloom.nn.linear import Linear
 from meshloom.nn.lora import LoraLinear, map_linears, named_linears
 from meshloom.nn.module import Init
-from meshloom.pretrained.tensor_map import TensorSlice, matches, tensor_map
+from meshloom.pretrained.tensor_map import TensorSlice, first_few, matches, tensor_map
 from meshloom.training.freezing import Frozen
 
 _BLOCKS = ".blocks."
@@ -46,11 +46,17 @@ class Targets:
         adapted = _matching("lora.targets", config.lora.targets, linears, advice) or set(linears)
         frozen = _matching("train.freeze", config.train.freeze, [f"{module}.weight" for module in modules])
         frozen = {name.removesuffix(".weight") for name in frozen}
+        # Its weights may not be the base's, and only what trains is saved.
+        require(
+            full.isdisjoint(frozen),
+            f"train.freeze matches {first_few(sorted(full & frozen), 3)}, which with LoRA trains in full. "
+            "Narrow the pattern.",
+        )
         adapted -= full | frozen
         require(
             adapted, "lora.full and train.freeze leave no layer for LoRA. Narrow them, or leave --lora out."
         )
-        return cls(config, head, slices, frozenset(adapted), frozenset(full - frozen))
+        return cls(config, head, slices, frozenset(adapted), frozenset(full))
 
     def build(self, key: jax.Array) -> Model:
         """The model with random weights. What trains is in float32, whatever the base is in."""

@@ -143,9 +143,12 @@ class ChatGeneration(Generation[ChatFeatures]):
         prompts = []
         for text, location in zip(texts, locations, strict=True):
             messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
-            prompts.append(
-                Prompt(features.prompt(Row(location, {"messages": messages}, ()), template, notes))
-            )
+            row = Row(location, {"messages": messages}, ())
+            if features.conversation(row, answered=True).messages[-1]["role"] == "assistant":
+                raise row.error(
+                    "it ends with the assistant's turn, and only a user's or a tool's is answered. Remove it."
+                )
+            prompts.append(Prompt(features.prompt(row, template, notes)))
         for note, count in notes.items():
             log.warning("Prompts %s: %s.", note, count)
         return prompts

@@ -11,7 +11,7 @@ from meshloom.errors import require
 from meshloom.models.config import Head
 from meshloom.models.decoder import CausalLM
 from meshloom.nn.context import Context
-from meshloom.settings import ADJUSTABLE, DECIDED_ONCE
+from meshloom.settings import ADJUSTABLE, DECIDED_ONCE, FREE
 from meshloom.tasks.chat.templating import TemplateConfig
 from meshloom.tasks.dpo.pairs import PairBatch
 from meshloom.tasks.lm.causal import label_log_probs
@@ -26,8 +26,8 @@ class DpoConfig(TemplateConfig):
     beta: Annotated[float, ADJUSTABLE] = 0.1
     loss: Annotated[Literal["sigmoid", "ipo", "sigmoid_norm"], ADJUSTABLE] = "sigmoid"
     """Named as in TRL. The last two take each answer's mean over its tokens."""
-    reference: str | None = None
-    """A model, in place of the one that the run starts as."""
+    reference: Annotated[str | None, FREE] = None
+    """A model, in place of the one that the run starts as. It is judged by its checksum."""
     plain_text: Annotated[Literal["auto"] | bool, DECIDED_ONCE] = "auto"
     """Whether texts are joined as they are. With "auto", they are if the model has no chat template."""
 
