@@ -5,8 +5,10 @@ import json
 import numpy as np
 import pytest
 from helpers import column, exported, losses, small_config, small_job, train
+from labelled import tiny_config
 
 import meshloom as ml
+from meshloom.jobs.task_job import task_job
 from meshloom.planning.doctor.same_run import mixed_mesh
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +39,16 @@ def test_a_language_model_learns_in_bfloat16_with_the_kernel(corpus, tmp_path):
     config = ml.recipes.lm(size="llama-tiny", data=corpus.text, steps=40, batch=8, out=tmp_path, set=settings)
     curve = losses(ml.run(config).out)
     assert curve[-5:].mean() < 0.7 * curve[0]
+
+
+@pytest.mark.parametrize("case", ["chat", "dpo"])
+def test_lora_on_a_base_in_bfloat16_with_the_kernel_stays_near_float32(labelled, case):
+    def curve(settings):
+        job = task_job(tiny_config(labelled, case, SGD | WIDER | {"model.attention_dropout": 0} | settings))
+        job.prepare()
+        return column(train(job)[0], "loss")
+
+    np.testing.assert_allclose(curve(BFLOAT16), curve({}), rtol=0.05)
 
 
 def test_a_deterministic_run_resumes_to_the_bit(corpus, gpus, tmp_path):

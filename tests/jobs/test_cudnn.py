@@ -8,17 +8,21 @@ import numpy as np
 import pytest
 from cudnn_stand_in import stand_in_for_cudnn  # noqa: F401
 from helpers import small_job
+from labelled import tiny_config
 
 import meshloom as ml
 from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.data.order import Order
 from meshloom.jobs import kernels, setup
 from meshloom.jobs.kernel_trial import trial
+from meshloom.jobs.task_job import task_job
 from meshloom.models.config import Head
 from meshloom.nn.context import gather
 from meshloom.nn.inputs import Tokens
 from meshloom.planning.sketch import sketch
+from meshloom.tasks.dpo.objective import reference_forward
 from meshloom.tasks.shared.sequences import Example, Sequences
+from meshloom.training.evaluation import Evaluator
 
 
 @pytest.fixture
@@ -41,6 +45,21 @@ def tried(kernel="cudnn", *features, **options):
 def test_the_trial_passes_rows_in_each_form(device, features, options, forms):
     assert tried("cudnn-dropout", *features, **options) is None
     assert list(dict.fromkeys(form for _, form in device.calls)) == forms
+
+
+@pytest.mark.system
+def test_answers_that_share_a_prompt_get_a_mask(device, labelled):
+    assert tried("cudnn", "shared_prefix", causal=True) is None
+    assert {form for _, form in device.calls} == {"mask"}
+    job = task_job(tiny_config(labelled, "dpo", {"train.dtype": "bfloat16", "train.batch": 4}))
+
+    def log_probs(kernel):
+        return Evaluator(reference_forward, replace(job.ctx, kernel=kernel))(model, [job.batches[0]]).outputs
+
+    model = job.initial_state().model
+    device.calls.clear()
+    np.testing.assert_allclose(log_probs("cudnn"), log_probs(None), rtol=2e-3)
+    assert device.calls
 
 
 def test_before_hopper_packed_rows_get_a_mask(device):

@@ -10,7 +10,7 @@ from meshloom.data.shapes import BatchShape
 
 ROW_TOKENS = 768
 """Rows are filled up to this. With fewer, reading the weights counts, and with more, attention."""
-_MAX_WIDTHS = 6  # Each is compiled apart, which for a large model takes seconds, and 200 MB.
+_MAX_WIDTHS = 4  # For a large model, each takes seconds and 250 MB to compile.
 _ALIGNMENT = 16
 
 

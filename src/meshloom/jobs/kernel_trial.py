@@ -79,6 +79,13 @@ def _segments(rows: tuple[tuple[int, ...], ...]) -> Segments:
     return Segments(jnp.array(ids), jnp.array(positions), max_segments=count)
 
 
+def _following_the_first(segments: Segments) -> Segments:
+    """Each row's first example becomes a prefix that the others go on from."""
+    follows = segments.ids > 1
+    positions = segments.positions + follows * (segments.ids == 1).sum(axis=1, keepdims=True)
+    return replace(segments, positions=positions, prefix_ids=follows.astype(jnp.int32))
+
+
 def _spec(
     queries: Segments,
     keys: Segments,
@@ -89,6 +96,8 @@ def _spec(
     head: int,
 ) -> AttentionSpec:
     length = keys.ids.shape[1]
+    if "shared_prefix" in features:
+        queries = keys = _following_the_first(queries)
 
     def bias(by_distance: jax.Array, indices: jax.Array) -> jax.Array:
         return by_distance[None, :, jnp.arange(length)[None] - indices[:, None]]
@@ -101,7 +110,7 @@ def _spec(
         scale=head**-0.5,
         group_size=group_size,
         window=_WINDOW if "window" in features else None,
-        prefix_ids=(queries.ids > 1).astype(jnp.int32) if "shared_prefix" in features else None,
+        prefix_ids=queries.prefix_ids,
         soft_cap=_SOFT_CAP if "soft_cap" in features else None,
         bias=Partial(bias, jnp.asarray(by_distance, jnp.float32)) if "bias" in features else None,
     )
