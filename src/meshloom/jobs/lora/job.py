@@ -70,9 +70,7 @@ class LoraJob(TaskJob):
                 directory.path / BASE,
                 state.model,
                 config=self.config.model,
-                head=replace(
-                    self._head, mean=(), scale=()
-                ),  # So that the tensors are the weights as they are.
+                head=replace(self._head, mean=(), scale=()),  # So that no tensor is converted.
                 tokenizer=self.tokenizer,
                 settings={},
                 cache=self.config.cache,
