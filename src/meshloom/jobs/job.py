@@ -93,7 +93,7 @@ class Job(TrainStep, ABC):
         """Any long work that must come before the first of these `steps`. It only reads the `directory`."""
 
     def keep(self, directory: RunDirectory, state: State) -> None:
-        """Write whatever else a resume needs than its checkpoint. Every process must take part."""
+        """Write what a resume needs besides its checkpoint. Every process must take part."""
 
     def stored(self, model: Any) -> Any:
         """What a checkpoint holds of a model."""

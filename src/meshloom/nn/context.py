@@ -36,7 +36,7 @@ class Context:
     unroll: bool = False
     """Whether each layer is compiled by itself, and not all as one scan."""
     saves_memory: bool = False
-    """Whether a CPU is to give up a little speed for much memory."""
+    """For steps taken row by row: smaller chunks of logits, and bfloat16 that XLA does not widen."""
 
     def weight(self, param: Param, dtype: DTypeLike | None = None) -> jax.Array:
         """A weight in the dtype and layout to compute with. Under FSDP, this is where it is gathered."""

@@ -93,9 +93,8 @@ def _needed_in_full(pretrained: PretrainedModel, base: PretrainedModel, setup: S
     if isinstance(pretrained, Adapted):
         by_factors = {f"{module}.weight" for module in _factors_in_blocks(pretrained, setup)}
         changed = changed_tensors(pretrained.base, pretrained.adapter).keys() - by_factors
-    has_new_template = bool(chat_templates(setup.features.kept_files)) and not chat_templates(
-        pretrained.kept_files
-    )
+    had_template = bool(chat_templates(pretrained.kept_files))
+    has_new_template = bool(chat_templates(setup.features.kept_files)) and not had_template
     has_new_tokens = pretrained.tokenizer is not None and setup.tokenizer.size > pretrained.tokenizer.size
     params = named_params(model)
     needed = [
@@ -106,4 +105,5 @@ def _needed_in_full(pretrained: PretrainedModel, base: PretrainedModel, setup: S
         or shapes.get(name) != where.shape
         or (VOCAB in params[path].dims and (has_new_template or has_new_tokens))
     ]
-    return [module for module in dict.fromkeys(needed) if module not in head_modules(slices, head)]
+    of_head = head_modules(slices, head)
+    return [module for module in dict.fromkeys(needed) if module not in of_head]

@@ -85,9 +85,8 @@ def _backward(residuals: Any, dout: jax.Array) -> tuple[Any, ...]:
         all_dk, all_dv, all_dbias = totals
         return (seen.add(all_dk, dk, 3), seen.add(all_dv, dv, 3), jax.tree.map(jnp.add, all_dbias, dbias)), dq
 
-    mean = (
-        to_be_summed(dout.astype(jnp.float32) * out).sum(axis=-1, keepdims=True).swapaxes(1, 2) * normalizer
-    )
+    products = to_be_summed(dout.astype(jnp.float32) * out)
+    mean = products.sum(axis=-1, keepdims=True).swapaxes(1, 2) * normalizer
     dout = (dout.swapaxes(1, 2) * normalizer).astype(q.dtype)
     per_query = (q.swapaxes(1, 2), _queries(spec), dout, row_max, mean)
     zeros = jnp.zeros(k.swapaxes(2, 3).shape, jnp.float32)

@@ -99,9 +99,8 @@ class ChatFeatures(TemplatedFeatures[ChatConfig]):
         wanted = self._with_loss(conversation, encoded, notes)
         targets = [position for position in wanted if 0 < position < len(ids)]
         if not targets:
-            notes[
-                "left out, as no answer starts within --length" if wanted else "left out with no answer"
-            ] += 1
+            reason = ", as no answer starts within --length" if wanted else " with no answer"
+            notes[f"left out{reason}"] += 1
             return None
         notes["cut at --length"] += len(ids) < len(encoded.ids)
         return Example(
