@@ -13,12 +13,12 @@ from meshloom.settings import parse_assignments
 
 @dataclass(frozen=True, kw_only=True)
 class Index(DeviceFlags):
-    """Embed passages for `train rag`. The same command goes on after a kill."""
+    """Embed passages, for `rag` or to mine hard negatives. The same command goes on after a kill."""
 
     passages: Annotated[Positional[tuple[str, ...]], arg(metavar="PASSAGES...")]
     """Files, globs or folders: JSON Lines, DPR's TSV, KILT's knowledge source, or plain text."""
     encoder: Annotated[str, arg(metavar="MODEL")]
-    """A BERT-like encoder, such as sentence-transformers/all-MiniLM-L6-v2."""
+    """An embedding model, such as sentence-transformers/all-MiniLM-L6-v2."""
     out: Annotated[str, arg(metavar="DIR")]
     """The index."""
     question_encoder: Annotated[str | None, arg(metavar="MODEL")] = None
@@ -29,7 +29,7 @@ class Index(DeviceFlags):
     """The most words in a passage that is cut from plain text or from a page of KILT."""
     length: int | None = None
     """The most tokens that the encoder reads. This and the next four default to the encoder's own."""
-    pooling: Literal["mean", "cls", "max"] | None = None
+    pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None
     """How the tokens' vectors become one."""
     normalize: Literal["yes", "no"] | None = None
     """Whether vectors get a length of 1."""

@@ -29,7 +29,7 @@ class _ModelFlags(ExecutionFlags):
     target_length: int | None = None
     """The most tokens in an encoder-decoder's target."""
     index: Annotated[str | None, arg(metavar="DIR")] = None
-    """For rag: the passages, if not those that the model was trained with."""
+    """For rag: the passages, if not those that the model was trained with. For rerank: the candidates."""
     dtype: Annotated[str | None, arg(metavar="NAME")] = None
     """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
     out: Annotated[str | None, arg(metavar="FILE")] = None

@@ -29,7 +29,7 @@ class JobFlags(ExecutionFlags):
     eval_target_data: Annotated[Paths, arg(metavar="[NAME=]PATH...")] = ()
     """The same for --eval-data."""
     index: Annotated[str | None, arg(metavar="DIR")] = None
-    """For rag: the passages, from `meshloom index`."""
+    """From `meshloom index`: rag's passages, or where embed and rerank mine hard negatives."""
     size: Annotated[str | None, arg(metavar="NAME")] = None
     """Start from random weights: a size such as tiny, base or llama-1b, or the path of a config.json."""
     init: Annotated[str | None, arg(metavar="MODEL")] = None

@@ -31,12 +31,12 @@ class Predict(DecodingFlags):
     data: Annotated[Paths, arg(metavar="PATH...")] = ()
     """Files, globs or folders, or - for standard input. They need no labels."""
     out: Annotated[str | None, arg(metavar="FILE")] = None
-    """A .csv, .tsv, .parquet or .xlsx to write. Any other name, and standard output, get JSON Lines."""
+    """A .csv, .tsv, .parquet or .xlsx to write, or for vectors a .npy. Any other name gets JSON Lines."""
     format: Literal["jsonl", "squad", "kilt"] = "jsonl"
     """squad and kilt are what those benchmarks' own scripts score."""
 
     def __call__(self) -> None:
-        from meshloom.inference.writers import is_table, ranked
+        from meshloom.inference.writers import is_array, is_table, ranked
         from meshloom.storage.files import require_data
         from meshloom.tasks.rag.task import for_kilt
 
@@ -53,6 +53,10 @@ class Predict(DecodingFlags):
                 )
                 needed = {"squad": "qa", "kilt": "rag"}.get(self.format, loaded.config.recipe)
                 require(loaded.config.recipe == needed, f"--format {self.format} is for a {needed} model.")
+                require(
+                    loaded.config.recipe == "embed" or not is_array(self.out or ""),
+                    "A .npy file is for vectors. Add --recipe embed, or name another --out.",
+                )
                 predictions = loaded.predictions(paths)
                 if (
                     is_table(self.out or "")

@@ -57,6 +57,17 @@ GUIDES = {
         "A table of questions with their answers, and an --index of passages from `meshloom index`.",
         "--init distilbert/distilgpt2 --data questions.jsonl --index index --eval-fraction 0.1",
     ),
+    "embed": Guide(
+        "A table of queries, each with a positive and perhaps hard negatives (negative, negative_1 and so "
+        "on, or a list); pairs of texts with a score; or BEIR's qrels/train.tsv, below its corpus and "
+        "queries. With --index, hard negatives are mined from that.",
+        "--init sentence-transformers/all-MiniLM-L6-v2 --data pairs.jsonl --eval-fraction 0.1",
+    ),
+    "rerank": Guide(
+        "A table of queries and documents with labels, or with positives and negatives; or BEIR's "
+        "qrels/train.tsv, below its corpus and queries. With --index, hard negatives are mined from that.",
+        "--init cross-encoder/ms-marco-MiniLM-L6-v2 --data judged.csv --eval-fraction 0.1",
+    ),
     "translate": Guide(
         "A sentence on each line of --data and of --target-data, WMT's SGML, or a table of pairs.",
         "--size small --data train.de --target-data train.en --eval-fraction 0.02",

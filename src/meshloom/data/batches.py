@@ -30,9 +30,18 @@ class Examples(ABC):
     """How many of those count tokens: one, or a source's and a target's."""
     is_remote: bool = False
     """Whether they are on an object store, and so worth reading ahead."""
+    most_parts: int = 1
+    """That an example has."""
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    def parts(self, selection: Selection, *, batch: int) -> Selection:
+        """What is packed of a step of up to `batch` examples: those, or the several texts of each.
+
+        `sizes` and `collate` are given these.
+        """
+        return selection
 
     @abstractmethod
     def sizes(self, selection: Selection) -> Ints:
@@ -129,6 +138,11 @@ class StepsByTokens:
 Steps = StepsByExamples | StepsByTokens
 
 
+def most_examples(steps: Steps) -> int:
+    """That a step is expected to have."""
+    return steps.size if isinstance(steps, StepsByExamples) else 2 * steps.size
+
+
 class _Plan(NamedTuple):
     selection: Selection
     sizes: Ints
@@ -178,7 +192,7 @@ class Batches:
         self.shapes = choose_shapes(
             [self._need(sizes, self._pack(sizes)) for sizes in sample],
             widths=self._widths,
-            batch=steps.size if isinstance(steps, StepsByExamples) else 2 * steps.size,
+            batch=examples.most_parts * most_examples(steps),
             shards=shards,
             microbatches=microbatches,
             steps=len(self),
@@ -212,12 +226,12 @@ class Batches:
 
     def blanks(self) -> list[Microbatches]:
         """A batch of each shape, the largest last, with no examples: to compile for."""
-        nothing = self.order.take(0, 0)
+        nothing = self._parts(self.order.take(0, 0))
         packing = one_per_row(self.examples.sizes(nothing))
         return [self._collate(nothing, packing, shape) for shape in self.shapes]
 
     def _plan(self, step: int) -> _Plan:
-        selection = self.order.take(*self.steps.span(step))
+        selection = self._parts(self.order.take(*self.steps.span(step)))
         sizes = self.examples.sizes(selection)
         return _Plan(selection, sizes, self._pack(sizes))
 
@@ -245,7 +259,15 @@ class Batches:
     def _sizes_of_first(self, steps: int) -> list[Ints]:
         """Of each step's examples. The order is far quicker to take all at once."""
         *stops, last = (self.steps.span(step)[1] for step in range(steps))
-        return np.split(self.examples.sizes(self.order.take(0, last)), stops)
+        selection = self.order.take(0, last)
+        if self.examples.most_parts == 1:
+            return np.split(self.examples.sizes(self._parts(selection)), stops)
+        return [
+            self.examples.sizes(self._parts(selection[each])) for each in np.split(np.arange(last), stops)
+        ]
+
+    def _parts(self, selection: Selection) -> Selection:
+        return self.examples.parts(selection, batch=self.steps.size)
 
     def _pack(self, sizes: Ints) -> Packing:
         capacity = self.examples.capacity

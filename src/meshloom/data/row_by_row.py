@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from meshloom.data.batches import Batches, Examples, Steps, StepsByExamples
+from meshloom.data.batches import Batches, Examples, Steps, most_examples
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order
 from meshloom.data.packing import Packing, pack
@@ -19,7 +19,7 @@ class RowByRow(Batches):
 
     def __init__(self, examples: Examples, order: Order, steps: Steps, *, compile_cost: float) -> None:
         super().__init__(examples, order, steps)
-        most_rows = steps.size if isinstance(steps, StepsByExamples) else 2 * steps.size
+        most_rows = examples.most_parts * most_examples(steps)
         self.shapes = (BatchShape(microbatches=most_rows, rows=1),)
         sample = self._sizes_of_first(min(len(self), max(2048 // steps.size, 1)))
         lengths = np.concatenate([np.bincount(self._pack(sizes).row, sizes[:, 0]) for sizes in sample])

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
+
 from meshloom.arguments import checked
 from meshloom.data.in_memory import Data, as_paths
 from meshloom.errors import require
@@ -42,13 +44,7 @@ class Model:
 
     def stream(self, data: Data) -> Iterator[Prediction]:
         """The same one by one, for more than fit in memory."""
-        if isinstance(data, list | tuple) and not data:
-            return
-        if isinstance(data, str) and " " in data and "*" not in data:
-            is_path = os.path.exists(locate(data)) or "://" in data  # noqa: PTH110
-            require(is_path, f"There is no file {data[:60]!r}. To predict on a text, put it in a list.")
-        with _files(data, strings_are_texts=True) as paths:
-            yield from self._loaded.predictions(paths)
+        return _predictions(self._loaded, data)
 
     @checked
     def evaluate(self, data: Data = (), *, metrics: Mapping[str, UserMetric] | None = None) -> dict[str, Any]:
@@ -60,6 +56,15 @@ class Model:
     def generate(self, prompts: Prompts, *, chat: bool = False) -> list[dict[str, Any]]:
         """With `chat`, each text is a user's turn. A list of messages is always a conversation to answer."""
         return self._loaded.generate(_prompts(prompts), chat=chat)
+
+    @checked
+    def embed(self, texts: Data, *, prompt_name: str | None = None) -> np.ndarray:
+        """A row of float32 for each text. `prompt_name` is "query", "document", or one of the model's own."""
+        model = self._loaded.embedder(prompt_name)
+        task = model.config.task
+        width = len(range(task.width(model.config.model.embed))[: task.dimensions])
+        vectors = (each["prediction"] for each in _predictions(model, texts))
+        return np.fromiter(vectors, np.dtype((np.float32, (width,))))
 
     @checked
     def score(self, prompts: str | Sequence[str], completions: str | Sequence[str]) -> list[float]:
@@ -100,6 +105,16 @@ def generate(model: PathLike, prompts: Prompts, **options: Unpack[Options]) -> l
     """For each prompt, the `text` and `ids` that follow it. The ids include the end token, if that came."""
     listed = _prompts(prompts)
     return LoadedModel(model, options, generates=True).generate(listed)
+
+
+def _predictions(model: LoadedModel, data: Data) -> Iterator[Prediction]:
+    if isinstance(data, list | tuple) and not data:
+        return
+    if isinstance(data, str) and " " in data and "*" not in data:
+        is_path = os.path.exists(locate(data)) or "://" in data  # noqa: PTH110
+        require(is_path, f"There is no file {data[:60]!r}. To predict on a text, put it in a list.")
+    with _files(data, strings_are_texts=True) as paths:
+        yield from model.predictions(paths)
 
 
 @contextlib.contextmanager

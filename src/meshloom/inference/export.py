@@ -55,7 +55,7 @@ def export(
         return
     layout = Layout()
     config = pretrained.model
-    head = Head("none") if encoder_only else pretrained.head
+    head = Head("none", dense=pretrained.head.dense) if encoder_only else pretrained.head
     like = jax.eval_shape(lambda model: cast(model, dtype), config.abstract(head))
     found = find_weights(pretrained, config, like, head, complete=head.kind != "none")
     tensors = itertools.chain(
@@ -86,7 +86,7 @@ def _export_adapter(pretrained: PretrainedModel, folder: Path, *, dtype: str) ->
         write_adapter(
             folder,
             pretrained.adapter,
-            base_checksum=pretrained.base.weights.checksum,
+            base=pretrained.base.weights,
             config=pretrained.model,
             head=pretrained.head,
             tokenizer=pretrained.tokenizer,

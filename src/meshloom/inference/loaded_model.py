@@ -122,12 +122,18 @@ class LoadedModel:
 
         return streaming.predictions(self._setup, paths or config.data.paths, predict)
 
+    def embedder(self, prompt_name: str | None) -> "LoadedModel":
+        """With the same weights, if they are the same."""
+        return self._with_recipe("embed", {"task.prompt_name": prompt_name} if prompt_name else {})
+
     def generate(self, prompts: Sequence[Any], *, chat: bool = False) -> list[dict[str, Any]]:
         """Lists of messages go through the chat template, and with `chat` so do texts."""
         if chat or not all(isinstance(prompt, str) for prompt in prompts):
             return self._with_recipe("chat")._generate(prompts)
         if self.config.recipe == "chat" and not self._recipe:
             log.warning("The prompts are continued as plain text. For answers to them, add --chat.")
+            return self._with_recipe("lm")._generate(prompts)
+        if self.config.recipe == "embed" and self._pretrained.head.kind == "lm" and not self._recipe:
             return self._with_recipe("lm")._generate(prompts)
         return self._generate(prompts)
 
@@ -188,17 +194,19 @@ class LoadedModel:
             for prompt, ids in zip(prompts, generated, strict=True)
         ]
 
-    def _with_recipe(self, recipe: str) -> "LoadedModel":
+    def _with_recipe(self, recipe: str, changes: Mapping[str, Any] | None = None) -> "LoadedModel":
         """With the same weights."""
-        if recipe == self.config.recipe:
+        if recipe == self.config.recipe and not changes:
             return self
-        if recipe not in self._by_recipe:
+        key = repr((recipe, changes))
+        if key not in self._by_recipe:
             other = copy.copy(self)
             for name in ("_setup", "_scorer"):
                 vars(other).pop(name, None)
+            other._changes = {**self._changes, **(changes or {})}
             other._configure(recipe, generates=False)
-            self._by_recipe[recipe] = other
-        return self._by_recipe[recipe]
+            self._by_recipe[key] = other
+        return self._by_recipe[key]
 
     def _fill_reference(self, setup: Setup, split: Split) -> None:
         """That of the model's training, unless the user names another."""

@@ -9,10 +9,13 @@ from meshloom import settings
 from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.decode.config import FLAGS, SAMPLING
 from meshloom.errors import InputError, require, unknown
+from meshloom.models.config import HeadKind
 from meshloom.models.encoder_decoder import EncoderDecoderConfig
+from meshloom.pretrained.cross_encoder import is_cross_encoder, require_one_score
 from meshloom.pretrained.folder import PretrainedModel
 from meshloom.rundir.formats import with_released_defaults
 from meshloom.storage.paths import PathLike
+from meshloom.tasks.embed.config import has_pooling
 from meshloom.tasks.registry import TASKS
 from meshloom.tasks.shared.user_code import unconfirmed, without_code
 
@@ -115,6 +118,9 @@ def inference_config(
         log.warning(
             "%s names Python code, which is left out. If you trust it, add %s", pretrained.name, flags
         )
+    if recipe is None and _recipe_of(pretrained) == "embed" and not has_pooling(pretrained):
+        require(pretrained.model.structure != "encoder-decoder", not_fine_tuned(pretrained))
+        log.warning("%s Until then it gives only vectors.", not_fine_tuned(pretrained))
     config = _as_trained(pretrained, recipe, generates=generates)
     changes = _without_those_of(chosen or _recipe_of(pretrained), changes, config)
     stated = {*changes, *pretrained.settings}
@@ -131,7 +137,7 @@ def inference_config(
 
 def _without_those_of(recipe: str, changes: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
     """Without the settings that only this recipe has, where the config is of another."""
-    if recipe not in ("chat", "dpo"):
+    if recipe not in ("chat", "dpo") and config.recipe != "embed":
         return dict(changes)
     others = settings.keys(TASKS[recipe].config(), prefix="task.").keys() - settings.keys(config).keys()
     return {key: value for key, value in changes.items() if key not in others}
@@ -153,17 +159,13 @@ def not_fine_tuned(pretrained: PretrainedModel) -> str:
 def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: bool) -> RunConfig:
     """The settings that a model was trained with, as far as it says."""
     head = pretrained.head
-    require(head.kind != "none", not_fine_tuned(pretrained))
     own_recipe = _recipe_of(pretrained)
     recipe = recipe_for(pretrained, recipe, generates=generates)
     if recipe not in TASKS:
         raise unknown("recipe", recipe, TASKS)
+    _require_head(pretrained, recipe)
+    stated_by_files = TASKS[recipe].settings_of(pretrained)
     config = replace(blank_config(recipe), model=pretrained.model)
-    require(
-        TASKS[recipe].head == TASKS[own_recipe].head or {recipe, own_recipe} == {"classify", "tag"},  # Alike.
-        f"{pretrained.name} has no head for {recipe}. "
-        f"Leave --recipe out, or fine-tune it with `train {recipe}`.",
-    )
     max_length = pretrained.model.max_length
     length = min(TASKS[recipe].default_length or max_length, max_length)
     if head.kind == "seq2seq" and max_length < EncoderDecoderConfig.positions:
@@ -190,7 +192,7 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
     elif head.kind == "seq2seq" and recipe != "t5-pretrain":
         chosen["data.target_length"] = min(length, 256)
     try:
-        config = config.override(chosen)
+        config = config.override({**chosen, **stated_by_files})
     except InputError as error:
         raise InputError(f"{pretrained.name}: {error}") from None
     # A step of decoding reads all the weights, for however few rows.
@@ -198,10 +200,27 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
     return config.override({"eval.batch": min(max(_TOKENS_IN_A_BATCH // config.data.length, smallest), 64)})
 
 
+def _require_head(pretrained: PretrainedModel, recipe: str) -> None:
+    kind = pretrained.head.kind
+    if recipe == "rerank":
+        require_one_score(pretrained.head, name=pretrained.name)
+    elif recipe != "embed":
+        require(kind != "none", not_fine_tuned(pretrained))
+        heads = {TASKS[recipe].head, TASKS[_usual_recipe(kind)].head}
+        require(
+            len(heads) == 1 or heads == {"classify", "tag"},  # Those are alike.
+            f"{pretrained.name} has no head for {recipe}. "
+            f"Leave --recipe out, or fine-tune it with `train {recipe}`.",
+        )
+
+
 def recipe_for(pretrained: PretrainedModel, chosen: str | None, *, generates: bool) -> str:
     own = _recipe_of(pretrained)
     if generates and own == "dpo" and pretrained.settings.get("task.plain_text"):
         return chosen or "lm"
+    is_foreign = own == "classify" and not pretrained.settings
+    if is_foreign and not generates and is_cross_encoder(pretrained.head, pretrained.kept_files):
+        return chosen or "rerank"
     return chosen or (_TO_PREDICT.get(own, own) if generates else own)
 
 
@@ -211,4 +230,11 @@ def _recipe_of(pretrained: PretrainedModel) -> str:
     recorded = TASKS.get(str(pretrained.settings.get("recipe")))
     if recorded and recorded.head == kind:
         return recorded.name
-    return "bert-pretrain" if kind in ("pretraining", "masked-lm") else kind
+    # A decoder with tied embeddings always seems to have a language model's head.
+    if kind in ("lm", "masked-lm", "pretraining") and has_pooling(pretrained):
+        return "embed"
+    return _usual_recipe(kind)
+
+
+def _usual_recipe(kind: HeadKind) -> str:
+    return {"pretraining": "bert-pretrain", "masked-lm": "bert-pretrain", "none": "embed"}.get(kind, kind)

@@ -78,7 +78,7 @@ class Scorer:
             )
         require(
             not self.metrics or split.dataset.references,
-            "Running text has no predictions to give a metric. Leave `metrics` out, or use labelled data.",
+            "Running text and rankings have no predictions to give a metric. Leave `metrics` out.",
         )
         if self._generates(split.dataset):
             self.check_prompts(split.dataset.prompts)
@@ -97,6 +97,7 @@ class Scorer:
         dataset = split.dataset
         condense = functools.partial(self._setup.scores.condensed, dataset)
         evaluation = self._evaluator(model, self.batches(split), on_batch=self.on_batch, condense=condense)
+        evaluation.figures["loss"] = self._setup.scores.loss(dataset, evaluation)
         outputs = self.generate(model, dataset.prompts) if self._generates(dataset) else evaluation.outputs
         return evaluation.figures["loss"], functools.partial(self._finish, dataset, evaluation, outputs)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgpack
+import numpy as np
 
 from meshloom.errors import require
 from meshloom.storage.files import open_atomically
@@ -34,6 +35,10 @@ def is_table(name: str) -> bool:
     return Path(name).suffix.lower() in _TABLES
 
 
+def is_array(name: str) -> bool:
+    return Path(name).suffix.lower() == ".npy"
+
+
 def write_predictions(predictions: Iterable[Record], path: Path) -> None:
     if is_remote(path):
         with tempfile.TemporaryDirectory() as folder:
@@ -41,11 +46,32 @@ def write_predictions(predictions: Iterable[Record], path: Path) -> None:
             upload(Path(folder, path.name), path)
         return
     with open_atomically(path) as file:
+        if is_array(path.name):
+            _write_array(predictions, file)
+            return
         if not is_table(path.name):
             file.writelines(f"{strict_json(each)}\n".encode() for each in predictions)
             return
         with tempfile.TemporaryFile(dir=path.parent) as spool:
             _TABLES[path.suffix.lower()](_Rows(predictions, spool), file)
+
+
+def _write_array(predictions: Iterable[Record], file: Any) -> None:
+    """NumPy leaves room in a header for the number of rows to grow, so it is written again at the end."""
+
+    def write_header(rows: int, width: int) -> None:
+        file.seek(0)
+        header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+        np.lib.format.write_array_header_1_0(file, header)
+
+    rows = 0
+    width = 0
+    for rows, each in enumerate(predictions, start=1):
+        width = len(each["prediction"])
+        if rows == 1:
+            write_header(0, width)
+        file.write(np.array(each["prediction"], "<f4").tobytes())
+    write_header(rows, width)
 
 
 class _Rows:

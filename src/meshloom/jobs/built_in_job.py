@@ -108,7 +108,7 @@ class TaskJob(Job):
         return self.setup.scores.running(row, previous)
 
     def examples_of(self, step: int) -> str:
-        selection, _ = self.batches.plan(step - 1)
+        selection = self.batches.order.take(*self.batches.steps.span(step - 1))
         named = ", ".join(map(str, selection.index[:_EXAMPLES_NAMED]))
         if len(selection) > _EXAMPLES_NAMED:
             named += ", ..."

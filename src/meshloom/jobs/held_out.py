@@ -24,6 +24,11 @@ def split_table(table: Table, features: Features[Any], config: RunConfig) -> tup
     """To train on, and held out. Each class has its share of the second, to within one record."""
 
     def choose(entry: Entry) -> None:
+        if (groups := features.groups(table)) is not None:
+            is_held_out = whole_groups(groups, len(_evenly(len(table), config, offset=0)), seed=_seed(config))
+            require(not is_held_out.all(), "--eval-fraction leaves no query to train on. Give more data.")
+            entry.append("is_held_out", is_held_out)
+            return
         keys = np.fromiter(
             itertools.chain(features.strata(table), itertools.repeat(0)), np.uint64, len(table)
         )
@@ -49,6 +54,12 @@ def split_dataset(dataset: Dataset, size: int, config: RunConfig) -> tuple[Datas
         replace(dataset, examples=part, summary=f"{len(part):,} of {dataset.summary}") for part in parts
     )
     return train, evaluated
+
+
+def whole_groups(groups: np.ndarray, count: int, *, seed: int) -> np.ndarray:
+    """Whether each row is in one of a few random groups, which together have at least `count` rows."""
+    keys = hashed(seed, "held out", groups)
+    return keys <= np.sort(keys)[min(count, len(keys)) - 1]
 
 
 def _seed(config: RunConfig) -> int:

@@ -22,9 +22,10 @@ from meshloom.pretrained.adapter import ADAPTER_CONFIG, Adapter
 from meshloom.pretrained.folder import ModelFolder, PretrainedModel
 from meshloom.pretrained.kept_files import KeptFiles, kept_generation
 from meshloom.pretrained.legacy.checkpoints import find_checkpoint
+from meshloom.pretrained.sentence_files import MODULES
 from meshloom.pretrained.tensor_map import TensorSlice, Wanted, each_tensor, tensor_map
 from meshloom.rundir.checkpoints import Record
-from meshloom.rundir.directory import ADAPTER, BASE, EXPORT, Checkpoint, RunDirectory
+from meshloom.rundir.directory import ADAPTER, BASE, EXPORT, KEPT, Checkpoint, RunDirectory
 from meshloom.rundir.status import read_status
 from meshloom.storage.files import cache_folder
 from meshloom.storage.hub import at_commit, model_file
@@ -137,6 +138,10 @@ class SavedRun:
     @property
     def kept_files(self) -> KeptFiles:
         return self.directory.kept_files
+
+    @property
+    def sentence_folder(self) -> str | None:
+        return str(self.directory.path / KEPT) if MODULES in self.kept_files else None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

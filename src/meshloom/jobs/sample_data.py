@@ -21,6 +21,8 @@ RECORDS = {
     "chat": sample_records.conversations,
     "dpo": sample_records.preferences,
     "rag": sample_records.questions,
+    "embed": sample_records.searches,
+    "rerank": sample_records.searches,
 }
 """The other recipes read running text."""
 

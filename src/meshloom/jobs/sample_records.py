@@ -94,6 +94,13 @@ def questions() -> Iterator[Record]:
         yield {"question": form.format(passage["id"]), "answer": passage["text"]}
 
 
+def searches() -> Iterator[Record]:
+    texts = [passage["text"] for passage in passages()]
+    for record in questions():
+        others = np.roll(texts, -texts.index(record["answer"]))[[1, len(_THINGS)]]
+        yield {"query": record["question"], "positive": record["answer"], "negatives": others.tolist()}
+
+
 def conversations() -> Iterator[Record]:
     for record in spellings():
         turns = zip(("user", "assistant"), record.values(), strict=True)

@@ -17,7 +17,7 @@ from meshloom.data.row_by_row import ROW_TOKENS, RowByRow
 from meshloom.data.shapes import ALIGNMENT, COMPILE_COST
 from meshloom.data.table import Table
 from meshloom.errors import InputError, require
-from meshloom.jobs.held_out import split_dataset, split_table
+from meshloom.jobs.held_out import split_dataset, split_table, whole_groups
 from meshloom.jobs.setup import Setup, goes_row_by_row
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.local import local_shards
@@ -60,13 +60,17 @@ class Split:
         """Of the first examples: one, or a source's and a target's."""
         examples = self.dataset.examples
         first_examples = self.order(0).unshuffled(np.arange(min(self.size, 1024)))
-        return examples.sizes(first_examples)[:, : examples.sequences].mean(axis=0)
+        sizes = examples.sizes(examples.parts(first_examples, batch=len(first_examples)))
+        return sizes[:, : examples.sequences].sum(axis=0) / len(first_examples)
 
     def steps_by_tokens(
         self, tokens: int, *, seed: int, steps: int | None, total: int | None
     ) -> StepsByTokens:
         examples = self.dataset.examples
         order = self.order(seed)
+        require(
+            examples.most_parts == 1, "This loss takes a fixed number of examples in a step. Use --batch."
+        )
 
         def lengths(start: int, stop: int) -> np.ndarray:
             return examples.sizes(order.take(start, stop))[:, : examples.sequences].sum(axis=1)
@@ -133,7 +137,7 @@ def make_split(
     A table is cut by its records, before those become windows, so that none is left half scored.
     """
     if isinstance(records, Table):
-        records = _cut(records, limit, sample)
+        records = _cut(records, limit, sample, setup.features.groups(records) if sample else None)
         limit = None
         sample = None
     elif isinstance(records, Mapping):
@@ -215,10 +219,12 @@ def _announced(
     return Split(dataset, size, min(sample or size, size))
 
 
-def _cut(table: Table, limit: int | None, sample: int | None) -> Table:
+def _cut(table: Table, limit: int | None, sample: int | None, groups: np.ndarray | None = None) -> Table:
     count = _limited(len(table), limit)
     if not sample:
         return table.only(range(count))
+    if groups is not None:
+        return table.only(np.flatnonzero(whole_groups(groups[:count], sample, seed=EVAL_SEED)))
     return table.only(np.sort(Order(count, EVAL_SEED).take(0, min(sample, count)).index))
 
 

@@ -79,7 +79,10 @@ def task_job(
 
     config = _with_absolute_paths(setup.config)
     config = _with_schedule(config, batches, train)
-    config = with_best_score(config, [*setup.scores.names, *metric_names], list(held_out))
+    usual = [setup.scores.usual_name(split.dataset) for split in held_out.values()]
+    config = with_best_score(
+        config, [*dict.fromkeys([*usual, *setup.scores.names]), *metric_names], list(held_out)
+    )
     if config.lora.rank:
         config = with_lora_decided(config, setup, pretrained, is_new=run_tokenizer is None)
     fingerprints = {"data": train.dataset.fingerprint, "tokenizer": setup.tokenizer.fingerprint}

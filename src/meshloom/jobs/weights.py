@@ -14,6 +14,8 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import VOCAB, Param, cast, named_params, with_params
 from meshloom.mesh.placement import check_rules, idle_axes, padded_shapes, to_devices, to_host
 from meshloom.models.config import Head, Model, ModelConfig
+from meshloom.models.heads import BaseModel
+from meshloom.pretrained.dense_files import is_dense, read_dense_modules
 from meshloom.pretrained.folder import PretrainedModel
 from meshloom.pretrained.tensor_map import (
     TensorSlice,
@@ -57,6 +59,8 @@ def load_model(
 ) -> Model:
     """All of it must be there."""
     like = padded_shapes(layout, config.abstract(head))
+    if isinstance(like, BaseModel):  # Nothing reads its pooler, which many folders lack.
+        like = replace(like, pooler=None)
     check_rules(layout, like)
     weights = find_weights(pretrained, config, like, head, new_tokens=new_tokens, complete=True)
     return with_params(like, weights.load(layout))
@@ -125,6 +129,8 @@ def find_weights(
         f"task.labels are not those of {pretrained.name}: {listing(pretrained.head.labels)}. List those.",
     )
     present = {path.partition(".")[0] for path, where in slices.items() if where.names[0] in shapes}
+    if head.dense and pretrained.sentence_folder and read_dense_modules(pretrained.sentence_folder):
+        present.add("dense")  # Weights that are pickled are refused as missing, and not drawn anew.
     if label_order is None or pretrained.head.kind != head.kind:
         present.discard("classes")
     classes = {path: param for path, param in params.items() if path.startswith("classes.")}
@@ -150,7 +156,9 @@ def find_weights(
 
     advice = "If that is its head, fine-tune it first. " if complete else ""
     unused = require_tensors(pretrained.name, shapes, [where for _, where in wanted.values()], advice=advice)
-    if unused:
+    if head.kind == "none":
+        unused = [name for name in unused if "pooler." not in name]
+    if unused := [name for name in unused if not is_dense(name)]:  # An export keeps those as files.
         log.warning("Not used from %s: %s.", pretrained.name, first_few(unused))
     fresh = [where.names[0] for path, where in slices.items() if path not in wanted]
     if fresh:
@@ -171,7 +179,7 @@ def _label_order(theirs: Head, ours: Head) -> list[int | None] | None:
     in_order = list(range(len(theirs.labels)))
     if len(found) == len(in_order) and set(found) == set(in_order):
         return found
-    if not theirs.is_named:
+    if not theirs.is_named or (ours.is_regression and not ours.is_named):
         return list(in_order) if len(found) == len(in_order) else None
     # A number stands for a name only in a whole set, and every tagger has O.
     pairs = list(zip(ours.labels, found, strict=True))

@@ -39,7 +39,7 @@ class AlbertConfig(ModelConfig):
         body = self.body(init / "body")
         pooler = Linear.init(init / "pooler", {"hidden": self.embed}, {"embed": self.embed})
         if head.kind == "none":
-            return BaseModel(body, pooler)
+            return BaseModel.init(init, head, body, pooler)
         classes = {"classes": head.num_labels}
         return Classifier(
             body,

@@ -103,7 +103,9 @@ class BertConfig(ModelConfig):
             return self._masked_lm(init, next_sentence=head.kind == "pretraining")
         body = self.body(init / "body")
         if head.kind == "none":
-            return BaseModel(body, pooler=None if self._is_distilbert else self._dense(init / "pooler"))
+            return BaseModel.init(
+                init, head, body, pooler=None if self._is_distilbert else self._dense(init / "pooler")
+            )
         return Classifier(
             body,
             pooler=self._dense(init / "pooler") if head.kind == "classify" else None,

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import jax
 
@@ -21,6 +21,13 @@ Model = Any
 SHAPE = ("layers", "embed", "heads", "mlp")
 
 
+class DenseShape(NamedTuple):
+    inputs: int
+    outputs: int
+    activation: str
+    bias: bool
+
+
 @dataclass(frozen=True)
 class Head:
     kind: HeadKind
@@ -32,6 +39,8 @@ class Head:
     mean: tuple[float, ...] = ()
     scale: tuple[float, ...] = ()
     """With these, an output times its scale, plus its mean, is in the data's units."""
+    dense: tuple[DenseShape, ...] = ()
+    """For an embedding model, which has no other head: the layers after its pooling."""
 
     @property
     def is_regression(self) -> bool:

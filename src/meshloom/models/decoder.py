@@ -56,7 +56,7 @@ class DecoderConfig(ModelConfig):
         init = Init(key, self.init_std)
         body = self.body(init / "body")
         if head.kind == "none":
-            return BaseModel(body)
+            return BaseModel.init(init, head, body)
         if head.kind == "lm":
             lm_head = None if self.is_output_tied else self.embeddings(init / "lm_head")
             return CausalLM(body, lm_head, self.logits_soft_cap)

@@ -1,19 +1,21 @@
 """A family's body with the head for a job. The fields' names are those of a checkpoint's arrays."""
 
-from typing import Annotated, Literal, Protocol, runtime_checkable
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.param import Param
+from meshloom.models.config import DenseShape, Head
 from meshloom.nn.context import Context, gather
 from meshloom.nn.dropout import dropout
 from meshloom.nn.embedding import aligned, vocab_logits
 from meshloom.nn.inputs import Tokens
 from meshloom.nn.linear import Linear
 from meshloom.nn.mlp import ACTIVATIONS, Activation
-from meshloom.nn.module import module, static
+from meshloom.nn.module import Init, module, static
 from meshloom.nn.norm import Norm
 
 
@@ -30,11 +32,33 @@ class Body(Protocol):
 
 
 @module
+class Dense:
+    """A layer that follows an embedding model's pooling."""
+
+    linear: Linear
+    activation: str = static()
+
+    def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
+        activations: dict[Any, Any] = {"identity": lambda x: x, "tanh": jnp.tanh, **ACTIVATIONS}
+        return activations[self.activation](self.linear(x.astype(ctx.dtype), ctx))
+
+
+@module
 class BaseModel:
     """With no head. The pooler is there only because BERT's base class in `transformers` has one."""
 
     body: Body
     pooler: Linear | None = None
+    dense: tuple[Dense, ...] = ()
+
+    @classmethod
+    def init(cls, init: Init, head: Head, body: Body, pooler: Linear | None = None) -> Self:
+        def dense(number: int, shape: DenseShape) -> Dense:
+            own = replace(init / f"dense{number}", std=shape.inputs**-0.5)
+            linear = Linear.init(own, {"pooled": shape.inputs}, {"width": shape.outputs}, bias=shape.bias)
+            return Dense(linear, shape.activation)
+
+        return cls(body, pooler, tuple(dense(number, shape) for number, shape in enumerate(head.dense)))
 
 
 @module

@@ -90,7 +90,7 @@ class ModernBertConfig(ModelConfig):
         init = Init(key, self.init_std)
         body = self.body(init / "body")
         if head.kind == "none":
-            return BaseModel(body)
+            return BaseModel.init(init, head, body)
         small = Init(key, self.init_std * self._branch_end_scale)
         dense = Linear.init(
             small / "dense", {"hidden": self.embed}, {"embed": self.embed}, bias=self.head_bias

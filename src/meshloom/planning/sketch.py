@@ -35,7 +35,7 @@ def sketch(config: RunConfig) -> Sketch:
     rows = max(train.batch_tokens // sum(token_widths(row)), 1) if train.batch_tokens else train.batch
     microbatches = min(config.execution.microbatches, rows)
     local_rows = math.ceil(rows / (microbatches * layout.batch_shards)) * len(local_shards(layout))
-    batch = map_arrays(lambda x: np.broadcast_to(x, (microbatches, local_rows, len(x))), row)
+    batch = map_arrays(lambda x: np.broadcast_to(x, (microbatches, local_rows, *x.shape)), row)
     return Sketch(
         config=config,
         ctx=make_context(config, layout),

@@ -13,10 +13,12 @@ from meshloom.models.config import ModelConfig
 from meshloom.models.registry import family_of
 from meshloom.pretrained import configs
 from meshloom.pretrained.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TASK_TYPES, Adapter
+from meshloom.pretrained.dense_files import read_dense
 from meshloom.pretrained.folder import ModelFolder
 from meshloom.pretrained.folder_weights import FolderWeights
 from meshloom.pretrained.generation import read_generation
 from meshloom.pretrained.kept_files import KeptFiles, find_kept_files
+from meshloom.pretrained.sentence_files import MODULES
 from meshloom.pretrained.tensors import Tensor, read_tensor_file
 from meshloom.storage.hub import at_commit, look_up, model_file, read_stated
 from meshloom.storage.json_files import read_json_object
@@ -36,6 +38,7 @@ class AdapterFolder(ModelFolder):
         config = look_up(name, ADAPTER_CONFIG)
         assert config.file
         self.name = name
+        self._cache = cache
         self.commit = config.commit
         self._folder = at_commit(name, self.commit)
         self.adapter = Adapter(read_json_object(config.file), self._read_tensors(cache), source=name)
@@ -63,12 +66,17 @@ class AdapterFolder(ModelFolder):
         )
         return {**self.base.kept_files, **own}
 
+    @property
+    def sentence_folder(self) -> str | None:
+        return self._folder if model_file(self._folder, MODULES) else self.base.sentence_folder
+
     @functools.cached_property
     def weights(self) -> FolderWeights:
         if self._checksum:
             fix = f"Name the right one as base_model_name_or_path in {ADAPTER_CONFIG}."
             require_same_base(self.base, self._checksum, of=self.name, fix=fix)
-        return merged_weights(self.base, self.adapter, self.model, stated=self.stated)
+        dense = read_dense(self._folder, cache=self._cache)
+        return merged_weights(self.base, self.adapter, self.model, stated=self.stated, dense=dense)
 
     def _read_tensors(self, cache: Path) -> dict[str, Tensor]:
         file = model_file(self._folder, ADAPTER_WEIGHTS)
@@ -125,13 +133,20 @@ class AdapterFolder(ModelFolder):
 
 
 def merged_weights(
-    base: ModelFolder, adapter: Adapter, model: ModelConfig, *, stated: Mapping[str, Any] | None = None
+    base: ModelFolder,
+    adapter: Adapter,
+    model: ModelConfig,
+    *,
+    stated: Mapping[str, Any] | None = None,
+    dense: Mapping[str, Tensor] | None = None,
 ) -> FolderWeights:
-    """`stated` is the merged model's config.json, from which its head follows."""
+    """`stated` is the merged model's config.json, which gives its head. `dense` replaces the base's."""
     still_tied = family_of(model).weight_names(model).tied
     tensors = _with_tied_copies(base) | changed_tensors(base, adapter)
     once_each = {name: tensor for name, tensor in tensors.items() if name not in still_tied}
-    return FolderWeights(once_each, model=model, stated=stated or {}, source=adapter.source)
+    return FolderWeights(
+        once_each, model=model, stated=stated or {}, source=adapter.source, dense=dense or base.weights.dense
+    )
 
 
 def changed_tensors(base: ModelFolder, adapter: Adapter) -> dict[str, Tensor]:

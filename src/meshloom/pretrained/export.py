@@ -17,7 +17,9 @@ from meshloom.models.registry import family_of
 from meshloom.pretrained import configs
 from meshloom.pretrained.adapted import CHECKSUM_KEY, MODEL_CONFIG
 from meshloom.pretrained.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, Adapter
+from meshloom.pretrained.dense_files import dense_files, is_dense
 from meshloom.pretrained.folder import SETTINGS_KEY
+from meshloom.pretrained.folder_weights import FolderWeights
 from meshloom.pretrained.generation import GENERATION, exported_generation
 from meshloom.pretrained.kept_files import CONFIG, KeptFiles, json_bytes, write_files
 from meshloom.pretrained.shards import SHARD_MB, write_shards
@@ -52,11 +54,24 @@ def write_folder(
         tensors = each_tensor(slices, named_params(model).__getitem__, layout, dtype=jnp.dtype(dtype))
     if head.scale:
         tensors = _in_data_units(tensors, slices, head)
-    renamed = ((name.removeprefix(prefix), tensor) for name, tensor in tensors)
+    dense = {}
+
+    def for_shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in tensors:
+            if is_dense(name):
+                dense[name] = tensor
+            else:
+                yield name.removeprefix(prefix), tensor
+
     shapes = {
-        name.removeprefix(prefix): where.shape for where in slices.values() for name in where.stored_names
+        name.removeprefix(prefix): where.shape
+        for where in slices.values()
+        for name in where.stored_names
+        if not is_dense(name)
     }
-    write_shards(folder, renamed, shapes=shapes, dtype=jnp.dtype(dtype), shard_mb=shard_mb, cache=cache)
+    write_shards(
+        folder, for_shards(tensors), shapes=shapes, dtype=jnp.dtype(dtype), shard_mb=shard_mb, cache=cache
+    )
     processes.on_leader(
         lambda: write_description(
             folder,
@@ -64,7 +79,7 @@ def write_folder(
             head=head,
             tokenizer=tokenizer,
             settings=settings,
-            kept_files=kept_files or {},
+            kept_files={**(kept_files or {}), **dense_files(dense)},
             more={"dtype": dtype, "torch_dtype": dtype},  # For `transformers` 5 and 4.
         )
     )
@@ -105,7 +120,7 @@ def write_adapter(
     folder: Path,
     adapter: Adapter,
     *,
-    base_checksum: str,
+    base: FolderWeights,
     config: ModelConfig,
     head: Head,
     tokenizer: Tokenizer | None,
@@ -114,6 +129,7 @@ def write_adapter(
     dtype: str = "float32",
 ) -> None:
     """As PEFT does, with the files that say how the merged model is used. Process 0 writes, and all wait."""
+    base_checksum = base.checksum
 
     def write() -> None:
         tensors = {name: tensor.read() for name, tensor in adapter.tensors.items()}
@@ -122,6 +138,7 @@ def write_adapter(
             unprefixed = ((name.removeprefix(PREFIX), tensor) for name, tensor in tensors.items())
             tensors = {PREFIX + name: x for name, x in _in_data_units(unprefixed, slices, head)}
         tensors = {name: np.ascontiguousarray(x, jnp.dtype(dtype)) for name, x in tensors.items()}
+        dense = {name: tensor.read() for name, tensor in base.dense.items()} if head.dense else {}
         write_atomically(folder / ADAPTER_WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
         write_description(
             folder,
@@ -129,7 +146,7 @@ def write_adapter(
             head=head,
             tokenizer=tokenizer,
             settings=settings,
-            kept_files=kept_files,
+            kept_files={**kept_files, **dense_files(dense)},
             more={CHECKSUM_KEY: base_checksum},
             config_name=MODEL_CONFIG,
         )
@@ -176,6 +193,8 @@ def _are_ids(stated: Any, tokenizer: Tokenizer) -> bool:
 
 def _max_length(tokenizer: Tokenizer, config: ModelConfig, settings: Mapping[str, Any]) -> int:
     """The tokenizer's own limit stays, unless the model was trained on longer texts."""
+    if settings.get("recipe") == "rerank":  # A CrossEncoder has no other place for its length.
+        return settings.get("data.length", config.max_length)
     limit = tokenizer.conventions.max_length or config.max_length
     return min(max(limit, settings.get("data.length", 0)), config.max_length)
 

@@ -13,6 +13,7 @@ from meshloom.mesh.param import Param
 from meshloom.models.config import Head, ModelConfig
 from meshloom.pretrained import configs
 from meshloom.pretrained.adapter import ADAPTER_CONFIG
+from meshloom.pretrained.dense_files import read_dense
 from meshloom.pretrained.folder_weights import FolderWeights
 from meshloom.pretrained.generation import read_generation, settings_stated_by
 from meshloom.pretrained.kept_files import KeptFiles, find_kept_files
@@ -50,6 +51,10 @@ class PretrainedModel(Protocol):
 
     @property
     def kept_files(self) -> KeptFiles: ...
+
+    @property
+    def sentence_folder(self) -> str | None:
+        """Where any files of sentence-transformers are."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -107,6 +112,10 @@ class ModelFolder:
         )
 
     @property
+    def sentence_folder(self) -> str | None:
+        return self._folder
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return self.weights.shapes
 
@@ -132,4 +141,5 @@ class ModelFolder:
     @functools.cached_property
     def weights(self) -> FolderWeights:
         stored = self._legacy.tensors if self._legacy else read_safetensors(self._folder, cache=self._cache)
-        return FolderWeights(stored, model=self.model, stated=self.stated, source=self.name)
+        dense = read_dense(self._folder, cache=self._cache)
+        return FolderWeights(stored, model=self.model, stated=self.stated, source=self.name, dense=dense)

@@ -24,9 +24,16 @@ log = logging.getLogger(__name__)
 
 class FolderWeights:
     def __init__(
-        self, stored: Mapping[str, Tensor], *, model: ModelConfig, stated: Mapping[str, Any], source: str
+        self,
+        stored: Mapping[str, Tensor],
+        *,
+        model: ModelConfig,
+        stated: Mapping[str, Any],
+        source: str,
+        dense: Mapping[str, Tensor],
     ) -> None:
-        """`stated` is the folder's config.json."""
+        """`stated` is the folder's config.json, and `dense` has the tensors of any Dense modules."""
+        self.dense = dense
         self._as_stored = stored
         self._stated = stated
         self._source = source
@@ -35,7 +42,7 @@ class FolderWeights:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tensor.shape for name, tensor in self.tensors.items()}
+        return {name: tensor.shape for name, tensor in self._with_dense.items()}
 
     @functools.cached_property
     def head(self) -> Head:
@@ -56,13 +63,13 @@ class FolderWeights:
     def read(self, wanted: Wanted, layout: Layout) -> dict[str, Param]:
         """The files are mapped, and the host holds one device's part of one weight at a time."""
         return {
-            path: to_devices(layout, where.read(lambda name: self.tensors[name].read(), like), like)
+            path: to_devices(layout, where.read(lambda name: self._with_dense[name].read(), like), like)
             for path, (like, where) in wanted.items()
         }
 
     def each_tensor(self, wanted: Wanted, *, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
         for name in dict.fromkeys(name for _, where in wanted.values() for name in where.stored_names):
-            yield name, np.ascontiguousarray(self.tensors[name].read(), dtype)
+            yield name, np.ascontiguousarray(self._with_dense[name].read(), dtype)
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -76,6 +83,10 @@ class FolderWeights:
             name = re.sub(f"^{re.escape(old)}", new, name)
         unprefixed = {each.partition(".")[0] for each in self._names.body.values()} | {"pooler"}
         return self._names.prefixed(name) if name.partition(".")[0] in unprefixed else name
+
+    @functools.cached_property
+    def _with_dense(self) -> dict[str, Tensor]:
+        return {**self.tensors, **self.dense}
 
     def _head_kind(self) -> HeadKind:
         """By the class that the config names, or else by the tensors. A head that we lack counts as none."""

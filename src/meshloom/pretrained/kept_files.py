@@ -8,7 +8,7 @@ from typing import Any
 
 from meshloom.errors import InputError
 from meshloom.pretrained.generation import GENERATION
-from meshloom.pretrained.sentence_files import find_sentence_files
+from meshloom.pretrained.sentence_files import MODEL_CONFIG, MODULES, TRANSFORMER_CONFIG, find_sentence_files
 from meshloom.storage.files import write_atomically
 from meshloom.storage.hub import model_file, read_stated
 from meshloom.storage.paths import children
@@ -74,6 +74,17 @@ def with_chat_templates(files: KeptFiles, templates: Mapping[str, str]) -> dict[
     """In place of its own."""
     others = {path: content for path, content in files.items() if not _is_template(path)}
     return others | {_template_path(name): text.encode(errors="replace") for name, text in templates.items()}
+
+
+def without_sentence_files(files: KeptFiles) -> dict[str, bytes]:
+    """Nor chat templates, which sentence-transformers would put each text through."""
+    return {
+        path: content
+        for path, content in files.items()
+        if path not in (MODULES, MODEL_CONFIG, TRANSFORMER_CONFIG)
+        and "/" not in path
+        and not _is_template(path)
+    }
 
 
 def _template_path(name: str) -> str:

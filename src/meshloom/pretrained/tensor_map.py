@@ -15,6 +15,7 @@ from meshloom.mesh.placement import to_host
 from meshloom.models.config import HeadKind, Model, ModelConfig
 from meshloom.models.registry import family_of
 from meshloom.nn.lora import without_lora
+from meshloom.pretrained.dense_files import dense_folder
 
 _LARGE_STACK = 1 << 26  # Bytes.
 
@@ -63,11 +64,14 @@ def tensor_map(config: ModelConfig, model: Model, kind: HeadKind) -> dict[str, T
     """For each path of a model, which may be abstract. LoRA's matrices are none of theirs."""
     names = family_of(config).weight_names(config)
     body = {path: names.prefixed(name) for path, name in names.body.items()}
+    dense = {
+        f"dense.{n}.linear": f"{dense_folder(n)}.linear" for n in range(len(getattr(model, "dense", ())))
+    }
     slices = {}
     for path, param in named_params(without_lora(model)).items():
         root = next(filter(path.startswith, names.roots), None)
         in_body = root is not None and path.partition(".")[0] not in names.heads[kind]
-        table = body if in_body else names.heads[kind]
+        table = body if in_body else {**names.heads[kind], **dense}
         key = path.removeprefix(root or "")
         if key in table:  # A table of embeddings, or a lone bias.
             layer = key

@@ -27,6 +27,9 @@ _OTHER_NAMES = (
     "instruction",
     "chosen",
     "rejected",
+    "anchor",
+    "query-id",
+    "corpus-id",
 )
 _IDS = ("id", "idx", "uid", "guid", "uuid", "qid", "row_id", "record_id", "example_id", "question_id")
 _TABS = ("tab", "\\t")

@@ -22,29 +22,32 @@ log = logging.getLogger(__name__)
 @checked
 def classify(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Give a class or a number to each text, or to each pair of texts."""
-    return _fine_tuning("classify", size, options, length=128, lr=4e-5, batch=32, epochs=3)
+    config = fine_tuning_defaults("classify", size, options, length=128, lr=4e-5, batch=32, epochs=3)
+    return finish(config, options, size=size)
 
 
 @checked
 def qa(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Find the answer to a question in a passage, or that it has none."""
-    return _fine_tuning("qa", size, options, length=384, lr=4e-5, batch=16, epochs=2)
+    config = fine_tuning_defaults("qa", size, options, length=384, lr=4e-5, batch=16, epochs=2)
+    return finish(config, options, size=size)
 
 
 @checked
 def tag(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Give a tag to each word, such as the kind of name that it is part of."""
-    return _fine_tuning("tag", size, options, length=256, lr=5e-5, batch=32, epochs=3)
+    config = fine_tuning_defaults("tag", size, options, length=256, lr=5e-5, batch=32, epochs=3)
+    return finish(config, options, size=size)
 
 
-def _fine_tuning(
+def fine_tuning_defaults(
     recipe: str, size: PathLike | None, options: Options, *, length: int, lr: float, batch: int, epochs: int
 ) -> RunConfig:
     tiny = is_tiny(size)
     pretrained = pretrained_config(options)
     if not (size or pretrained or options.get("config")):
         log.warning("Without --init, this trains BERT-base from random weights, which needs very much data.")
-    config = replace(
+    return replace(
         blank_config(recipe),
         model=pretrained or FAMILIES["bert"].sizes["base"],
         data=DataConfig(length=length, vocab_size=8192 if tiny else 30_522),
@@ -53,4 +56,3 @@ def _fine_tuning(
         eval=EvalConfig(every="auto"),
         checkpoint=CheckpointConfig(best="auto"),
     )
-    return finish(config, options, size=size)

@@ -74,7 +74,7 @@ def embed_passages(folder: Path, encoder: Encoder, *, on_progress: Callable[[int
         on_progress(start, len(index))
         passages = index.at(range(start, min(start + BLOCK, len(index))))
         before = encoder.truncated
-        vectors = encoder.packed([f"{each.title} {each.text}".strip() for each in passages])
+        vectors = encoder.packed([each.full_text for each in passages])
         if not np.isfinite(vectors).all():
             raise RunError(f"{encoder.name} gives vectors that are not finite. Check its weights.")
         truncated = record.truncated + encoder.truncated - before

@@ -26,6 +26,11 @@ class Passage:
     """The numbers of its first and last paragraphs on that page."""
 
     @property
+    def full_text(self) -> str:
+        """As an encoder reads it, and as BEIR joins the two."""
+        return f"{self.title} {self.text}".strip()
+
+    @property
     def titled(self) -> str:
         return f"{self.title}: {self.text}" if self.title else self.text
 

@@ -5,7 +5,7 @@ import io
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from meshloom.errors import InputError, from_extra, require
 from meshloom.mesh.layout import Layout, OneDevice
 from meshloom.mesh.local import local_devices
 from meshloom.retrieve.encoder import Encoder
-from meshloom.retrieve.index import APPROXIMATE, Index
+from meshloom.retrieve.encoder_config import Role
+from meshloom.retrieve.index import APPROXIMATE, Index, local_folder
+from meshloom.retrieve.reranker import Reranker
 from meshloom.retrieve.search import Approximate, Exact, Hits, Search, nearest
 from meshloom.storage.cached_files import cached_file
 from meshloom.storage.checksums import fingerprint
@@ -22,6 +24,8 @@ from meshloom.storage.hub import at_commit
 
 log = logging.getLogger(__name__)
 
+SearchKind = Literal["auto", "exact", "approximate"]
+
 _FORMAT = 1
 _BLOCK = 4096  # Questions.
 _FIX = "Remove it, or name another file in task.retrieved."
@@ -29,10 +33,23 @@ _FIX = "Remove it, or name another file in task.retrieved."
 
 class Retriever:
     def __init__(
-        self, index: Index, *, encoder: str | None, probes: int | None, layout: Layout, cache: Path
+        self,
+        index: Index,
+        *,
+        encoder: str | None,
+        probes: int | None,
+        layout: Layout,
+        cache: Path,
+        reranker: Reranker | None = None,
+        rerank_depth: int = 0,
     ) -> None:
-        """`encoder` says where the index's own is now. Without `probes`, the search is exact."""
+        """`encoder` says where the index's own is now. Without `probes`, the search is exact.
+
+        A `reranker` orders the best `rerank_depth` passages anew, and gives them its own scores.
+        """
         self.index = index
+        self._reranker = reranker
+        self._rerank_depth = rerank_depth
         self._encoder_name = encoder
         self._probes = probes
         self._layout = layout
@@ -46,10 +63,28 @@ class Retriever:
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.index.fingerprint, self._probes)
+        reranking = [self._reranker.fingerprint, self._rerank_depth] if self._reranker else []
+        return fingerprint(self.index.fingerprint, self._probes, *reranking)
 
     def __call__(self, questions: Sequence[str], count: int) -> Hits:
-        return nearest(self._search, self.index.vector_rows, self._encoder.alone(questions), count)
+        if self._reranker is None:
+            return self.nearest(self.question_vectors(questions), count)
+        depth = min(max(self._rerank_depth, count), len(self.index))
+        numbers, _ = self.nearest(self.question_vectors(questions), depth)
+        texts = ([passage.full_text for passage in self.index.at(row)] for row in numbers)
+        scores = np.stack(list(map(self._reranker, questions, texts)))
+        best = np.argsort(-scores, axis=1, kind="stable")[:, :count]
+        return Hits(np.take_along_axis(numbers, best, axis=1), np.take_along_axis(scores, best, axis=1))
+
+    def nearest(self, vectors: np.ndarray, count: int) -> Hits:
+        return nearest(self._search, self.index.vector_rows, vectors, count)
+
+    def question_vectors(self, questions: Sequence[str]) -> np.ndarray:
+        return self._encoder.alone(questions)
+
+    def passage_vectors(self, texts: Sequence[str]) -> np.ndarray:
+        """Of texts that need not be in the index."""
+        return self._passage_encoder.alone(texts)
 
     def cached(self, questions: Sequence[str], count: int, path: Path | None) -> Hits:
         """From an HDF5 file, which is written if it is not there. The usual one is in the cache."""
@@ -82,7 +117,7 @@ class Retriever:
 
     def release(self) -> None:
         """Give the devices' memory back, until the next search."""
-        for name in ("_encoder", "_search"):
+        for name in ("_encoder", "_passage_encoder", "_search"):
             vars(self).pop(name, None)
 
     def _fill(self, file: Any, questions: Sequence[str], count: int, *, text: Any) -> None:
@@ -100,14 +135,22 @@ class Retriever:
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
-        stored = self.index.record.encoders["question"]
+        return self._open_encoder("question", self._encoder_name)
+
+    @functools.cached_property
+    def _passage_encoder(self) -> Encoder:
+        is_the_same = len({stored["name"] for stored in self.index.record.encoders.values()}) == 1
+        return self._open_encoder("passage", self._encoder_name if is_the_same else None)
+
+    def _open_encoder(self, role: Role, name: str | None) -> Encoder:
+        stored = self.index.record.encoders[role]
         folder = self.index.folder
-        name = self._encoder_name or at_commit(stored["name"], stored.get("commit"))
+        name = name or at_commit(stored["name"], stored.get("commit"))
         layout = OneDevice()
         try:
             encoder = Encoder(
                 name,
-                "question",
+                role,
                 stored["habits"],
                 layout=layout,
                 cache=self._cache,
@@ -118,7 +161,7 @@ class Retriever:
             raise InputError(f"{error} {advice}") from None
         require(
             encoder.fingerprint == stored["fingerprint"],
-            f"{name} is not the question encoder that {folder} was made with ({stored['name']}, as it was "
+            f"{name} is not the {role} encoder that {folder} was made with ({stored['name']}, as it was "
             "then), so their vectors do not compare. Name that one with --set task.encoder=MODEL, or "
             "build another index.",
         )
@@ -129,6 +172,12 @@ class Retriever:
         if self._probes is None:
             return Exact(self.index.vectors, local_devices(self._layout))
         return Approximate(self.index.folder / APPROXIMATE, probes=self._probes)
+
+
+def probes_for(index: str, search: SearchKind, probes: int) -> int | None:
+    """None for exact search."""
+    has_cells = (local_folder(index) / APPROXIMATE).exists()
+    return probes if search == "approximate" or (search == "auto" and has_cells) else None
 
 
 def _require_same_attributes(path: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:

@@ -28,6 +28,7 @@ from meshloom.mesh.layout import Layout
 from meshloom.models.config import Head, HeadKind, Model, ModelConfig
 from meshloom.nn.attention.spec import Feature
 from meshloom.nn.context import Context
+from meshloom.pretrained.folder import PretrainedModel
 from meshloom.pretrained.kept_files import KeptFiles
 from meshloom.readers.rows import Column, Row
 from meshloom.readers.tables import IN_MEMORY
@@ -39,7 +40,7 @@ from meshloom.storage.paths import absolute
 from meshloom.tasks.shared.batches import only_row
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation, Outputs
-from meshloom.training.metrics import Metrics
+from meshloom.training.metrics import LossFunction, Metrics
 
 C = TypeVar("C")
 """The dataclass of a task's own settings, whose keys start with `task.`."""
@@ -132,6 +133,10 @@ class Features(ABC, Generic[C]):
     def strata(self, table: Table) -> Iterable[int]:
         """A hash of each row's class, if there are classes, so that a held-out part has its share of each."""
         return ()
+
+    def groups(self, table: Table) -> np.ndarray | None:
+        """A hash for each row, if those that share one must be held out or sampled together."""
+        return None
 
     def texts(self, table: Table) -> Iterable[str]:
         """To train a tokenizer on. A task that reads only running text needs none."""
@@ -243,12 +248,14 @@ class Objective(ABC, Generic[C]):
     @abstractmethod
     def __call__(self, model: Model, batch: Any, ctx: Context) -> tuple[Metrics, Outputs | None]: ...
 
-    def loss(self, model: Model, batch: Any, ctx: Context) -> Metrics:
-        return self(model, batch, ctx)[0]
+    @property
+    def loss(self) -> LossFunction:
+        """What training minimises."""
+        return lambda model, batch, ctx: self(model, batch, ctx)[0]
 
     def flops(self, counts: Mapping[str, int]) -> float:
         """A step's matrix products, forward and back, as usually counted: every layer on every token."""
-        examples = max(counts["examples"], 1)
+        examples = max(counts.get("texts", counts["examples"]), 1)
         per_example = self.model.flops_per_text(length=counts["tokens"] / examples)
         per_prediction = 2 * self.model.word_size * (self.model.vocab or 0)
         return 3 * (examples * per_example + counts.get("predictions", 0) * per_prediction)
@@ -264,9 +271,17 @@ class Scores(ABC, Generic[C]):
     def names(self) -> Sequence[str]:
         """Of the scores by which one checkpoint can be better than another, the usual one first."""
 
+    def usual_name(self, dataset: Dataset) -> str:
+        """For a task whose held-out data decides which of those it has."""
+        return self.names[0]
+
     def condensed(self, dataset: Dataset, outputs: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """What an evaluation keeps of a batch's outputs, which are for the labels of these numbers."""
         return outputs
+
+    def loss(self, dataset: Dataset, evaluation: Evaluation) -> float:
+        """One that couples examples is no sum over the batches."""
+        return evaluation.figures["loss"]
 
     def compute(self, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
         """The scores that are not sums over the batches."""
@@ -348,6 +363,8 @@ class Task:
     default_model: ModelConfig
     default_length: int | None = None
     """For a model that does not say what it was trained with, if not as many tokens as it can take."""
+    settings_of: Callable[[PretrainedModel], Mapping[str, Any]] = lambda pretrained: {}
+    """Those that follow from a model's files, besides its config."""
     attention_features: frozenset[Feature] = frozenset()
     """What its batches ask of a kernel, besides what the model does."""
     has_reference: bool = False

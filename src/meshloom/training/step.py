@@ -16,8 +16,9 @@ from meshloom.mesh.placement import constrain_stored, for_loss, has_pipeline
 from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.nn.module import module
+from meshloom.training.coupled import CoupledLoss, first_pass, with_model
 from meshloom.training.guard import Guard, Health, in_ranges
-from meshloom.training.metrics import Loss, LossFunction, Metrics, compute_metrics, loss_terms
+from meshloom.training.metrics import LossFunction, Metrics, compute_metrics, loss_terms
 from meshloom.training.replicas import per_replica
 from meshloom.training.row_by_row import sum_over_rows
 from meshloom.training.state import State
@@ -48,13 +49,12 @@ def take_step(
     scale = guard.scale(state.health)
     weights = cast(state.frozen.trainable(state.model), jnp.float32)
 
-    def loss_of(weights: Any, microbatch: Any, ctx: Context) -> Loss | Metrics:
-        model = state.frozen.merged(state.model, weights)
-        return loss(state.frozen.annotate_stacks(model), microbatch, ctx)
+    def whole_model(weights: Any) -> Any:
+        return state.frozen.annotate_stacks(state.frozen.merged(state.model, weights))
 
     scale_or_nan = jnp.where(in_ranges(state.step + 1, guard.inject_nan), jnp.nan, scale)
     grads, metrics = gradient(
-        weights, batch, loss=loss_of, ctx=ctx, scale=scale_or_nan, row_widths=row_widths
+        weights, batch, loss=with_model(loss, whole_model), ctx=ctx, scale=scale_or_nan, row_widths=row_widths
     )
     with jax.named_scope("update"):
         return _update(state, grads, metrics, scale=scale, guard=guard)
@@ -110,6 +110,11 @@ def gradient(
     row_widths: Sequence[int] = (),
 ) -> tuple[Any, Metrics]:
     """The gradient of `scale` times the whole batch's loss, and the batch's metrics."""
+    microbatches = len(jax.tree.leaves(batch)[0])
+    if isinstance(loss, CoupledLoss) and microbatches > 1 and not has_pipeline(ctx.layout):
+        linearised, metrics = first_pass(loss, model, batch, ctx)
+        grads, _ = gradient(model, batch, loss=linearised, ctx=ctx, scale=scale, row_widths=row_widths)
+        return grads, metrics
 
     def loss_weights(microbatch: Any) -> dict[str, jax.Array]:
         # Nothing else is used, so the compiler drops the model and keeps a few sums over the batch.
@@ -147,9 +152,10 @@ def gradient(
 
     if row_widths:
         return sum_over_rows(functools.partial(microbatch_gradient, ctx.layout), batch, row_widths)
-    microbatches = len(jax.tree.leaves(batch)[0])
     if has_pipeline(ctx.layout):
         ctx = replace(ctx, microbatches=microbatches)
+        if isinstance(loss, CoupledLoss):  # It must see the rows of all replicas.
+            return pipelined(ctx.layout, batch)
         return per_replica(pipelined, batch, ctx.layout, model)
     if microbatches == 1:
         return microbatch_gradient(ctx.layout, jax.tree.map(lambda x: x[0], batch))

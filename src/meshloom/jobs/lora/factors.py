@@ -35,10 +35,16 @@ def to_adapter(params: Mapping[str, Param], targets: Targets, base: ModelFolder,
     tensors |= {PREFIX + second: tensors[PREFIX + first] for second, first in copies.items()}
     saved = {_outermost(module, targets) for module in targets.full}
     saved |= {name.rpartition(".")[0] for name in copies}
+    target_modules = _target_modules(targets)
+    if targets.head.kind == "none":  # PEFT then wraps the body, whose names have no prefix.
+        prefix = names.prefixed("")
+        tensors = {PREFIX + name.removeprefix(PREFIX + prefix): x for name, x in tensors.items()}
+        saved = {module.removeprefix(prefix) for module in saved}
+        target_modules = [module.removeprefix(prefix) for module in target_modules]
     lora = targets.config.lora
     config = {
         "peft_type": "LORA",
-        "task_type": TASK_TYPES.get(targets.head.kind),
+        "task_type": {**TASK_TYPES, "none": "FEATURE_EXTRACTION"}.get(targets.head.kind),
         "base_model_name_or_path": base.name.partition("@")[0] if base.commit else absolute(base.name),
         "revision": base.commit,
         "inference_mode": True,
@@ -46,7 +52,7 @@ def to_adapter(params: Mapping[str, Param], targets: Targets, base: ModelFolder,
         "lora_alpha": _whole_if_possible(lora.chosen_alpha),
         "use_rslora": lora.rslora is True,
         "lora_dropout": lora.dropout,
-        "target_modules": _target_modules(targets),
+        "target_modules": target_modules,
         "modules_to_save": sorted(saved) or None,
         "fan_in_fan_out": names.inputs_first,
         "bias": "none",

@@ -21,6 +21,7 @@ from meshloom.mesh.param import Param, named_params, with_params
 from meshloom.models.config import Head, Model
 from meshloom.pretrained.adapted import merged_weights, require_same_base
 from meshloom.pretrained.adapter import Adapter
+from meshloom.pretrained.dense_files import is_dense
 from meshloom.pretrained.export import write_adapter, write_folder
 from meshloom.pretrained.folder import ModelFolder
 from meshloom.pretrained.tensor_map import each_tensor, first_few
@@ -106,7 +107,7 @@ class LoraJob(TaskJob):
     def export_adapter(self, model: Model, out: Path, *, run: Path | None = None) -> Adapter:
         base = self._base(run)
         adapter = to_adapter(named_params(model), self._targets, base, self.layout)
-        write_adapter(out, adapter, base_checksum=base.weights.checksum, **self._described)
+        write_adapter(out, adapter, base=base.weights, **self._described)
         return adapter
 
     def export_run(self, model: Model, run: Path) -> None:
@@ -149,9 +150,8 @@ class LoraJob(TaskJob):
         """Its checksum, which is the one that the run has recorded, if it has."""
         if self.config.lora.base is None and not directory.checkpoints.steps():  # `keep` is yet to write it.
             params = named_params(self.initial_state().model)
-            return checksum(
-                each_tensor(self._targets.slices, params.__getitem__, self.layout, dtype=_FLOAT32)
-            )
+            tensors = each_tensor(self._targets.slices, params.__getitem__, self.layout, dtype=_FLOAT32)
+            return checksum((name, tensor) for name, tensor in tensors if not is_dense(name))
         base = self._base(directory.path)
         if directory.holds_run():
             recorded = directory.description["fingerprints"]["base"]

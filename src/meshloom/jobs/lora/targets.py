@@ -15,6 +15,7 @@ from meshloom.models.registry import family_of
 from meshloom.nn.linear import Linear
 from meshloom.nn.lora import LoraLinear, map_linears, named_linears
 from meshloom.nn.module import Init
+from meshloom.pretrained.dense_files import is_dense
 from meshloom.pretrained.tensor_map import TensorSlice, first_few, matches, tensor_map
 from meshloom.training.freezing import Frozen
 
@@ -51,6 +52,11 @@ class Targets:
             full.isdisjoint(frozen),
             f"train.freeze matches {first_few(sorted(full & frozen), 3)}, which with LoRA trains in full. "
             "Narrow the pattern.",
+        )
+        require(
+            not any(map(is_dense, full)),
+            "An adapter cannot hold a dense layer, so LoRA takes only those that the model has, frozen. "
+            "Leave task.dense and lora.full as they are, or leave --lora out.",
         )
         adapted -= full | frozen
         require(

@@ -17,9 +17,10 @@ from meshloom.models.decoder import CausalLM
 from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
 from meshloom.readers.rows import Column
-from meshloom.retrieve.index import APPROXIMATE, Index, local_folder
+from meshloom.retrieve.index import Index, local_folder
 from meshloom.retrieve.passages import Passage
-from meshloom.retrieve.retriever import Retriever
+from meshloom.retrieve.reranker import Reranker
+from meshloom.retrieve.retriever import Retriever, probes_for
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.paths import absolute, locate
 from meshloom.tasks.lm.causal import NextTokenObjective, predicted_tokens, require_text
@@ -70,6 +71,7 @@ class RagFeatures(Features[RagConfig]):
             config,
             index=config.index and absolute(config.index),
             retrieved=config.retrieved and absolute(config.retrieved),
+            reranker=config.reranker and _lasting(config.reranker),
         )
         if config.encoder and locate(config.encoder).exists():
             config = replace(config, encoder=absolute(config.encoder))
@@ -190,14 +192,26 @@ class RagFeatures(Features[RagConfig]):
         index = Index.open(config.index)
         require(config.k <= len(index), f"task.k is {config.k}, but the index has {len(index)}. Lower it.")
         return Retriever(
-            index, encoder=config.encoder, probes=self._probes, layout=self.layout, cache=self.cache
+            index,
+            encoder=config.encoder,
+            probes=self._probes,
+            layout=self.layout,
+            cache=self.cache,
+            reranker=Reranker(_lasting(config.reranker), cache=self.cache) if config.reranker else None,
+            rerank_depth=config.rerank_depth,
         )
 
     @property
     def _probes(self) -> int | None:
-        search = self.config.search
-        has_cells = (local_folder(self.config.index or "") / APPROXIMATE).exists()
-        return self.config.probes if search == "approximate" or (search == "auto" and has_cells) else None
+        return probes_for(self.config.index or "", self.config.search, self.config.probes)
+
+
+def _lasting(model: str) -> str:
+    """A name that holds in any working folder. A run stands for its export."""
+    export = locate(model) / "export"
+    if (export / "config.json").is_file():
+        return absolute(str(export))
+    return absolute(model) if locate(model).exists() else model
 
 
 class RagObjective(NextTokenObjective):

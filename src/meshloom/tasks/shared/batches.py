@@ -1,5 +1,6 @@
 """The batch that most tasks use: packed tokens, and labels at some of them."""
 
+import operator
 from typing import Any
 
 import jax
@@ -76,7 +77,12 @@ def blank_row(length: int, *, labels: int) -> Batch:
 
 
 def only_row(examples: Examples, number: int) -> Any:
-    """A row of a batch that holds only this example."""
-    selection = Order(len(examples), seed=0).unshuffled(np.array([number]))
-    batch = examples.collate(selection, one_per_row(examples.sizes(selection)), 1)
-    return map_arrays(lambda rows: rows[0], batch)
+    """A row of a batch that holds only this example, or its first part."""
+    return rows_of(examples, number)[0]
+
+
+def rows_of(examples: Examples, number: int) -> list[Any]:
+    """A row for each part of an example."""
+    selection = examples.parts(Order(len(examples), seed=0).unshuffled(np.array([number])), batch=1)
+    batch = examples.collate(selection, one_per_row(examples.sizes(selection)), len(selection))
+    return [map_arrays(operator.itemgetter(row), batch) for row in range(len(selection))]

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from meshloom.tasks.shared.batches import only_row
+from meshloom.tasks.shared.batches import rows_of
 from meshloom.tasks.task import Dataset, Features
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _KEPT = 30  # Tokens at each end of a long stretch.
+_PARTS_SHOWN = 3
 
 
 class SpanLabel(str):
@@ -19,8 +20,9 @@ def preview(features: Features[Any], dataset: Dataset, tokenizer: Tokenizer, *, 
     """What carries loss is in braces, with its label if that is not the token itself."""
     first_of_each_task = [source.start for source in dataset.mixture]
     for number in first_of_each_task or range(min(count, len(dataset.examples))):
-        row = only_row(dataset.examples, number)
-        yield _with_labels(row.token_ids(), features.shown_labels(row, tokenizer), tokenizer)
+        for part, row in enumerate(rows_of(dataset.examples, number)[:_PARTS_SHOWN]):
+            indent = "  " if part else ""
+            yield indent + _with_labels(row.token_ids(), features.shown_labels(row, tokenizer), tokenizer)
 
 
 def _with_labels(ids: list[int], labels: Mapping[int, str], tokenizer: Tokenizer) -> str:

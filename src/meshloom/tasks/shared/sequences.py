@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -96,9 +96,16 @@ class Sequences(Examples):
         return self.label_rows[:]
 
     def with_best_capacity(self, order: Order, *, batch: int, shards: int, embed: int) -> Self:
-        """Wide rows fill better, but cost attention more, and leave more of the last one empty."""
         count = 1 + min(1024, len(self)) // batch
         steps = np.split(self._sizes[order.take(0, count * batch).index], count)
+        best = copy.copy(self)
+        best.capacity = self.best_capacity(steps, shards=shards, embed=embed)
+        return best
+
+    def best_capacity(
+        self, steps: Sequence[Ints], *, shards: int, embed: int, adjust: Callable[[Ints], Ints] = np.asarray
+    ) -> Ints:
+        """For steps of these sizes. Wide rows fill better, but attention and a last one cost more."""
 
         def cost(capacity: Ints) -> float:
             rows = sum(-(-pack(sizes, capacity).rows // shards) for sizes in steps)
@@ -107,9 +114,7 @@ class Sequences(Examples):
         narrowest = self.capacity[0]
         widths = sorted({int(narrowest * factor) // 8 * 8 for factor in (1.25, 1.5, 2, 3)})
         wider = [self._capacity_at(width) for width in widths if width > narrowest]
-        best = copy.copy(self)
-        best.capacity = min([self.capacity, *wider], key=cost)
-        return best
+        return min(map(adjust, [self.capacity, *wider]), key=cost)
 
     def with_round_capacity(self) -> Self:
         width = round_width(int(self.capacity[0]), least=64)

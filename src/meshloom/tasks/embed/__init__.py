@@ -1,0 +1,1 @@
+"""A vector for each text, so that related texts lie close together."""

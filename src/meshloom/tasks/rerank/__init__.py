@@ -1,0 +1,1 @@
+"""A score for each pair of a query and a document, from a model that reads both."""

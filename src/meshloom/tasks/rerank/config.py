@@ -1,0 +1,33 @@
+"""The settings of `rerank`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from meshloom.errors import require
+from meshloom.pretrained.cross_encoder import Activation, read_activation
+from meshloom.pretrained.folder import PretrainedModel
+from meshloom.settings import NOT_EXPORTED
+from meshloom.tasks.search.config import SearchConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankConfig(SearchConfig):
+    loss: Literal["binary", "listwise"] = "binary"
+    activation: Annotated[Activation, NOT_EXPORTED] = "sigmoid"
+    """What makes a score of a logit. An export has it where a CrossEncoder does."""
+    max_label: float | None = None
+    """The binary loss divides labels by this. Unless set, it is the largest in the data, or 1."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require((self.max_label or 1) > 0, f"task.max_label is {self.max_label}. It must be above 0.")
+
+
+def settings_of(pretrained: PretrainedModel) -> dict[str, Any]:
+    """With which its scores are those of a CrossEncoder."""
+    chosen: dict[str, Any] = {
+        "task.activation": read_activation(pretrained.kept_files, source=pretrained.name)
+    }
+    limit = pretrained.tokenizer and pretrained.tokenizer.conventions.max_length
+    length = pretrained.settings.get("data.length") if pretrained.settings.get("recipe") == "rerank" else None
+    return chosen | {"data.length": min(length or limit or 1024, pretrained.model.max_length)}

@@ -1,0 +1,66 @@
+"""A loss that couples a step's examples, such as one with in-batch negatives, in two passes.
+
+The first pass gathers what the examples share, and keeps no activations. The loss's gradient for that is then
+known, and the second pass takes it back through the model a microbatch at a time (Gao et al., 2021).
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from meshloom.mesh.layout import Layout
+from meshloom.nn.context import Context
+from meshloom.training.metrics import Loss, LossFunction, Metrics, loss_terms
+from meshloom.training.replicas import per_replica
+
+Gathered = tuple[jax.Array, Any]
+"""Values from the model, and a pytree that follows from the batch alone. Both add up over microbatches."""
+
+
+@dataclass(frozen=True)
+class CoupledLoss:
+    gather: Callable[[Any, Any, Context], Gathered]
+    """Takes the model, a microbatch and the context."""
+    of_whole_batch: Callable[[jax.Array, Any, Context], Metrics]
+
+    def __call__(self, model: Any, batch: Any, ctx: Context) -> Metrics:
+        """In one pass, for a batch that is whole."""
+        return self.of_whole_batch(*self.gather(model, batch, ctx), ctx)
+
+
+def with_model(loss: LossFunction, make_model: Callable[[Any], Any]) -> LossFunction:
+    """The same kind of loss, as a function of what the model is made from."""
+    if isinstance(loss, CoupledLoss):
+        return replace(loss, gather=lambda weights, batch, ctx: loss.gather(make_model(weights), batch, ctx))
+    return lambda weights, batch, ctx: loss(make_model(weights), batch, ctx)
+
+
+def first_pass(loss: CoupledLoss, model: Any, batch: Any, ctx: Context) -> tuple[LossFunction, Metrics]:
+    """The whole batch's metrics, and a loss for each microbatch whose gradients add up to the right one."""
+
+    def gather_all(layout: Layout, batch: Any) -> Gathered:
+        gather = jax.jit(lambda microbatch: loss.gather(model, microbatch, replace(ctx, layout=layout)))
+        zeros = optax.tree.zeros_like(gather.eval_shape(jax.tree.map(operator.itemgetter(0), batch)))
+        return jax.lax.scan(lambda total, each: (optax.tree.add(total, gather(each)), None), zeros, batch)[0]
+
+    def mean_loss(values: jax.Array, facts: Any) -> tuple[jax.Array, Metrics]:
+        metrics = loss.of_whole_batch(values, facts, ctx)
+        means = [term.total / jnp.maximum(term.weight, 1) for term in loss_terms(metrics).values()]
+        return jnp.stack(means).sum(), metrics
+
+    with ctx.precision():
+        cotangent, metrics = jax.grad(mean_loss, has_aux=True)(
+            *per_replica(gather_all, batch, ctx.layout, model)
+        )
+
+    def linearised(model: Any, microbatch: Any, ctx: Context) -> Loss:
+        values, _ = loss.gather(model, microbatch, ctx)
+        # The cotangent is already that of a mean, and the step divides by no weight of 0.
+        return Loss((values * cotangent).sum(), weight=jnp.zeros(()))
+
+    return linearised, metrics
