@@ -33,6 +33,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
 T5 = "google-t5/t5-small"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 SMOLLM2_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GREEDY = {"max_new_tokens": 32, "beams": 1}
 LORA = {"lora": 16, "set": {"lora.alpha": 32, "lora.dropout": 0}}
 IGNORED = -100  # The label that `transformers` leaves out of its loss.
@@ -85,6 +86,7 @@ class Training:
             (folder / f"examples-{step}.json").write_text(unpacked)
         tokens = [count_tokens(job, step) for step in range(steps)]
         plan = {"recipe": job.config.recipe, "optimizer": asdict(job.config.optimizer), "tokens": tokens}
+        plan["microbatches"] = job.config.execution.microbatches
         if job.config.recipe == "dpo":
             plan["beta"] = job.config.task.beta
         return plan
@@ -130,6 +132,16 @@ def _multi30k(data: Path) -> RunConfig:
 
 def _oasst1(folder: Path) -> dict[str, Any]:
     return {"init": SMOLLM2_INSTRUCT, "data": folder / "oasst1-train.jsonl.gz", "length": 1024}
+
+
+def _embedding(pairs: Callable[[Path], Path], *, microbatches: int) -> Training:
+    """With several microbatches, each of 32 pairs, the peer has its cached loss."""
+    return Training(
+        32 * microbatches,
+        lambda data: recipes.embed(init=MINILM, data=pairs(data), microbatches=microbatches, epochs=2),
+        lambda row: {"input_ids": row.token_ids()},
+        {"sentence-transformers": ["stock_sentence_trainer.py", *["cached"] * (microbatches > 1)]},
+    )
 
 
 def _masked_example(row: MaskedBatch) -> Example:
@@ -224,8 +236,12 @@ JOBS: dict[str, Training | Inference] = {
     "dpo-lora": Training(
         4, lambda data: recipes.dpo(**_oasst1(data / "preference"), **LORA), _preference_example, TRL_PEERS
     ),
+    "embed-squad": _embedding(texts.squad_pairs, microbatches=1),
+    "embed-squad-cached": _embedding(texts.squad_pairs, microbatches=4),
+    "embed-uneven": _embedding(texts.uneven_pairs, microbatches=1),
+    "embed-uneven-cached": _embedding(texts.uneven_pairs, microbatches=4),
     "predict": Inference(256, "predict", f"{DISTILBERT}-finetuned-sst-2-english", texts.reviews),
-    "embed": Inference(256, "embed", "sentence-transformers/all-MiniLM-L6-v2", texts.passages),
+    "embed": Inference(256, "embed", MINILM, texts.passages),
     "generate": Inference(8, "generate", "openai-community/gpt2", texts.openings, GREEDY),
     "generate-smollm2": Inference(8, "generate", SMOLLM2, texts.openings, GREEDY),
     "beams": Inference(16, "generate", T5, texts.to_translate, {"max_new_tokens": 64, "beams": 4}),

@@ -8,10 +8,11 @@ from breakdown import breakdown
 from protocol import FOLDER, PLAN, process_memory, prove, reply, turns
 
 from meshloom import recipes
-from meshloom.data.batches import Microbatches
+from meshloom.data.batches import Microbatches, map_arrays
 from meshloom.jobs.task_job import task_job
 from meshloom.mesh.devices import on_accelerator
 from meshloom.planning.hardware import peak_memory
+from meshloom.training.coupled import CoupledLoss
 from meshloom.training.evaluation import Evaluator
 from meshloom.training.loop import Step
 from meshloom.training.state import State
@@ -28,7 +29,11 @@ trainer = job.trainer()
 
 
 def first_loss() -> float:
-    return Evaluator(job.setup.objective, job.ctx)(state.model, [job.batches[0]]).figures["loss"]
+    batch = job.batches[0]
+    if isinstance(job.loss, CoupledLoss):  # It needs the whole batch at once.
+        batch = Microbatches(map_arrays(lambda x: x.reshape(1, -1, *x.shape[2:]), batch.arrays))
+    evaluator = Evaluator(lambda model, batch, ctx: (job.loss(model, batch, ctx), None), job.ctx)
+    return evaluator(state.model, [batch]).figures["loss"]
 
 
 def first_log_probability() -> float:

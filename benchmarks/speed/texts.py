@@ -40,7 +40,28 @@ def uneven(data: Path) -> Path:
     texts = [each[key] for key in ("source", "reference", "prediction") for each in articles]
     texts += openings(data)[: len(articles)]
     rows = [{"text": text, "label": ("even", "odd")[number % 2]} for number, text in enumerate(texts)]
-    file = cache_folder(None) / "benchmark/uneven.jsonl"
+    return _saved("uneven", rows)
+
+
+def squad_pairs(data: Path) -> Path:
+    """Each of SQuAD's paragraphs with its first question. No text comes twice, so no negative is left out."""
+    articles = json.loads(gzip.decompress((data / "squad/dev-v1.1.json.gz").read_bytes()))["data"]
+    by_question = {x["qas"][0]["question"]: x["context"] for each in articles for x in each["paragraphs"]}
+    return _saved("squad-pairs", [{"query": query, "positive": text} for query, text in by_question.items()])
+
+
+def uneven_pairs(data: Path) -> Path:
+    """As in `uneven`, one positive in four is an article, here for its summary. The others are SNLI's."""
+    articles = json.loads(gzip.decompress((data / "summaries/xsum_entfa_460.json.gz").read_bytes()))
+    by_query = {each["reference"]: each["source"] for each in articles[:240]}
+    sentences = Table.read([str(data / "pairs/snli-triplets.jsonl.gz")], ReaderConfig())
+    by_positive = {row.fields["positive"].lower().strip(" ."): row.fields["anchor"] for row in sentences}
+    by_query |= {query: positive for positive, query in by_positive.items()}
+    return _saved("uneven-pairs", [{"query": query, "positive": text} for query, text in by_query.items()])
+
+
+def _saved(name: str, rows: list[dict[str, str]]) -> Path:
+    file = cache_folder(None) / f"benchmark/{name}.jsonl"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
