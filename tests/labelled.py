@@ -28,6 +28,10 @@ CASES = {
     "rag": ("rag", "questions.jsonl"),
     "chat": ("chat", "chats.jsonl"),
     "dpo": ("dpo", "preferences.jsonl"),
+    "embed": ("embed", "triplets.jsonl"),
+    "cosent": ("embed", "similar.csv"),
+    "rerank": ("rerank", "judged.csv"),
+    "listwise": ("rerank", "triplets.jsonl"),
 }
 
 
@@ -89,6 +93,19 @@ def write_labelled(folder):
         {"prompt": x[:-1], "chosen": x[-1:], "rejected": y} for x, y in zip(chats, rejected, strict=True)
     ]
     write_lines(folder / "preferences.jsonl", pairs)
+    triplets = [
+        {
+            "query": f"w{n} {text(n, 4)}",
+            "positive": text(n % 30 + 2, 19),
+            "negatives": [f"w{k} {text(n + k, 25)}" for k in range(1 + n % 3)],
+        }
+        for n in numbers
+    ]
+    write_lines(folder / "triplets.jsonl", triplets)
+    rows = [f"{text(n, 12)},{text(n + 7, 20)},{n * n % 11 / 2}" for n in numbers]
+    (folder / "similar.csv").write_text("\n".join(["sentence1,sentence2,score", *rows]) + "\n")
+    rows = [f"w{n % 8} {text(n % 8, 4)},{text(n + 7, 20)},{n % 3 % 2}" for n in numbers]
+    (folder / "judged.csv").write_text("\n".join(["query,document,label", *rows]) + "\n")
     return folder
 
 
@@ -99,13 +116,20 @@ def write_lines(path, records):
 
 @functools.cache
 def encoder_in(folder, seed=0):
+    return write_model(folder / f"encoder{seed}", Head("none"), seed, {})
+
+
+@functools.cache
+def reranker_in(folder, seed=0):
+    return write_model(folder / f"reranker{seed}", Head("classify", ("LABEL_0",)), seed, {"recipe": "rerank"})
+
+
+def write_model(out, head, seed, settings):
     config = BertConfig(layers=1, embed=16, heads=2, mlp=24, vocab=len(VOCAB), positions=32, init_std=0.5)
-    model = jax.jit(lambda: config.build(jax.random.key(seed), Head("none")))()
-    layout = ml.Layout()
+    model = jax.jit(lambda: config.build(jax.random.key(seed), head))()
     tokenizer = Tokenizer(wordpiece.from_vocabulary(VOCAB, lowercase=True), name="")
-    out = folder / f"encoder{seed}"
     write_folder(
-        out, model, config=config, head=Head("none"), tokenizer=tokenizer, settings={}, layout=layout
+        out, model, config=config, head=head, tokenizer=tokenizer, settings=settings, layout=ml.Layout()
     )
     return out
 
@@ -126,6 +150,8 @@ def tiny_config(folder, case, settings=None, **options):
     )
     if recipe in ("chat", "dpo"):
         chosen |= {"model.positions": 128, "data.length": 96, "lora.rank": 4, "lora.dropout": 0.2}
+    if case == "listwise":
+        chosen |= {"task.loss": "listwise"}
     if recipe == "rag":
         chosen |= {"model.architecture": "llama"}
         chosen |= {"task.index": index_in(folder), "task.k": 2, "task.temperature": 2, "data.length": 56}

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import sklearn.metrics
 from helpers import VOCAB, bert_record, finish, spawn
-from labelled import encoder_in, text, write_lines
+from labelled import encoder_in, reranker_in, text, write_lines
 
 import meshloom as ml
 from meshloom.cli.main import parse
@@ -134,6 +134,10 @@ def workplace(labelled, tmp_path_factory):
         **{"data.length": 32, "model.head": 4},
     )
     shutil.copytree(encoder_in(labelled), folder / "sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copytree(reranker_in(labelled), folder / "cross-encoder/ms-marco-MiniLM-L6-v2")
+    write_lines(
+        folder / "queries.jsonl", [{"query": f"w{n}", "positive": f"T {x}"} for n, x in enumerate(lines)]
+    )
     return folder
 
 
@@ -164,9 +168,7 @@ def model_types():
     yield "| --- | --- | --- | --- |"
     for name, family in FAMILIES.items():
         recipes = [
-            f"`{recipe}`"
-            for recipe, task in TASKS.items()
-            if task.head in family.classes and recipe != "fill-mask"
+            f"`{recipe}`" for recipe, task in TASKS.items() if task.suits(family) and recipe != "fill-mask"
         ]
         classes = [re.sub(r"^.*?(?=For|LMHead|Model$)", "", each) for each in family.classes.values()]
         sizes = [size for size, config in family.sizes.items() if config.architecture == name]

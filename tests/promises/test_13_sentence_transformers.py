@@ -29,6 +29,7 @@ def modules(*kinds, library="sentence_transformers.models"):
 
 
 NORMALIZED = {"modules.json": modules("Transformer", "Pooling", "Normalize")}
+DENSE = {"modules.json": modules("Transformer", "Pooling", "Dense")}
 
 
 def folder_with(labelled, tmp_path, changes):
@@ -89,6 +90,8 @@ HONOURED = {
     "cls": {POOLING: {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}},
     "max": {POOLING: {"pooling_mode": "max"}},
     "include_prompt without one": {POOLING: {"include_prompt": False}},
+    "include_prompt": {MODEL: {"prompts": {"query": "w1 "}}, POOLING: {"include_prompt": False}},
+    "lasttoken": {POOLING: {"pooling_mode_lasttoken": True}},
     "dropout": {"modules.json": modules("Transformer", "Pooling", "Dropout"), "2_Dropout/config.json": {}},
 }
 EVERYTHING = {
@@ -152,9 +155,9 @@ def test_a_run_keeps_the_files_after_its_first_model_is_gone(labelled, tmp_path)
         ({MODEL: {"model_type": "SparseEncoder"}}, "model_type is 'SparseEncoder'"),
         ({MODEL: {"default_prompt_name": "search"}}, "default_prompt_name is 'search'"),
         ({MODEL: {"prompts": {"query": 1}}}, "prompts must give a text"),
-        ({MODEL: {"prompts": {"query": "w1 "}}, POOLING: {"include_prompt": False}}, "include_prompt is"),
-        ({POOLING: {"pooling_mode_lasttoken": True}}, "pooling_mode is lasttoken"),
-        ({POOLING: {"pooling_mode": ["cls", "mean"]}}, "pooling_mode is cls and mean"),
+        ({POOLING: {"pooling_mode": "median"}}, "pooling_mode is 'median'"),
+        (DENSE | {"2_Dense/config.json": {"out_features": 4, "use_residual": True}}, "use_residual is"),
+        (DENSE | {"2_Dense/config.json": {"activation_function": "mine.Tanh"}}, "activation_function is"),
         ({TRANSFORMER: {"tokenizer_args": {"truncation_side": "left"}}}, "tokenizer_args is"),
         ({TRANSFORMER: {"config_kwargs": {"num_hidden_layers": 1}}}, "config_kwargs is"),
         ({TRANSFORMER: {"processing_kwargs": {"text": {"max_length": 8}}}}, "processing_kwargs is"),
@@ -165,7 +168,7 @@ def test_a_run_keeps_the_files_after_its_first_model_is_gone(labelled, tmp_path)
             {"2_Normalize/config.json": {"module_input_name": "token_embeddings"}} | NORMALIZED,
             "input_name is",
         ),
-        ({"modules.json": modules("Transformer", "Pooling", "Dense")}, "its Dense module"),
+        ({"modules.json": modules("Transformer", "Pooling", "LayerNorm")}, "its LayerNorm module"),
         ({"modules.json": modules("Transformer", "Pooling", library="mine")}, "mine.Transformer module"),
         ({"modules.json": modules("Transformer", "Normalize", "Pooling")}, "then Pooling, and then"),
         ({"modules.json": [{"type": "Pooling", "path": "../other"}]}, "not a folder within the model's"),

@@ -19,7 +19,9 @@ SPLIT = {"execution.mesh": "data=2,fsdp=2,tensor=2", "execution.microbatches": 2
 # CI has time for one case of each recipe, and one of the encoder-decoders' three.
 MARKS = {
     "classify": [],
-    **dict.fromkeys(["regression", "completions", "spans", "seq2seq"], pytest.mark.exhaustive),
+    **dict.fromkeys(
+        ["regression", "completions", "spans", "seq2seq", "cosent", "listwise"], pytest.mark.exhaustive
+    ),
 }
 PARAMS = [pytest.param(name, marks=MARKS.get(name, pytest.mark.system)) for name in CASES]
 
@@ -77,7 +79,7 @@ def test_the_export_scores_as_the_run_did_on_any_mesh_and_batch(case, data, plai
     scores = ml.evaluate(plain.out / "export", data, mesh="data=2,tensor=2", batch=7, set=settings)
     expected = {key: value for key, value in plain.scores["eval"].items() if key not in ("step", "dataset")}
     assert scores == about(expected)
-    assert scores["examples"] == RECORDS or case in ("lm", "spans")
+    assert scores["queries" if case == "listwise" else "examples"] == RECORDS or case in ("lm", "spans")
 
 
 def test_an_example_is_predicted_the_same_alone_and_packed(case, data, plain):
@@ -86,9 +88,10 @@ def test_an_example_is_predicted_the_same_alone_and_packed(case, data, plain):
     options = {"max_new_tokens": 4, "devices": 1}
     together, alone = (ml.predict(plain.out, data, batch=batch, **options) for batch in (13, 1))
     assert len(together) == RECORDS
+    is_numeric = case == "regression" or CASES[case][0] in ("embed", "rerank")
     for a, b in zip(together, alone, strict=True):
         assert a["prediction"] == (
-            pytest.approx(b["prediction"], abs=1e-5) if case == "regression" else b["prediction"]
+            pytest.approx(b["prediction"], abs=1e-5) if is_numeric else b["prediction"]
         )
         assert a.get("passages") == b.get("passages")
         assert a.get("score") == pytest.approx(b.get("score"), abs=1e-5)

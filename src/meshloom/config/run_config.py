@@ -13,7 +13,7 @@ from meshloom.decode.config import DecodeConfig
 from meshloom.errors import require, unknown
 from meshloom.mesh.axes import rules_suit
 from meshloom.models.config import ModelConfig
-from meshloom.models.registry import families_with, family_of, with_architecture
+from meshloom.models.registry import family_of, with_architecture
 from meshloom.settings import BUILT_IN_ONLY, EXPORTED, FREE, INFERENCE, NOT_EXPORTED
 from meshloom.tasks.registry import TASKS
 from meshloom.tasks.toy import Toy
@@ -46,15 +46,15 @@ class RunConfig:
     def __post_init__(self) -> None:
         if self.is_own:
             return
-        head = TASKS[self.recipe].head
+        task = TASKS[self.recipe]
         require(
-            head in family_of(self.model).classes,
+            task.suits(family_of(self.model)),
             f"The recipe {self.recipe} is not for a {self.model.architecture}. "
-            f"It takes {', '.join(families_with(head))}.",
+            f"It takes {', '.join(task.families)}.",
         )
         limits_target = self.data.target_length and self.recipe != "rag"
         require(
-            head == "seq2seq" or not (self.data.target_paths or limits_target or self.eval.target_data),
+            task.head == "seq2seq" or not (self.data.target_paths or limits_target or self.eval.target_data),
             f"The recipe {self.recipe} has no separate targets. Leave out --target-data and the like.",
         )
 

@@ -137,7 +137,7 @@ def inference_config(
 
 def _without_those_of(recipe: str, changes: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
     """Without the settings that only this recipe has, where the config is of another."""
-    if recipe not in ("chat", "dpo") and config.recipe != "embed":
+    if recipe not in ("chat", "dpo") and config.recipe not in ("embed", "rerank"):
         return dict(changes)
     others = settings.keys(TASKS[recipe].config(), prefix="task.").keys() - settings.keys(config).keys()
     return {key: value for key, value in changes.items() if key not in others}

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 
 _EXAMPLES_NAMED = 32
 _EXAMPLES_SHOWN = 3
+_MICROBATCH_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -75,6 +77,7 @@ class TaskJob(Job):
                 self.pretrained.name,
                 self.pretrained.adapter.config.get("r"),
             )
+        self._suggest_microbatches()
         _ = self._pretrained_weights
 
     def prepare(self, directory: RunDirectory | None = None, *, steps: int | None = None) -> None:
@@ -120,6 +123,18 @@ class TaskJob(Job):
     def abstract_trainable(self) -> Any:
         state = self.abstract_state()
         return jax.eval_shape(state.frozen.trainable, state.model)
+
+    def _suggest_microbatches(self) -> None:
+        """Where an example is a list of texts, a small --batch does not show how large a step is."""
+        tokens = self.train.mean_lengths[0] * self.batches.steps.size / self.layout.batch_shards
+        needed = math.ceil(tokens / _MICROBATCH_TOKENS)
+        if self.batches.examples.most_parts > 1 and needed > 2 * self.config.execution.microbatches:
+            log.warning(
+                "A step has about %s tokens on each device. If memory runs out, add --microbatches %s, which "
+                "does not change the run.",
+                f"{tokens:,.0f}",
+                needed,
+            )
 
     def _reference_checksum(self, directory: RunDirectory | None) -> str:
         """The one that the run has recorded, if it has."""

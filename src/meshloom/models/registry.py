@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from meshloom.models import albert, bart, bert, gemma, gpt2, llama, mistral, modernbert, qwen, t5, transformer
-from meshloom.models.config import HeadKind, ModelConfig
+from meshloom.models.config import ModelConfig
 from meshloom.models.family import Family
 
 FAMILIES: Mapping[str, Family] = {
@@ -32,10 +32,6 @@ FAMILIES: Mapping[str, Family] = {
 
 def family_of(config: ModelConfig) -> Family:
     return FAMILIES[config.architecture]
-
-
-def families_with(head: HeadKind) -> list[str]:
-    return [name for name, family in FAMILIES.items() if head in family.classes]
 
 
 def with_architecture(config: ModelConfig, architecture: str) -> ModelConfig:

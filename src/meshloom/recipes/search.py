@@ -16,7 +16,7 @@ from meshloom.tasks.registry import TASKS
 @checked
 def embed(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Give each text a vector, so that a query's lies close to those of its documents."""
-    config = fine_tuning_defaults("embed", size, options, length=512, lr=2e-5, batch=64, epochs=1)
+    config = fine_tuning_defaults("embed", size, options, length=512, lr=2e-5, batch=32, epochs=1)
     pooling = usual_pooling(chosen_family(config, options, size=size).defaults)
     return finish(_as_the_model_says(config.override({"task.pooling": pooling}), options), options, size=size)
 
@@ -24,7 +24,7 @@ def embed(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunCon
 @checked
 def rerank(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Score how well a document answers a query, with a model that reads both together."""
-    config = fine_tuning_defaults("rerank", size, options, length=512, lr=2e-5, batch=32, epochs=1)
+    config = fine_tuning_defaults("rerank", size, options, length=512, lr=2e-5, batch=16, epochs=1)
     return finish(_as_the_model_says(config, options), options, size=size)
 
 

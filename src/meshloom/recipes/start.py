@@ -12,7 +12,7 @@ from meshloom.errors import InputError, require, unknown
 from meshloom.jobs.pretrained import open_pretrained
 from meshloom.models.config import ModelConfig
 from meshloom.models.family import Family
-from meshloom.models.registry import FAMILIES, families_with, family_of, with_architecture
+from meshloom.models.registry import FAMILIES, family_of, with_architecture
 from meshloom.pretrained.configs import read_settings
 from meshloom.pretrained.generation import settings_stated_by
 from meshloom.recipes.options import Options, apply_options, init_of, stated_setting, with_saved_data
@@ -97,7 +97,7 @@ def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, 
 def _unknown_size(name: str, config: RunConfig, known: list[str]) -> InputError:
     """A family's sizes are listed, as the one with the most similar name may be ten times as large."""
     family = next((each for each in _BY_SHORT_NAME if f"{name.lower()}-".startswith(f"{each}-")), None)
-    suitable = families_with(TASKS[config.recipe].head)
+    suitable = TASKS[config.recipe].families
     if family and _BY_SHORT_NAME[family].name not in suitable:
         return InputError(
             f"The recipe {config.recipe} is not for a {family}. It takes {', '.join(suitable)}."
@@ -125,7 +125,7 @@ def _sizes_with_their_families(config: RunConfig) -> dict[str, ModelConfig]:
     """Such as llama-8b, for each family that suits the recipe and has sizes of its own."""
     return {
         f"{FAMILIES[family].short_name}-{name}": size
-        for family in families_with(TASKS[config.recipe].head)
+        for family in TASKS[config.recipe].families
         for name, size in FAMILIES[family].sizes.items()
         if size.architecture == family
     }

@@ -26,6 +26,8 @@ from meshloom.decode.strategy import DECODER_NEW_TOKENS
 from meshloom.errors import InputError
 from meshloom.mesh.layout import Layout
 from meshloom.models.config import Head, HeadKind, Model, ModelConfig
+from meshloom.models.family import Family
+from meshloom.models.registry import FAMILIES
 from meshloom.nn.attention.spec import Feature
 from meshloom.nn.context import Context
 from meshloom.pretrained.folder import PretrainedModel
@@ -369,3 +371,14 @@ class Task:
     """What its batches ask of a kernel, besides what the model does."""
     has_reference: bool = False
     """Whether its examples need the log-probabilities of a reference model."""
+
+    def suits(self, family: Family) -> bool:
+        """Without a head, an encoder-decoder has no one vector for a token."""
+        is_pooled = self.head == "none"
+        return self.head in family.classes and not (
+            is_pooled and family.defaults.structure == "encoder-decoder"
+        )
+
+    @property
+    def families(self) -> list[str]:
+        return [name for name, family in FAMILIES.items() if self.suits(family)]

@@ -59,11 +59,6 @@ class EmbedConfig(SentenceConfig, SearchConfig):
 def settings_of(pretrained: PretrainedModel) -> dict[str, Any]:
     """With which its vectors are those that sentence-transformers gives."""
     model = pretrained.model
-    require(
-        model.structure != "encoder-decoder",
-        f"{pretrained.name} is a {model.architecture}, and embeddings take an encoder or a decoder. "
-        "Try sentence-transformers/all-MiniLM-L6-v2.",
-    )
     chosen: dict[str, Any] = {"task.pooling": usual_pooling(model)}
     if pretrained.sentence_folder is None:
         return chosen

@@ -44,10 +44,6 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
         return paired.all if row.has(paired.query) and row.has(paired.document) else self._text_columns(row)
 
     def starting_from(self, files: KeptFiles) -> Self:
-        require(
-            self.model.structure != "encoder-decoder",
-            f"Embeddings take an encoder or a decoder, and not a {self.model.architecture}.",
-        )
         own = with_sentence_files(files, self.config, embed=self.model.embed, length=self.data.length)
         return replace(self, kept_files=own)
 
@@ -80,14 +76,15 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
             is_scored = self._has_scores(records) and not self._has_only_flags(records)
 
         def write(entry: Entry, table: Table, tokenizer: Tokenizer, mode: Mode, notes: Counter[str]) -> None:
+            has_corpus = mode == "eval" and isinstance(table, Qrels)
             encoder = TextEncoder(self.config, tokenizer, notes, length=self.data.length)
-            writer = TextWriter(entry, encoder, symmetric=is_scored, by_id=mode == "eval")
+            writer = TextWriter(entry, encoder, symmetric=is_scored, by_id=has_corpus)
             read = self.training_records if mode == "train" else self.records
             examples = writer.records(read(table, notes))
-            if mode == "eval" and isinstance(table, Qrels):
+            if has_corpus and isinstance(table, Qrels):
                 examples = itertools.chain(examples, writer.corpus(table.corpus()))
             write_sequences(entry, examples, label_dtype=np.float32)
-            entry.facts["judgements"] = entry.digest("judgements", "relevance")
+            writer.finish()
 
         source = self.retriever.fingerprint if self.retriever and mode == "train" else None
         entry, notes = self.tokenised(records, tokenizer, mode, write, key=source)
@@ -207,7 +204,7 @@ def _contrasted(
     texts: Sequences, judgements: Judgements, notes: Counter[str], *, most_negatives: int
 ) -> Lists:
     """An example for each positive."""
-    queries, documents, labels, pools, _ = judgements
+    queries, documents, labels, pools, *_ = judgements
     names, pools = np.unique(pools, return_inverse=True)
     is_positive = labels > 0
     negatives = Groups(pools[~is_positive], documents[~is_positive], count=len(names))

@@ -21,6 +21,7 @@ from meshloom.training.evaluation import Outputs
 from meshloom.training.metrics import Count, Loss, Mean, Metric, Metrics
 
 _LOGITS_AT_ONCE = 1 << 20  # On each shard, so that memory does not grow with the square of the batch.
+_MIN_BLOCK = 128  # Queries.
 
 
 class _Facts(NamedTuple):
@@ -94,7 +95,7 @@ def in_batch_losses(
         return jax.nn.logsumexp(logits, axis=-1) - of_targets, logits.argmax(axis=-1) == targets
 
     shards = ctx.layout.batch_shards
-    rows = shards * min(max(_LOGITS_AT_ONCE // len(documents), 128), -(-examples // shards))
+    rows = shards * min(max(_LOGITS_AT_ONCE // len(documents), _MIN_BLOCK), -(-examples // shards))
     targets = (places - 1) * jnp.arange(examples)
     losses, is_top = _in_blocks(of_block, vectors[:, 0], targets, facts.related_ids, rows=rows)
     return losses, is_top

@@ -96,15 +96,18 @@ def _by_query(vectors: np.ndarray, judgements: Judgements) -> Iterator[tuple[np.
     """Every document's score, label and tie break. Without ids, the less relevant of a tie comes first."""
     has_ids = bool(len(judgements.corpus))
     corpus = judgements.corpus if has_ids else np.unique(judgements.documents)
-    column = np.full(len(vectors), -1)
+    column = np.full(len(judgements.texts), -1)
     column[corpus] = by_id = np.arange(len(corpus))
-    judged = Groups(judgements.queries, np.arange(len(judgements.queries)), count=len(vectors))
+    judged = Groups(judgements.queries, np.arange(len(judgements.queries)), count=len(column))
     queries = np.unique(judgements.queries)
-    documents = vectors[corpus].T
+    # Each text is scored once, so that documents which share one tie exactly.
+    distinct, of_document = np.unique(judgements.texts[corpus], return_inverse=True)
+    documents = vectors[distinct].T
     at_once = max(_SIMILARITIES_AT_ONCE // len(corpus), 1)
     for start in range(0, len(queries), at_once):
         block = queries[start : start + at_once]
-        for query, scores in zip(block, vectors[block] @ documents, strict=True):
+        for query, of_texts in zip(block, vectors[judgements.texts[block]] @ documents, strict=True):
+            scores = of_texts[of_document]
             _, own = judged.all_of(query[None])
             labels = np.zeros(len(corpus))
             np.maximum.at(labels, column[judgements.documents[own]], judgements.labels[own])

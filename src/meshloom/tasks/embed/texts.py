@@ -21,7 +21,10 @@ CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Judgements(NamedTuple):
-    """Each has a query, a document and a label. The first two are numbers of texts."""
+    """Each has a query, a document and a label. The first two are numbers of items.
+
+    An item is a text. Only where BEIR's ids are kept can several items have the same one.
+    """
 
     queries: np.ndarray
     documents: np.ndarray
@@ -30,12 +33,19 @@ class Judgements(NamedTuple):
     """Those that share one are of one list, and so share its negatives."""
     corpus: np.ndarray
     """For BEIR, all the documents, in the order in which trec_eval breaks ties."""
+    texts: np.ndarray
+    """The number of each item's text."""
 
     @classmethod
     def read(cls, entry: Entry) -> "Judgements":
         queries, documents, pools = entry.rows("judgements", np.int64, (3,))[:].T
         return cls(
-            queries, documents, entry.array("relevance", float), pools, entry.array("corpus", np.int64)
+            queries,
+            documents,
+            entry.array("relevance", float),
+            pools,
+            entry.array("corpus", np.int64),
+            entry.array("texts", np.int64),
         )
 
 
@@ -67,7 +77,7 @@ class TextEncoder:
 class TextWriter:
     """It gives each new text as an example, and appends the judgements to the entry as it goes.
 
-    Texts are the same if their tokens are, and with `by_id`, any ids that they have.
+    Texts are the same if their tokens are. With `by_id`, each id is an item of its own.
     """
 
     def __init__(self, entry: Entry, encoder: TextEncoder, *, symmetric: bool, by_id: bool) -> None:
@@ -75,7 +85,8 @@ class TextWriter:
         self._encoder = encoder
         self._roles: tuple[Role | None, Role | None] = (None, None) if symmetric else ("query", "document")
         self._by_id = by_id
-        self._numbers: dict[int, int] = {}
+        self._texts: dict[int, int] = {}
+        self._items: dict[tuple[int, str], int] = {}
         self._new: list[Example] = []
         self._records = 0
 
@@ -110,13 +121,20 @@ class TextWriter:
         for (text, id_), each in zip(
             distinct, self._encoder([text for text, _ in distinct], role), strict=True
         ):
-            tokens = array("i", [each.position, *each.ids]).tobytes()
-            key = text_hash(tokens + (id_.encode() if self._by_id else b""))
-            if key not in self._numbers:
-                self._numbers[key] = len(self._numbers)
+            key = text_hash(array("i", [each.position, *each.ids]).tobytes())
+            if key not in self._texts:
+                self._texts[key] = len(self._texts)
                 self._new.append(self._encoder.example(each, role))
-            numbers[text, id_] = self._numbers[key]
+            numbers[text, id_] = self._item(self._texts[key], id_) if self._by_id else self._texts[key]
         return [numbers[each] for each in texts]
+
+    def finish(self) -> None:
+        texts = [text for text, _ in self._items] if self._by_id else np.arange(len(self._texts))
+        self._entry.append("texts", np.array(texts, np.int64))
+        self._entry.facts["judgements"] = self._entry.digest("judgements", "relevance")
+
+    def _item(self, text: int, id_: str) -> int:
+        return self._items.setdefault((text, id_), len(self._items))
 
     def _taken(self) -> list[Example]:
         new, self._new = self._new, []
