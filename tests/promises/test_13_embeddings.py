@@ -1,5 +1,7 @@
 """Promises 12 and 13 for `embed` and `rerank`: vectors, scores and losses are sentence-transformers' own."""
 
+import json
+
 import numpy as np
 import pytest
 from helpers import losses
@@ -19,14 +21,14 @@ TEXTS = [text(n, 14) for n in range(1, 12)]
 TRIPLETS = [
     {"query": f"w{n} w1", "positive": f"w{n + 20} {TEXTS[n]}", "negative": f"w{n + 40}"} for n in range(8)
 ]
-PROMPTS = {"query": "w1 w2 ", "document": "w3 ", "topic": "w4 "}
+PROMPTS = {"query": "w1 w2 ", "document": "w3 ", "passage": "w6 w7 ", "topic": "w4 "}
 NO_DROPOUT = {"model.dropout": 0, "model.attention_dropout": 0}
 BRIEF = {"steps": 2, "batch": 8, "lr": 0.01, "devices": 1}
 
 
 def save_model(folder, family, pooling, *layers, include_prompt=True, **options):
     peers.make(family, "Model", folder / "body")
-    body = modules.Transformer(str(folder / "body"), max_seq_length=24)
+    body = modules.Transformer(str(folder / "body"), max_seq_length=12, query_length=9, document_length=24)
     body.tokenizer.pad_token = body.tokenizer.pad_token or body.tokenizer.eos_token
     parts = [body, modules.Pooling(16, pooling, include_prompt=include_prompt), *layers]
     model = st.SentenceTransformer(modules=parts, device="cpu", **options).eval()
@@ -36,8 +38,9 @@ def save_model(folder, family, pooling, *layers, include_prompt=True, **options)
 
 def assert_same_vectors(ours, theirs):
     model = ml.load(ours, devices=1)
+    by_role = {"query": theirs.encode_query, "document": theirs.encode_document}
     for name in (None, *theirs.prompts):
-        expected = theirs.encode(TEXTS, prompt_name=name)
+        expected = by_role.get(name, theirs.encode)(TEXTS, prompt_name=name)
         np.testing.assert_allclose(model.embed(TEXTS, prompt_name=name), expected, atol=1e-4, err_msg=name)
 
 
@@ -84,7 +87,14 @@ def test_a_run_has_their_first_loss_and_its_export_their_vectors(tmp_path, famil
 
     loss = their_losses.MatryoshkaLoss(model, their_losses.MultipleNegativesRankingLoss(model), [12, 6])
     prompts = {"query": "w5 ", "positive": "w3 ", "negative": "w3 "}
-    features = [model.preprocess([each[key] for each in TRIPLETS], prompt=prompts[key]) for key in prompts]
+    features = [
+        model.preprocess(
+            [each[key] for each in TRIPLETS],
+            prompt=prompts[key],
+            task="query" if key == "query" else "document",
+        )
+        for key in prompts
+    ]
     assert losses(run.out)[0] == pytest.approx(loss(features, None).item(), rel=1e-4)
 
     trained = load(run.out / "export")
@@ -149,3 +159,66 @@ def test_a_reranker_has_their_binary_loss_and_its_export_their_scores(tmp_path, 
     assert type(trained.activation_fn).__name__ == activation
     scores = [each["prediction"] for each in ml.predict(run.out / "export", rows, devices=1)]
     np.testing.assert_allclose(scores, trained.predict(pairs), atol=1e-4)
+
+
+@pytest.fixture
+def cross_encoder(tmp_path):
+    peers.make("Bert", "ForSequenceClassification", tmp_path / "body", num_labels=1)
+    st.CrossEncoder(str(tmp_path / "body"), device="cpu").save(
+        str(tmp_path / "model"), create_model_card=False
+    )
+    return tmp_path / "model"
+
+
+def change(file, changes):
+    stated = json.loads(file.read_text())
+    file.write_text(json.dumps(stated + changes if isinstance(changes, list) else stated | changes))
+
+
+def test_their_cross_encoder_reranks_queries_and_classifies_other_pairs(cross_encoder):
+    change(cross_encoder / "sentence_bert_config.json", {"max_seq_length": 8})
+    pairs = list(zip(TEXTS, TEXTS[1:], strict=False))
+    model = ml.load(cross_encoder, devices=1)
+    scores = [each["prediction"] for each in model.predict([{"query": a, "document": b} for a, b in pairs])]
+    np.testing.assert_allclose(
+        scores, st.CrossEncoder(str(cross_encoder), device="cpu").predict(pairs), atol=1e-4
+    )
+    others = [{"premise": a, "hypothesis": b, "label": len(a) / 7} for a, b in pairs]
+    assert "ndcg_at_10" not in model.evaluate(others)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "named"),
+    [
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "modality_config is"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "a"}, "default_prompt_name is"),
+        ("config_sentence_transformers.json", {"activation_fn": "torch.nn.Tanh"}, "activation_fn is"),
+        ("modules.json", [{"type": "sentence_transformers.models.Pooling", "path": "1"}], "with Pooling"),
+    ],
+)
+def test_what_a_reranker_does_not_honour_is_refused_by_name(cross_encoder, file, changes, named):
+    change(cross_encoder / file, changes)
+    with pytest.raises(ml.InputError, match=named):
+        ml.recipes.rerank(init=cross_encoder)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("changes", [{}, {"modality_config": {"message": {}}}])
+def test_a_language_model_that_they_saved_still_generates(tmp_path, changes):
+    peers.make("Llama", "ForCausalLM", tmp_path / "lm", tie_word_embeddings=True)
+    load(tmp_path / "lm").save(str(tmp_path / "model"), create_model_card=False)
+    change(tmp_path / "model/sentence_bert_config.json", changes)
+    ours, expected = (ml.load(tmp_path / name, devices=1, max_new_tokens=3) for name in ("model", "lm"))
+    assert ours.generate("w1") == expected.generate("w1")
+    assert ours.score("w1", " w2") == expected.score("w1", " w2")
+
+
+@pytest.mark.exhaustive
+def test_a_further_dense_layer_starts_fresh_and_pickled_ones_are_refused(tmp_path):
+    folder, _ = save_model(tmp_path, "Bert", "mean", modules.Dense(16, 12))
+    config = ml.recipes.embed(init=folder, data=TRIPLETS, set={"task.dense": "12:tanh,8"}, **BRIEF)
+    run = ml.run(config.override({"out": tmp_path / "run"}))
+    assert load(run.out / "export").encode(TEXTS).shape == (len(TEXTS), 8)
+    (folder / "2_Dense/model.safetensors").rename(folder / "2_Dense/pytorch_model.bin")
+    with pytest.raises(ml.InputError, match="lacks 2_Dense"):
+        ml.run(config.override({"out": tmp_path / "other"}))

@@ -33,13 +33,15 @@ FORMS = {
     "e.csv": "\ufeffQuery;Positive;Negatives\r\nw1;w2 w3;['w4', 'w5']\r\n\r\n",
     "f.csv": "query,positive,negative 1,negative 2,negative 3\nw1,w2 w3,w4,,w5\n",
     "g.tsv": "w1\tw2 w3\tw4\tw5\nw6\tw2 w3\tw4\tw7\n",
+    "h.csv": "query,title,text,relevant\nw1,w2,w3,1\nw1,,w4,0\nw1,w5,,0\nw1,,w5,0\n",
 }
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_gives_the_same_list(labelled, tmp_path, name):
     (tmp_path / name).write_text(FORMS[name])
-    assert first_texts(labelled, tmp_path / name)[1] == ["w1", "w2 w3", "w4", "w5"]
+    settings = {"task.loss": "in_batch", "data.unlabelled": "skip"}
+    assert first_texts(labelled, tmp_path / name, **settings)[1] == ["w1", "w2 w3", "w4", "w5"]
 
 
 def test_labelled_rows_are_scored_pairs_unless_they_are_to_be_lists(labelled, tmp_path):
@@ -70,6 +72,9 @@ GOOD = {"query": "w1", "document": "w2", "label": 1}
         ("embed", [GOOD], {"train.batch_tokens": 99}, "Use --batch"),
         ("embed", [GOOD], {"task.dense": "8", "lora.rank": 2, "lora.full": "2_Dense"}, "cannot hold a dense"),
         ("embed", [{"query-id": 1, "corpus-id": 2, "score": 1}], {}, "Put queries.jsonl in its folder"),
+        ("embed", [{"query-id": 1, "corpus-id": 2, "query": 7, "doc": 8}] * 2, {}, "'query' has numbers"),
+        ("embed", [GOOD], {"task.matryoshka": "8", "task.similarity": "dot"}, "compares cosines"),
+        ("listwise", [GOOD, GOOD | {"document": "w3", "label": 0}], {"task.negatives": 0}, "needs negatives"),
         ("rerank", [GOOD, GOOD], {}, "nothing to rank.*--index"),
         ("rerank", [GOOD, GOOD | {"label": -1}], {}, "a.jsonl:2: the label -1 is not from 0 to 1"),
         ("listwise", [GOOD, GOOD | {"query": "w3", "label": 0}], {}, "No query has documents with different"),
@@ -92,3 +97,39 @@ def test_judgements_follow_their_corpus_and_name_an_id_that_it_lacks(labelled, t
     write_lines(tmp_path / "corpus.jsonl", [{"_id": "a", "text": "w2"}])
     with pytest.raises(ml.InputError, match=r"train.tsv:3: .*corpus.jsonl has no id 'b'"):
         first_texts(labelled, tmp_path)
+
+
+def test_pairs_whose_labels_are_all_1_are_positives(labelled, tmp_path):
+    job, _ = first_texts(labelled, write_lines(tmp_path / "a.jsonl", [GOOD, GOOD | {"query": "w3"}]))
+    assert job.config.task.loss == "in_batch"
+
+
+def test_numbers_that_may_be_labels_are_named(labelled, tmp_path, caplog):
+    first_texts(
+        labelled, write_lines(tmp_path / "a.jsonl", [{"doc_id": 4, "query": "w1", "doc": "w2", "ok": 0}])
+    )
+    assert "a.jsonl:1: 'ok' is not read" in caplog.text
+
+
+def test_a_first_row_of_sentences_is_no_header(labelled, tmp_path):
+    (tmp_path / "a.tsv").write_text("w1 w2 w3 w4\tw5 w6\nw7\tw8\n")
+    assert first_texts(labelled, tmp_path / "a.tsv")[1] == ["w1 w2 w3 w4", "w5 w6"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1\t7\t1\n1\t8\t0\n",
+        "1 0 7 1\n1 0 8 0\n",
+        "1\tQ0\t7\t2\n1\tQ0\t8\t-1\n",
+        "qid,pid,rel\n1.0,7.0,1\n1.0,8.0,0\n",
+    ],
+)
+def test_judgements_as_trec_and_pandas_write_them(labelled, tmp_path, content):
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "qrels/train.tsv").write_text(content)
+    (tmp_path / "qrels/test.tsv").write_text("1\t8\t1\n")
+    write_lines(tmp_path / "queries.jsonl", [{"_id": "1", "text": "w1"}])
+    write_lines(tmp_path / "corpus.jsonl", [{"_id": "7", "text": "w2"}, {"_id": "8", "text": "w4"}])
+    job, texts = first_texts(labelled, tmp_path / "qrels")
+    assert (job.train.size, texts) == (1, ["w1", "w2", "w4"])

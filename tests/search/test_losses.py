@@ -195,10 +195,7 @@ def test_memory_follows_the_microbatch(labelled, tmp_path):
         settings = {"train.batch": batch, "execution.microbatches": batch // 64, "data.length": 64}
         job = job_of(labelled, tmp_path, "embed", records, settings | {"model.mlp": 1024, "train.steps": 1})
         trainer = job.trainer()
-        return (
-            trainer.compile(job.initial_state(), trainer.feed([job.batches[0]]))
-            .memory_analysis()
-            .temp_size_in_bytes
-        )
+        memory = trainer.compile(job.initial_state(), trainer.feed([job.batches[0]])).memory_analysis()
+        return memory.temp_size_in_bytes + memory.argument_size_in_bytes
 
     assert bytes_needed(4096) < 2 * bytes_needed(64)

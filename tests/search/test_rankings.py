@@ -118,6 +118,11 @@ def test_a_reranker_ranks_within_each_query_wherever_its_rows_are(reranker):
     assert_scores(reranker.evaluate(rows), trec_scores(qrels, run))
     lists = [{"query": query, "documents": list(x), "labels": list(x.values())} for query, x in qrels.items()]
     assert_scores(reranker.evaluate(lists), trec_scores(qrels, run))
+    [pair] = reranker.predict([("w0", "w0 w9")])
+    assert pair["prediction"] == pytest.approx(run["w0"]["w0 w9"], abs=1e-5)
+    assert len(reranker.predict([{"query": "w0", "pos": "w1", "neg": ["", "w2"]}])[0]["prediction"]) == 3
+    errors = [abs(2 * run[query][text] - label) for query in qrels for text, label in qrels[query].items()]
+    assert reranker.evaluate(rows)["mae"] == pytest.approx(np.mean(errors), rel=1e-4)
     assert reranker.predict(lists)[2]["prediction"] == pytest.approx(list(run["w2"].values()), abs=1e-5)
 
 
@@ -173,7 +178,7 @@ def test_rag_takes_the_passages_that_its_reranker_likes_best(labelled, encoder, 
     expected = found[np.argsort(scores["prediction"])[::-1][:2]].tolist()
     assert [each["id"] for each in answer["passages"]] == [f"p{n}" for n in expected]
     assert expected != found[:2].tolist()
-    with pytest.raises(ml.InputError, match="data"):
+    with pytest.raises(ml.InputError, match="The data has changed"):
         ml.resume(run.out, set={"task.reranker": reranker_in(labelled, 1), "train.steps": 3})
     assert json.loads((run.out / "status.json").read_text())["step"] == 2
 
@@ -186,3 +191,24 @@ def test_whole_queries_are_held_out_and_sampled(labelled, collection, tmp_path):
     assert (job.train.size, job.held_out["eval"].dataset.by_query.sizes.tolist()) == (35, [5, 5])
     job = task_job(tiny_config(labelled, "embed", {"eval.fraction": 0.3}, data=collection))
     assert len(job.held_out["eval"].dataset.judgements.corpus) == 120
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param("embed", marks=pytest.mark.system), pytest.param("rerank", marks=pytest.mark.exhaustive)],
+)
+def test_eval_of_a_run_reads_its_held_out_data_as_the_run_did(labelled, tmp_path, case):
+    passages = [each["text"] for each in read_rows(labelled / "passages.jsonl")]
+    rows = [{"query": f"w{n}", "positive": passages[n], "bad": f"w{n + 50} w3"} for n in range(20)]
+    settings = {"task.negative_fields": "bad", "task.index": index_in(labelled), "task.candidates": 9}
+    settings |= {"eval.fraction": 0.2, "train.steps": 1, "out": tmp_path / "run"}
+    run = ml.run(tiny_config(labelled, case, settings, data=write_lines(tmp_path / "a.jsonl", rows)))
+    scores = ml.evaluate(run.out, devices=1)
+    assert scores == pytest.approx({name: run.scores["eval"][name] for name in scores}, rel=1e-4)
+    assert scores["texts" if case == "embed" else "examples"] > 4 * 3 + 8, "the index gave nothing"
+
+
+def test_a_query_gets_its_mined_negatives_once_for_the_binary_loss(labelled, tmp_path):
+    data = write_lines(tmp_path / "a.jsonl", [{"query": "w1", "positive": f"w{n}"} for n in range(4)])
+    settings = {"task.index": index_in(labelled), "task.margin": None}
+    assert task_job(tiny_config(labelled, "rerank", settings, data=data)).train.size == 4 + 3

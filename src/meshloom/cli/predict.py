@@ -55,7 +55,7 @@ class Predict(DecodingFlags):
                 require(loaded.config.recipe == needed, f"--format {self.format} is for a {needed} model.")
                 require(
                     loaded.config.recipe == "embed" or not is_array(self.out or ""),
-                    "A .npy file is for vectors. Add --recipe embed, or name another --out.",
+                    "A .npy file is for an embedding model's vectors. Name another --out, such as a .csv.",
                 )
                 predictions = loaded.predictions(paths)
                 if (

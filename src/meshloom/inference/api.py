@@ -62,7 +62,8 @@ class Model:
         """A row of float32 for each text. `prompt_name` is "query", "document", or one of the model's own."""
         model = self._loaded.embedder(prompt_name)
         task = model.config.task
-        width = len(range(task.width(model.config.model.embed))[: task.dimensions])
+        whole = task.width(model.config.model.embed)
+        width = min(task.dimensions or whole, whole)
         vectors = (each["prediction"] for each in _predictions(model, texts))
         return np.fromiter(vectors, np.dtype((np.float32, (width,))))
 
@@ -110,7 +111,7 @@ def generate(model: PathLike, prompts: Prompts, **options: Unpack[Options]) -> l
 def _predictions(model: LoadedModel, data: Data) -> Iterator[Prediction]:
     if isinstance(data, list | tuple) and not data:
         return
-    if isinstance(data, str) and " " in data and "*" not in data:
+    if isinstance(data, str) and (" " in data or data.isalpha()) and "*" not in data:
         is_path = os.path.exists(locate(data)) or "://" in data  # noqa: PTH110
         require(is_path, f"There is no file {data[:60]!r}. To predict on a text, put it in a list.")
     with _files(data, strings_are_texts=True) as paths:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from meshloom import settings
 from meshloom.decode.weights import for_decoding
 from meshloom.errors import InputError, require
 from meshloom.inference import streaming
+from meshloom.inference.held_out_data import read_for_evaluation
 from meshloom.inference.options import (
     as_settings,
     chosen_recipe,
@@ -30,12 +30,14 @@ from meshloom.jobs.splits import Split, hold_out, make_split
 from meshloom.jobs.weights import load_model
 from meshloom.mesh import processes
 from meshloom.models.config import Head, Model
+from meshloom.pretrained.sentence.cross_encoder import is_cross_encoder
 from meshloom.storage.paths import PathLike, as_path_list
 from meshloom.tasks.chat.task import ChatFeatures
 from meshloom.tasks.lm.causal import require_text
 from meshloom.tasks.lm.task import LmFeatures
 from meshloom.tasks.registry import TASKS
-from meshloom.tasks.task import Dataset, Features, Prediction, Records
+from meshloom.tasks.search.features import has_queries
+from meshloom.tasks.task import Dataset, Prediction
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +74,11 @@ class LoadedModel:
         """Of several datasets, which only a mixture brings, each score's name starts with its dataset's."""
         config = self.config
         paths = as_path_list(data) or config.data.paths
-        features, datasets, run = self._read_for_evaluation(paths)
+        if (other := self._for_data(paths)) is not self:
+            return other.evaluate(paths, metrics=metrics)
+        features, datasets, run = read_for_evaluation(
+            paths, config, self._features, self._pretrained, self._changes
+        )
         setup = set_up(config, features, self._pretrained, next(iter(datasets.values())), training=False)
         key = repr(replace(setup.config, data=replace(setup.config.data, paths=())))
         if key not in self._scorers:  # Which holds the compiled programs.
@@ -106,6 +112,8 @@ class LoadedModel:
 
     def predictions(self, paths: Sequence[str]) -> Iterator[Prediction]:
         config = self.config
+        if (other := self._for_data(paths)) is not self:
+            return other.predictions(paths)
         require(config.recipe != "bert-pretrain", not_fine_tuned(self._pretrained))
         require(
             not config.eval.max_examples,
@@ -230,32 +238,12 @@ class LoadedModel:
         self._features = open_features(self.config)
         self._scorers: dict[str, Scorer] = {}
 
-    def _read_for_evaluation(
-        self, paths: Sequence[str]
-    ) -> tuple[Features[Any], dict[str, Records], SavedRun | ExportedRun | None]:
-        """The last is the run, if these are its training records, of which it held some out."""
-        data = self.config.data
-        require(paths or not data.target_paths, "--target-data needs its texts. Name them with --data.")
-        run = self._pretrained.config if isinstance(self._pretrained, SavedRun | ExportedRun) else None
-        if run and run.recipe == self.config.recipe and not paths:
-            # The run's own held-out data, which is read as the run read it.
-            run = settings.override(run, {k: v for k, v in self._changes.items() if k.startswith("data.")})
-            if run.eval.fraction:
-                assert isinstance(self._pretrained, SavedRun | ExportedRun)
-                require(
-                    run.data == self._pretrained.config.data,
-                    "Another length or data setting holds out another part. Leave it out, or name --data.",
-                )
-                features = replace(self._features, data=run.data)
-                return features, {"": features.read(run.data, "train")}, self._pretrained
-            is_mixture = bool(getattr(run.task, "mixture", None))
-            named = run.held_out if is_mixture else dict(list(run.held_out.items())[:1])
-            held_out = replace(self._features, config=run.task, data=run.data).read_held_out(named)
-            only = getattr(self.config.task, "only", None)
-            held_out = {name: records for name, records in held_out.items() if only in (None, name)}
-            if held_out:
-                return replace(self._features, data=run.data), held_out, None
-        return self._features, {"": self._features.read(replace(data, paths=tuple(paths)), "eval")}, None
+    def _for_data(self, paths: Sequence[str]) -> "LoadedModel":
+        """Another library's cross-encoder is a classifier, unless it is given queries."""
+        is_open = self.config.recipe == "classify" and not (self._recipe or self._pretrained.settings)
+        if is_open and paths and is_cross_encoder(self._pretrained) and has_queries(paths, self.config.data):
+            return self._with_recipe("rerank")
+        return self
 
     @functools.cached_property
     def _setup(self) -> Setup:

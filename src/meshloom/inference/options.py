@@ -11,11 +11,11 @@ from meshloom.decode.config import FLAGS, SAMPLING
 from meshloom.errors import InputError, require, unknown
 from meshloom.models.config import HeadKind
 from meshloom.models.encoder_decoder import EncoderDecoderConfig
-from meshloom.pretrained.cross_encoder import is_cross_encoder, require_one_score
 from meshloom.pretrained.folder import PretrainedModel
+from meshloom.pretrained.sentence.cross_encoder import require_one_score
 from meshloom.rundir.formats import with_released_defaults
 from meshloom.storage.paths import PathLike
-from meshloom.tasks.embed.config import has_pooling
+from meshloom.tasks.embed.config import has_pooling, is_embedding_model
 from meshloom.tasks.registry import TASKS
 from meshloom.tasks.shared.user_code import unconfirmed, without_code
 
@@ -118,7 +118,7 @@ def inference_config(
         log.warning(
             "%s names Python code, which is left out. If you trust it, add %s", pretrained.name, flags
         )
-    if recipe is None and _recipe_of(pretrained) == "embed" and not has_pooling(pretrained):
+    if recipe is None and pretrained.head.kind == "none" and not has_pooling(pretrained):
         require(pretrained.model.structure != "encoder-decoder", not_fine_tuned(pretrained))
         log.warning("%s Until then it gives only vectors.", not_fine_tuned(pretrained))
     config = _as_trained(pretrained, recipe, generates=generates)
@@ -203,7 +203,7 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
 def _require_head(pretrained: PretrainedModel, recipe: str) -> None:
     kind = pretrained.head.kind
     if recipe == "rerank":
-        require_one_score(pretrained.head, name=pretrained.name)
+        require_one_score(pretrained)
     elif recipe != "embed":
         require(kind != "none", not_fine_tuned(pretrained))
         heads = {TASKS[recipe].head, TASKS[_usual_recipe(kind)].head}
@@ -218,9 +218,6 @@ def recipe_for(pretrained: PretrainedModel, chosen: str | None, *, generates: bo
     own = _recipe_of(pretrained)
     if generates and own == "dpo" and pretrained.settings.get("task.plain_text"):
         return chosen or "lm"
-    is_foreign = own == "classify" and not pretrained.settings
-    if is_foreign and not generates and is_cross_encoder(pretrained.head, pretrained.kept_files):
-        return chosen or "rerank"
     return chosen or (_TO_PREDICT.get(own, own) if generates else own)
 
 
@@ -231,7 +228,7 @@ def _recipe_of(pretrained: PretrainedModel) -> str:
     if recorded and recorded.head == kind:
         return recorded.name
     # A decoder with tied embeddings always seems to have a language model's head.
-    if kind in ("lm", "masked-lm", "pretraining") and has_pooling(pretrained):
+    if kind in ("lm", "masked-lm", "pretraining") and is_embedding_model(pretrained):
         return "embed"
     return _usual_recipe(kind)
 

@@ -22,7 +22,7 @@ from meshloom.pretrained.adapter import ADAPTER_CONFIG, Adapter
 from meshloom.pretrained.folder import ModelFolder, PretrainedModel
 from meshloom.pretrained.kept_files import KeptFiles, kept_generation
 from meshloom.pretrained.legacy.checkpoints import find_checkpoint
-from meshloom.pretrained.sentence_files import MODULES
+from meshloom.pretrained.sentence.files import MODULES
 from meshloom.pretrained.tensor_map import TensorSlice, Wanted, each_tensor, tensor_map
 from meshloom.rundir.checkpoints import Record
 from meshloom.rundir.directory import ADAPTER, BASE, EXPORT, KEPT, Checkpoint, RunDirectory

@@ -15,8 +15,8 @@ from meshloom.mesh.param import VOCAB, Param, cast, named_params, with_params
 from meshloom.mesh.placement import check_rules, idle_axes, padded_shapes, to_devices, to_host
 from meshloom.models.config import Head, Model, ModelConfig
 from meshloom.models.heads import BaseModel
-from meshloom.pretrained.dense_files import is_dense, read_dense_modules
 from meshloom.pretrained.folder import PretrainedModel
+from meshloom.pretrained.sentence.dense import is_dense, read_dense_modules
 from meshloom.pretrained.tensor_map import (
     TensorSlice,
     Wanted,
@@ -129,8 +129,12 @@ def find_weights(
         f"task.labels are not those of {pretrained.name}: {listing(pretrained.head.labels)}. List those.",
     )
     present = {path.partition(".")[0] for path, where in slices.items() if where.names[0] in shapes}
-    if head.dense and pretrained.sentence_folder and read_dense_modules(pretrained.sentence_folder):
-        present.add("dense")  # Weights that are pickled are refused as missing, and not drawn anew.
+    # By their modules, so that pickled weights are refused as missing, and a further layer starts fresh.
+    present.discard("dense")
+    modules = (
+        read_dense_modules(pretrained.sentence_folder) if head.dense and pretrained.sentence_folder else []
+    )
+    their_dense = tuple(f"dense.{number}." for number in range(len(modules)))
     if label_order is None or pretrained.head.kind != head.kind:
         present.discard("classes")
     classes = {path: param for path, param in params.items() if path.startswith("classes.")}
@@ -151,7 +155,7 @@ def find_weights(
     wanted = {
         path: (params[path], where)
         for path, where in slices.items()
-        if complete or where.in_body or path.partition(".")[0] in present
+        if complete or where.in_body or path.partition(".")[0] in present or path.startswith(their_dense)
     }
 
     advice = "If that is its head, fine-tune it first. " if complete else ""

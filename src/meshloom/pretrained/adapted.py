@@ -13,12 +13,12 @@ from meshloom.models.config import ModelConfig
 from meshloom.models.registry import family_of
 from meshloom.pretrained import configs
 from meshloom.pretrained.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TASK_TYPES, Adapter
-from meshloom.pretrained.dense_files import read_dense
 from meshloom.pretrained.folder import ModelFolder
 from meshloom.pretrained.folder_weights import FolderWeights
 from meshloom.pretrained.generation import read_generation
 from meshloom.pretrained.kept_files import KeptFiles, find_kept_files
-from meshloom.pretrained.sentence_files import MODULES
+from meshloom.pretrained.sentence.dense import read_dense
+from meshloom.pretrained.sentence.files import MODULES
 from meshloom.pretrained.tensors import Tensor, read_tensor_file
 from meshloom.storage.hub import at_commit, look_up, model_file, read_stated
 from meshloom.storage.json_files import read_json_object

@@ -17,11 +17,11 @@ from meshloom.models.registry import family_of
 from meshloom.pretrained import configs
 from meshloom.pretrained.adapted import CHECKSUM_KEY, MODEL_CONFIG
 from meshloom.pretrained.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, Adapter
-from meshloom.pretrained.dense_files import dense_files, is_dense
 from meshloom.pretrained.folder import SETTINGS_KEY
 from meshloom.pretrained.folder_weights import FolderWeights
 from meshloom.pretrained.generation import GENERATION, exported_generation
 from meshloom.pretrained.kept_files import CONFIG, KeptFiles, json_bytes, write_files
+from meshloom.pretrained.sentence.dense import dense_files, is_dense
 from meshloom.pretrained.shards import SHARD_MB, write_shards
 from meshloom.pretrained.tensor_map import TensorSlice, each_tensor, tensor_map
 from meshloom.storage.files import write_atomically

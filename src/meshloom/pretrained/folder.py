@@ -9,16 +9,16 @@ import numpy as np
 
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import Param
-from meshloom.models.config import Head, ModelConfig
+from meshloom.mesh.param import Param, named_params, with_params
+from meshloom.models.config import Head, HeadKind, Model, ModelConfig
 from meshloom.pretrained import configs
 from meshloom.pretrained.adapter import ADAPTER_CONFIG
-from meshloom.pretrained.dense_files import read_dense
 from meshloom.pretrained.folder_weights import FolderWeights
 from meshloom.pretrained.generation import read_generation, settings_stated_by
 from meshloom.pretrained.kept_files import KeptFiles, find_kept_files
 from meshloom.pretrained.legacy.checkpoints import find_checkpoint
-from meshloom.pretrained.tensor_map import Wanted
+from meshloom.pretrained.sentence.dense import read_dense
+from meshloom.pretrained.tensor_map import Wanted, require_tensors, tensor_map
 from meshloom.pretrained.tensors import read_safetensors
 from meshloom.storage.hub import at_commit, look_up, model_file
 from meshloom.storage.json_files import read_json_object
@@ -128,6 +128,13 @@ class ModelFolder:
 
     def tensors(self, wanted: Wanted, *, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
         return self.weights.each_tensor(wanted, dtype=dtype)
+
+    def load(self, like: Model, kind: HeadKind, layout: Layout) -> Model:
+        """The weights of an abstract model, all of which must be there."""
+        slices = tensor_map(self.model, like, kind)
+        require_tensors(self.name, self.shapes, slices.values())
+        wanted = {path: (param, slices[path]) for path, param in named_params(like).items()}
+        return with_params(like, self.read(wanted, layout))
 
     def _read_config(self, config: Path | None) -> dict[str, Any]:
         if self._legacy and not config:

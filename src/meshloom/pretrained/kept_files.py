@@ -8,7 +8,7 @@ from typing import Any
 
 from meshloom.errors import InputError
 from meshloom.pretrained.generation import GENERATION
-from meshloom.pretrained.sentence_files import MODEL_CONFIG, MODULES, TRANSFORMER_CONFIG, find_sentence_files
+from meshloom.pretrained.sentence.files import MODEL_CONFIG, MODULES, TRANSFORMER_CONFIG, find_sentence_files
 from meshloom.storage.files import write_atomically
 from meshloom.storage.hub import model_file, read_stated
 from meshloom.storage.paths import children

@@ -15,7 +15,7 @@ from meshloom.mesh.placement import to_host
 from meshloom.models.config import HeadKind, Model, ModelConfig
 from meshloom.models.registry import family_of
 from meshloom.nn.lora import without_lora
-from meshloom.pretrained.dense_files import dense_folder
+from meshloom.pretrained.sentence.dense import dense_folder
 
 _LARGE_STACK = 1 << 26  # Bytes.
 

@@ -1,5 +1,6 @@
 """The recipes for search. Each takes `init`, or a `size` of BERT with random weights."""
 
+import logging
 from typing import Unpack
 
 from meshloom.arguments import checked
@@ -12,13 +13,20 @@ from meshloom.recipes.start import chosen_family, finish
 from meshloom.storage.paths import PathLike
 from meshloom.tasks.registry import TASKS
 
+log = logging.getLogger(__name__)
+
 
 @checked
 def embed(*, size: PathLike | None = None, **options: Unpack[Options]) -> RunConfig:
     """Give each text a vector, so that a query's lies close to those of its documents."""
     config = fine_tuning_defaults("embed", size, options, length=512, lr=2e-5, batch=32, epochs=1)
     pooling = usual_pooling(chosen_family(config, options, size=size).defaults)
-    return finish(_as_the_model_says(config.override({"task.pooling": pooling}), options), options, size=size)
+    config = finish(
+        _as_the_model_says(config.override({"task.pooling": pooling}), options), options, size=size
+    )
+    if config.train.batch == 1:
+        log.warning("With --batch 1, there is nothing to learn from but hard negatives. Use --microbatches.")
+    return config
 
 
 @checked

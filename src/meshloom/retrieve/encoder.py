@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from meshloom.data.packing import Packing, one_per_row, pack
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import named_params, with_params
+from meshloom.mesh.param import named_params
 from meshloom.mesh.placement import check_mesh, check_rules, padded_shapes, to_host
 from meshloom.models.config import Head
 from meshloom.models.embedding import normalized, text_vectors
@@ -22,7 +22,6 @@ from meshloom.models.heads import BaseModel
 from meshloom.nn.context import Context
 from meshloom.nn.inputs import Tokens
 from meshloom.pretrained.folder import ModelFolder
-from meshloom.pretrained.tensor_map import require_tensors, tensor_map
 from meshloom.retrieve.earlier_tokenizer import earlier_tokenizer
 from meshloom.retrieve.encoder_config import EncoderConfig, Role, read_encoder_config
 from meshloom.retrieve.index import FORMAT
@@ -130,11 +129,7 @@ class Encoder:
         abstract = replace(config.abstract(head), pooler=None)
         check_rules(self._layout, abstract)
         check_mesh(self._layout, abstract)
-        like = padded_shapes(self._layout, abstract)
-        slices = tensor_map(config, like, head.kind)
-        require_tensors(self.name, self._source.shapes, slices.values())
-        wanted = {path: (param, slices[path]) for path, param in named_params(like).items()}
-        return with_params(like, self._source.read(wanted, self._layout))
+        return self._source.load(padded_shapes(self._layout, abstract), head.kind, self._layout)
 
 
 def _embed(

@@ -7,15 +7,16 @@ from typing import Any, Literal
 from meshloom.errors import require
 from meshloom.models.config import ModelConfig
 from meshloom.models.embedding import usual_pooling
-from meshloom.pretrained import sentence_config
-from meshloom.pretrained.sentence_config import SentenceConfig, SentenceFolder
-from meshloom.pretrained.sentence_files import MODEL_CONFIG
+from meshloom.pretrained.sentence import config as sentence
+from meshloom.pretrained.sentence.config import SentenceConfig
+from meshloom.pretrained.sentence.files import MODEL_CONFIG
+from meshloom.pretrained.sentence.folder import SentenceFolder
 
 Pooling = Literal["mean", "cls", "max", "lasttoken"]
 """Those that `--pooling` offers."""
 Role = Literal["question", "passage"]
 
-_ROLES: Mapping[Role, sentence_config.Role] = {"question": "query", "passage": "document"}
+_ROLES: Mapping[Role, sentence.Role] = {"question": "query", "passage": "document"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.local import local_rows, place_batch
 from meshloom.models.config import ModelConfig
 from meshloom.nn.inputs import Tokens
-from meshloom.pretrained.sentence_config import SentenceConfig
+from meshloom.pretrained.sentence.config import SentenceConfig
 from meshloom.tokenization.template import Template
 from meshloom.tokenization.tokenizer import Tokenizer
 

@@ -10,17 +10,14 @@ import numpy as np
 from meshloom.data.packing import pack
 from meshloom.errors import RunError, require
 from meshloom.mesh.layout import OneDevice
-from meshloom.mesh.param import named_params, with_params
 from meshloom.models.heads import Classifier
 from meshloom.nn.context import Context
 from meshloom.nn.inputs import Tokens
-from meshloom.pretrained.cross_encoder import read_activation, require_one_score
 from meshloom.pretrained.folder import ModelFolder
-from meshloom.pretrained.tensor_map import require_tensors, tensor_map
+from meshloom.pretrained.sentence.cross_encoder import read_cross_encoder, require_one_score
 from meshloom.retrieve.inputs import encode_pairs, packed_outputs, sizes_of
 from meshloom.storage.checksums import fingerprint
 
-_MAX_LENGTH = 1024
 _TOKENS_AT_ONCE = 1024
 _MAX_PAIRS_PER_ROW = 32
 
@@ -31,12 +28,11 @@ class Reranker:
     def __init__(self, name: str, *, cache: Path) -> None:
         self.name = name
         self._source = source = ModelFolder(name, cache=cache)
-        require_one_score(source.head, name=name)
-        read_activation(source.kept_files, source=name)  # It changes no order, but refuses what would.
+        require_one_score(source)
+        self._length = read_cross_encoder(source).length
         require(source.tokenizer, f"{name} has no tokenizer. Copy the model again.")
         assert source.tokenizer is not None
         self._tokenizer = source.tokenizer
-        self._length = min(self._tokenizer.conventions.max_length or _MAX_LENGTH, source.model.max_length)
         self._layout = OneDevice()
         self._logits = jax.jit(functools.partial(_logits, ctx=Context(self._layout)))
 
@@ -65,11 +61,7 @@ class Reranker:
     @functools.cached_property
     def _model(self) -> Classifier:
         source = self._source
-        like = source.model.abstract(source.head)
-        slices = tensor_map(source.model, like, source.head.kind)
-        require_tensors(self.name, source.shapes, slices.values())
-        wanted = {path: (param, slices[path]) for path, param in named_params(like).items()}
-        return with_params(like, source.read(wanted, self._layout))
+        return source.load(source.model.abstract(source.head), source.head.kind, self._layout)
 
 
 def _logits(model: Classifier, tokens: Tokens, indices: jax.Array, *, ctx: Context) -> jax.Array:

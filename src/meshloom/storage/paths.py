@@ -124,3 +124,8 @@ def file_version(path: Path) -> tuple[int, str]:
 def client(path: Path) -> Any:
     """The fsspec file system of a remote path."""
     return cast(Any, path).fs
+
+
+def absolute_if_there(name: str) -> str:
+    """For a model, which may be on the hub."""
+    return absolute(name) if locate(name).exists() else name

@@ -99,6 +99,8 @@ class Features(ABC, Generic[C]):
     layout: Layout
     kept_files: KeptFiles = field(default_factory=dict, kw_only=True)
     """Those of the model, such as its chat template, which its export will have."""
+    reading_settings: ClassVar[tuple[str, ...]] = ()
+    """Those of the task that no export has, but that `eval` needs to read a run's own held-out data."""
 
     @staticmethod
     def usual_columns(data: DataConfig) -> Sequence[Column]:

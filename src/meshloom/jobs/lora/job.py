@@ -21,9 +21,9 @@ from meshloom.mesh.param import Param, named_params, with_params
 from meshloom.models.config import Head, Model
 from meshloom.pretrained.adapted import merged_weights, require_same_base
 from meshloom.pretrained.adapter import Adapter
-from meshloom.pretrained.dense_files import is_dense
 from meshloom.pretrained.export import write_adapter, write_folder
 from meshloom.pretrained.folder import ModelFolder
+from meshloom.pretrained.sentence.dense import is_dense
 from meshloom.pretrained.tensor_map import each_tensor, first_few
 from meshloom.pretrained.tensors import checksum
 from meshloom.rundir.directory import ADAPTER, BASE, EXPORT, RunDirectory

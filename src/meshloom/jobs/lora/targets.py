@@ -15,7 +15,7 @@ from meshloom.models.registry import family_of
 from meshloom.nn.linear import Linear
 from meshloom.nn.lora import LoraLinear, map_linears, named_linears
 from meshloom.nn.module import Init
-from meshloom.pretrained.dense_files import is_dense
+from meshloom.pretrained.sentence.dense import is_dense
 from meshloom.pretrained.tensor_map import TensorSlice, first_few, matches, tensor_map
 from meshloom.training.freezing import Frozen
 

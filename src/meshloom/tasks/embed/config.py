@@ -3,11 +3,13 @@
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
-from meshloom.errors import require
+from meshloom.errors import InputError, require
 from meshloom.models.embedding import usual_pooling
 from meshloom.pretrained.folder import PretrainedModel
-from meshloom.pretrained.sentence_config import SentenceConfig, SentenceFolder
-from meshloom.pretrained.sentence_files import read_modules
+from meshloom.pretrained.sentence.config import SentenceConfig
+from meshloom.pretrained.sentence.cross_encoder import is_cross_encoder
+from meshloom.pretrained.sentence.files import read_modules
+from meshloom.pretrained.sentence.folder import SentenceFolder
 from meshloom.settings import ADJUSTABLE, DECIDED_ONCE, FREE, NOT_EXPORTED, words
 from meshloom.tasks.search.config import SearchConfig
 
@@ -16,7 +18,7 @@ _COSINE_SCALE = 20.0
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedConfig(SentenceConfig, SearchConfig):
-    loss: Annotated[Literal["auto", "in_batch", "cosent"], DECIDED_ONCE, NOT_EXPORTED] = "auto"
+    loss: Annotated[Literal["auto", "in_batch", "cosent"], DECIDED_ONCE] = "auto"
     scale: Annotated[float | None, ADJUSTABLE] = None
     """Of the similarities in the loss: 1 over the temperature."""
     matryoshka: tuple[int, ...] = words(())
@@ -50,6 +52,10 @@ class EmbedConfig(SentenceConfig, SearchConfig):
             "Choose another with --set task.similarity=cosine.",
         )
         require(
+            self.is_cosine or not self.matryoshka,
+            "Matryoshka compares cosines, and not dot products. Add --set task.similarity=cosine.",
+        )
+        require(
             max(self.matryoshka, default=0) <= self.width(embed),
             f"task.matryoshka has {max(self.matryoshka, default=0)}, but a vector has only "
             f"{self.width(embed)} numbers. Lower it.",
@@ -62,7 +68,8 @@ def settings_of(pretrained: PretrainedModel) -> dict[str, Any]:
     chosen: dict[str, Any] = {"task.pooling": usual_pooling(model)}
     if pretrained.sentence_folder is None:
         return chosen
-    if pretrained.head.kind == "classify" and not has_pooling(pretrained):  # Any files are a reranker's.
+    if read_modules(pretrained.sentence_folder) and not has_pooling(pretrained):  # They are a reranker's.
+        require(is_cross_encoder(pretrained), f"{pretrained.name} has no Pooling module. Use another model.")
         return chosen
     folder = SentenceFolder(pretrained.sentence_folder)
     if folder.modules:
@@ -74,3 +81,11 @@ def settings_of(pretrained: PretrainedModel) -> dict[str, Any]:
 def has_pooling(pretrained: PretrainedModel) -> bool:
     folder = pretrained.sentence_folder
     return folder is not None and any(module.kind == "Pooling" for module in read_modules(folder))
+
+
+def is_embedding_model(pretrained: PretrainedModel) -> bool:
+    """Whether it says so itself, in a way that we support."""
+    try:
+        return has_pooling(pretrained) and bool(settings_of(pretrained))
+    except InputError:
+        return False

@@ -12,7 +12,7 @@ from meshloom.data.table import Table
 from meshloom.errors import require, unknown
 from meshloom.models.config import Head
 from meshloom.pretrained.kept_files import KeptFiles
-from meshloom.pretrained.sentence_config import PROMPT_NAMES, Role, named_prompts, with_sentence_files
+from meshloom.pretrained.sentence.config import PROMPT_NAMES, Role, named_prompts, with_sentence_files
 from meshloom.readers.rows import Column, Row
 from meshloom.storage.cache import Entry
 from meshloom.storage.checksums import fingerprint
@@ -21,12 +21,14 @@ from meshloom.tasks.embed.texts import Judgements, TextEncoder, TextWriter
 from meshloom.tasks.search.beir import Qrels, is_qrels
 from meshloom.tasks.search.features import SearchFeatures
 from meshloom.tasks.search.lists import Groups, ListBatch, Lists, blank_list_row
+from meshloom.tasks.search.mining import with_mined
+from meshloom.tasks.search.records import TITLE
 from meshloom.tasks.shared.preview import SpanLabel
 from meshloom.tasks.shared.sequences import Sequences, write_sequences
 from meshloom.tasks.task import Dataset, Mode, Records
 from meshloom.tokenization.tokenizer import Tokenizer
 
-_TITLE = Column("title", "", ("title",))
+_SAMPLE = 101
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,11 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
         return paired.all if row.has(paired.query) and row.has(paired.document) else self._text_columns(row)
 
     def starting_from(self, files: KeptFiles) -> Self:
+        require(
+            self._longest <= self.model.max_length,
+            f"A text may have {self._longest} tokens, but the model has {self.model.max_length} positions. "
+            "Lower task.query_length and task.document_length.",
+        )
         own = with_sentence_files(files, self.config, embed=self.model.embed, length=self.data.length)
         return replace(self, kept_files=own)
 
@@ -61,7 +68,7 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
         if config.loss == "cosent":
             require(
                 self._has_scores(records),
-                f"{records[0].location}: the loss cosent needs a score for each pair. Name their column "
+                f"{records[0].location}: the loss cosent needs pairs whose scores differ. Name their column "
                 "with --set data.label_field=NAME, or leave task.loss out.",
             )
             require(not config.index, "Scored pairs take no negatives. Add --set task.loss=in_batch.")
@@ -71,24 +78,29 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
         assert isinstance(records, Table)
         if mode == "predict":
             return self._to_embed(records, tokenizer)
-        is_scored = self._has_scores(records) and self.config.loss != "in_batch"
-        if mode == "eval" and self.config.loss == "in_batch":  # Then 0 and 1 say what is relevant.
-            is_scored = self._has_scores(records) and not self._has_only_flags(records)
+        is_scored = self._is_scored(records, mode)
+        qrels = records if mode == "eval" and isinstance(records, Qrels) else None
+        retriever = None if is_scored or qrels else self.retriever
 
         def write(entry: Entry, table: Table, tokenizer: Tokenizer, mode: Mode, notes: Counter[str]) -> None:
-            has_corpus = mode == "eval" and isinstance(table, Qrels)
             encoder = TextEncoder(self.config, tokenizer, notes, length=self.data.length)
-            writer = TextWriter(entry, encoder, symmetric=is_scored, by_id=has_corpus)
-            read = self.training_records if mode == "train" else self.records
-            examples = writer.records(read(table, notes))
-            if has_corpus and isinstance(table, Qrels):
-                examples = itertools.chain(examples, writer.corpus(table.corpus()))
+            writer = TextWriter(entry, encoder, symmetric=is_scored, by_id=qrels is not None)
+            found = self.records(table, notes)
+            if retriever and mode == "train":
+                found = with_mined(found, retriever, self.config, notes, for_each_record=True)
+            elif retriever:  # All that it finds compete, where the held-out documents alone would be few.
+                everything = replace(self.config, margin=None, mined=self.config.candidates)
+                found = with_mined(found, retriever, everything, Counter())
+            examples = writer.records(found)
+            if qrels:
+                examples = itertools.chain(examples, writer.corpus(qrels.corpus()))
             write_sequences(entry, examples, label_dtype=np.float32)
             writer.finish()
 
-        source = self.retriever.fingerprint if self.retriever and mode == "train" else None
-        entry, notes = self.tokenised(records, tokenizer, mode, write, key=source)
-        texts = Sequences(entry, length=self.data.length)
+        entry, notes = self.tokenised(
+            records, tokenizer, mode, write, key=retriever and retriever.fingerprint
+        )
+        texts = Sequences(entry, length=self._longest)
         judgements = Judgements.read(entry)
         require(len(texts), f"{records[0].location}: every record is left out. Check the columns.")
         if not is_scored:
@@ -122,13 +134,24 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
         shown = SpanLabel(f"{row.labels[0]:g}" if self.config.loss == "cosent" else label)
         return dict.fromkeys(range(len(row.token_ids())), shown)
 
-    def _has_scores(self, table: Table) -> bool:
-        """Whether its rows are pairs with a number each."""
-        first = None if isinstance(table, Qrels) else next(self.records(table, Counter()), None)
-        return first is not None and first.is_judgement
+    @property
+    def _longest(self) -> int:
+        return max(self.data.length, self.config.query_length or 0, self.config.document_length or 0)
 
-    def _has_only_flags(self, table: Table) -> bool:
-        return all(x.label in (0, 1) for record in self.records(table, Counter()) for x in record.documents)
+    def _is_scored(self, table: Table, mode: Mode) -> bool:
+        """Whether its pairs are compared by their scores, and not ranked."""
+        if self.config.loss != "in_batch":
+            return self._has_scores(table)
+        return mode == "eval" and self._has_scores(table) and not set(self.labels(table)) <= {0, 1}
+
+    def _has_scores(self, table: Table) -> bool:
+        """Whether its rows are pairs with a number each, and those differ."""
+        if isinstance(table, Qrels):
+            return False
+        sample = [each.is_judgement for each in itertools.islice(self.records(table, Counter()), _SAMPLE)]
+        if 2 * sum(sample) <= len(sample):
+            return False
+        return any(a != b for a, b in itertools.pairwise(self.labels(table)))
 
     def _to_embed(self, table: Table, tokenizer: Tokenizer) -> Dataset:
         notes = Counter[str]()
@@ -137,7 +160,7 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
         texts = list(map(self._text, table))
         notes["with an empty text"] += sum(not text.strip() for text in texts)
         inputs = encoder(texts, role, prompt=prompt)
-        examples = Sequences.of((encoder.example(each, role) for each in inputs), length=self.data.length)
+        examples = Sequences.of((encoder.example(each, role) for each in inputs), length=self._longest)
         names = " and ".join(repr(table[0].find(column)) for column in self._text_columns(table[0]))
         return Dataset(examples, "", f"{len(texts):,} texts from {names}", records=texts, notes=notes)
 
@@ -146,24 +169,24 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
         return parts[0] if len(parts) == 1 else " ".join(parts).strip()
 
     def _text_columns(self, row: Row) -> list[Column]:
-        """A document has its title before it, as in an index. Of a pair, the first is embedded."""
+        """As in an index, a title goes before its text. Of a pair, the first is taken."""
         usual = self.data.text_column()
         query = self.find_columns(row).query
         column = next((each for each in (usual, query, usual._replace(named=None)) if row.has(each)), usual)
         if len(row.columns) == 1:
             column = usual._replace(named="1")
-        has_title = self._chosen_prompt()[0] == "document" and row.has(_TITLE) and not usual.named
-        return [_TITLE, column] if has_title and row.find(_TITLE) != row.find(column) else [column]
+        has_title = row.has(TITLE) and row.find(TITLE) != row.find(column) and not row.has(query)
+        return [TITLE, column] if has_title else [column]
 
     def _chosen_prompt(self) -> tuple[Role | None, str]:
         name = self.config.prompt_name
         role = next((role for role, names in PROMPT_NAMES.items() if name in names), None)
-        if role or name is None:
+        if name in (None, role):
             return role, self.config.prompt_for(role)
         prompts = named_prompts(self.kept_files)
         if name not in prompts:
-            raise unknown("prompt", name, prompts)
-        return None, prompts[name]
+            raise unknown("prompt", str(name), prompts)
+        return role, prompts[name]
 
 
 def _held_out(

@@ -65,7 +65,7 @@ class EmbedObjective(Objective[EmbedConfig]):
         metrics["examples"] = Count(is_example.sum())
         total = jnp.zeros(())
         for width in (None, *config.shorter_widths(vectors.shape[-1])):
-            cut = normalized(vectors[..., :width]) if config.is_cosine or width else vectors
+            cut = normalized(vectors[..., :width]) if config.is_cosine else vectors
             if config.loss == "cosent":
                 similarities = config.chosen_scale * (cut[:, 0] * cut[:, 1]).sum(axis=-1)
                 total += is_example.sum() * cosent_loss(similarities, facts.labels[:, 0], is_example)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.data.encode import grouped
-from meshloom.pretrained.sentence_config import Role, SentenceConfig
+from meshloom.pretrained.sentence.config import Role, SentenceConfig
 from meshloom.retrieve.inputs import TextInput, encode_texts
 from meshloom.retrieve.passages import Passage
 from meshloom.storage.cache import Entry
@@ -71,7 +71,7 @@ class TextEncoder:
 
     def length(self, role: Role | None) -> int:
         own = {"query": self._config.query_length, "document": self._config.document_length, None: None}
-        return min(own[role] or self._length, self._length)
+        return own[role] or self._length
 
 
 class TextWriter:

@@ -22,7 +22,7 @@ from meshloom.retrieve.passages import Passage
 from meshloom.retrieve.reranker import Reranker
 from meshloom.retrieve.retriever import Retriever, probes_for
 from meshloom.storage.checksums import fingerprint
-from meshloom.storage.paths import absolute, locate
+from meshloom.storage.paths import absolute, absolute_if_there, locate
 from meshloom.tasks.lm.causal import NextTokenObjective, predicted_tokens, require_text
 from meshloom.tasks.rag import sampling
 from meshloom.tasks.rag.config import RagConfig
@@ -71,10 +71,9 @@ class RagFeatures(Features[RagConfig]):
             config,
             index=config.index and absolute(config.index),
             retrieved=config.retrieved and absolute(config.retrieved),
+            encoder=config.encoder and absolute_if_there(config.encoder),
             reranker=config.reranker and _lasting(config.reranker),
         )
-        if config.encoder and locate(config.encoder).exists():
-            config = replace(config, encoder=absolute(config.encoder))
         if config.retrieval and config.index:
             config = replace(config, search="exact" if self._probes is None else "approximate")
         return self.with_config(config)
@@ -209,9 +208,7 @@ class RagFeatures(Features[RagConfig]):
 def _lasting(model: str) -> str:
     """A name that holds in any working folder. A run stands for its export."""
     export = locate(model) / "export"
-    if (export / "config.json").is_file():
-        return absolute(str(export))
-    return absolute(model) if locate(model).exists() else model
+    return absolute_if_there(str(export) if (export / "config.json").is_file() else model)
 
 
 class RagObjective(NextTokenObjective):

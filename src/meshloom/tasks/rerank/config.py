@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from meshloom.errors import require
-from meshloom.pretrained.cross_encoder import Activation, read_activation
 from meshloom.pretrained.folder import PretrainedModel
+from meshloom.pretrained.sentence.cross_encoder import Activation, read_cross_encoder
 from meshloom.settings import NOT_EXPORTED
 from meshloom.tasks.search.config import SearchConfig
 
@@ -25,9 +25,5 @@ class RerankConfig(SearchConfig):
 
 def settings_of(pretrained: PretrainedModel) -> dict[str, Any]:
     """With which its scores are those of a CrossEncoder."""
-    chosen: dict[str, Any] = {
-        "task.activation": read_activation(pretrained.kept_files, source=pretrained.name)
-    }
-    limit = pretrained.tokenizer and pretrained.tokenizer.conventions.max_length
-    length = pretrained.settings.get("data.length") if pretrained.settings.get("recipe") == "rerank" else None
-    return chosen | {"data.length": min(length or limit or 1024, pretrained.model.max_length)}
+    activation, length = read_cross_encoder(pretrained)
+    return {"task.activation": activation, "data.length": length}

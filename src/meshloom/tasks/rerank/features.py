@@ -11,16 +11,17 @@ from meshloom.data.encode import grouped
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head
-from meshloom.pretrained.cross_encoder import with_activation
 from meshloom.pretrained.kept_files import KeptFiles
+from meshloom.pretrained.sentence.cross_encoder import with_activation
 from meshloom.retrieve.inputs import encode_pairs
+from meshloom.retrieve.retriever import Retriever
 from meshloom.storage.cache import Entry
 from meshloom.storage.checksums import fingerprint
 from meshloom.tasks.rerank.config import RerankConfig
 from meshloom.tasks.search.beir import is_qrels
 from meshloom.tasks.search.features import SearchFeatures, text_hash
 from meshloom.tasks.search.lists import Groups, Lists, blank_list_row
-from meshloom.tasks.search.mining import retrieved
+from meshloom.tasks.search.mining import retrieved, with_mined
 from meshloom.tasks.search.records import Record, is_list, read_record
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.preview import SpanLabel
@@ -51,8 +52,7 @@ class RerankFeatures(SearchFeatures[RerankConfig]):
             return resolved
 
         def decide() -> RerankConfig:
-            labels = (x.label for record in self.records(records, Counter()) for x in record.documents)
-            return replace(resolved.config, max_label=max(max(labels, default=1), 1))
+            return replace(resolved.config, max_label=max(max(self.labels(records), default=1), 1))
 
         return resolved.with_decided(records, None, decide)
 
@@ -105,28 +105,26 @@ class RerankFeatures(SearchFeatures[RerankConfig]):
     def _write(
         self, entry: Entry, table: Table, tokenizer: Tokenizer, mode: Mode, notes: Counter[str]
     ) -> None:
-        def records() -> Iterator[Record]:
-            if mode == "train":
-                yield from map(self._with_usable_labels, self.training_records(table, notes))
-            elif self.retriever is None:
-                yield from self.records(table, notes)
-            else:
-                listed = list(self.records(table, notes))
-                for record, missed in retrieved(listed, self.retriever, count=self.config.candidates):
-                    entry.append("missed_labels", np.array(missed, float))
-                    entry.append("missed_queries", np.full(len(missed), text_hash(record.query), np.uint64))
-                    yield record
-                self.retriever.release()
+        def candidates(records: Iterator[Record], retriever: Retriever) -> Iterator[Record]:
+            for record, missed in retrieved(records, retriever, count=self.config.candidates):
+                entry.append("missed_labels", np.array(missed, float))
+                entry.append("missed_queries", np.full(len(missed), _query_key(record), np.uint64))
+                yield record
 
         def keyed(record: Record) -> Record:
-            query = text_hash(record.id or record.query)
+            query = _query_key(record)
             keys = [(query, text_hash(each.id or each.text)) for each in record.documents]
             entry.append("keys", np.array(keys, np.uint64))
             return record
 
-        write_sequences(
-            entry, self._examples(map(keyed, records()), tokenizer, notes), label_dtype=np.float32
-        )
+        records = self.records(table, notes)
+        if mode == "train":
+            records = map(self._with_usable_labels, records)
+        if self.retriever and mode == "train":
+            records = with_mined(records, self.retriever, self.config, notes)
+        elif self.retriever:
+            records = candidates(records, self.retriever)
+        write_sequences(entry, self._examples(map(keyed, records), tokenizer, notes), label_dtype=np.float32)
         entry.facts["keys"] = entry.digest("keys")
 
     def _with_usable_labels(self, record: Record) -> Record:
@@ -167,6 +165,7 @@ class RerankFeatures(SearchFeatures[RerankConfig]):
             for part in (used[labels[used] > 0], used[labels[used] <= 0])
         )
         most = self.config.negatives
+        require(most, "A list needs negatives. Raise task.negatives, or use --set task.loss=binary.")
         notes[f"with more negatives, of which each epoch draws {most}"] += int((negatives.sizes > most).sum())
         return Lists(
             pairs, fixed=positives, negatives=negatives, pools=np.arange(len(kept)), most_negatives=most
@@ -185,6 +184,10 @@ class RerankFeatures(SearchFeatures[RerankConfig]):
             sizes.append(None if is_pair else len(records[-1].documents))
         pairs = Sequences.of(self._examples(records, tokenizer, notes), length=self.data.length)
         return Dataset(pairs, "", f"{len(pairs):,} pairs{self.described(table)}", records=sizes, notes=notes)
+
+
+def _query_key(record: Record) -> int:
+    return text_hash(record.id or record.query)
 
 
 def _distinct(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:

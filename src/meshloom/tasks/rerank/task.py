@@ -100,8 +100,13 @@ class RerankScores(Scores[RerankConfig]):
         if dataset.missed:
             as_retrieved = ranking.ranking_scores((labels, judged) for _, labels, judged in lists)
             scores["retriever_ndcg_at_10"] = as_retrieved["ndcg_at_10"]
-        predicted = self._activated(evaluation.outputs)
-        return scores | regression_scores(predicted, np.array(dataset.references), ["score"])
+        labels = np.array(dataset.references)
+        correlations = regression_scores(self._activated(evaluation.outputs), labels, ["score"])
+        # The loss fits the sigmoid to the labels, whatever the activation is.
+        errors = regression_scores(
+            sigmoid(evaluation.outputs) * (self.config.max_label or 1), labels, ["score"]
+        )
+        return scores | correlations | {name: errors[name] for name in ("mae", "rmse")}
 
     def predictions(self, dataset: Dataset, outputs: np.ndarray) -> list[Prediction]:
         scores = iter(self._activated(outputs).tolist())

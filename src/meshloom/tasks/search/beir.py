@@ -1,9 +1,11 @@
 """BEIR's layout: judgements in qrels/SPLIT.tsv, which name the queries and the corpus above them by id."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from meshloom.data.table import Table
 from meshloom.errors import InputError, require
@@ -17,15 +19,22 @@ from meshloom.tasks.search.records import Document, Record, read_label
 
 log = logging.getLogger(__name__)
 
-QUERY_ID = Column("query's id", "", ("query-id", "qid"))
-CORPUS_ID = Column("document's id", "", ("corpus-id", "doc-id", "pid"))
-RELEVANCE = Column("relevance", "", ("score", "relevance", "label", "rel"))
+_QUERY_ID = Column("query's id", "", ("query-id", "qid"))
+_CORPUS_ID = Column("document's id", "", ("corpus-id", "doc-id", "pid"))
+_RELEVANCE = Column("relevance", "", ("score", "relevance", "label", "rel"))
 _WORDS = 1 << 30  # No document is cut into chunks.
 
 
+class Judgement(NamedTuple):
+    query: str
+    document: str
+    label: float
+    location: str
+
+
 def qrels_of(path: str, *, training: bool) -> str:
-    """A collection's folder stands for one of its splits. Any other path stays as it is."""
-    folder = locate(path) / "qrels"
+    """A collection's folder, or its qrels/, stands for one of its splits. Any other path stays as it is."""
+    folder = locate(path) if locate(path).name == "qrels" else locate(path) / "qrels"
     files = {file.name.partition(".")[0]: file for file in children(folder)} if path else {}
     if not files:
         return path
@@ -37,54 +46,64 @@ def qrels_of(path: str, *, training: bool) -> str:
 
 
 def is_qrels(row: Row) -> bool:
-    return len(row.columns) <= 4 and all(map(row.has, (QUERY_ID, CORPUS_ID, RELEVANCE)))
+    """Without a header, only the name of the file or its folder can tell."""
+    if all(map(str.isdecimal, row.columns)) or row.columns == ("text",):
+        is_named = re.search(r"qrel[^/]*(/[^/]*)?$", row.location, re.IGNORECASE)
+        return bool(is_named) and len(_cells(row)) in (3, 4)
+    return len(row.columns) <= 4 and row.has(_QUERY_ID) and row.has(_CORPUS_ID) and not _has_texts(row)
+
+
+def read_judgement(row: Row) -> Judgement:
+    """TREC's own files have an unused second column. As in trec_eval, a relevance below 0 is none."""
+    if row.has(_QUERY_ID):
+        if not row.has(_RELEVANCE):
+            raise row.error("judgements need a column called score, with 1 for what is relevant. Add it.")
+        cells = [row.get(column) for column in (_QUERY_ID, _CORPUS_ID, _RELEVANCE)]
+    elif len(cells := _cells(row)) not in (3, 4):
+        raise row.error("a judgement is a query's id, a document's id and a relevance. Correct this one.")
+    query, document = (_plain_id(row.as_id(cell, "id")) for cell in (cells[0], cells[-2]))
+    return Judgement(query, document, max(read_label(cells[-1], row), 0), row.location)
 
 
 class Qrels(Table):
     """Judgements, and any part of them, with the files that they refer to."""
 
-    _files: dict[str, list[Path]]
-    _reader: ReaderConfig
-
-    @classmethod
-    def beside(cls, table: Table, files: Sequence[Path], *, encoding: str | None) -> "Qrels":
+    def __init__(self, judgements: Table, files: Sequence[Path], *, encoding: str | None) -> None:
         folders = {file.absolute().parent for file in files}
         require(len(folders) == 1, f"{files[-1]}: the judgements are of several collections. Name one.")
-        qrels = cls.__new__(cls)
-        vars(qrels).update(vars(table))
-        qrels._files = {name: _find(name, files[0]) for name in ("queries", "corpus")}
-        qrels._reader = ReaderConfig(encoding=encoding)
-        content = {name: list(map(digest, paths)) for name, paths in qrels._files.items()}
-        qrels.key = table.key and fingerprint(table.key, content)
-        qrels.source = fingerprint(table.source, content)
-        return qrels
+        super().__init__(judgements._entry)
+        self._files = {name: _find(name, files[0]) for name in ("queries", "corpus")}
+        self._reader = ReaderConfig(encoding=encoding)
+        content = {name: list(map(digest, paths)) for name, paths in self._files.items()}
+        self.key = judgements.key and fingerprint(judgements.key, content)
+        self.source = fingerprint(judgements.source, content)
 
     def corpus(self) -> Iterator[Passage]:
         return self._read("corpus")
 
     def records(self) -> Iterator[Record]:
-        """One for each query that is judged. As in trec_eval, a relevance below 0 is none."""
-        judged = defaultdict[str, dict[str, tuple[float, str]]](dict)
-        for row in self:
-            label = max(read_label(row.get(RELEVANCE), row), 0)
-            judged[query_id(row)][row.as_id(row.get(CORPUS_ID), CORPUS_ID.role)] = label, row.location
-        wanted = {id_ for documents in judged.values() for id_ in documents}
-        queries = {each.id: each.text for each in self._read("queries") if each.id in judged}
+        """One for each query that is judged."""
+        by_query = defaultdict[str, dict[str, Judgement]](dict)
+        for judgement in map(read_judgement, self):
+            by_query[judgement.query][judgement.document] = judgement
+        wanted = {id_ for judgements in by_query.values() for id_ in judgements}
+        queries = {each.id: each.text for each in self._read("queries") if each.id in by_query}
         texts = {each.id: each.full_text for each in self.corpus() if each.id in wanted}
-        for id_, documents in judged.items():
-            location = next(iter(documents.values()))[1]
-            self._require(id_, queries, "queries", location)
-            for document, (_, where) in documents.items():
-                self._require(document, texts, "corpus", where)
-            listed = [Document(texts[each], label, each) for each, (label, _) in documents.items()]
-            yield Record(location, queries[id_], listed, id=id_)
+        for query, judgements in by_query.items():
+            documents = []
+            for _, document, label, location in judgements.values():
+                self._require(query, queries, "queries", location)
+                self._require(document, texts, "corpus", location)
+                documents.append(Document(texts[document], label, document))
+            yield Record(location, queries[query], documents, id=query)
 
     def _read(self, name: str) -> Iterator[Passage]:
         seen = set()
         for location, passage in read_passages(self._files[name], self._reader, words=_WORDS):
-            require(passage.id not in seen, f"{location}: the id {passage.id!r} comes twice. Remove one.")
-            seen.add(passage.id)
-            yield passage
+            id_ = _plain_id(passage.id)
+            require(id_ not in seen, f"{location}: the id {passage.id!r} comes twice. Remove one.")
+            seen.add(id_)
+            yield Passage(id_, passage.text, passage.title)
 
     def _require(self, id_: str, texts: dict[str, str], name: str, location: str) -> None:
         require(
@@ -92,8 +111,18 @@ class Qrels(Table):
         )
 
 
-def query_id(row: Row) -> str:
-    return row.as_id(row.get(QUERY_ID), QUERY_ID.role)
+def _cells(row: Row) -> list[Any]:
+    cells = list(row.fields.values())
+    return str(cells[0]).split() if len(cells) == 1 else cells
+
+
+def _has_texts(row: Row) -> bool:
+    return row.has(Column("query", "", ("query", "question")))
+
+
+def _plain_id(id_: str) -> str:
+    """pandas writes 3.0 for 3."""
+    return id_.removesuffix(".0") if re.fullmatch(r"\d+\.0", id_) else id_
 
 
 def _find(name: str, qrels: Path) -> list[Path]:

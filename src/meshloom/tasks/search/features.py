@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,25 +11,36 @@ from typing import Self, TypeVar
 import numpy as np
 
 from meshloom.data.corpus import DataConfig
-from meshloom.data.table import Table
+from meshloom.data.table import Table, read_rows
 from meshloom.models.config import Head
+from meshloom.notices import held_notices
 from meshloom.readers.rows import Column, Row
 from meshloom.retrieve.index import Index
 from meshloom.retrieve.retriever import Retriever, probes_for
 from meshloom.storage.files import expand
-from meshloom.storage.paths import absolute, locate
-from meshloom.tasks.search.beir import Qrels, is_qrels, qrels_of, query_id
+from meshloom.storage.paths import absolute, absolute_if_there
+from meshloom.tasks.search.beir import Qrels, is_qrels, qrels_of, read_judgement
 from meshloom.tasks.search.config import SearchConfig
-from meshloom.tasks.search.mining import with_mined
-from meshloom.tasks.search.records import Columns, Record, find_columns, read_record, usual_columns
+from meshloom.tasks.search.records import (
+    Columns,
+    Record,
+    check_columns,
+    find_columns,
+    read_record,
+    usual_columns,
+)
 from meshloom.tasks.shared.faults import usable
 from meshloom.tasks.task import Features, Mode, Records
 from meshloom.tokenization.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=SearchConfig)
 
 
 class SearchFeatures(Features[C]):
+    reading_settings = ("negative_fields", "index", "encoder", "search", "probes", "candidates")
+
     @staticmethod
     def usual_columns(data: DataConfig) -> Sequence[Column]:
         return usual_columns(data)
@@ -39,15 +51,29 @@ class SearchFeatures(Features[C]):
     def find_columns(self, row: Row) -> Columns:
         return find_columns(row, self.data, self.config.negative_fields)
 
+    def rows(self, data: DataConfig, mode: Mode) -> Iterator[Row]:
+        """A first row of short sentences would pass for a header."""
+        with held_notices():
+            first = next(super().rows(data, mode))
+        words = [len(name.split()) for name in first.columns]
+        if data.header is None and min(words, default=0) > 1 and max(words) > 3 and not data.text_field:
+            log.warning("%s has no header. If it has, use --set data.header=true.", data.paths[0])
+            data = replace(data, header=False)
+        return super().rows(data, mode)
+
     def read(self, data: DataConfig, mode: Mode) -> Table:
         paths = tuple(qrels_of(path, training=mode == "train") for path in data.paths)
         table = self.table(replace(data, paths=paths), mode)
-        return Qrels.beside(table, expand(paths), encoding=data.encoding) if is_qrels(table[0]) else table
+        if is_qrels(table[0]):
+            return Qrels(table, expand(paths), encoding=data.encoding)
+        for sample in table.first_of_each_kind():
+            check_columns(sample, self.find_columns(sample[0]))
+        return table
 
     def groups(self, table: Table) -> np.ndarray:
         """A query that was trained on says little of a model."""
         if isinstance(table, Qrels):
-            queries = (query_id(row) for row in table)
+            queries = (read_judgement(row).query for row in table)
         else:
             queries = (row.text(columns.query) for row, columns in self.with_columns(table))
         return np.fromiter(map(text_hash, queries), np.uint64, len(table))
@@ -57,12 +83,9 @@ class SearchFeatures(Features[C]):
             yield from (record.query, *(each.text for each in record.documents))
 
     def resolve(self, records: Records, tokenizer: Tokenizer, head: Head | None) -> Self:
-        config = self.config
-        is_folder = config.encoder and locate(config.encoder).exists()
-        encoder = absolute(config.encoder or "") if is_folder else config.encoder
-        return self.with_config(
-            replace(config, index=config.index and absolute(config.index), encoder=encoder)
-        )
+        index = self.config.index and absolute(self.config.index)
+        encoder = self.config.encoder and absolute_if_there(self.config.encoder)
+        return self.with_config(replace(self.config, index=index, encoder=encoder))
 
     def with_columns(self, table: Table) -> Iterator[tuple[Row, Columns]]:
         """The first row of each kind decides."""
@@ -80,12 +103,8 @@ class SearchFeatures(Features[C]):
         found = usable(table, lambda row: read_record(row, next(columns)), self.data, notes)
         return (record for _, record in found)
 
-    def training_records(self, table: Table, notes: Counter[str]) -> Iterator[Record]:
-        if self.retriever is None:
-            yield from self.records(table, notes)
-            return
-        yield from with_mined(list(self.records(table, notes)), self.retriever, self.config, notes)
-        self.retriever.release()
+    def labels(self, table: Table) -> Iterator[float]:
+        return (document.label for record in self.records(table, Counter()) for document in record.documents)
 
     def described(self, table: Table) -> str:
         """Where the texts come from, for a summary."""
@@ -107,6 +126,13 @@ class SearchFeatures(Features[C]):
             layout=self.layout,
             cache=self.cache,
         )
+
+
+def has_queries(paths: Sequence[str], data: DataConfig) -> bool:
+    """Whether the data is plainly of searches, and not of any other pairs of texts."""
+    with held_notices():
+        row = next(read_rows([qrels_of(paths[0], training=False)], data))
+    return is_qrels(row) or (row.has(Column("query", "", ("query",))) and row.has(usual_columns(data)[1]))
 
 
 def text_hash(text: str | bytes) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,13 +16,22 @@ _QUERIES_AT_ONCE = 1024
 
 
 def with_mined(
-    records: Sequence[Record], retriever: Retriever, config: SearchConfig, notes: Counter[str]
+    records: Iterable[Record],
+    retriever: Retriever,
+    config: SearchConfig,
+    notes: Counter[str],
+    *,
+    for_each_record: bool = False,
 ) -> Iterator[Record]:
-    """The best passages that are not known, nor so close to a positive's score that they may be right too."""
+    """The best passages that are not known, nor so close to a positive's score that they may be right too.
+
+    They go to a query's first record, or `for_each_record` to each that is a list of its own.
+    """
+    records = list(records)
     known = _by_query(records)
     positives = {query: [text for text in labels if labels[text] > 0] for query, labels in known.items()}
     queries = [query for query in known if positives[query]]
-    log.info("Mining hard negatives for %s queries.", f"{len(queries):,}")
+    log.info("Searching the index for %s queries.", f"{len(queries):,}")
     mined = {}
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
         group = queries[start : start + _QUERIES_AT_ONCE]
@@ -35,30 +44,38 @@ def with_mined(
             notes[f"queries with fewer than {config.mined} mined negatives"] += (
                 len(mined[query]) < config.mined
             )
+    retriever.release()
     for record in records:
-        # A query's judgements make one list, which takes them once.
-        negatives = mined.pop(record.query, []) if record.is_judgement else mined.get(record.query, [])
+        negatives = mined.get(record.query, [])
+        if record.is_judgement or not for_each_record:
+            mined[record.query] = []
         yield record._replace(documents=[*record.documents, *(Document(text, 0) for text in negatives)])
 
 
 def retrieved(
-    records: Sequence[Record], retriever: Retriever, *, count: int
+    records: Iterable[Record], retriever: Retriever, *, count: int
 ) -> Iterator[tuple[Record, list[float]]]:
     """Each query with what the index finds for it, best first, and the labels of what it does not find."""
-    known = _by_query(records)
-    queries = list(known)
-    locations = {record.query: record.location for record in reversed(records)}
-    by_id = {(record.query, each.id): each.text for record in records for each in record.documents if each.id}
-    log.info("Retrieving for %s queries.", f"{len(queries):,}")
-    for query, numbers in zip(
-        queries, retriever(queries, min(count, len(retriever.index))).numbers, strict=True
-    ):
-        missed = {_spaced(text): label for text, label in known[query].items()}
+    by_query = defaultdict[tuple[str, str], list[Record]](list)
+    for record in records:
+        by_query[record.id, record.query].append(record)
+    log.info("Searching the index for %s queries.", f"{len(by_query):,}")
+    hits = retriever([query for _, query in by_query], min(count, len(retriever.index)))
+    retriever.release()
+    judged_ids = {each.id for own in by_query.values() for record in own for each in record.documents}
+    shares_ids = any(retriever.index[number].id in judged_ids for number in np.unique(hits.numbers))
+
+    def key(id_: str, text: str) -> str:
+        return id_ if shares_ids else _spaced(text)
+
+    for own, numbers in zip(by_query.values(), hits.numbers, strict=True):
+        judged = sorted((each for record in own for each in record.documents), key=lambda each: each.label)
+        missed = {key(each.id, each.text): each.label for each in judged}
         documents = [
-            Document(each.full_text, missed.pop(_spaced(by_id.get((query, each.id), each.full_text)), 0))
+            Document(each.full_text, missed.pop(key(each.id, each.full_text), 0), each.id)
             for each in retriever.index.at(numbers)
         ]
-        yield Record(locations[query], query, documents), list(missed.values())
+        yield own[0]._replace(documents=documents), list(missed.values())
 
 
 def _by_query(records: Sequence[Record]) -> dict[str, dict[str, float]]:

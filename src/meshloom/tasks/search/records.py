@@ -1,5 +1,6 @@
 """A table's row as a query with its documents: a pair, a triplet, or lists, with labels or without."""
 
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -10,16 +11,24 @@ from meshloom.readers.rows import Column, Row, plain
 from meshloom.tasks.shared.faults import Unlabelled
 from meshloom.tasks.shared.labels import label_cell, list_in, normalize_label
 
-_QUERIES = ("query", "anchor", "question", "sentence1", "question1", "text1", "text_a", "#1 String")
+log = logging.getLogger(__name__)
+
+_QUERIES = ("query", "anchor", "question", "sentence1", "question1", "text1", "text_a", "sent0", "#1 String")
 _DOCUMENTS = (
     *("positive", "positives", "pos", "positive_passages", "positive_ctxs"),
     *("document", "documents", "doc", "docs", "passage", "passages", "context", "answer", "text", "sentence"),
-    *("sentence2", "question2", "text2", "text_b", "#2 String"),
+    *("sentence2", "question2", "text2", "text_b", "sent1", "#2 String"),
 )
-_LABELS = ("label", "labels", "score", "scores", "relevance", "similarity", "is_duplicate", "Quality")
+_LABELS = (
+    *("label", "labels", "score", "scores", "relevance", "relevant", "is_relevant", "rating"),
+    *("similarity", "similarity_score", "is_duplicate", "Quality"),
+)
+TITLE = Column("title", "", ("title",))
+_TEXT_PAIR = Column("document", "", ("text_pair",))
 _NEGATIVES = re.compile(r"(hard)?neg(ative)?s?(passages|ctxs|docs|documents)?\d*")
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _MAX_LABEL = 1e9
+_NO_LABEL = re.compile(r"(?i)(id|idx|index)$|^unnamed")
 
 
 class Incomplete(Unlabelled):
@@ -48,10 +57,12 @@ class Columns(NamedTuple):
     document: Column
     label: Column | None
     negatives: tuple[Column, ...]
+    title: Column | None
+    """Of the document."""
 
     @property
     def all(self) -> list[Column]:
-        return [self.query, self.document, *filter(None, [self.label]), *self.negatives]
+        return [self.query, self.document, *filter(None, [self.title, self.label]), *self.negatives]
 
 
 def usual_columns(data: ReaderConfig) -> tuple[Column, Column, Column]:
@@ -67,7 +78,11 @@ def find_columns(row: Row, data: ReaderConfig, negative_fields: Sequence[str]) -
     query, document, label = usual_columns(data)
     label = label._replace(role="label")
     names = negative_fields or [name for name in row.by_itself.columns if _NEGATIVES.fullmatch(plain(name))]
-    if all(map(str.isdecimal, row.columns)) and not (query.named or document.named):
+    is_named = query.named or document.named
+    if row.has(_TEXT_PAIR) and not is_named:
+        query = query._replace(named="text")
+        document = document._replace(named="text_pair")
+    elif all(map(str.isdecimal, row.columns)) and not is_named:
         query = query._replace(named="1")
         document = document._replace(named="2")
         if not (label.named or negative_fields):
@@ -76,7 +91,39 @@ def find_columns(row: Row, data: ReaderConfig, negative_fields: Sequence[str]) -
             names = () if has_label else row.columns[2:]
     negatives = tuple(Column("negatives", "task.negative_fields", (), name) for name in names)
     is_labelled = not negatives and (label.named or row.has(label))
-    return Columns(query, document, label if is_labelled else None, negatives)
+    has_title = row.has(TITLE) and not (
+        negatives or {*row.matching(TITLE)} & {*row.matching(query), *row.matching(document)}
+    )
+    return Columns(query, document, label if is_labelled else None, negatives, TITLE if has_title else None)
+
+
+def check_columns(sample: Sequence[Row], columns: Columns) -> None:
+    """Ids in place of texts, and labels that are not read, would give scores that look right."""
+
+    def holds_numbers(name: str) -> bool:
+        return all(_number(str(row.fields.get(name))) is not None for row in sample)
+
+    first = sample[0]
+    for column in (columns.query, columns.document):
+        name = first.find(column)
+        if (
+            name
+            and len(sample) > 1
+            and all(re.fullmatch(r"[\d.]+", str(row.fields.get(name))) for row in sample)
+        ):
+            raise first.error(
+                f"the column {name!r} has numbers, where each {column.role} is a text. Choose another with "
+                f"--set {column.setting}=NAME. Judgements by id need the header query-id, corpus-id, score."
+            )
+    if columns.label is None:
+        names = [x for x in first.columns if holds_numbers(x) and not _NO_LABEL.search(x)]
+        if names:
+            log.warning(
+                "%s: %s is not read, so every document but the negatives counts as relevant. If it has "
+                "the labels, add --set data.label_field=NAME.",
+                first.location,
+                ", ".join(map(repr, names[:5])),
+            )
 
 
 def read_record(row: Row, columns: Columns, *, labelled: bool = True) -> Record:
@@ -84,11 +131,13 @@ def read_record(row: Row, columns: Columns, *, labelled: bool = True) -> Record:
     query = row.text(columns.query)
     cell = row.get(columns.document)
     texts = _texts(row, cell, columns.document.role)
+    if columns.title and not is_list(cell) and texts[0].strip():
+        texts = [f"{row.text(columns.title)} {texts[0]}".strip()]
     negatives = [
         Document(text, 0)
         for column in columns.negatives
         for text in _texts(row, label_cell(row, column), "negative")
-        if text.strip()
+        if text.strip() or not labelled
     ]
     if not labelled:
         return Record(row.location, query, [*(Document(text, 0) for text in texts), *negatives])
@@ -136,8 +185,8 @@ def read_label(value: Any, row: Row) -> float:
     number = _number(label)
     if number is None:
         raise row.error(
-            f"the label {label[:40]!r} is not a number below {_MAX_LABEL:g}. Give 1 or 0 for whether the "
-            "document is relevant, or a score."
+            f"the label {label[:40]!r} is not a number. Give 1 or 0 for whether the document is relevant, "
+            f"or a score below {_MAX_LABEL:,.0f}."
         )
     return number
 

@@ -3,9 +3,10 @@
 import json
 import logging
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from meshloom.errors import InputError
+from meshloom.errors import InputError, require
 from meshloom.storage.hub import model_file, read_stated
 
 log = logging.getLogger(__name__)
@@ -92,3 +93,24 @@ def _files_of(module: Module, folder: str) -> list[str] | None:
     if module.kind in _WITH_WEIGHTS and model_file(folder, weights):
         return [config, weights]
     return None
+
+
+def only_transformer(task: str, *, output: str, name: str) -> dict[str, Any]:
+    """The keys of a Transformer module that would change its result, each with the value that we support."""
+    return {
+        "transformer_task": task,
+        "module_output_name": name,
+        "modality_config": {"text": {"method": "forward", "method_output_name": output}},
+        "tokenizer_name_or_path": None,
+        "query_expansion": None,
+        **{f"{part}_args": {} for part in ("model", "tokenizer", "config")},
+        **{f"{part}_kwargs": {} for part in ("model", "processor", "config", "processing")},
+    }
+
+
+def require_only(supported: Mapping[str, Any], stated: Mapping[str, Any], *, source: str) -> None:
+    for key, value in supported.items():
+        require(
+            stated.get(key) in (None, value),
+            f"{source}: {key} is {stated.get(key)!r}, and only {value!r} is supported. Use another model.",
+        )

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from meshloom.pretrained.sentence_files import read_modules
+from meshloom.pretrained.sentence.files import read_modules
 from meshloom.pretrained.tensors import Tensor, read_tensor_file
 from meshloom.storage.hub import model_file
 

@@ -1,0 +1,1 @@
+"""What sentence-transformers adds to a model folder."""
