@@ -1,5 +1,6 @@
 """Promises 12 and 13 for `embed` and `rerank`: vectors, scores and losses are sentence-transformers' own."""
 
+import itertools
 import json
 
 import numpy as np
@@ -48,6 +49,7 @@ def load(folder):
     return st.SentenceTransformer(str(folder), device="cpu")
 
 
+@pytest.mark.system
 def test_every_pooling_with_dense_layers_and_prompts(tmp_path, cli):
     modes = ["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
     layers = [
@@ -177,7 +179,7 @@ def change(file, changes):
 
 def test_their_cross_encoder_reranks_queries_and_classifies_other_pairs(cross_encoder):
     change(cross_encoder / "sentence_bert_config.json", {"max_seq_length": 8})
-    pairs = list(zip(TEXTS, TEXTS[1:], strict=False))
+    pairs = list(itertools.pairwise(TEXTS))
     model = ml.load(cross_encoder, devices=1)
     scores = [each["prediction"] for each in model.predict([{"query": a, "document": b} for a, b in pairs])]
     np.testing.assert_allclose(

@@ -66,7 +66,7 @@ GOOD = {"query": "w1", "document": "w2", "label": 1}
         ("embed", [GOOD | {"document": ["w1", "w2"]}], {}, "2 documents and 1 labels"),
         ("embed", [{"query": "w1", "other": "w2"}], {}, "no column for the document.*data.pair_field"),
         ("embed", [GOOD | {"label": 0}], {"task.loss": "in_batch"}, "no document here is relevant"),
-        ("embed", [{"query": "w1", "doc": "w2"}], {"task.loss": "cosent"}, "needs a score for each pair"),
+        ("embed", [{"query": "w1", "doc": "w2"}], {"task.loss": "cosent"}, "needs pairs whose scores differ"),
         ("embed", [GOOD], {"task.matryoshka": "64"}, "a vector has only 32"),
         ("embed", [GOOD], {"task.similarity": "manhattan"}, "similarity_fn_name is manhattan"),
         ("embed", [GOOD], {"train.batch_tokens": 99}, "Use --batch"),

@@ -100,6 +100,7 @@ def test_in_batch_negatives_in_two_passes_give_the_plain_gradient(labelled, tmp_
     assert_same(our_gradient(job, model), jax.jit(jax.value_and_grad(plain))(model))
 
 
+@pytest.mark.system
 def test_cosent_gives_the_plain_gradient(labelled, tmp_path):
     records = [
         {"sentence1": text(n, 9), "sentence2": text(n + 4, 9), "score": n % 4 - 1.5} for n in range(11)
@@ -117,6 +118,7 @@ def test_cosent_gives_the_plain_gradient(labelled, tmp_path):
     assert_same(our_gradient(job, model), jax.jit(jax.value_and_grad(plain))(model))
 
 
+@pytest.mark.system
 def test_the_listwise_loss_gives_the_plain_gradient(labelled, tmp_path):
     records = [
         {"query": f"w{n % 12}", "document": f"w{n} " + text(n, 9), "label": (n < 12) * 2 + (n % 5 == 0)}

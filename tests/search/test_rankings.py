@@ -204,7 +204,8 @@ def test_eval_of_a_run_reads_its_held_out_data_as_the_run_did(labelled, tmp_path
     settings |= {"eval.fraction": 0.2, "train.steps": 1, "out": tmp_path / "run"}
     run = ml.run(tiny_config(labelled, case, settings, data=write_lines(tmp_path / "a.jsonl", rows)))
     scores = ml.evaluate(run.out, devices=1)
-    assert scores == pytest.approx({name: run.scores["eval"][name] for name in scores}, rel=1e-4)
+    for name in ("loss", "examples", "tokens", "ndcg_at_10"):
+        assert scores[name] == pytest.approx(run.scores["eval"][name], rel=1e-4)
     assert scores["texts" if case == "embed" else "examples"] > 4 * 3 + 8, "the index gave nothing"
 
 

@@ -126,12 +126,9 @@ def _write_arrow(data: Any, file: Path) -> Path:
 def _line(record: Any, number: int) -> str:
     if record is None or isinstance(record, str | float):
         record = {"text": "" if record is None or record != record else record}  # NaN marks a missing one.
-    elif isinstance(record, tuple) and len(record) == 2 and all(isinstance(text, str) for text in record):
-        record = {"text": record[0], "text_pair": record[1]}
     if not isinstance(record, Mapping):
         raise InputError(
-            f"data[{number}] is of type {type(record).__name__}. Make each record a text or a dict, "
-            "or a tuple of two texts."
+            f"data[{number}] is of type {type(record).__name__}. Make each record a text or a dict."
         )
     return json.dumps({str(name): value for name, value in record.items()}, default=_plain) + "\n"
 

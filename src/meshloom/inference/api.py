@@ -114,8 +114,14 @@ def _predictions(model: LoadedModel, data: Data) -> Iterator[Prediction]:
     if isinstance(data, str) and (" " in data or data.isalpha()) and "*" not in data:
         is_path = os.path.exists(locate(data)) or "://" in data  # noqa: PTH110
         require(is_path, f"There is no file {data[:60]!r}. To predict on a text, put it in a list.")
+    if isinstance(data, list) and model.is_reranker:  # As a CrossEncoder takes them.
+        data = [dict(zip(("query", "document"), x, strict=True)) if _is_pair(x) else x for x in data]
     with _files(data, strings_are_texts=True) as paths:
         yield from model.predictions(paths)
+
+
+def _is_pair(record: Any) -> bool:
+    return isinstance(record, list | tuple) and len(record) == 2
 
 
 @contextlib.contextmanager

@@ -60,6 +60,11 @@ class LoadedModel:
         self._configure(self._recipe, generates=generates)
         keep_compiled_programs(self.config.cache)
 
+    @property
+    def is_reranker(self) -> bool:
+        is_undecided = not (self._recipe or self._pretrained.settings)
+        return self.config.recipe == "rerank" or (is_undecided and is_cross_encoder(self._pretrained))
+
     def load(self) -> None:
         """Put the weights on the devices now."""
         self._model(self._setup)
@@ -240,8 +245,7 @@ class LoadedModel:
 
     def _for_data(self, paths: Sequence[str]) -> "LoadedModel":
         """Another library's cross-encoder is a classifier, unless it is given queries."""
-        is_open = self.config.recipe == "classify" and not (self._recipe or self._pretrained.settings)
-        if is_open and paths and is_cross_encoder(self._pretrained) and has_queries(paths, self.config.data):
+        if self.config.recipe == "classify" and self.is_reranker and has_queries(paths, self.config.data):
             return self._with_recipe("rerank")
         return self
 

@@ -120,6 +120,7 @@ def inference_config(
         )
     if recipe is None and pretrained.head.kind == "none" and not has_pooling(pretrained):
         require(pretrained.model.structure != "encoder-decoder", not_fine_tuned(pretrained))
+        require(generates, f"{not_fine_tuned(pretrained)} To score its vectors, add --recipe embed.")
         log.warning("%s Until then it gives only vectors.", not_fine_tuned(pretrained))
     config = _as_trained(pretrained, recipe, generates=generates)
     changes = _without_those_of(chosen or _recipe_of(pretrained), changes, config)

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -180,13 +180,13 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
 
     def _chosen_prompt(self) -> tuple[Role | None, str]:
         name = self.config.prompt_name
-        role = next((role for role, names in PROMPT_NAMES.items() if name in names), None)
-        if name in (None, role):
+        if name in (None, *PROMPT_NAMES):
+            role: Any = name
             return role, self.config.prompt_for(role)
         prompts = named_prompts(self.kept_files)
         if name not in prompts:
             raise unknown("prompt", str(name), prompts)
-        return role, prompts[name]
+        return None, prompts[str(name)]
 
 
 def _held_out(

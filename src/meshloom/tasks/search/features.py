@@ -17,7 +17,7 @@ from meshloom.notices import held_notices
 from meshloom.readers.rows import Column, Row
 from meshloom.retrieve.index import Index
 from meshloom.retrieve.retriever import Retriever, probes_for
-from meshloom.storage.files import expand
+from meshloom.storage.files import expand, require_data
 from meshloom.storage.paths import absolute, absolute_if_there
 from meshloom.tasks.search.beir import Qrels, is_qrels, qrels_of, read_judgement
 from meshloom.tasks.search.config import SearchConfig
@@ -130,6 +130,7 @@ class SearchFeatures(Features[C]):
 
 def has_queries(paths: Sequence[str], data: DataConfig) -> bool:
     """Whether the data is plainly of searches, and not of any other pairs of texts."""
+    require_data(paths)
     with held_notices():
         row = next(read_rows([qrels_of(paths[0], training=False)], data))
     return is_qrels(row) or (row.has(Column("query", "", ("query",))) and row.has(usual_columns(data)[1]))

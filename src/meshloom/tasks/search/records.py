@@ -24,7 +24,6 @@ _LABELS = (
     *("similarity", "similarity_score", "is_duplicate", "Quality"),
 )
 TITLE = Column("title", "", ("title",))
-_TEXT_PAIR = Column("document", "", ("text_pair",))
 _NEGATIVES = re.compile(r"(hard)?neg(ative)?s?(passages|ctxs|docs|documents)?\d*")
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _MAX_LABEL = 1e9
@@ -78,11 +77,7 @@ def find_columns(row: Row, data: ReaderConfig, negative_fields: Sequence[str]) -
     query, document, label = usual_columns(data)
     label = label._replace(role="label")
     names = negative_fields or [name for name in row.by_itself.columns if _NEGATIVES.fullmatch(plain(name))]
-    is_named = query.named or document.named
-    if row.has(_TEXT_PAIR) and not is_named:
-        query = query._replace(named="text")
-        document = document._replace(named="text_pair")
-    elif all(map(str.isdecimal, row.columns)) and not is_named:
+    if all(map(str.isdecimal, row.columns)) and not (query.named or document.named):
         query = query._replace(named="1")
         document = document._replace(named="2")
         if not (label.named or negative_fields):
