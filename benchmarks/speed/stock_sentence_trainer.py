@@ -4,6 +4,7 @@ With "cached", it has the cached loss, whose mini-batches it trims to their long
 """
 
 import json
+from unittest import mock
 
 import datasets
 import torch
@@ -42,10 +43,11 @@ def in_order(dataset: datasets.Dataset, batch_size: int, **_: object) -> BatchSa
 
 
 @torch.no_grad()
-@autocast()
 def first_loss() -> float:
+    """As in training, autocast is around the model, and not around the loss."""
     batch = {name: x.to(DEVICE) for name, x in Collator()(pairs[: PLAN["batch"]]).items()}
-    return trainer.compute_loss(model.eval(), batch).item()
+    with mock.patch.object(model, "forward", autocast()(model.forward)):
+        return trainer.compute_loss(model.eval(), batch).item()
 
 
 model = SentenceTransformer(str(FOLDER / "model"), device=DEVICE)

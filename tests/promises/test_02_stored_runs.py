@@ -25,8 +25,10 @@ STORED = {
     3: ["modernbert", "albert", "gemma3", "bart"],
     4: ["multi-label", "prices", "spans"],
     5: ["chat", "dpo", "lora-t5"],
+    "5-search": ["embed", "rerank"],
 }
-STORED[1] = [name for name in RUNS if name not in ("llama", *STORED[3], *STORED[4], *STORED[5])]
+LATER = {name for names in STORED.values() for name in names} - {"seq2seq"}
+STORED[1] = [name for name in RUNS if name not in LATER]
 CASES = [(number, name) for number, names in STORED.items() for name in names]
 
 
@@ -42,7 +44,7 @@ def unpack(tmp_path, monkeypatch):
 
 
 def test_every_format_has_its_fixture(unpack):
-    assert {number: list(unpack(number)) for number in range(1, FORMAT + 1)} == STORED
+    assert {number: list(unpack(number)) for number in [*range(1, FORMAT + 1), "5-search"]} == STORED
 
 
 @pytest.mark.parametrize(("number", "index_format"), [(1, 1), (3, 2)])

@@ -117,7 +117,7 @@ class LoadedModel:
 
     def predictions(self, paths: Sequence[str]) -> Iterator[Prediction]:
         config = self.config
-        if (other := self._for_data(paths)) is not self:
+        if (other := self._for_data(paths or config.data.paths)) is not self:
             return other.predictions(paths)
         require(config.recipe != "bert-pretrain", not_fine_tuned(self._pretrained))
         require(

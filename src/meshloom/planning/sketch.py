@@ -33,6 +33,7 @@ def sketch(config: RunConfig) -> Sketch:
     row = features.blank_row()
     train = config.train
     rows = max(train.batch_tokens // sum(token_widths(row)), 1) if train.batch_tokens else train.batch
+    rows *= features.usual_parts
     microbatches = min(config.execution.microbatches, rows)
     local_rows = math.ceil(rows / (microbatches * layout.batch_shards)) * len(local_shards(layout))
     batch = map_arrays(lambda x: np.broadcast_to(x, (microbatches, local_rows, *x.shape)), row)

@@ -99,6 +99,8 @@ class Features(ABC, Generic[C]):
     layout: Layout
     kept_files: KeptFiles = field(default_factory=dict, kw_only=True)
     """Those of the model, such as its chat template, which its export will have."""
+    usual_parts: ClassVar[int] = 1
+    """How many rows like `blank_row` an example takes."""
     reading_settings: ClassVar[tuple[str, ...]] = ()
     """Those of the task that no export has, but that `eval` needs to read a run's own held-out data."""
 

@@ -39,6 +39,8 @@ class HeldOutTexts(Dataset):
 
 
 class EmbedFeatures(SearchFeatures[EmbedConfig]):
+    usual_parts = 2
+
     def columns(self, row: Row) -> Sequence[Column] | None:
         if is_qrels(row):
             return None
