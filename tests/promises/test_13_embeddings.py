@@ -187,6 +187,7 @@ def test_their_cross_encoder_reranks_queries_and_classifies_other_pairs(cross_en
     )
     others = [{"premise": a, "hypothesis": b, "label": len(a) / 7} for a, b in pairs]
     assert "ndcg_at_10" not in model.evaluate(others)
+    assert "for rerank" in repr(ml.load(cross_encoder, devices=1, index="anywhere"))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from meshloom.inference.held_out_data import read_for_evaluation
 from meshloom.inference.options import (
     as_settings,
     chosen_recipe,
+    implied_recipe,
     inference_config,
     not_fine_tuned,
     recipe_for,
@@ -52,8 +53,8 @@ class LoadedModel:
         processes.join()
         self.on_progress: Callable[[int, int | None], None] = lambda done, total: None
         self._changes = as_settings(options)
-        self._recipe = chosen_recipe(options)
         self._pretrained = open_pretrained(os.fspath(name), cache=self._changes.get("cache"))
+        self._recipe = chosen_recipe(options) or implied_recipe(self._pretrained, self._changes)
         self._models: dict[Head, Model] = {}
         self._decoding_models: dict[Head, Model] = {}
         self._by_recipe: dict[str, LoadedModel] = {}

@@ -12,7 +12,7 @@ from meshloom.errors import InputError, require, unknown
 from meshloom.models.config import HeadKind
 from meshloom.models.encoder_decoder import EncoderDecoderConfig
 from meshloom.pretrained.folder import PretrainedModel
-from meshloom.pretrained.sentence.cross_encoder import require_one_score
+from meshloom.pretrained.sentence.cross_encoder import is_cross_encoder, require_one_score
 from meshloom.rundir.formats import with_released_defaults
 from meshloom.storage.paths import PathLike
 from meshloom.tasks.embed.config import has_pooling, is_embedding_model
@@ -102,6 +102,12 @@ def chosen_recipe(options: Mapping[str, Any]) -> str | None:
         )
         return "chat"
     return recipe
+
+
+def implied_recipe(pretrained: PretrainedModel, changes: Mapping[str, Any]) -> str | None:
+    """A setting that only a reranker has, such as an index, says what a cross-encoder is wanted for."""
+    has_own = not settings.keys(TASKS["rerank"].config(), prefix="task.").keys().isdisjoint(changes)
+    return "rerank" if has_own and is_cross_encoder(pretrained) else None
 
 
 def inference_config(
