@@ -126,9 +126,11 @@ class TaskJob(Job):
 
     def _suggest_microbatches(self) -> None:
         """Where an example is a list of texts, a small --batch does not show how large a step is."""
+        if self.batches.examples.most_parts == 1:
+            return
         tokens = self.train.mean_lengths[0] * self.batches.steps.size / self.layout.batch_shards
         needed = math.ceil(tokens / _MICROBATCH_TOKENS)
-        if self.batches.examples.most_parts > 1 and needed > 2 * self.config.execution.microbatches:
+        if needed > 2 * self.config.execution.microbatches:
             log.warning(
                 "A step has about %s tokens on each device. If memory runs out, add --microbatches %s, which "
                 "does not change the run.",

@@ -25,7 +25,7 @@ def split_table(table: Table, features: Features[Any], config: RunConfig) -> tup
 
     def choose(entry: Entry) -> None:
         if (groups := features.groups(table)) is not None:
-            is_held_out = whole_groups(groups, len(_evenly(len(table), config, offset=0)), seed=_seed(config))
+            is_held_out = whole_groups(groups, _held_out_count(len(table), config), seed=_seed(config))
             require(not is_held_out.all(), "--eval-fraction leaves no query to train on. Give more data.")
             entry.append("is_held_out", is_held_out)
             return
@@ -66,7 +66,7 @@ def _seed(config: RunConfig) -> int:
     return config.train.seed if config.eval.seed is None else config.eval.seed
 
 
-def _evenly(size: int, config: RunConfig, *, offset: float) -> Ints:
+def _held_out_count(size: int, config: RunConfig) -> int:
     assert config.eval.fraction
     count = round(size * config.eval.fraction)
     require(
@@ -74,6 +74,11 @@ def _evenly(size: int, config: RunConfig, *, offset: float) -> Ints:
         f"--eval-fraction {config.eval.fraction} of {size:,} leaves nothing to "
         f"{'train' if count else 'evaluate'} on. Change it, or give more data.",
     )
+    return count
+
+
+def _evenly(size: int, config: RunConfig, *, offset: float) -> Ints:
+    count = _held_out_count(size, config)
     return np.minimum(((np.arange(count) + offset) * size / count).astype(np.int64), size - 1)
 
 

@@ -22,7 +22,7 @@ from meshloom.jobs.setup import open_features, set_up
 from meshloom.jobs.splits import Split, hold_out, make_split
 from meshloom.jobs.weights import make_blueprint
 from meshloom.pretrained.kept_files import KeptFiles
-from meshloom.storage.paths import absolute, locate
+from meshloom.storage.paths import absolute, absolute_if_there
 from meshloom.tokenization.tokenizer import Tokenizer
 
 __all__ = ["TaskJob", "open_job", "task_job"]
@@ -131,8 +131,8 @@ def _with_absolute_paths(config: RunConfig) -> RunConfig:
     data = replace(
         data, paths=tuple(map(absolute, data.paths)), target_paths=tuple(map(absolute, data.target_paths))
     )
-    if data.tokenizer is not None and locate(data.tokenizer).exists():
-        data = replace(data, tokenizer=absolute(data.tokenizer))
+    if data.tokenizer is not None:
+        data = replace(data, tokenizer=absolute_if_there(data.tokenizer))
     if reference := getattr(config.task, "reference", None):
         config = config.override({"task.reference": lasting_name(reference)})
     return replace(

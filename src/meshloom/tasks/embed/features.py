@@ -126,7 +126,7 @@ class EmbedFeatures(SearchFeatures[EmbedConfig]):
         return Dataset(lists, hashed, f"{len(lists):,} pairs{negatives}{origin}", notes=notes)
 
     def blank_row(self) -> ListBatch:
-        return blank_list_row(self.data.length, list_size=2)
+        return blank_list_row(self.data.length)
 
     def shown_labels(self, row: ListBatch, tokenizer: Tokenizer) -> Mapping[int, str]:
         place = int(row.places[0])

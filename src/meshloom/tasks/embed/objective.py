@@ -12,13 +12,13 @@ from meshloom.models.embedding import normalized, text_vectors
 from meshloom.models.heads import BaseModel
 from meshloom.nn.context import Context
 from meshloom.tasks.embed.config import EmbedConfig
-from meshloom.tasks.search.lists import ListBatch
+from meshloom.tasks.search.lists import ListBatch, list_counts
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.losses import counts, masked_sum
 from meshloom.tasks.task import Objective
 from meshloom.training.coupled import CoupledLoss
 from meshloom.training.evaluation import Outputs
-from meshloom.training.metrics import Count, Loss, Mean, Metric, Metrics
+from meshloom.training.metrics import Loss, Mean, Metrics
 
 _LOGITS_AT_ONCE = 1 << 20  # On each shard, so that memory does not grow with the square of the batch.
 _MIN_BLOCK = 128  # Queries.
@@ -61,8 +61,7 @@ class EmbedObjective(Objective[EmbedConfig]):
     def _of_whole_batch(self, vectors: jax.Array, facts: _Facts, ctx: Context) -> Metrics:
         config = self.config
         is_example = facts.text_ids[:, 0] > 0
-        metrics: dict[str, Metric] = {**facts.counts, "texts": facts.counts["examples"]}
-        metrics["examples"] = Count(is_example.sum())
+        metrics = list_counts(facts.counts, is_example)
         total = jnp.zeros(())
         for width in (None, *config.shorter_widths(vectors.shape[-1])):
             cut = normalized(vectors[..., :width]) if config.is_cosine else vectors

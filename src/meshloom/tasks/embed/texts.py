@@ -17,7 +17,7 @@ from meshloom.tasks.search.records import Record
 from meshloom.tasks.shared.sequences import Example
 from meshloom.tokenization.tokenizer import Tokenizer
 
-CHARACTERS_AT_ONCE = 1 << 20
+_CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Judgements(NamedTuple):
@@ -92,7 +92,7 @@ class TextWriter:
 
     def records(self, records: Iterable[Record]) -> Iterator[Example]:
         query_role, document_role = self._roles
-        for group in grouped(records, CHARACTERS_AT_ONCE, size=_characters):
+        for group in grouped(records, _CHARACTERS_AT_ONCE, size=_characters):
             queries = self._number(
                 [(each.query, each.id and f"query {each.id}") for each in group], query_role
             )
@@ -109,7 +109,7 @@ class TextWriter:
 
     def corpus(self, passages: Iterable[Passage]) -> Iterator[Example]:
         by_id: dict[str, int] = {}
-        for group in grouped(passages, CHARACTERS_AT_ONCE, size=lambda passage: 100 + len(passage.text)):
+        for group in grouped(passages, _CHARACTERS_AT_ONCE, size=lambda passage: 100 + len(passage.text)):
             numbers = self._number([(each.full_text, each.id) for each in group], "document")
             by_id |= dict(zip((each.id for each in group), numbers, strict=True))
             yield from self._taken()

@@ -97,7 +97,7 @@ class RerankFeatures(SearchFeatures[RerankConfig]):
         )
 
     def blank_row(self) -> Batch:
-        return blank_list_row(self.data.length, list_size=2)
+        return blank_list_row(self.data.length)
 
     def shown_labels(self, row: Batch, tokenizer: Tokenizer) -> Mapping[int, str]:
         return dict.fromkeys(range(len(row.token_ids())), SpanLabel(f"{row.labels[0]:g}"))

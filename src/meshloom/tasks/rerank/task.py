@@ -16,7 +16,7 @@ from meshloom.nn.context import Context
 from meshloom.tasks.rerank.config import RerankConfig, settings_of
 from meshloom.tasks.rerank.features import HeldOutPairs, RerankFeatures
 from meshloom.tasks.search import ranking
-from meshloom.tasks.search.lists import ListBatch
+from meshloom.tasks.search.lists import ListBatch, list_counts
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.class_scores import regression_scores
 from meshloom.tasks.shared.losses import counts, masked_sum
@@ -24,7 +24,7 @@ from meshloom.tasks.shared.metrics import sigmoid
 from meshloom.tasks.task import Dataset, Objective, Prediction, Scores, Task
 from meshloom.training.coupled import CoupledLoss
 from meshloom.training.evaluation import Evaluation, Outputs
-from meshloom.training.metrics import Count, Loss, LossFunction, Metrics
+from meshloom.training.metrics import Loss, LossFunction, Metrics
 
 
 class _Facts(NamedTuple):
@@ -61,12 +61,8 @@ def _listwise(logits: jax.Array, facts: _Facts, ctx: Context) -> Metrics:
     is_list = facts.is_pair[:, 0] > 0
     shares = facts.labels / jnp.maximum(facts.labels.sum(axis=1, keepdims=True), 1e-30)
     log_probs = jax.nn.log_softmax(jnp.where(facts.is_pair > 0, logits, -1e9))
-    return {
-        **facts.counts,
-        "texts": facts.counts["examples"],
-        "examples": Count(is_list.sum()),
-        "loss": Loss(*masked_sum(-(shares * log_probs).sum(axis=1), is_list)),
-    }
+    loss = Loss(*masked_sum(-(shares * log_probs).sum(axis=1), is_list))
+    return list_counts(facts.counts, is_list) | {"loss": loss}
 
 
 class RerankScores(Scores[RerankConfig]):

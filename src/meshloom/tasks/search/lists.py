@@ -16,10 +16,10 @@ from meshloom.nn.inputs import Rows
 from meshloom.nn.module import module, static
 from meshloom.tasks.shared.batches import Batch, blank_row
 from meshloom.tasks.shared.sequences import Sequences
+from meshloom.training.metrics import Count, Metric, Metrics
 
-_SHORT_TEXT = (
-    12  # Tokens. A row has slots to be filled with such texts, as queries fill what documents leave.
-)
+# In tokens. A row has a slot for each text that it could hold if all were this short, as queries are.
+_SHORT_TEXT = 12
 
 
 @module
@@ -49,7 +49,12 @@ class ListBatch(Batch):
         return lists.at[self.example_numbers].add(values)
 
 
-def blank_list_row(length: int, *, list_size: int) -> ListBatch:
+def list_counts(of_texts: Metrics, is_list: jax.Array) -> dict[str, Metric]:
+    """The usual counts take each text for an example, and here an example is a list."""
+    return {**of_texts, "texts": of_texts["examples"], "examples": Count(is_list.sum())}
+
+
+def blank_list_row(length: int) -> ListBatch:
     zeros = np.zeros(1, np.int32)
     row = replace(blank_row(length, labels=1), labels=zeros.astype(np.float32))
     return ListBatch(
@@ -58,7 +63,7 @@ def blank_list_row(length: int, *, list_size: int) -> ListBatch:
         places=zeros,
         text_ids=zeros,
         related_ids=zeros[None],
-        lists_shape=(1, list_size),
+        lists_shape=(1, 2),
     )
 
 
