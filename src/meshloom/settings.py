@@ -27,6 +27,8 @@ class Trait(enum.Enum):
     """It does not change the run. Paths and ways of reading are judged by the tokens that they give."""
     ADJUSTABLE = enum.auto()
     """It changes the run, but neither the state's shape nor the place in the data, so `resume` may."""
+    ROUNDS = enum.auto()
+    """Though it is FREE, it changes how numbers are rounded, so an exact run must keep it."""
     DECIDED_ONCE = enum.auto()
     """Left at "auto", it stays as the run's first start decided."""
     INFERENCE = enum.auto()
@@ -41,6 +43,7 @@ class Trait(enum.Enum):
 
 FREE = Trait.FREE
 ADJUSTABLE = Trait.ADJUSTABLE
+ROUNDS = Trait.ROUNDS
 DECIDED_ONCE = Trait.DECIDED_ONCE
 INFERENCE = Trait.INFERENCE
 EXPORTED = Trait.EXPORTED

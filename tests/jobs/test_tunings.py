@@ -93,8 +93,7 @@ def test_which_models_are_unrolled_on_a_cpu(settings, unrolls):
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
 def test_products_in_bfloat16_suit_the_processor(corpus, monkeypatch, caplog, has_bfloat16):
-    for module in (tuning, setup):
-        monkeypatch.setattr(module, "cpu_has_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr(tuning, "cpu_has_bfloat16", lambda: has_bfloat16)
     small_job(corpus, {"train.dtype": "bfloat16"})
     assert ("float32 would be faster" in caplog.text) != has_bfloat16
 

@@ -28,7 +28,7 @@ SMALLER = ["--set", "model.layers=1"]
 def doctor(cli, monkeypatch, tmp_path):
     """The status and the checks by name. The machine's files are in `tmp_path`, and nothing is trained."""
     monkeypatch.setattr(machine, "ROOT", tmp_path)
-    monkeypatch.setattr(machine, "_accelerator_libraries", dict)
+    monkeypatch.setattr(machine, "accelerator_libraries", dict)
     monkeypatch.setattr(report, "check_same_run", lambda *_: Finding("skipped", ""))
     monkeypatch.setattr(speed, "_REPEATS", 0)
 

@@ -58,6 +58,8 @@ class JobFlags(ExecutionFlags):
     """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
     seed: int | None = None
     """Decides the first weights, the order of examples, the masks and the dropout."""
+    exact: bool = False
+    """Give the same bits on any number of data-parallel devices and processes, and after any resume."""
     eval_every: Annotated[int | None, arg(metavar="STEPS")] = None
     """How often to evaluate, besides at the end."""
     checkpoint_every: Annotated[str | None, arg(metavar="STEPS|DURATION")] = None

@@ -44,6 +44,10 @@ class RunConfig:
     out: Annotated[str | None, FREE] = None
 
     def __post_init__(self) -> None:
+        require(
+            not self.train.exact or self.checkpoint.dtype != "bfloat16",
+            "A checkpoint in bfloat16 loses bits that an --exact run needs. Leave checkpoint.dtype out.",
+        )
         if self.is_own:
             return
         task = TASKS[self.recipe]

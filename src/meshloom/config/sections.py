@@ -11,7 +11,7 @@ from meshloom.config.periods import MAX_STEPS, Period, parse_period, parse_steps
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Remat
-from meshloom.settings import ADJUSTABLE, BUILT_IN_ONLY, DECIDED_ONCE, FREE, INFERENCE
+from meshloom.settings import ADJUSTABLE, BUILT_IN_ONLY, DECIDED_ONCE, FREE, INFERENCE, ROUNDS
 from meshloom.training.guard import Guard
 
 MAX_BATCH = 1 << 20
@@ -46,6 +46,12 @@ class TrainConfig:
     freeze: Annotated[tuple[str, ...], BUILT_IN_ONLY] = settings.words(())
     fused_dropout: Annotated[bool, ADJUSTABLE, BUILT_IN_ONLY] = False
     """Lets cuDNN draw attention's masks, which then depend on the layout and on resuming."""
+    exact: Annotated[bool, ADJUSTABLE] = False
+    """The same bits on any number of data-parallel devices."""
+    exact_groups: Annotated[int | Literal["auto"], FREE, ROUNDS, DECIDED_ONCE] = "auto"
+    """Into how many such a step is cut. Each is computed whole by one replica."""
+    fingerprint_steps: Annotated[bool, FREE] = False
+    """Whether an exact run logs its state's fingerprints after every step, and not only with checkpoints."""
 
     def __post_init__(self) -> None:
         require(
@@ -56,12 +62,22 @@ class TrainConfig:
         _check_counts(
             "train", self, steps=MAX_STEPS, batch=MAX_BATCH, batch_tokens=1 << 26, max_bad_steps=MAX_STEPS
         )
+        _check_counts("train", self, exact_groups=MAX_BATCH)
+        require(
+            not (self.exact and self.fused_dropout),
+            "The masks of train.fused_dropout depend on the layout, which --exact forbids. Leave one out.",
+        )
         scale = self.loss_scale
         require(
             isinstance(scale, str) or scale > 0,
             f"train.loss_scale is {scale}. It must be above 0, or dynamic.",
         )
         self.guard(clip=None)
+
+    @property
+    def groups(self) -> int | None:
+        """In a step of an exact run, once that is decided."""
+        return self.exact_groups if self.exact and isinstance(self.exact_groups, int) else None
 
     def guard(self, *, clip: float | None) -> Guard:
         scale = self.loss_scale
@@ -81,15 +97,15 @@ class ExecutionConfig:
     rules: Annotated[str | None, FREE, INFERENCE] = None
     microbatches: Annotated[int, FREE, INFERENCE] = 1
     steps_per_dispatch: Annotated[int, FREE] = 1
-    remat: Annotated[Remat, FREE] = "none"
-    unroll: Annotated[Literal["auto"] | bool, FREE, INFERENCE, BUILT_IN_ONLY] = "auto"
-    attention: Annotated[Literal["auto", "plain", "fused"], FREE, INFERENCE, BUILT_IN_ONLY] = "auto"
+    remat: Annotated[Remat, FREE, ROUNDS] = "none"
+    unroll: Annotated[Literal["auto"] | bool, FREE, ROUNDS, INFERENCE, BUILT_IN_ONLY] = "auto"
+    attention: Annotated[Literal["auto", "plain", "fused"], FREE, ROUNDS, INFERENCE, BUILT_IN_ONLY] = "auto"
     overlap: Annotated[bool, FREE] = True
-    packing: Annotated[bool, FREE, INFERENCE] = True
-    row_by_row: Annotated[bool, FREE, BUILT_IN_ONLY] = False
+    packing: Annotated[bool, FREE, ROUNDS, INFERENCE] = True
+    row_by_row: Annotated[bool, FREE, ROUNDS, BUILT_IN_ONLY] = False
     """On one CPU device: a step takes a row at a time, and by default scans its layers with remat=dots."""
     deterministic: Annotated[bool, FREE, INFERENCE] = False
-    compile: Annotated[bool, FREE] = True
+    compile: Annotated[bool, FREE, ROUNDS] = True
     precompile: Annotated[bool, FREE] = False
     mlperf: Annotated[bool, FREE, BUILT_IN_ONLY] = False
     profile: Annotated[int | str | None, FREE] = None

@@ -93,6 +93,9 @@ class StepsByExamples:
         """Where in the order of examples a step starts and stops."""
         return step * self.size, min((step + 1) * self.size, self.total)
 
+    def lasting(self, steps: int) -> "StepsByExamples":
+        return replace(self, total=steps * self.size)
+
 
 class StepsByTokens:
     """A step takes the next examples for as long as their tokens fit, and always at least one.
@@ -121,6 +124,9 @@ class StepsByTokens:
         while len(self._starts) < step + 2:
             self._extend()
         return self._starts[step], self._starts[step + 1]
+
+    def lasting(self, steps: int) -> "StepsByTokens":
+        return StepsByTokens(self._tokens, self._lengths, steps=steps, total=None)
 
     def _extend(self) -> None:
         start = self._starts[-1]
@@ -206,9 +212,7 @@ class Batches:
 
     def __getitem__(self, step: int) -> Microbatches:
         """The batch of a step, counted from 0."""
-        if not 0 <= step < len(self):
-            raise IndexError(f"step {step} is not among the {len(self)} steps of these batches")
-        selection, sizes, packing = self._read_ahead(step) if self.examples.is_remote else self._plan(step)
+        selection, sizes, packing = self._plan_for_reading(step)
         shape = fit_shape(self._need(sizes, packing), self.shapes, widths=self._widths, shards=self._shards)
         # Rows are dealt in turn to the shards, and each shard's in turn to the microbatches.
         row_in_shard, shard = np.divmod(packing.row, self._shards)
@@ -217,7 +221,8 @@ class Batches:
         # This process's arrays are then laid out as [microbatches, its shards, rows].
         local_shard = np.searchsorted(self._local_shards, shard[local])
         row = (microbatch * len(self._local_shards) + local_shard) * shape.rows + row_in_microbatch
-        return self._collate(selection[local], Packing(row, packing.offsets[local]), shape)
+        in_process = Packing(row, packing.offsets[local])
+        return self._collate(selection[local], in_process, shape, shards=len(self._local_shards))
 
     def plan(self, step: int) -> tuple[Selection, Packing]:
         """Every process works out the same plan, from the index of lengths alone."""
@@ -226,9 +231,16 @@ class Batches:
 
     def blanks(self) -> list[Microbatches]:
         """A batch of each shape, the largest last, with no examples: to compile for."""
+        return [self._blank(shape, shards=len(self._local_shards)) for shape in self.shapes]
+
+    def _blank(self, shape: BatchShape, *, shards: int) -> Microbatches:
         nothing = self._parts(self.order.take(0, 0))
-        packing = one_per_row(self.examples.sizes(nothing))
-        return [self._collate(nothing, packing, shape) for shape in self.shapes]
+        return self._collate(nothing, one_per_row(self.examples.sizes(nothing)), shape, shards=shards)
+
+    def _plan_for_reading(self, step: int) -> _Plan:
+        if not 0 <= step < len(self):
+            raise IndexError(f"step {step} is not among the {len(self)} steps of these batches")
+        return self._read_ahead(step) if self.examples.is_remote else self._plan(step)
 
     def _plan(self, step: int) -> _Plan:
         selection = self._parts(self.order.take(*self.steps.span(step)))
@@ -247,8 +259,10 @@ class Batches:
         self._ahead = ahead
         return ahead[step]
 
-    def _collate(self, selection: Selection, packing: Packing, shape: BatchShape) -> Microbatches:
-        rows = shape.microbatches * len(self._local_shards) * shape.rows
+    def _collate(
+        self, selection: Selection, packing: Packing, shape: BatchShape, *, shards: int
+    ) -> Microbatches:
+        rows = shape.microbatches * shards * shape.rows
         batch = self.examples.collate(selection, replace(packing, max_per_row=self._max_per_row), rows)
         arrays = map_arrays(lambda x: x.reshape(shape.microbatches, -1, *x.shape[1:]), batch)
         fills = (

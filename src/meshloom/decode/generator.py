@@ -19,7 +19,7 @@ from meshloom.decode.stop_strings import StopStrings
 from meshloom.decode.strategy import Strategy
 from meshloom.decode.weights import for_decoding
 from meshloom.errors import NotFiniteError, require
-from meshloom.mesh.compiler import compiler_options
+from meshloom.mesh.compiler import jit_on
 from meshloom.mesh.local import local_rows, place_batch
 from meshloom.models.config import ModelConfig
 from meshloom.models.generative import Generative
@@ -69,8 +69,7 @@ class Generator:
         self._continues_prompt = model.structure == "decoder"
         strings = strategy.stop_strings
         stop_strings = StopStrings(strings, token_bytes(tokenizer)) if strings else None
-        options = compiler_options(devices=ctx.layout.size, deterministic=deterministic)
-        jit = functools.partial(jax.jit, compiler_options=options)
+        jit = functools.partial(jit_on, ctx.layout, deterministic=deterministic)
         start = functools.partial(
             _start,
             strategy=strategy,

@@ -52,7 +52,7 @@ class OwnScorer:
             return job.eval_metrics(model, arrays), None
 
         self.on_batch: Callable[[int, int], None] = lambda done, total: None
-        self._layout = job.layout
+        self._layout = job.ctx.layout
         self._evaluator = Evaluator(forward, job.ctx, deterministic=job.config.execution.deterministic)
 
     def compile(self, model: Any, held_out: HeldOut) -> None:

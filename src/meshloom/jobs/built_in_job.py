@@ -126,7 +126,7 @@ class TaskJob(Job):
 
     def _suggest_microbatches(self) -> None:
         """Where an example is a list of texts, a small --batch does not show how large a step is."""
-        if self.batches.examples.most_parts == 1:
+        if self.batches.examples.most_parts == 1 or self.config.train.exact:
             return
         tokens = self.train.mean_lengths[0] * self.batches.steps.size / self.layout.batch_shards
         needed = math.ceil(tokens / _MICROBATCH_TOKENS)
@@ -151,7 +151,7 @@ class TaskJob(Job):
         require_same_reference(self._reference, self.fingerprints.get("reference"))
         if self.config.task.reference:
             return load_reference(self._reference, self.setup)
-        return self.initial_state().model
+        return self.for_evaluation(self.initial_state().model)
 
     @functools.cached_property
     def _reference(self) -> PretrainedModel | None:

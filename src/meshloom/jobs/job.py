@@ -1,21 +1,25 @@
 """What a run needs of any model, whether that is one of our families or a user's own."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from meshloom.config.run_config import RunConfig
 from meshloom.data.batches import Batches
+from meshloom.jobs.exact import exactness_of
 from meshloom.jobs.versions import library_versions
+from meshloom.mesh.exact.replicas import Replicas
 from meshloom.mesh.layout import Layout
 from meshloom.nn.context import Context
 from meshloom.pretrained.kept_files import KeptFiles
-from meshloom.rundir.directory import EXPORT, RunDirectory
+from meshloom.rundir.directory import EXPORT, Exactness, RunDirectory
 from meshloom.rundir.formats import describe
 from meshloom.storage.files import cache_folder
 from meshloom.tokenization.tokenizer import Tokenizer
+from meshloom.training.exact.trainer import ExactTrainer
 from meshloom.training.loop import Indexed, Trainer
 from meshloom.training.metrics import LossFunction
 from meshloom.training.state import Blueprint, State
@@ -33,7 +37,8 @@ class TrainStep:
 
     @property
     def layout(self) -> Layout:
-        return self.ctx.layout
+        """On which the state is stored."""
+        return self.blueprint.layout
 
     def abstract_state(self) -> State:
         return self.blueprint.abstract
@@ -47,10 +52,20 @@ class TrainStep:
         may_overflow = (
             config.optimizer.may_overflow or config.train.weight_dtype != "float32" or config.is_own
         )
+        guard = replace(config.train.guard(clip=config.optimizer.clip), may_overflow=may_overflow)
+        if config.train.exact:
+            return ExactTrainer(
+                self.loss,
+                self.ctx,
+                self.abstract_state(),
+                guard=guard,
+                in_parts=not (config.is_own and hasattr(config.model, "optimizer")),
+                fingerprints=config.train.fingerprint_steps,
+            )
         return Trainer(
             self.loss,
             self.ctx,
-            guard=replace(config.train.guard(clip=config.optimizer.clip), may_overflow=may_overflow),
+            guard=guard,
             microbatches=config.execution.microbatches,
             steps_per_dispatch=config.execution.steps_per_dispatch,
             deterministic=config.execution.deterministic,
@@ -78,6 +93,17 @@ class Job(TrainStep, ABC):
 
     def initial_state(self) -> State:
         return self.blueprint.create(seed=self.config.train.seed, given={})
+
+    @functools.cached_property
+    def exactness(self) -> Exactness | None:
+        return exactness_of(self.ctx.layout) if self.config.train.exact else None
+
+    def for_evaluation(self, model: Any) -> Any:
+        """The model on the devices of `ctx`. In an exact run, that is one replica for each process."""
+        if not self.config.train.exact:
+            return model
+        copies = Replicas(self.layout).gather(model)
+        return copies[min(copies)]
 
     @abstractmethod
     def export(self, model: Any, out: Path) -> None: ...
@@ -118,4 +144,6 @@ class Job(TrainStep, ABC):
         """The content of config.json."""
         versions = library_versions()
         description = {**describe(self.config), "versions": versions, "fingerprints": self.fingerprints}
+        if self.exactness:
+            description["exactness"] = asdict(self.exactness)
         return description | ({"init_commit": self.init_commit} if self.init_commit else {})

@@ -60,8 +60,9 @@ def _obstacle(config: RunConfig, kernel: Kernel | None, features: frozenset[Feat
     missing = sorted(features - KERNELS["cudnn-dropout" if is_cudnn else kernel].features)
     if missing:
         return _REASONS.get(missing[0], f"the {kernel} kernel has no {missing[0].replace('_', ' ')}")
-    if is_cudnn and config.execution.deterministic:
-        return "cuDNN's gradients vary from run to run, and --deterministic is set"
+    if is_cudnn and (config.execution.deterministic or config.train.exact):
+        flag = "--exact" if config.train.exact else "--deterministic"
+        return f"cuDNN's gradients vary from run to run, and {flag} is set"
     is_in_loop = config.execution.unroll is False or config.execution.layout.ways(LAYER) > 1
     if "dropout" in features and is_in_loop:
         return (

@@ -14,20 +14,24 @@ import numpy as np
 
 from meshloom import settings
 from meshloom.config.run_config import RunConfig, own_config
+from meshloom.data.batches import Microbatches
+from meshloom.data.groups import Grouped
 from meshloom.errors import require
 from meshloom.jobs.best_score import MAX_EVALUATIONS, with_best_score
+from meshloom.jobs.exact import computing_layout, with_exact_execution, with_groups
 from meshloom.jobs.job import Job
 from meshloom.jobs.own_held_out import HeldOut, has_eval_data, held_out_of
 from meshloom.jobs.setup import make_context, with_dtype
+from meshloom.jobs.weights import blueprint_for, optimizer_for
 from meshloom.mesh.param import cast, named_params
 from meshloom.mesh.placement import as_params, for_loss, to_host
 from meshloom.nn.context import Context
 from meshloom.pretrained.shards import write_shards
 from meshloom.rundir.scores import lower_is_better
+from meshloom.training.feed import stack_steps
 from meshloom.training.loop import with_remat_check
 from meshloom.training.metrics import Loss, Metric, Metrics, compute_metrics, loss_terms
-from meshloom.training.optimizers import make_optimizer
-from meshloom.training.state import Blueprint, layout_for
+from meshloom.training.state import layout_for
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +62,20 @@ class _Batches:
         return self.problem.batch(step, size=self.size, seed=self.seed)
 
 
+@dataclass(frozen=True)
+class _Groups:
+    """For an exact run."""
+
+    batches: _Batches
+    count: int
+
+    def __getitem__(self, step: int) -> Grouped:
+        batch = stack_steps([self.batches[step]], microbatches=1, shards=1, local_shards=[0])
+        _, _, rows, *_ = jax.tree.leaves(batch)[0].shape
+        groups = np.array_split(np.arange(rows), min(self.count, rows))
+        return Grouped(len(groups), lambda n: Microbatches(jax.tree.map(lambda x: x[0][:, groups[n]], batch)))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OwnJob(Job):
     held_out: Mapping[str, HeldOut]
@@ -65,7 +83,9 @@ class OwnJob(Job):
     def eval_metrics(self, model: Any, batch: Any) -> Metrics:
         """The loss sees the weights as it does in training."""
         problem: Any = self.config.model
-        return compute_metrics(problem.loss, for_loss(self.layout, cast(model, jnp.float32)), batch, self.ctx)
+        return compute_metrics(
+            problem.loss, for_loss(self.ctx.layout, cast(model, jnp.float32)), batch, self.ctx
+        )
 
     def export(self, model: Any, out: Path) -> None:
         """The weights under their dotted paths."""
@@ -82,7 +102,7 @@ def own_job(config: RunConfig) -> OwnJob:
     _refuse_unused(config, has_optimizer=has_optimizer)
     layout = layout_for(problem.init, config.execution.layout, getattr(problem, "paths", {}))
     steps = config.train.steps or 1
-    config = with_dtype(config)
+    config = with_groups(with_exact_execution(with_dtype(config)), layout, rows=config.train.batch)
 
     def make_model(key: jax.Array) -> Any:
         return cast(problem.init(key), config.train.weight_dtype)
@@ -92,16 +112,16 @@ def own_job(config: RunConfig) -> OwnJob:
     else:
         _require_named_dimensions(problem)
         config = replace(config, optimizer=config.optimizer.resolved(steps))
-        optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout, dtype=config.train.dtype)
+        optimizer = optimizer_for(config, layout, steps=steps)
     batches = _Batches(problem, config.train.batch, config.train.seed)
     first_batch = batches[0]
     first_bytes = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(first_batch))
     job = OwnJob(
         config=config,
-        ctx=make_context(config, layout),
+        ctx=make_context(config, computing_layout(config, layout)),
         loss=with_remat_check(problem.loss),
-        blueprint=Blueprint(make_model, optimizer, layout),
-        batches=batches,
+        blueprint=blueprint_for(config, make_model, optimizer=optimizer, layout=layout),
+        batches=_Groups(batches, config.train.groups) if config.train.groups else batches,
         steps=steps,
         fingerprints={"data": hashlib.sha256(first_bytes).hexdigest()[:24]},
         held_out={},
@@ -112,7 +132,9 @@ def own_job(config: RunConfig) -> OwnJob:
 
 def _with_evaluation(job: OwnJob, *, like: Any) -> OwnJob:
     config = job.config
-    batch = config.eval.batch or config.train.batch // config.execution.microbatches
+    batch = config.eval.batch or max(
+        config.train.batch // (config.train.groups or config.execution.microbatches), 1
+    )
     held_out = held_out_of(config.model, like=like, batch=batch, max_examples=config.eval.max_examples)
     if config.eval.every == "auto":
         config = config.override({"eval.every": math.ceil(job.steps / MAX_EVALUATIONS)})
@@ -135,7 +157,7 @@ def _abstract_metrics(job: OwnJob, dataset: HeldOut, rows: np.ndarray, *, name: 
     try:
         metrics: Metrics = jax.eval_shape(job.eval_metrics, job.abstract_state().model, dataset.take(rows))
     except Exception as error:
-        shards = job.layout.batch_shards
+        shards = job.ctx.layout.batch_shards
         note = f"This is from the loss on {len(rows)} rows of the held-out dataset {name}."
         if len(rows) % shards:
             note += (

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from meshloom.config.run_config import RunConfig
 from meshloom.data.corpus import Corpus
 from meshloom.errors import InputError, require
+from meshloom.jobs.exact import computing_layout
 from meshloom.jobs.kernels import choose_kernel
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import check_mesh
-from meshloom.mesh.tuning import cpu_has_bfloat16, tuning
+from meshloom.mesh.tuning import every_cpu_has_bfloat16, tuning
 from meshloom.models.config import Head
 from meshloom.models.registry import family_of
 from meshloom.nn.context import Context
@@ -50,7 +51,7 @@ def open_features(config: RunConfig) -> Features[Any]:
     any_vocab = config.model.vocab or 1 << 20
     check_mesh(layout, replace(config.model, vocab=any_vocab).abstract(Head("none")))
     return TASKS[config.recipe].features(
-        config.task, config.data, config.model, cache_folder(config.cache), layout
+        config.task, config.data, config.model, cache_folder(config.cache), computing_layout(config, layout)
     )
 
 
@@ -91,7 +92,7 @@ def set_up(
             "Use --dtype bfloat16.",
             config.model.architecture,
         )
-    if config.train.dtype == "bfloat16" and not (on_accelerator() or cpu_has_bfloat16()):
+    if config.train.dtype == "bfloat16" and not (on_accelerator() or every_cpu_has_bfloat16()):
         log.warning("This processor has no instructions for bfloat16, so --dtype float32 would be faster.")
     return Setup(
         config=config,

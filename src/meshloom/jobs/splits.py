@@ -12,6 +12,7 @@ import numpy as np
 from meshloom.config.run_config import RunConfig
 from meshloom.data.batches import Batches, Steps, StepsByExamples, StepsByTokens
 from meshloom.data.corpus import Corpus
+from meshloom.data.groups import NOMINAL_STEPS, Groups
 from meshloom.data.order import MixedOrder, Order
 from meshloom.data.row_by_row import ROW_TOKENS, RowByRow
 from meshloom.data.shapes import ALIGNMENT, COMPILE_COST
@@ -20,6 +21,7 @@ from meshloom.errors import InputError, require
 from meshloom.jobs.held_out import split_dataset, split_table, whole_groups
 from meshloom.jobs.setup import Setup, goes_row_by_row
 from meshloom.mesh.devices import on_accelerator
+from meshloom.mesh.exact.replicas import Replicas
 from meshloom.mesh.local import local_shards
 from meshloom.mesh.placement import has_pipeline
 from meshloom.mesh.tuning import tuning
@@ -90,7 +92,7 @@ class Split:
         execution = setup.config.execution
         layout = setup.ctx.layout
         examples = self.dataset.examples
-        microbatches = min(execution.microbatches, steps.size)
+        microbatches = min(setup.config.train.groups or execution.microbatches, steps.size)
         if round_shapes:
             examples = examples.with_round_capacity()
         elif execution.packing:
@@ -101,9 +103,6 @@ class Split:
             )
         length = self.mean_lengths[0]
         step_flops = 3 * steps.size * length * model.flops_per_token(length=length)
-        # These cut a batch up further, or join steps, after its tokens were counted.
-        needs_rows = has_pipeline(layout) or layout.ways("seq") > 1 or execution.steps_per_dispatch > 1
-        kernel = setup.ctx.kernel
         compile_flops = _CPU_COMPILE * (max(model.layers / _LAYERS_PER_COMPILE, 1) if setup.ctx.unroll else 1)
         compile_cost = COMPILE_COST if on_accelerator() else min(compile_flops / step_flops, COMPILE_COST)
         if training and goes_row_by_row(setup.config, layout) and steps.size * length > ROW_TOKENS:
@@ -117,10 +116,42 @@ class Split:
             shards=layout.batch_shards,
             local_shards=local_shards(layout),
             compile_cost=compile_cost,
-            unpadding_cost=math.inf if needs_rows or not execution.packing else tuning(layout).unpadding_cost,
-            bounded=kernel is not None and KERNELS[kernel].counts_segments,
+            unpadding_cost=_unpadding_cost(setup),
+            bounded=_counts_segments(setup),
             multiple=_ROUND_TOKENS if round_shapes else ALIGNMENT,
         )
+
+    def groups(self, setup: Setup, steps: Steps, *, count: int, replicas: Replicas) -> Groups:
+        """The batches of an exact run."""
+        config = setup.config
+        examples = self.dataset.examples
+        if config.execution.packing:
+            batch = steps.lasting(NOMINAL_STEPS).size
+            examples = examples.with_best_capacity(
+                self.order(0), batch=batch, shards=count, embed=config.model.embed
+            )
+        return Groups(
+            examples,
+            self.order(config.train.seed),
+            steps,
+            count=count,
+            local=[number for number in range(count) if number % replicas.count in replicas.local],
+            packed=config.execution.packing,
+            unpadding_cost=_unpadding_cost(setup),
+            bounded=_counts_segments(setup),
+        )
+
+
+def _unpadding_cost(setup: Setup) -> float:
+    execution = setup.config.execution
+    layout = setup.ctx.layout
+    # These cut a batch up further, or join steps, after its tokens were counted.
+    needs_rows = has_pipeline(layout) or layout.ways("seq") > 1 or execution.steps_per_dispatch > 1
+    return math.inf if needs_rows or not execution.packing else tuning(layout).unpadding_cost
+
+
+def _counts_segments(setup: Setup) -> bool:
+    return setup.ctx.kernel is not None and KERNELS[setup.ctx.kernel].counts_segments
 
 
 def make_split(

@@ -8,9 +8,11 @@ from meshloom.config.periods import MAX_STEPS
 from meshloom.config.run_config import RunConfig
 from meshloom.config.sections import by_name
 from meshloom.data.batches import Batches, Steps, StepsByExamples
+from meshloom.data.groups import NOMINAL_STEPS
 from meshloom.errors import require
 from meshloom.jobs.best_score import MAX_EVALUATIONS, with_best_score
 from meshloom.jobs.built_in_job import TaskJob, open_init
+from meshloom.jobs.exact import with_exact_execution, with_groups
 from meshloom.jobs.inherited import with_inherited
 from meshloom.jobs.job import Job
 from meshloom.jobs.lora.job import LoraJob
@@ -18,9 +20,11 @@ from meshloom.jobs.lora.start import with_lora_decided
 from meshloom.jobs.own_job import own_job
 from meshloom.jobs.pretrained import lasting_name
 from meshloom.jobs.sample_data import with_sample_data
-from meshloom.jobs.setup import open_features, set_up
+from meshloom.jobs.setup import Setup, open_features, set_up
 from meshloom.jobs.splits import Split, hold_out, make_split
 from meshloom.jobs.weights import make_blueprint
+from meshloom.mesh.exact.replicas import Replicas
+from meshloom.mesh.layout import Layout
 from meshloom.pretrained.kept_files import KeptFiles
 from meshloom.storage.paths import absolute, absolute_if_there
 from meshloom.tokenization.tokenizer import Tokenizer
@@ -54,6 +58,7 @@ def task_job(
     metric_names: Collection[str] = (),
 ) -> TaskJob:
     """The whole set-up of a run. When `resuming`, the `--init` model may be gone, and is not opened."""
+    config = with_exact_execution(config)
     features = open_features(config)
     pretrained = None if resuming else open_init(config)
     if (inherited := with_inherited(config, features, pretrained)) is not config:
@@ -75,7 +80,8 @@ def task_job(
         name: make_split(setup, each, "eval", name=name, sample=config.eval.max_examples)
         for name, each in held_out_records.items()
     }
-    batches = train.batches(setup, _training_steps(config, train), seed=config.train.seed, training=True)
+    layout = config.execution.layout
+    setup, batches = _training_batches(setup, train, layout)
 
     config = _with_absolute_paths(setup.config)
     config = _with_schedule(config, batches, train)
@@ -92,7 +98,7 @@ def task_job(
         config=config,
         ctx=setup.ctx,
         loss=setup.objective.loss,
-        blueprint=make_blueprint(config, setup.objective.head, setup.ctx.layout, steps=len(batches)),
+        blueprint=make_blueprint(config, setup.objective.head, layout, steps=len(batches)),
         batches=batches,
         steps=len(batches),
         fingerprints=fingerprints,
@@ -104,6 +110,18 @@ def task_job(
         kept_files=setup.features.kept_files,
         init_commit=pretrained.commit if pretrained else None,
     )
+
+
+def _training_batches(setup: Setup, train: Split, layout: Layout) -> tuple[Setup, Batches]:
+    """With the set-up, in which an exact run's groups are then decided."""
+    steps = _training_steps(setup.config, train)
+    if not setup.config.train.exact:
+        return setup, train.batches(setup, steps, seed=setup.config.train.seed, training=True)
+    size = steps.lasting(NOMINAL_STEPS).size
+    rows = size * train.dataset.examples.most_parts
+    config = with_groups(setup.config, layout, rows=rows, tokens=size * train.mean_lengths.sum())
+    setup = replace(setup, config=config)
+    return setup, train.groups(setup, steps, count=config.train.groups or 1, replicas=Replicas(layout))
 
 
 def _training_steps(config: RunConfig, split: Split) -> Steps:

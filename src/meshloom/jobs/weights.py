@@ -1,11 +1,14 @@
 """A job's weights: which are drawn, which are loaded from a pretrained model, and which are frozen."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
@@ -26,6 +29,7 @@ from meshloom.pretrained.tensor_map import (
     tensor_map,
 )
 from meshloom.tasks.shared.labels import Labels, label_key, listing
+from meshloom.training.exact.trainer import ExactBlueprint
 from meshloom.training.freezing import Frozen
 from meshloom.training.optimizers import make_optimizer
 from meshloom.training.state import Blueprint
@@ -37,7 +41,9 @@ def make_blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int)
     def make_model(key: jax.Array) -> Model:
         return cast(config.model.build(key, head), config.train.weight_dtype)
 
-    optimizer = make_optimizer(config.optimizer, steps=steps, layout=layout, dtype=config.train.dtype)
+    blueprint = functools.partial(
+        blueprint_for, config, optimizer=optimizer_for(config, layout, steps=steps), layout=layout
+    )
     config.lora.require_rank()
     if layout.rules:
         model = config.model.abstract(head)
@@ -47,11 +53,20 @@ def make_blueprint(config: RunConfig, head: Head, layout: Layout, *, steps: int)
             log.warning("With these rules, the mesh's %s splits nothing.", " and ".join(idle))
     if config.lora.rank:
         targets = Targets.of(config, head)
-        return Blueprint(targets.build, optimizer, layout, targets.frozen)
+        return blueprint(targets.build, frozen=targets.frozen)
     if not config.train.freeze:
-        return Blueprint(make_model, optimizer, layout)
+        return blueprint(make_model)
     slices = tensor_map(config.model, config.model.abstract(head), head.kind)
-    return Blueprint(make_model, optimizer, layout, _choose_frozen(config.train.freeze, slices))
+    return blueprint(make_model, frozen=_choose_frozen(config.train.freeze, slices))
+
+
+def blueprint_for(config: RunConfig, make_model: Callable[[jax.Array], Any], **others: Any) -> Blueprint:
+    return (ExactBlueprint if config.train.exact else Blueprint)(make_model, **others)
+
+
+def optimizer_for(config: RunConfig, layout: Layout, *, steps: int) -> optax.GradientTransformation:
+    sharing = None if config.train.exact else layout  # There each replica updates alone.
+    return make_optimizer(config.optimizer, steps=steps, layout=sharing, dtype=config.train.dtype)
 
 
 def load_model(

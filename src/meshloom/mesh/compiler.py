@@ -2,9 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
+
+from meshloom.mesh.exact import threads
+from meshloom.mesh.exact.replicas import Replica
+from meshloom.mesh.layout import Layout
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +47,32 @@ _EARLIER_SWITCHES = {
 _NO_HOISTING: Options = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 # The host advances cuDNN's random state as it launches each call. A replayed CUDA graph would not.
 KERNEL_DROPOUT: Options = {"xla_gpu_enable_command_buffer": ""}
+# Autotuning chooses among kernels by timing them, and each rounds in its own way.
+_EXACT: Mapping[str, Options] = {"cpu": threads.OPTIONS, "gpu": {"xla_gpu_autotune_level": "0"}}
+
+
+def jit_on(
+    layout: Layout,
+    function: Callable[..., Any],
+    *,
+    deterministic: bool = False,
+    training: bool = False,
+    saves_memory: bool = False,
+    **arguments: Any,
+) -> Any:
+    """`jax.jit` with the options that suit a layout. On a replica of an exact run, no result can vary."""
+    is_exact = isinstance(layout, Replica)
+    options = compiler_options(
+        devices=layout.size,
+        deterministic=deterministic or is_exact,
+        training=training,
+        saves_memory=saves_memory,
+    )
+    if is_exact:
+        options |= _EXACT.get(jax.default_backend(), {})
+    if is_exact and jax.default_backend() == "cpu":
+        function = threads.on_any_threads(function)
+    return jax.jit(function, compiler_options=options, **arguments)
 
 
 def compiler_options(

@@ -91,6 +91,17 @@ def named_params(tree: Any) -> dict[str, Param]:
     return {dotted(path): x for path, x in leaves if is_param(x)}
 
 
+def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
+    """A tree with the arrays at some dotted paths replaced, inside any Params."""
+
+    def replaced(path: Any, leaf: Any) -> Any:
+        if dotted(path) not in arrays:
+            return leaf
+        return replace(leaf, value=arrays[dotted(path)]) if is_param(leaf) else arrays[dotted(path)]
+
+    return jax.tree.map_with_path(replaced, tree, is_leaf=is_param)
+
+
 def with_params(tree: Any, params: Mapping[str, Param]) -> Any:
     """A tree with the Params at some dotted paths replaced."""
     return jax.tree.map_with_path(lambda path, x: params.get(dotted(path), x), tree, is_leaf=is_param)

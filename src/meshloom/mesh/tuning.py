@@ -23,6 +23,8 @@ class Tuning:
     unrolls_on_meshes: bool = True
     unpadding_cost: float
     """The share that it adds to a token's work to be gathered into attention's rows and out again."""
+    group_tokens: range = range(1024, 8192)
+    """In a group of an exact step: the fewest that keep a device busy, and the most to hold at once."""
     logits_scale: int = 1
     """How many times the usual logits the loss holds at once, where products in 16 bits outrun memory."""
     vocab_multiple: int = 1
@@ -45,6 +47,7 @@ TUNINGS: Mapping[str, Tuning] = {
         unrolled_weights=range(10**7, 2 * 10**9),
         unrolls_on_meshes=False,
         unpadding_cost=0.02,
+        group_tokens=range(1024, 2048),
         weights_first=True,
         fuses_greedily=True,
         suits_single_rows=True,
@@ -75,8 +78,7 @@ def multiply(product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, dtyp
         return product(a, b, preferred_element_type=dtype)
 
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
-        # Several processes need one program, whatever their processors.
-        if not (a.dtype == jnp.bfloat16 and cpu_has_bfloat16() and processes.count() == 1):
+        if not (a.dtype == jnp.bfloat16 and every_cpu_has_bfloat16()):
             a = a.astype(jnp.float32)
             b = b.astype(jnp.float32)
         return product(a, b, preferred_element_type=jnp.float32).astype(dtype)
@@ -118,6 +120,16 @@ def computed_once(x: jax.Array, layout: Layout) -> jax.Array:
     if not tuning(layout).fuses_greedily:
         return x
     return x / jax.lax.optimization_barrier(jnp.ones_like(x))
+
+
+def every_cpu_has_bfloat16() -> bool:
+    """Several processes need one program, whatever their processors. All make the first call together."""
+    return cpu_has_bfloat16() if processes.count() == 1 else _processes_have_bfloat16()
+
+
+@functools.cache
+def _processes_have_bfloat16() -> bool:
+    return all(processes.gather(cpu_has_bfloat16()))
 
 
 @functools.cache

@@ -58,6 +58,9 @@ def with_planned_mesh(config: RunConfig) -> RunConfig:
     execution = config.execution
     if execution.mesh != "auto" or config.is_own:
         return config
+    if config.train.exact:  # The plan could choose what changes its bits, and differently on each machine.
+        log.info("For an exact run, --mesh auto is data parallelism. To save memory, name a mesh with fsdp.")
+        return replace(config, execution=replace(execution, mesh=None))
     require(
         not execution.rules, "--mesh auto plans for the standard rules. Name a mesh, or leave out --rules."
     )

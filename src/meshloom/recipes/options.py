@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     optimizer: str
     dtype: str
     seed: int
+    exact: bool
     eval_every: int
     checkpoint_every: int | str
     mesh: str
@@ -69,6 +70,7 @@ KEYS = {
     "optimizer": "optimizer.name",
     "dtype": "train.dtype",
     "seed": "train.seed",
+    "exact": "train.exact",
     "eval_every": "eval.every",
     "checkpoint_every": "checkpoint.every",
     "mesh": "execution.mesh",

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from meshloom.data.packing import Packing, one_per_row, pack
 from meshloom.errors import InputError, require
+from meshloom.mesh.compiler import jit_on
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import named_params
 from meshloom.mesh.placement import check_mesh, check_rules, padded_shapes, to_host
@@ -72,7 +73,7 @@ class Encoder:
         self.commit = self._source.commit
         self.truncated = 0
         embed = functools.partial(_embed, config=self.config, ctx=Context(layout))
-        self._embed = jax.jit(embed, out_shardings=layout.replicated)
+        self._embed = jit_on(layout, embed, out_shardings=layout.replicated)
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -35,6 +35,7 @@ class Record:
     time: float
     processes: int
     metrics: Row
+    """Its step's line of the log, and in an exact run the state's `fingerprint`."""
     scores: dict[str, Row]
     """Each dataset's latest evaluation, which may be of an earlier step."""
     stale: int = 0

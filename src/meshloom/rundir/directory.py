@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +37,16 @@ REFERENCE = "reference"
 """The folder with the log-probabilities of DPO's reference model."""
 DATA = "data"
 """The folder with the data that was given in memory, and the numbers of the rows that were held out."""
+
+
+@dataclass(frozen=True)
+class Exactness:
+    """What the bits of an exact run depend on, besides its settings."""
+
+    replica: str
+    """The mesh without the axes that split the batch."""
+    conditions: dict[str, str]
+    """The kind of processor, and the versions."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +128,11 @@ class RunDirectory:
     def init_commit(self) -> str | None:
         return self.description.get("init_commit")
 
+    @property
+    def exactness(self) -> Exactness | None:
+        """At its latest start."""
+        return exactness_in(self.description)
+
     def from_checkpoint(self, read: Callable[[Checkpoint], T]) -> tuple[T, Checkpoint] | None:
         """What `read` gives for the checkpoint that was named, or else for the newest that is intact.
 
@@ -156,3 +171,11 @@ class RunDirectory:
         if self.which:
             return [self.checkpoints.choose(self.which, metric=self.config.checkpoint.best)]
         return self.checkpoints.steps()[::-1]
+
+
+def exactness_in(description: Mapping[str, Any]) -> Exactness | None:
+    """In config.json, or in the event of a start."""
+    match description.get("exactness"):
+        case {"replica": str(replica), "conditions": dict(conditions)}:
+            return Exactness(replica, conditions)
+    return None

@@ -11,6 +11,8 @@
 | 4      | The settings that `EARLIER` lists under 4, mistakes.jsonl, and the folder `data/`.       |
 | 5      | The `lora.` settings, with which checkpoints leave the frozen weights out.               |
 |        | The folders `base/` and `reference/`.                                                    |
+| 6      | An exact run has `exactness` in config.json, a `fingerprint` among each checkpoint's     |
+|        | metrics, and perhaps fingerprints.jsonl.                                                 |
 
 config.json and each checkpoint state their own format, as a resumed run keeps its older checkpoints.
 """
@@ -25,8 +27,8 @@ from meshloom import settings
 from meshloom.config.run_config import OWN, RunConfig, blank_config, own_config
 from meshloom.errors import InputError, require
 
-FORMAT = 5
-_NOT_SETTINGS = ("format", "versions", "fingerprints", "init_commit")
+FORMAT = 6
+_NOT_SETTINGS = ("format", "versions", "fingerprints", "init_commit", "exactness")
 
 Stored = Mapping[str, Any]
 

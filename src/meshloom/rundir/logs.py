@@ -32,6 +32,9 @@ class Logs:
         self._metrics = _reopen(folder / "metrics.jsonl", _jsonl_steps, keep=keep)
         self._scores = _reopen(folder / "eval.jsonl", _jsonl_steps, keep=keep)
         self._mistakes = _reopen(folder / "mistakes.jsonl", _jsonl_steps, keep=keep)
+        self._fingerprints: Log | None = None
+        for file in log_files(folder / "fingerprints.jsonl"):
+            cut_back(file, _jsonl_steps, keep=keep)
         self._events = _reopen(folder / "events.jsonl", _jsonl_steps, keep=math.inf)
         self._tensorboard = TensorBoard(folder, keep=keep)
         self._folder = folder
@@ -45,6 +48,10 @@ class Logs:
             self.flush()
         self._metrics.append(row["step"], _line(row))
         self._tensorboard.scalars(row["step"], scalars_of(row))
+
+    def fingerprints(self, step: int, tensors: Mapping[str, str]) -> None:
+        self._fingerprints = self._fingerprints or open_log(self._folder / "fingerprints.jsonl")
+        self._fingerprints.append(step, _line({"step": step, "tensors": tensors}))
 
     def evaluation(
         self, row: Row, samples: Sequence[Mapping[str, str]] = (), mistakes: Sequence[Row] = ()
@@ -69,13 +76,15 @@ class Logs:
         self._mlperf.flush()
 
     def flush(self) -> None:
-        for log in (self._metrics, self._scores, self._mistakes, self._tensorboard):
+        for log in filter(
+            None, (self._metrics, self._scores, self._mistakes, self._fingerprints, self._tensorboard)
+        ):
             log.flush()
         self._flushed = time.monotonic()
 
 
 def read_log(folder: Path, name: str) -> Iterator[Row]:
-    """The lines of metrics, eval, mistakes or events, also while the run is writing them."""
+    """The lines of metrics, eval, mistakes, fingerprints or events, also while the run is writing them."""
     paths = log_files(folder / f"{name}.jsonl")
     if is_remote(folder):
         for segment in _download(paths):

@@ -22,19 +22,23 @@ class Evaluations:
         on_batch: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         self._splits = job.held_out
+        self._for_evaluation = job.for_evaluation
         self._pending: list[tuple[Row, Future[Scored]]] = []
         self._scorer = _scorer_of(job, metrics)
         self._scorer.on_batch = on_batch
 
     def compile(self, model: Any) -> None:
+        model = self._for_evaluation(model)
         for split in self._splits.values():
             self._scorer.compile(model, split)
 
     def scores(self, model: Any) -> dict[str, Row]:
+        model = self._for_evaluation(model)
         return {name: self._scorer.scores(model, split) for name, split in self._splits.items()}
 
     def start(self, model: Any, step: int) -> None:
         """Returns when the model is no longer needed."""
+        model = self._for_evaluation(model)
         scoring = ThreadPoolExecutor(1, thread_name_prefix="scoring")
         try:
             for name, split in self._splits.items():

@@ -22,6 +22,7 @@ from meshloom.runs.tracking.feed import Trackers
 from meshloom.storage.files import copy_file, write_atomically
 from meshloom.storage.json_files import strict_json
 from meshloom.storage.paths import locate
+from meshloom.training.exact.fingerprint import Fingerprints
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 class Journal:
     """Writes nothing, for all processes but the first."""
 
-    def row(self, row: Row) -> None: ...
+    def row(self, row: Row, fingerprints: Fingerprints) -> None: ...
     def evaluation(self, row: Row, scored: Scored) -> None: ...
     def mlperf(self, line: str) -> None: ...
     def event(self, kind: str, step: int, **details: Any) -> None: ...
@@ -56,6 +57,8 @@ class WritingJournal(Journal):
             log.warning("%s: %s That changes no weight, but the curves will have a gap.", out, gaps)
         state_bytes = bytes_per_device(job.layout, job.abstract_state())
         where = {"mesh": self._mesh, "processes": processes.count(), "state_bytes_per_device": state_bytes}
+        if job.exactness:
+            where["exactness"] = asdict(job.exactness)
         self.event("start" if changes is None else "resume", step, **where)
         if previous.mesh not in (None, self._mesh):
             self.event("mesh", step, old=previous.mesh, new=self._mesh)
@@ -64,8 +67,10 @@ class WritingJournal(Journal):
         self.status("running", step)
         self._trackers = Trackers(job.config, out, step=step)
 
-    def row(self, row: Row) -> None:
+    def row(self, row: Row, fingerprints: Fingerprints) -> None:
         self._logs.step(row)
+        if fingerprints:
+            self._logs.fingerprints(row["step"], fingerprints)
         self._trackers.row(row)
 
     def evaluation(self, row: Row, scored: Scored) -> None:

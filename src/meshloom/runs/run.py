@@ -21,7 +21,7 @@ from meshloom.rundir.checkpoints import Record
 from meshloom.rundir.directory import RunDirectory
 from meshloom.rundir.lock import best_effort, lock_for_all
 from meshloom.rundir.logs import Row
-from meshloom.runs import divergence, failures, finish, start, target
+from meshloom.runs import divergence, exact, failures, finish, start, target
 from meshloom.runs.cadence import Cadence
 from meshloom.runs.evaluations import Evaluations
 from meshloom.runs.journal import Journal, WritingJournal
@@ -290,7 +290,7 @@ class Run:
             if not row["skipped"]:
                 self._last_update = step.number
             self._watchdog.heartbeat(f"training step {self.step + 1}")
-            self._journal.row(row)
+            self._journal.row(row, step.fingerprints)
             yield row
             self._saver.check()
             if step.bad_in_a_row >= self.job.config.train.max_bad_steps:
@@ -335,6 +335,10 @@ class Run:
     def _save(self, record: Record) -> None:
         self._watchdog.heartbeat(f"saving step {self.step}")
         self._saver.wait()
+        if self.job.exactness:
+            fingerprint = exact.log_fingerprint(self.state, self._journal)
+            self.metrics = self.metrics | {"fingerprint": fingerprint}
+            record = replace(record, metrics=self.metrics)
         self._write_status("running")
         self._saver.save(replace(self.state, model=self.job.stored(self.state.model)), record)
         self._cadence.reset_save_timer()

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from meshloom.config.changes import Change, compare, with_earlier_decisions
 from meshloom.config.run_config import RunConfig
-from meshloom.errors import InputError, require
+from meshloom.errors import require
 from meshloom.jobs.job import Job
+from meshloom.jobs.stored_job import job_of_run, read_stored, require_same_data
 from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
@@ -21,7 +22,7 @@ from meshloom.mesh.placement import as_params, has_pipeline
 from meshloom.planning.search import with_planned_mesh
 from meshloom.rundir.checkpoints import Record
 from meshloom.rundir.directory import EXPORT, Checkpoint, RunDirectory
-from meshloom.runs import mlperf
+from meshloom.runs import exact, mlperf
 from meshloom.runs.cadence import Cadence
 from meshloom.runs.tracking.feed import require_trackers
 from meshloom.storage.paths import locate
@@ -82,16 +83,12 @@ def prepare_job(
             f"The run in {where} is finished, and has no checkpoint to go on from. Its model is in "
             f"{where / EXPORT}. To train that further, give it as --init with another --out.",
         )
-        job = open_job(
-            with_planned_mesh(with_earlier_decisions(config, stored)),
-            run_tokenizer=None if config.is_own else directory.tokenizer,
-            run_files=directory.kept_files,
-            resuming=on_purpose,
-            metric_names=metric_names,
-        )
-        job = replace(job, kept_files=directory.kept_files, init_commit=directory.init_commit)
+        config = with_planned_mesh(with_earlier_decisions(config, stored))
+        job = job_of_run(config, directory, resuming=on_purpose, metric_names=metric_names)
         changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
-        _require_same_data(job, directory, changes)
+        require_same_data(job, directory, changes)
+        exact.require_same_rounding(job, directory, changes)
+    exact.announce(job)
     # This is also where processes wait for the slowest to prepare.
     views = processes.gather([job.fingerprints["data"], job.steps, changes is None])
     odd = next((process for process, view in enumerate(views) if view != views[0]), None)
@@ -107,8 +104,7 @@ def first_state(job: Job, directory: RunDirectory) -> tuple[State, Record | None
         require(
             step <= job.steps, f"The run in {where} is at step {step:,}, so it cannot end at {job.steps:,}."
         )
-        like = job.abstract_state()
-        return checkpoint.read(replace(like, model=job.stored(like.model)), job.layout)
+        return read_stored(job, checkpoint)
 
     if found := directory.from_checkpoint(read):
         state, checkpoint = found
@@ -138,21 +134,3 @@ def compile_steps(job: Job, trainer: Trainer, state: State, cadence: Cadence) ->
     else:
         # Nobody is kept waiting, and the run starts sooner if it compiles shapes as they come.
         trainer.compile_next(state, job.batches, until=cadence.next_pause(step))
-
-
-def _require_same_data(job: Job, directory: RunDirectory, changes: Collection[str]) -> None:
-    if job.fingerprints["data"] == directory.description["fingerprints"]["data"]:
-        return
-    where = directory.path
-    if job.config.is_own:
-        raise InputError(
-            f"The first batch is not that of the run in {where}. Restore the data, or choose another --out."
-        )
-    message = (
-        f"The data has changed: {', '.join(job.config.data.paths)} does not give the tokens that the run "
-        f"in {where} was trained on. Restore it, or start a new run from these weights with --init."
-    )
-    suspects = [key for key in changes if key.startswith(("data.", "task.")) and key != "data.paths"]
-    if suspects:
-        message += f" These settings differ: {', '.join(suspects)}."
-    raise InputError(message)

@@ -48,19 +48,28 @@ def first_pass(loss: CoupledLoss, model: Any, batch: Any, ctx: Context) -> tuple
         zeros = optax.tree.zeros_like(gather.eval_shape(jax.tree.map(operator.itemgetter(0), batch)))
         return jax.lax.scan(lambda total, each: (optax.tree.add(total, gather(each)), None), zeros, batch)[0]
 
+    with ctx.precision():
+        gathered = per_replica(gather_all, batch, ctx.layout, model)
+    cotangent, metrics = whole_batch_gradient(loss, gathered, ctx)
+    return linearised(loss, cotangent), metrics
+
+
+def whole_batch_gradient(loss: CoupledLoss, gathered: Gathered, ctx: Context) -> tuple[jax.Array, Metrics]:
+    """For the gathered values."""
+
     def mean_loss(values: jax.Array, facts: Any) -> tuple[jax.Array, Metrics]:
         metrics = loss.of_whole_batch(values, facts, ctx)
         means = [term.total / jnp.maximum(term.weight, 1) for term in loss_terms(metrics).values()]
         return jnp.stack(means).sum(), metrics
 
     with ctx.precision():
-        cotangent, metrics = jax.grad(mean_loss, has_aux=True)(
-            *per_replica(gather_all, batch, ctx.layout, model)
-        )
+        return jax.grad(mean_loss, has_aux=True)(*gathered)
 
-    def linearised(model: Any, microbatch: Any, ctx: Context) -> Loss:
+
+def linearised(loss: CoupledLoss, cotangent: jax.Array) -> LossFunction:
+    def of_microbatch(model: Any, microbatch: Any, ctx: Context) -> Loss:
         values, _ = loss.gather(model, microbatch, ctx)
         # The cotangent is already that of a mean, and the step divides by no weight of 0.
         return Loss((values * cotangent).sum(), weight=jnp.zeros(()))
 
-    return linearised, metrics
+    return of_microbatch

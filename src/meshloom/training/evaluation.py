@@ -10,7 +10,7 @@ import numpy as np
 
 from meshloom.data.batches import Batches, Microbatches
 from meshloom.errors import NotFiniteError
-from meshloom.mesh.compiler import compiler_options
+from meshloom.mesh.compiler import jit_on
 from meshloom.mesh.cpu_memory import keeping_freed_memory
 from meshloom.mesh.local import place_batch
 from meshloom.nn.context import Context
@@ -43,10 +43,13 @@ class Evaluator:
                 return forward(model, batch, ctx)
 
         self._layout = ctx.layout
-        options = compiler_options(
-            devices=ctx.layout.size, deterministic=deterministic, saves_memory=ctx.saves_memory
+        self._run = jit_on(
+            ctx.layout,
+            run,
+            deterministic=deterministic,
+            saves_memory=ctx.saves_memory,
+            out_shardings=ctx.layout.replicated,
         )
-        self._run = jax.jit(run, out_shardings=ctx.layout.replicated, compiler_options=options)
 
     @keeping_freed_memory()
     def __call__(

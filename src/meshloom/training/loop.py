@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, get_args
 
@@ -18,11 +18,13 @@ from meshloom.mesh.local import local_shards, place_batch
 from meshloom.mesh.param import named_arrays
 from meshloom.mesh.placement import from_local_parts, stored_shardings
 from meshloom.nn.context import Context, Remat
+from meshloom.training.exact.fingerprint import Fingerprints, as_text, combined
 from meshloom.training.feed import prefetched, stack_steps
 from meshloom.training.guard import Guard
 from meshloom.training.metrics import LossFunction, report
 from meshloom.training.state import State
-from meshloom.training.step import StepOutput, take_step
+from meshloom.training.step import take_step
+from meshloom.training.update import StepOutput
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +46,14 @@ class Step:
     """Of its whole dispatch, on the devices."""
     _offset: int
     _scaled: bool
+    _hashes: Mapping[str, jax.Array] | None = None
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:
         """Waits for the step. Read it one step late, and the devices never wait for the host."""
         output = self._output
         reported = report(output.metrics)
-        metrics = {
+        metrics: dict[str, Any] = {
             "loss": reported.pop("loss"),
             "grad_norm": float(output.grad_norm),
             "learning_rate": None if output.learning_rate is None else float(output.learning_rate),
@@ -59,7 +62,14 @@ class Step:
         }
         if self._scaled:
             metrics["loss_scale"] = float(output.health.loss_scale)
+        if self.fingerprints:
+            metrics["fingerprint"] = combined(self.fingerprints)
         return metrics | reported
+
+    @functools.cached_property
+    def fingerprints(self) -> Fingerprints:
+        """Of the state after this step, in an exact run that asks for them."""
+        return as_text(self._hashes or {})
 
     @property
     def is_done(self) -> bool:

@@ -128,7 +128,9 @@ class Blueprint:
 
     def _create(self, seed: jax.Array, given: Mapping[str, Param]) -> State:
         model = self.make_model(jax.random.key(seed))
-        model = with_params(pad_vocab(self.layout, model), given)
+        return self._around(seed, with_params(pad_vocab(self.layout, model), given))
+
+    def _around(self, seed: jax.Array, model: Any) -> State:
         # In float32 also when the weights are narrower.
         optimizer_state = self.optimizer.init(cast(self.frozen.trainable(model), jnp.float32))
         step = jnp.zeros((), jnp.int32)

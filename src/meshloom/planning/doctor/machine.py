@@ -5,20 +5,17 @@ import platform
 import re
 import socket
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
 
 import jax
 
-from meshloom.jobs.versions import library_versions
+from meshloom.jobs.versions import CUDA_PLUGIN, accelerator_libraries, library_versions
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.tuning import cpu_has_bfloat16
 from meshloom.planning.doctor.finding import Finding
 
 ROOT = Path("/")
-_PLUGIN = r"jax-cuda\d+-plugin"
-_FOR_ACCELERATORS = rf"{_PLUGIN}|nvidia-(cudnn|nccl)-cu\d+|libtpu"
 _NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"  # Of PCI. Cards without a display have it too, and NVIDIA's bridges do not.
 
@@ -36,7 +33,7 @@ def describe(devices: Sequence[Any]) -> Machine:
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), **library_versions(), **_accelerator_libraries()}
+    found = {"python": platform.python_version(), **library_versions(), **accelerator_libraries()}
     driver = ROOT / "proc/driver/nvidia/version"
     if driver.exists() and (number := re.search(r"\d+\.\d+(\.\d+)?", driver.read_text())):
         found["nvidia driver"] = number[0]
@@ -94,12 +91,6 @@ def _facts(machine: Machine) -> dict[str, str]:
     return {"devices": summary_of_devices(machine["devices"]), **libraries}
 
 
-def _accelerator_libraries() -> dict[str, str]:
-    installed = {(each.name or "").lower().replace("_", "-") for each in metadata.distributions()}
-    names = sorted(name for name in installed if re.fullmatch(_FOR_ACCELERATORS, name))
-    return {name: metadata.version(name) for name in names}
-
-
 def _has_nvidia_card() -> bool:
     return any(
         (device / "vendor").read_text().strip() == _NVIDIA
@@ -114,7 +105,7 @@ def _fix_for_unseen_card(*, has_driver: bool) -> str:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides it. Unset that variable."
     installed = versions()
-    plugins = {name: version for name, version in installed.items() if re.fullmatch(_PLUGIN, name)}
+    plugins = {name: version for name, version in installed.items() if re.fullmatch(CUDA_PLUGIN, name)}
     if not plugins:
         return "Run pip install 'meshloom[cuda]'."
     jaxlib = installed["jaxlib"]

@@ -1,0 +1,86 @@
+"""The steps of an exact run, each cut into groups of rows. No mesh changes a group or its shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshloom.data.batches import Batches, Examples, Microbatches, Steps, most_examples
+from meshloom.data.hashing import Ints
+from meshloom.data.order import Order
+from meshloom.data.packing import Packing
+from meshloom.data.shapes import COMPILE_COST, BatchShape, Need, choose_shapes
+
+NOMINAL_STEPS = 256
+"""Shapes suit a run of this length. Its real length may change as it resumes, and they must not."""
+_SAMPLED_STEPS = 64
+
+
+@dataclass(frozen=True)
+class Grouped:
+    count: int
+    read: Callable[[int], Microbatches]
+    """A group by its number, as one microbatch. A process reads only those that it computes."""
+
+
+class Groups(Batches):
+    """A step's rows are dealt in turn to `count` groups, of which this process expects to read `local`."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        order: Order,
+        steps: Steps,
+        *,
+        count: int,
+        local: Sequence[int],
+        packed: bool,
+        unpadding_cost: float,
+        bounded: bool,
+    ) -> None:
+        nominal = steps.lasting(NOMINAL_STEPS)
+        super().__init__(
+            examples, order, nominal, packed=packed, shards=count, local_shards=local, bounded=bounded
+        )
+        sample = self._sizes_of_first(_SAMPLED_STEPS)
+        self.shapes = choose_shapes(
+            [need for sizes in sample for need in self._needs(sizes, self._pack(sizes))],
+            widths=self._widths,
+            batch=-(-examples.most_parts * most_examples(nominal) // count),
+            shards=1,
+            microbatches=1,
+            steps=NOMINAL_STEPS * count,
+            compile_cost=COMPILE_COST,
+            unpadding_cost=unpadding_cost,
+        )
+        self.steps = steps
+
+    def __getitem__(self, step: int) -> Grouped:  # type: ignore[override]
+        selection, sizes, packing = self._plan_for_reading(step)
+        needs = self._needs(sizes, packing)
+        row, group = np.divmod(packing.row, self._shards)
+
+        def read(number: int) -> Microbatches:
+            members = np.flatnonzero(group == number)
+            in_group = Packing(row[members], packing.offsets[members])
+            return self._collate(selection[members], in_group, self._shape_for(needs[number]), shards=1)
+
+        return Grouped(len(needs), read)
+
+    def blanks(self) -> list[Grouped]:  # type: ignore[override]
+        def of_shape(shape: BatchShape) -> Grouped:
+            return Grouped(self._shards, lambda _: self._blank(shape, shards=1))
+
+        return list(map(of_shape, self.shapes))
+
+    def _needs(self, sizes: Ints, packing: Packing) -> list[Need]:
+        """Of each group that gets a row."""
+        rows = np.bincount(np.arange(packing.rows) % self._shards)
+        tokens = np.zeros((len(rows), self.examples.sequences), np.int64)
+        np.add.at(tokens, packing.row % self._shards, sizes[:, : self.examples.sequences])
+        return [Need(count, tuple(each)) for count, each in zip(rows.tolist(), tokens.tolist(), strict=True)]
+
+    def _shape_for(self, need: Need) -> BatchShape:
+        """A rare group that is too large for them all is compiled for by itself."""
+        holding = (shape for shape in self.shapes if shape.holds(*need))
+        return next(holding, BatchShape(microbatches=1, rows=need.rows))

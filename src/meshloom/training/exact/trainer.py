@@ -1,0 +1,104 @@
+"""The loop and the first state of an exact run. The host directs each step, of several small programs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshloom.data.groups import Grouped
+from meshloom.mesh.compiler import jit_on
+from meshloom.mesh.exact.replicas import Replicas
+from meshloom.mesh.local import place_batch
+from meshloom.mesh.param import Param, named_arrays, with_arrays
+from meshloom.mesh.placement import (
+    as_params,
+    constrain_stored,
+    pad_vocab,
+    stored_shardings,
+    to_devices,
+    to_host,
+)
+from meshloom.nn.context import Context
+from meshloom.training.exact.fingerprint import hashes_of
+from meshloom.training.exact.gradient import Feed, Gradient, Round
+from meshloom.training.exact.update import Update
+from meshloom.training.feed import with_max_fills
+from meshloom.training.guard import Guard
+from meshloom.training.loop import Indexed, Step, Trainer
+from meshloom.training.metrics import LossFunction
+from meshloom.training.state import Blueprint, State
+from meshloom.training.update import StepOutput
+
+
+class ExactTrainer(Trainer):
+    """Its batches are `Grouped`."""
+
+    def __init__(
+        self,
+        loss: LossFunction,
+        ctx: Context,
+        like: State,
+        *,
+        guard: Guard,
+        in_parts: bool,
+        fingerprints: bool,
+    ) -> None:
+        super().__init__(loss, ctx, guard=guard)
+        self.layout = like.layout
+        self.replicas = Replicas(like.layout)
+        self.working = self.replicas.count
+        """How many of the replicas are given groups."""
+        self.gradient = Gradient(self.replicas, loss, ctx, guard)
+        self.update = Update(self.replicas, guard, like, in_parts=in_parts)
+        self._fingerprints = fingerprints
+
+    def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:
+        for step in super().steps(state, batches, until=until):
+            yield replace(step, _hashes=hashes_of(step.state)) if self._fingerprints else step
+
+    def feed(self, batches: Sequence[Grouped]) -> Feed:
+        [batch] = batches
+
+        def group(number: int, replica: int) -> Any:
+            arrays = jax.tree.map(lambda x: x[0], with_max_fills(batch.read(number)))
+            return place_batch(self.replicas.local[replica], arrays, axis=0)
+
+        rounds = []
+        for start in range(0, batch.count, self.working):
+            size = min(self.working, batch.count - start)
+            rounds.append(Round(size, {n: group(start + n, n) for n in self.replicas.local if n < size}))
+        first = min(self.replicas.local)
+        return Feed(rounds, sample=rounds[0].groups[first] if rounds[0].groups else group(0, first))
+
+    def compile(self, state: State, feed: Feed) -> Any:
+        """The gradient's programs, by running them for one round."""
+        jax.block_until_ready(self.gradient(state, replace(feed, rounds=feed.rounds[:1])))
+
+    def compile_next(self, state: State, batches: Indexed, *, until: int) -> None:
+        """The first step does that."""
+
+    def _run(self, state: State, feed: Feed) -> tuple[State, StepOutput]:
+        return self.update(state, self.gradient(state, feed))
+
+
+@dataclass(frozen=True)
+class ExactBlueprint(Blueprint):
+    def create(self, *, seed: int, given: Mapping[str, Param]) -> State:
+        """A replica draws the random weights, as a program for the whole mesh might round them otherwise."""
+        replica = Replicas(self.layout).first
+        like = as_params(self.layout, self.abstract.model)
+
+        def draw(seed: jax.Array) -> dict[str, Param]:
+            params = as_params(replica, pad_vocab(replica, self.make_model(jax.random.key(seed))))
+            return constrain_stored(replica, {path: x for path, x in params.items() if path not in given})
+
+        drawn = jit_on(replica, draw)(np.uint32(seed))
+        stored = {
+            path: to_devices(self.layout, to_host(replica, drawn.pop(path)), like[path])
+            for path in list(drawn)
+        }
+        model = with_arrays(self.abstract.model, named_arrays({**stored, **given}))
+        shardings = stored_shardings(self.layout, self.abstract)
+        return jax.jit(self._around, out_shardings=shardings, donate_argnums=1)(np.uint32(seed), model)
