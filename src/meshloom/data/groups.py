@@ -9,7 +9,7 @@ from meshloom.data.batches import Batches, Examples, Microbatches, Steps, most_e
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order
 from meshloom.data.packing import Packing
-from meshloom.data.shapes import COMPILE_COST, BatchShape, Need, choose_shapes
+from meshloom.data.shapes import BatchShape, Need, choose_shapes
 
 NOMINAL_STEPS = 256
 """Shapes suit a run of this length. Its real length may change as it resumes, and they must not."""
@@ -35,6 +35,7 @@ class Groups(Batches):
         count: int,
         local: Sequence[int],
         packed: bool,
+        compile_cost: float,
         unpadding_cost: float,
         bounded: bool,
     ) -> None:
@@ -50,7 +51,7 @@ class Groups(Batches):
             shards=1,
             microbatches=1,
             steps=NOMINAL_STEPS * count,
-            compile_cost=COMPILE_COST,
+            compile_cost=compile_cost * count,
             unpadding_cost=unpadding_cost,
         )
         self.steps = steps

@@ -101,11 +101,12 @@ class Split:
             examples = examples.with_best_capacity(
                 self.order(0), batch=batch, shards=shards, embed=model.embed
             )
-        length = self.mean_lengths[0]
-        step_flops = 3 * steps.size * length * model.flops_per_token(length=length)
-        compile_flops = _CPU_COMPILE * (max(model.layers / _LAYERS_PER_COMPILE, 1) if setup.ctx.unroll else 1)
-        compile_cost = COMPILE_COST if on_accelerator() else min(compile_flops / step_flops, COMPILE_COST)
-        if training and goes_row_by_row(setup.config, layout) and steps.size * length > ROW_TOKENS:
+        compile_cost = min(self._compile_cost(setup, steps.size), COMPILE_COST)
+        if (
+            training
+            and goes_row_by_row(setup.config, layout)
+            and steps.size * self.mean_lengths[0] > ROW_TOKENS
+        ):
             return RowByRow(examples, self.order(seed), steps, compile_cost=compile_cost)
         return Batches(
             examples,
@@ -125,8 +126,8 @@ class Split:
         """The batches of an exact run."""
         config = setup.config
         examples = self.dataset.examples
+        batch = steps.lasting(NOMINAL_STEPS).size
         if config.execution.packing:
-            batch = steps.lasting(NOMINAL_STEPS).size
             examples = examples.with_best_capacity(
                 self.order(0), batch=batch, shards=count, embed=config.model.embed
             )
@@ -137,9 +138,20 @@ class Split:
             count=count,
             local=[number for number in range(count) if number % replicas.count in replicas.local],
             packed=config.execution.packing,
+            compile_cost=self._compile_cost(setup, batch),
             unpadding_cost=_unpadding_cost(setup),
             bounded=_counts_segments(setup),
         )
+
+    def _compile_cost(self, setup: Setup, batch: int) -> float:
+        """Of a further shape, in steps of so many examples."""
+        if on_accelerator():
+            return COMPILE_COST
+        model = setup.config.model
+        length = self.mean_lengths[0]
+        step_flops = 3 * batch * length * model.flops_per_token(length=length)
+        scans = max(model.layers / _LAYERS_PER_COMPILE, 1) if setup.ctx.unroll else 1
+        return _CPU_COMPILE * scans / step_flops
 
 
 def _unpadding_cost(setup: Setup) -> float:

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshloom.mesh.layout import with_shardings
 from meshloom.mesh.param import Param
 from meshloom.mesh.placement import as_params
 from meshloom.nn.dropout import mix
@@ -22,12 +21,10 @@ Fingerprints = Mapping[str, str]
 """Of each array that training changes, by its path in a checkpoint."""
 
 
-@jax.jit
 def hashes_of(state: State) -> dict[str, jax.Array]:
     """On the devices, for `as_text`."""
     model = state.frozen.changing(state.model) if state.frozen.layers else state.model
-    hashes = {path: _hash(x) for path, x in as_params(state.layout, replace(state, model=model)).items()}
-    return with_shardings(state.layout, hashes, state.layout.replicated)
+    return {path: _hash(x) for path, x in as_params(state.layout, replace(state, model=model)).items()}
 
 
 def as_text(hashes: Mapping[str, jax.Array]) -> Fingerprints:
@@ -39,6 +36,7 @@ def combined(fingerprints: Fingerprints) -> str:
     return hashlib.sha256(lines.encode()).hexdigest()[:16]
 
 
+@jax.jit
 def _hash(param: Param) -> jax.Array:
     x = param.value
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):

@@ -19,6 +19,8 @@ from meshloom.training.metrics import Metrics
 from meshloom.training.state import State
 from meshloom.training.update import StepOutput, apply_if_finite, are_finite, propose, squared_norms
 
+_LEAST_PART = 1 << 22  # Elements. Each part is a program to compile.
+
 
 class Update:
     def __init__(self, replicas: Replicas, guard: Guard, like: State, *, in_parts: bool) -> None:
@@ -76,9 +78,9 @@ class Update:
 
 
 def _parts_of(like: State) -> list[State]:
-    """None is larger than the largest weight. Their arrays have the paths that they have in the whole."""
+    """As small as the largest weight allows. Their arrays have the paths that they have in the whole."""
     params = like.frozen.changing(like.model)
-    largest = max(param.value.size for param in params.values())
+    largest = max(_LEAST_PART, *(param.value.size for param in params.values()))
     bundles: list[list[str]] = [[]]
     for path, param in params.items():
         if param.value.size + sum(params[each].value.size for each in bundles[-1]) > largest:
