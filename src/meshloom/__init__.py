@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from meshloom.mesh.layout import Layout
     from meshloom.mesh.param import Param
     from meshloom.mesh.partition import partition
+    from meshloom.planning.bits.replay import replay
     from meshloom.planning.explain import explain
     from meshloom.planning.plan import plan
     from meshloom.planning.verify import verify
@@ -46,6 +47,7 @@ __all__ = [
     "predict",
     "recipe",
     "recipes",
+    "replay",
     "report",
     "resume",
     "run",
@@ -72,6 +74,7 @@ _HOMES = {
     "partition": "mesh.partition",
     "recipe": "recipes.own",
     "verify": "planning.verify",
+    "replay": "planning.bits.replay",
     "explain": "planning.explain",
     "plan": "planning.plan",
     "Loop": "runs.loop",

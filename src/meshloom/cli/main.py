@@ -22,11 +22,12 @@ from meshloom.cli.index import Index
 from meshloom.cli.inference import Eval, Generate
 from meshloom.cli.job import all_recipes
 from meshloom.cli.launch import Launch
-from meshloom.cli.planning import Explain, Plan, Verify
+from meshloom.cli.planning import Explain, Plan
 from meshloom.cli.predict import Predict
 from meshloom.cli.report import Report
 from meshloom.cli.status import Status
 from meshloom.cli.train import Export, Recipes, Resume, Train
+from meshloom.cli.verify import Verify
 from meshloom.errors import InputError, RunError, StderrHandler, Stopped
 from meshloom.mesh.cluster import detect_cluster
 from meshloom.storage.paths import is_store_failure

@@ -1,32 +1,16 @@
-"""`meshloom verify`, `explain` and `plan`."""
+"""`meshloom explain` and `plan`."""
 
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tyro.conf import UseAppendAction, arg
+from tyro.conf import arg
 
 from meshloom.cli.job import JobFlags
 from meshloom.errors import printable
 
 Report = dict[str, Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verify(JobFlags):
-    """Run a job for five steps, or --steps, on each mesh, and compare its gradients and losses."""
-
-    mesh: Annotated[UseAppendAction[tuple[str, ...]], arg(metavar="AXIS=N,...")] = ()  # type: ignore[assignment]
-    """Repeat it for each. The others are compared with the first, and a lone one with one device."""
-
-    def __call__(self) -> int:
-        from meshloom.planning.verify import verify
-
-        config = self.resolved(mesh=None, rules=None)
-        report = verify(config, self.mesh, steps=self.steps or 5, rules=self.rules)
-        print_report(report, _verify_lines, as_json=self.json)
-        return 0 if report["same"] else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,24 +47,6 @@ def print_report(report: Report, format_lines: Callable[[Report], Iterable[str]]
 
     if processes.rank() == 0:
         print(strict_json(report) if as_json else "\n".join(map(printable, format_lines(report))), flush=True)
-
-
-def _verify_lines(report: Report) -> Iterable[str]:
-    rows = [
-        (
-            x["mesh"],
-            f"{x['max_gradient_difference']:.1e}",
-            f"{x['max_loss_difference']:.1e}",
-            x["first_difference"] or "none",
-        )
-        for x in report["layouts"]
-    ]
-    yield from table((f"against {report['reference']}", "gradients", "losses", "first difference"), rows)
-    yield ""
-    if report["same"]:
-        yield f"These are the same run, over {report['steps']} steps."
-    else:
-        yield f"These are not the same run. They first differ in {report['first_difference']}."
 
 
 def _explain_lines(report: Report) -> Iterable[str]:

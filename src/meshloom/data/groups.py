@@ -11,7 +11,7 @@ from meshloom.data.order import Order
 from meshloom.data.packing import Packing
 from meshloom.data.shapes import BatchShape, Need, choose_shapes
 
-NOMINAL_STEPS = 256
+NOMINAL_STEPS = 4096
 """Shapes suit a run of this length. Its real length may change as it resumes, and they must not."""
 _SAMPLED_STEPS = 64
 

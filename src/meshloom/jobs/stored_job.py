@@ -1,14 +1,30 @@
 """The job of a run that has begun, to go on with it or to replay it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
-from meshloom.config.run_config import RunConfig
-from meshloom.errors import InputError
+from meshloom.config.run_config import OWN, RunConfig
+from meshloom.errors import InputError, require
 from meshloom.jobs.job import Job
 from meshloom.jobs.task_job import open_job
 from meshloom.rundir.directory import Checkpoint, RunDirectory
+from meshloom.settings import flatten, keys
+from meshloom.tasks.shared.user_code import require_confirmed
 from meshloom.training.state import State
+
+
+def config_to_resume(
+    directory: RunDirectory, changes: Mapping[str, Any], *, problem: Any = None
+) -> RunConfig:
+    require(
+        (directory.config.recipe == OWN) == (problem is not None),
+        f"{directory.path}: a run of your own model, and only that, is resumed or replayed with its class. "
+        "Run its program again, or call ml.resume(DIR, problem=..., set=...) or ml.replay(DIR, problem=...).",
+    )
+    config = directory.config if problem is None else replace(directory.config, model=problem)
+    require_confirmed(keys(directory.config), flatten(changes), source=directory.path)
+    return config.override(changes)
 
 
 def job_of_run(

@@ -68,8 +68,8 @@ def jit_on(
         training=training,
         saves_memory=saves_memory,
     )
-    if is_exact:
-        options |= _EXACT.get(jax.default_backend(), {})
+    for name, value in _EXACT.get(jax.default_backend(), {}).items() if is_exact else ():
+        options[name] = f"{options[name]},{value}" if name in options else value  # Both may disable passes.
     if is_exact and jax.default_backend() == "cpu":
         function = threads.on_any_threads(function)
     return jax.jit(function, compiler_options=options, **arguments)

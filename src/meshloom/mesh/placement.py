@@ -97,6 +97,15 @@ def stored_shardings(layout: Layout, tree: Any) -> Any:
     return jax.tree.map_with_path(sharding, tree, is_leaf=is_param)
 
 
+def placed(layout: Layout, abstract: Any) -> Any:
+    """An abstract tree with the shardings in which it is stored, to compile for."""
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        abstract,
+        stored_shardings(layout, abstract),
+    )
+
+
 def constrain_stored(layout: Layout, tree: Any) -> Any:
     return with_shardings(layout, tree, stored_shardings(layout, tree))
 

@@ -1,6 +1,7 @@
 """`meshloom explain`: where each tensor lives, and what the compiled step holds and sends."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ from meshloom.jobs.job import TrainStep
 from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
-from meshloom.mesh.collectives import collectives
+from meshloom.mesh.collectives import Collective, collectives
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
-from meshloom.mesh.placement import as_params, bytes_per_device, stored_axes, stored_shardings
+from meshloom.mesh.placement import as_params, bytes_per_device, placed, stored_axes
+from meshloom.planning.bits.footprint import exact_footprint
 from meshloom.planning.search import with_planned_mesh
 from meshloom.planning.sketch import sketch
 
@@ -30,11 +32,8 @@ def explain(config: RunConfig) -> dict[str, Any]:
     step = open_job(config) if config.is_own or config.has_data else sketch(config)
     layout = step.layout
     state = step.abstract_state()
-    program = compile_step(step)
-    memory = program.memory_analysis()
-    found = collectives(program.as_text() or "", step.layout.sizes)
+    temporary, peak, found = _exact_step(step) if config.train.exact else _ordinary_step(step)
     tensors = [_tensor(path, param, layout) for path, param in as_params(layout, state.model).items()]
-    new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     largest_first = sorted(found.items(), key=lambda item: -item[0].bytes * item[1])
     return {
         "mesh": format_mesh(layout.sizes),
@@ -43,8 +42,8 @@ def explain(config: RunConfig) -> dict[str, Any]:
         "parameters": sum(math.prod(each["shape"]) for each in tensors),
         "parameter_bytes_per_device": sum(each["bytes_per_device"] for each in tensors),
         "optimizer_bytes_per_device": bytes_per_device(layout, state.optimizer_state),
-        "temporary_bytes_per_device": memory.temp_size_in_bytes,
-        "peak_bytes_per_device": memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs,
+        "temporary_bytes_per_device": temporary,
+        "peak_bytes_per_device": peak,
         "communication_bytes": sum(each.bytes * count for each, count in found.items()),
         "tensors": tensors,
         "collectives": [
@@ -61,14 +60,24 @@ def explain(config: RunConfig) -> dict[str, Any]:
 
 
 def compile_step(step: TrainStep) -> Any:
-    state = step.abstract_state()
     trainer = step.trainer()
-    placed = jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        state,
-        stored_shardings(step.layout, state),
+    return trainer.compile(
+        placed(step.layout, step.abstract_state()), trainer.feed(step.usual_batches()[-1:])
     )
-    return trainer.compile(placed, trainer.feed(step.usual_batches()[-1:]))
+
+
+def _ordinary_step(step: TrainStep) -> tuple[int, int, Counter[Collective]]:
+    """A device's temporary and peak bytes, and the collectives."""
+    program = compile_step(step)
+    memory = program.memory_analysis()
+    new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs
+    return memory.temp_size_in_bytes, peak, collectives(program.as_text() or "", step.layout.sizes)
+
+
+def _exact_step(step: TrainStep) -> tuple[int, int, Counter[Collective]]:
+    temporary, found = exact_footprint(step)
+    return temporary, bytes_per_device(step.layout, step.abstract_state()) + temporary, found
 
 
 def _tensor(path: str, param: Param, layout: Layout) -> dict[str, Any]:

@@ -35,6 +35,10 @@ def plan(
         not config.is_own and not execution.rules,
         "Planning knows our Transformers on the standard axes. For others, compare layouts with `explain`.",
     )
+    require(
+        not config.train.exact,
+        "Planning knows ordinary steps. Leave out --exact, or compare exact layouts with `explain`.",
+    )
     require(top > 0, f"--top is {top}. It must be 1 or more.")
     require(hardware or slices is None, "--slices describes --hardware. Add that, as in tpu-v5e:512.")
     processes.join()

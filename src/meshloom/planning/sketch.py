@@ -8,6 +8,8 @@ import numpy as np
 
 from meshloom.config.run_config import RunConfig
 from meshloom.data.batches import Microbatches, map_arrays
+from meshloom.data.groups import Grouped
+from meshloom.jobs.exact import with_exact_execution, with_groups
 from meshloom.jobs.job import TrainStep
 from meshloom.jobs.setup import make_context, open_features, with_dtype
 from meshloom.jobs.weights import make_blueprint
@@ -27,6 +29,7 @@ class Sketch(TrainStep):
 def sketch(config: RunConfig) -> Sketch:
     features = open_features(config)
     layout = features.layout
+    config = with_exact_execution(config)
     config = with_dtype(_with_usual_labels(_with_usual_vocabulary(config)))
     objective = TASKS[config.recipe].objective(config.task, config.model)
 
@@ -34,15 +37,17 @@ def sketch(config: RunConfig) -> Sketch:
     train = config.train
     rows = max(train.batch_tokens // sum(token_widths(row)), 1) if train.batch_tokens else train.batch
     rows *= features.usual_parts
+    config = with_groups(config, layout, rows=rows, tokens=rows * sum(token_widths(row)))
     microbatches = min(config.execution.microbatches, rows)
-    local_rows = math.ceil(rows / (microbatches * layout.batch_shards)) * len(local_shards(layout))
-    batch = map_arrays(lambda x: np.broadcast_to(x, (microbatches, local_rows, *x.shape)), row)
+    groups = config.train.groups
+    local_rows = math.ceil(rows / (groups or microbatches * layout.batch_shards)) * len(local_shards(layout))
+    batch = Microbatches(map_arrays(lambda x: np.broadcast_to(x, (microbatches, local_rows, *x.shape)), row))
     return Sketch(
         config=config,
         ctx=make_context(config, layout),
         loss=objective.loss,
-        blueprint=make_blueprint(config, objective.head, layout, steps=train.steps or 1),
-        batches=[Microbatches(batch)],
+        blueprint=make_blueprint(config, objective.head, config.execution.layout, steps=train.steps or 1),
+        batches=[Grouped(groups, lambda _: batch) if groups else batch],
         rows=rows,
     )
 

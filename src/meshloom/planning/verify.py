@@ -20,6 +20,7 @@ from meshloom.mesh.axes import format_mesh, parse_rules, rules_suit
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import as_params, to_host
+from meshloom.planning.bits.layouts import verify_bits
 from meshloom.planning.search import with_planned_mesh
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ FIRST_LOSS = 1e-5
 LOSSES = 1e-4
 GRADIENT = 1e-4
 _NOISE = 1e-6  # Of the whole gradient. Some tensors, such as the keys' bias, have only rounding for one.
+_COMPARABLE = {"train.dtype": "float32", "execution.steps_per_dispatch": 1}
 
 
 class _Trial(NamedTuple):
@@ -43,12 +45,13 @@ def verify(
     """What `verify --json` prints. Each layout is compared with the first, and a lone one with the plainest.
 
     A mesh takes those `rules`, or else those of the config, whose axes it has.
+    With `exact`, it compares bits.
     """
     require(layouts, "Name the layouts to compare, as in --mesh data=4 --mesh tensor=2.")
     require(steps > 0, f"--steps is {steps}. It must be 1 or more.")
     require(
-        config.train.dtype in ("auto", "float32"),
-        "Only float32 is exact enough to verify. Leave out --dtype.",
+        config.train.exact or config.train.dtype in ("auto", "float32"),
+        "Only float32 is precise enough to verify. Leave out --dtype, or add --exact.",
     )
     processes.join()
     keep_compiled_programs(config.cache)
@@ -62,9 +65,12 @@ def verify(
     most = max([*counts, devices or 0]) or None
     Layout(devices=most).open()  # Virtual devices are made only once.
     configs = [_on(config, each if _is_sized(each) else replace(each, devices=most)) for each in chosen]
+    if config.train.exact:
+        return verify_bits(configs, steps=steps)
+    configs = [each.override(_COMPARABLE) for each in configs]
     # A fault that comes with microbatches would be in every run alike, so the reference has none.
     plain = Layout(devices=None if on_accelerator() else processes.count())
-    reference = _on(config, plain) if len(chosen) == 1 else configs[0]
+    reference = _on(configs[0], plain) if len(chosen) == 1 else configs[0]
     reference = reference.override({"execution.microbatches": 1, "execution.remat": "none"})
 
     if reference != configs[0]:
@@ -110,7 +116,7 @@ def _with_rules(mesh: str, rules: str | None) -> Layout:
 
 def _on(config: RunConfig, layout: Layout) -> RunConfig:
     where = {f"execution.{name}": getattr(layout, name) for name in ("mesh", "devices", "rules")}
-    return config.override(where | {"train.dtype": "float32", "execution.steps_per_dispatch": 1})
+    return config.override(where)
 
 
 def _run_trial(job: Job, steps: int) -> _Trial:

@@ -20,16 +20,25 @@ def explain(error: BaseException, job: Job) -> RunError | None:
     from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not is_users
     exhausted = "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower()
     if isinstance(error, MemoryError) or (from_xla and exhausted):
-        return RunError(
-            f"Out of memory ({cause}). These save memory and leave the run the same: --microbatches "
-            f"{2 * job.config.execution.microbatches}, --set execution.remat=full, and fsdp in place of data "
-            "in --mesh."
-        )
+        return RunError(f"Out of memory ({cause}). {_ways_to_save_memory(job)}")
     if from_xla and processes.count() > 1 and re.search(_LOST_PEER, cause, re.IGNORECASE):
         return RunError(f"Another process has died or stalled ({cause}). Start the job again to resume it.")
     if isinstance(error, OSError) or is_store_failure(error):
         return RunError(f"Reading or writing failed: {cause}. Saved checkpoints are untouched.")
     return None
+
+
+def _ways_to_save_memory(job: Job) -> str:
+    if groups := job.config.train.groups:
+        return (
+            "In an exact run, fsdp in place of data in --mesh saves memory. Before its first checkpoint, so "
+            f"do --set train.exact_groups={2 * groups} and --set execution.remat=full."
+        )
+    return (
+        "These save memory and leave the run the same: --microbatches "
+        f"{2 * job.config.execution.microbatches}, --set execution.remat=full, and fsdp in place of data "
+        "in --mesh."
+    )
 
 
 def message(error: BaseException) -> str:

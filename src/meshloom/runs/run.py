@@ -12,10 +12,11 @@ from typing import Any
 import jax
 
 from meshloom.config.periods import parse_period
-from meshloom.config.run_config import OWN, RunConfig
+from meshloom.config.run_config import RunConfig
 from meshloom.errors import NotFiniteError, RunError, Stopped, require
 from meshloom.inference.scorer import UserMetric, warn_if_trivial
 from meshloom.jobs.compiled_programs import keep_compiled_programs
+from meshloom.jobs.stored_job import config_to_resume
 from meshloom.mesh import processes
 from meshloom.rundir.checkpoints import Record
 from meshloom.rundir.directory import RunDirectory
@@ -30,8 +31,6 @@ from meshloom.runs.progress import training_display
 from meshloom.runs.result import Result
 from meshloom.runs.saver import Saver
 from meshloom.runs.watch import Signals, Watchdog, watching_set_up
-from meshloom.settings import flatten, keys
-from meshloom.tasks.shared.user_code import require_confirmed
 from meshloom.training.loop import Step
 
 log = logging.getLogger(__name__)
@@ -84,14 +83,7 @@ class Run:
     def resumed(cls, name: str, settings: Mapping[str, Any], *, problem: Any = None, **options: Any) -> "Run":
         directory = RunDirectory.named(name)
         require("out" not in settings, "A run cannot be resumed into another directory. Copy it there first.")
-        require(
-            (directory.config.recipe == OWN) == (problem is not None),
-            f"{name}: a run of your own model, and only that, is resumed with its class. Run its program "
-            "again, or to change settings, call ml.resume(DIR, problem=..., set=...).",
-        )
-        config = directory.config if problem is None else replace(directory.config, model=problem)
-        require_confirmed(keys(directory.config), flatten(settings), source=directory.path)
-        return cls(config.override(settings), resuming=directory, **options)
+        return cls(config_to_resume(directory, settings, problem=problem), resuming=directory, **options)
 
     def complete(
         self, on_step: Listener | None = None, on_eval: Listener | None = None, *, progress: bool = False

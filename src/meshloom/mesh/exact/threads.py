@@ -5,15 +5,18 @@ are turned off. A product goes to Eigen if its first operand is transposed, so t
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import mlir
 
 OPTIONS: dict[str, str | bool] = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",  # It makes a maximum ten times as slow.
 }
 
 
@@ -24,31 +27,30 @@ def on_any_threads(function: Callable[..., Any]) -> Callable[..., Any]:
     def rewritten(*arguments: Any, **keywords: Any) -> Any:
         trace = jax.make_jaxpr(functools.partial(function, **keywords), return_shape=True)
         jaxpr, shapes = trace(*arguments)
-        outputs = core.jaxpr_as_fun(_with_plain_products(jaxpr, {}))(*jax.tree.leaves(arguments))
+        outputs = core.jaxpr_as_fun(_with_stand_ins(jaxpr, {}))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return rewritten
 
 
-def _with_plain_products(node: Any, done: dict[int, Any]) -> Any:
+def _with_stand_ins(node: Any, done: dict[int, Any]) -> Any:
     """Of a jaxpr, or of an equation's parameter. Unrolled layers share a jaxpr, and go on sharing it."""
 
     def rewritten(eqn: core.JaxprEqn) -> core.JaxprEqn:
-        if eqn.primitive is jax.lax.dot_general_p:
-            return eqn.replace(primitive=_product)
-        return eqn.replace(params={name: _with_plain_products(x, done) for name, x in eqn.params.items()})
+        params = {name: _with_stand_ins(each, done) for name, each in eqn.params.items()}
+        return eqn.replace(primitive=_STAND_INS.get(eqn.primitive, eqn.primitive), params=params)
 
     if type(node) is tuple:  # As the branches of a cond are.
-        return tuple(_with_plain_products(each, done) for each in node)
+        return tuple(_with_stand_ins(each, done) for each in node)
     if id(node) not in done:
         if isinstance(node, core.Jaxpr):
             done[id(node)] = node.replace(eqns=list(map(rewritten, node.eqns)))
         elif isinstance(node, core.ClosedJaxpr):
-            done[id(node)] = node.replace(jaxpr=_with_plain_products(node.jaxpr, done))
+            done[id(node)] = node.replace(jaxpr=_with_stand_ins(node.jaxpr, done))
     return done.get(id(node), node)
 
 
-def _plain_product(a: jax.Array, b: jax.Array, *, dimension_numbers: Any, **others: Any) -> jax.Array:
+def _product(a: jax.Array, b: jax.Array, *, dimension_numbers: Any, **others: Any) -> jax.Array:
     """`dot_general`. The barriers keep XLA from folding a transposition back into it."""
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     free = [axis for axis in range(a.ndim) if axis not in (*a_batch, *a_summed)]
@@ -58,7 +60,29 @@ def _plain_product(a: jax.Array, b: jax.Array, *, dimension_numbers: Any, **othe
     return jax.lax.optimization_barrier(product)
 
 
-_product = core.Primitive("plain_product")
-_product.def_impl(_plain_product)
-_product.def_effectful_abstract_eval(jax.lax.dot_general_p.abstract_eval)
-mlir.register_lowering(_product, mlir.lower_fun(_plain_product, multiple_results=False))
+def _sum(x: jax.Array, *, axes: tuple[int, ...], **_: Any) -> jax.Array:
+    """`reduce_sum`, in the forms that XLA's own code does fast, and with short runs of additions."""
+    last = x.ndim - 1
+    if x.dtype != jnp.float32 or len(axes) == 0 or tuple(axes) == (last,):
+        return jax.lax.reduce_sum(x, axes)
+    if last in axes:
+        return _sum(jax.lax.optimization_barrier(x.sum(last)), axes=tuple(set(axes) - {last}))
+    if sorted(axes) != list(range(len(axes))):
+        return jax.lax.reduce_sum(x, axes)
+    rows = math.prod(x.shape[: len(axes)])
+    ones = jax.lax.optimization_barrier(jnp.ones(rows))
+    return jnp.tensordot(ones, jax.lax.collapse(x, 0, len(axes)), 1, precision="highest")
+
+
+def _stand_in(primitive: core.Primitive, function: Callable[..., jax.Array]) -> core.Primitive:
+    stand_in = core.Primitive(f"steady_{primitive.name}")
+    stand_in.def_impl(function)
+    stand_in.def_effectful_abstract_eval(primitive.abstract_eval)
+    mlir.register_lowering(stand_in, mlir.lower_fun(function, multiple_results=False))
+    return stand_in
+
+
+_STAND_INS = {
+    jax.lax.dot_general_p: _stand_in(jax.lax.dot_general_p, _product),
+    jax.lax.reduce_sum_p: _stand_in(jax.lax.reduce_sum_p, _sum),
+}

@@ -15,7 +15,7 @@ from meshloom.mesh.placement import check_mesh
 from meshloom.planning.doctor import machine, speed
 from meshloom.planning.doctor.finding import Finding, Status
 from meshloom.planning.doctor.kernels import kernel_checks
-from meshloom.planning.doctor.same_run import check_same_run
+from meshloom.planning.doctor.same_run import check_same_bits, check_same_run
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ def doctor(settings: Mapping[str, Any], *, heartbeat: Callable[[str], None]) -> 
         "all-reduce": functools.partial(speed.check_all_reduce, every_device),
         **kernel_checks(),
         "same run": functools.partial(check_same_run, layout, settings),
+        "same bits": functools.partial(check_same_bits, layout, settings),
     }
     for name, check in checks.items():
         log.info("Checking: %s.", name)

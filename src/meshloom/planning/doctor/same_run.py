@@ -1,8 +1,9 @@
-"""Promise 1 on the devices that are present: a tiny language model, in two layouts."""
+"""Promises 1 and 15 on the devices that are present: a tiny language model, in two layouts."""
 
+import contextlib
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,8 @@ def check_same_run(layout: Layout, settings: Mapping[str, Any]) -> Finding:
     """Against data parallelism in one pass. With no mesh chosen, `layout` gets several axes."""
     if layout.mesh in (None, "auto"):
         layout = Layout(mixed_mesh(layout.size, slices=count_slices(layout.open())))
-    with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "spellings.jsonl")
-        data.write_text(sample_records.json_lines(sample_records.spellings()))
-        config = _tiny_job(layout, data).override(settings)
+    with _tiny_job(layout) as config:
+        config = config.override(settings)
         # Even one device then has two ways to compute a step.
         config = config.override({"execution.microbatches": max(config.execution.microbatches, 2)})
         report = verify(config, [layout], steps=_STEPS)
@@ -44,6 +43,23 @@ def check_same_run(layout: Layout, settings: Mapping[str, Any]) -> Finding:
     return Finding("failed", f"{both} differ in {report['first_difference']}.", fix, figures)
 
 
+def check_same_bits(layout: Layout, settings: Mapping[str, Any]) -> Finding:
+    """Each replica computes groups, which one then computes again alone. So a device that errs is found."""
+    groups = layout.batch_shards + 1
+    with _tiny_job(layout) as config:
+        exact = {"train.exact": True, "train.exact_groups": groups, "train.batch": 8 * groups}
+        report = verify(config.override(settings).override(exact), [layout], steps=_STEPS)
+
+    (compared,) = report["layouts"]
+    both = f"{compared['mesh']} and {report['reference']}" if layout.batch_shards > 1 else "Two runs"
+    if report["same"]:
+        return Finding("ok", f"{both} have the same bits with --exact.")
+    fix = (
+        "Unset XLA_FLAGS. If that does not help, try the devices in pairs, to find one that computes wrongly."
+    )
+    return Finding("failed", f"With --exact, {both} differ in {report['first_difference']}.", fix)
+
+
 def mixed_mesh(devices: int, *, slices: int = 1) -> str:
     """Each axis brings collectives of another kind."""
     in_slice = devices // slices
@@ -52,7 +68,8 @@ def mixed_mesh(devices: int, *, slices: int = 1) -> str:
     return format_mesh({"data": devices // (fsdp * tensor), "fsdp": fsdp, "tensor": tensor})
 
 
-def _tiny_job(layout: Layout, data: Path) -> RunConfig:
+@contextlib.contextmanager
+def _tiny_job(layout: Layout) -> Iterator[RunConfig]:
     """The smallest that the layout divides. It has dropout, and packed rows of unequal examples."""
     heads = math.lcm(2, layout.ways(ATTENTION_HEADS))
     embed = math.lcm(heads * _HEAD, layout.ways("embed", stored=True))
@@ -62,11 +79,13 @@ def _tiny_job(layout: Layout, data: Path) -> RunConfig:
         "model.embed": embed,
         "model.mlp": math.lcm(2 * embed, layout.ways("mlp", stored=True)),
         "model.dropout": 0.1,
-        "data.paths": [str(data)],
         "data.length": 32,
         "data.vocab_size": 270,  # With few merges, the words differ in length.
         "data.verbatim": True,
         "train.batch": 8 * layout.batch_shards + 5,
         "train.steps": _STEPS,
     }
-    return blank_config("lm").override(settings)
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "spellings.jsonl")
+        data.write_text(sample_records.json_lines(sample_records.spellings()))
+        yield blank_config("lm").override(settings | {"data.paths": [str(data)]})

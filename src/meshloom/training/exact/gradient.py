@@ -4,6 +4,8 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
+
 from meshloom.mesh.exact.ordered_sum import OrderedSum
 from meshloom.mesh.exact.replicas import ByReplica, Replicas
 from meshloom.mesh.layout import Layout
@@ -40,16 +42,23 @@ class Gradient:
         self._ctx = ctx
         self._guard = guard
         programs = functools.partial(Programs, replicas, saves_memory=ctx.saves_memory)
-        self.first_pass = programs(self._first_pass)
-        self.second_pass = programs(self._second_pass)
-        self.between_passes = programs(self._between_passes)
+        self._first_pass = programs(self._in_first_pass)
+        self._second_pass = programs(self._in_second_pass)
+        self._between_passes = programs(self._from_sums)
 
     def __call__(self, state: State, feed: Feed) -> ByReplica:
         """The gradient and the metrics."""
         states = self._replicas.gather(replace(state, optimizer_state=None))
-        shared = self.between_passes(states, self._sum(self.first_pass, feed, states))
-        sums = self._sum(self.second_pass, feed, states, {n: each for n, (each, _) in shared.items()})
+        shared = self._between_passes(states, self._sum(self._first_pass, feed, states))
+        sums = self._sum(self._second_pass, feed, states, {n: each for n, (each, _) in shared.items()})
         return {n: (grads, shared[n][1] or metrics) for n, (grads, metrics) in sums.items()}
+
+    def compiled(self, state: State, group: Any) -> jax.stages.Compiled:
+        """The second pass, for an abstract state on this process's first replica."""
+        number = min(self._replicas.local)
+        sums = self._first_pass.by_replica[number].eval_shape(state, group)
+        shared, _ = self._between_passes.by_replica[number].eval_shape(state, sums)
+        return self._second_pass.by_replica[number].lower(state, shared, group).compile()
 
     def _sum(self, programs: Programs, feed: Feed, *arguments: ByReplica) -> ByReplica:
         number = min(self._replicas.local)
@@ -59,7 +68,7 @@ class Gradient:
             total.add(programs(*arguments, each.groups), count=each.count)
         return total.result()
 
-    def _first_pass(self, layout: Layout, state: State, group: Any) -> Any:
+    def _in_first_pass(self, layout: Layout, state: State, group: Any) -> Any:
         """What a coupled loss gathers, or else the weights of the loss's terms."""
         weights, loss, ctx, _ = self._at(layout, state)
         if not isinstance(loss, CoupledLoss):
@@ -67,12 +76,12 @@ class Gradient:
         with ctx.precision():
             return loss.gather(weights, group, ctx)
 
-    def _between_passes(self, layout: Layout, state: State, sums: Any) -> tuple[Any, Metrics]:
+    def _from_sums(self, layout: Layout, state: State, sums: Any) -> tuple[Any, Metrics]:
         """What the second pass needs, and the metrics if they are known by now."""
         _, loss, ctx, _ = self._at(layout, state)
         return whole_batch_gradient(loss, sums, ctx) if isinstance(loss, CoupledLoss) else (sums, {})
 
-    def _second_pass(self, layout: Layout, state: State, shared: Any, group: Any) -> tuple[Any, Metrics]:
+    def _in_second_pass(self, layout: Layout, state: State, shared: Any, group: Any) -> tuple[Any, Metrics]:
         weights, loss, ctx, scale = self._at(layout, state)
         term_weights = shared
         if isinstance(loss, CoupledLoss):

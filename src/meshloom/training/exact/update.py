@@ -26,7 +26,7 @@ class Update:
     def __init__(self, replicas: Replicas, guard: Guard, like: State, *, in_parts: bool) -> None:
         """`in_parts` is for an optimizer that treats each weight by itself."""
         self._replicas = replicas
-        self._guard = guard
+        self.guard = guard
         self.parts = _parts_of(like) if in_parts else [like]
         """Abstract states, each with some of the weights."""
         self._trainable = [jax.eval_shape(part.frozen.trainable, part.model) for part in self.parts]
@@ -47,7 +47,7 @@ class Update:
         grads = [{n: with_arrays(like, each) for n, each in by_path.items()} for like in self._trainable]
 
         finite: ByReplica = {n: {} for n in sums}
-        if self._guard.may_overflow:  # All parts must be sound before any is changed.
+        if self.guard.may_overflow:  # All parts must be sound before any is changed.
             for part, part_grads in zip(self.parts, grads, strict=True):
                 checked = self._check(replicas.gather(with_arrays(part, arrays)), part_grads, squares)
                 finite = {n: {**finite[n], **checked[n]} for n in checked}
@@ -66,14 +66,14 @@ class Update:
         return with_arrays(state, changed), output
 
     def _are_finite(self, _: Layout, part: State, grads: Any, squares: jax.Array) -> dict[str, jax.Array]:
-        return named_arrays(are_finite(propose(part, grads, squares, guard=self._guard), guard=self._guard))
+        return named_arrays(are_finite(propose(part, grads, squares, guard=self.guard), guard=self.guard))
 
     def _applied(
         self, _: Layout, part: State, grads: Any, metrics: Metrics, squares: jax.Array, finite: dict[str, Any]
     ) -> tuple[State, StepOutput]:
-        candidate = propose(part, grads, squares, guard=self._guard)
+        candidate = propose(part, grads, squares, guard=self.guard)
         finite_weights = [finite.get(path, True) for path in self._paths]
-        part, output = apply_if_finite(part, candidate, metrics, squares, finite_weights, guard=self._guard)
+        part, output = apply_if_finite(part, candidate, metrics, squares, finite_weights, guard=self.guard)
         return part, jax.tree.map(lambda x: x[None], output)  # As for a dispatch of one step.
 
 

@@ -1,0 +1,1 @@
+"""`verify` and `explain` for exact runs."""

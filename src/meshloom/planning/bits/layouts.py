@@ -1,0 +1,85 @@
+"""`meshloom verify --exact`: a few steps of one job on several layouts, which must give the same bits."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshloom.config.run_config import RunConfig
+from meshloom.jobs.exact import warn_of_idle_replicas
+from meshloom.jobs.job import Job
+from meshloom.jobs.task_job import open_job
+from meshloom.mesh import processes
+from meshloom.mesh.axes import format_mesh
+from meshloom.mesh.devices import on_accelerator
+from meshloom.planning.bits.trace import Trace, compare_traces, with_replicas
+from meshloom.planning.search import with_planned_mesh
+from meshloom.training.exact.fingerprint import combined
+from meshloom.training.exact.trainer import ExactTrainer
+
+log = logging.getLogger(__name__)
+
+
+def verify_bits(configs: Sequence[RunConfig], *, steps: int) -> dict[str, Any]:
+    """Each is compared with the first, and a lone one with a run in which one replica does all the work."""
+    configs = [with_planned_mesh(each).override({"train.fingerprint_steps": True}) for each in configs]
+    is_lone = len(configs) == 1
+    if is_lone:
+        layout = configs[0].execution.layout
+        can_shrink = not on_accelerator() and processes.count() == 1
+        configs.insert(
+            0, configs[0].override(with_replicas(layout, 1 if can_shrink else layout.batch_shards))
+        )
+    reference, *jobs = map(open_job, configs)  # Any misfit is found before compiling.
+    for job in jobs:
+        _warn_if_telling_little(job, reference)
+
+    expected = list(_traces(reference, steps, alone=is_lone))
+    compared = [_compare(job, expected) for job in jobs]
+    name = format_mesh(reference.layout.sizes)
+    return {
+        "same": all(each["first_difference"] is None for each in compared),
+        "exact": True,
+        "max_loss_difference": float(np.max([each["max_loss_difference"] for each in compared])),
+        "first_difference": next(filter(None, (each["first_difference"] for each in compared)), None),
+        "steps": len(expected),
+        "groups": reference.config.train.groups,
+        "reference": f"{name} (one replica at work)"
+        if is_lone and reference.layout.batch_shards > 1
+        else name,
+        "fingerprint": combined(expected[-1].fingerprints),
+        "layouts": compared,
+    }
+
+
+def _warn_if_telling_little(job: Job, reference: Job) -> None:
+    if job.exactness and reference.exactness and job.exactness.replica != reference.exactness.replica:
+        log.warning(
+            "Only data and fsdp may differ in exact runs, but these replicas are %s and %s.",
+            reference.exactness.replica,
+            job.exactness.replica,
+        )
+    warn_of_idle_replicas(job.config, job.layout)
+
+
+def _compare(job: Job, expected: list[Trace]) -> dict[str, Any]:
+    actual = list(_traces(job, len(expected)))
+    theirs, ours = (np.array([step.metrics["loss"] for step in each]) for each in (expected, actual))
+    return {
+        "mesh": format_mesh(job.layout.sizes),
+        "fingerprint": combined(actual[-1].fingerprints),
+        "max_loss_difference": float(np.max(np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1e-30))),
+        **compare_traces(zip(expected, actual, strict=True)),
+    }
+
+
+def _traces(job: Job, steps: int, *, alone: bool = False) -> Iterator[Trace]:
+    log.info("Running on %s.", format_mesh(job.layout.sizes))
+    job.prepare(steps=steps)
+    trainer = job.trainer()
+    assert isinstance(trainer, ExactTrainer)
+    if alone:
+        trainer.working = 1
+    for step in trainer.steps(job.initial_state(), job.batches, until=min(steps, job.steps)):
+        yield Trace(step.number, step.metrics, step.fingerprints)
