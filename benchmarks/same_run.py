@@ -1,6 +1,8 @@
-"""The README's picture: one job on several meshes, and once more with a change of mesh on the way.
+"""The README's picture: how far long runs part on other meshes, with other seeds, and with --exact.
 
 python benchmarks/same_run.py docs/same-run.svg
+
+It also prints each run's held-out loss.
 """
 
 import sys
@@ -14,45 +16,71 @@ from matplotlib.figure import Figure
 import meshloom as ml
 from meshloom.rundir.logs import read_log
 
-STEPS = 60
-MESHES = ("data=1", "data=8", "fsdp=4,tensor=2", "stage=2,sequence=2")
+TEXT = "../shared/data/text/tiny-shakespeare.txt.gz"
+STEPS = 2000
+WINDOW = 20  # Steps. The picture shows the largest difference in each.
+SEEDS = (0, 1, 2)
+SETTINGS = {
+    "model.embed": 64,
+    "model.mlp": 256,
+    "model.dropout": 0.1,
+    "model.attention_dropout": 0.1,
+    "data.vocab_size": 500,
+    "eval.seed": 0,
+    "eval.every": None,
+    "train.exact_groups": 4,
+}
+ZERO = 1e-9  # Where the logarithmic axis shows no difference at all.
 
 
-def losses(first: str, then: str | None = None) -> np.ndarray:
+def losses(mesh: str, *, exact: bool = False, seed: int = 0, then: str | None = None) -> np.ndarray:
     with tempfile.TemporaryDirectory() as out:
-        settings = {"model.dropout": 0.1, "model.attention_dropout": 0.1, "data.vocab_size": 1000}
+        options = {"steps": STEPS, "batch": 12, "length": 48, "lr": 5e-3, "eval_fraction": 0.05, "seed": seed}
         config = ml.recipes.lm(
-            size="tiny", steps=STEPS, batch=16, length=64, mesh=first, out=out, set=settings
+            size="tiny", data=TEXT, mesh=mesh, exact=exact, out=out, set=SETTINGS, **options
         )
-        ml.run(config, stop_after=STEPS // 2 if then else None)
+        result = ml.run(config, stop_after=STEPS // 2 if then else None)
         if then:
-            ml.resume(out, set={"execution.mesh": then})
+            result = ml.resume(out, set={"execution.mesh": then})
+        kind = "exact" if exact else "ordinary"
+        print(f"{kind}, {mesh}, seed {seed}: held-out loss {result.scores['eval']['loss']:.6f}", flush=True)
         return np.array([row["loss"] for row in read_log(Path(out), "metrics")])
 
 
 def main(out: str) -> None:
-    ml.Layout(devices=8).open()
-    curves = {mesh: losses(mesh) for mesh in MESHES}
-    curves[f"{MESHES[1]}, resumed on {MESHES[2]}"] = losses(MESHES[1], MESHES[2])
-    (name, reference), *others = curves.items()
-    difference = max(np.abs(curve / reference - 1).max() for _, curve in others)
+    ml.Layout(devices=4).open()
+    ordinary = [losses("data=1", seed=seed) for seed in SEEDS]
+    exact = [losses("data=1", exact=True, seed=seed) for seed in SEEDS]
+    curves = [
+        ("another seed", ordinary[1], ordinary[0], {"color": "#999999"}),
+        ("data=4", losses("data=4"), ordinary[0], {"color": "#d95f02"}),
+        ("fsdp=2,tensor=2", losses("fsdp=2,tensor=2"), ordinary[0], {"color": "#7570b3"}),
+        ("--exact, data=3", losses("data=3", exact=True), exact[0], {"color": "#1b9e77", "linewidth": 4}),
+        (
+            "--exact, fsdp=4, then data=2",
+            losses("fsdp=4", exact=True, then="data=2"),
+            exact[0],
+            {"color": "black", "linestyle": ":"},
+        ),
+    ]
 
     matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    steps = np.arange(1, STEPS + 1)
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(steps, reference, color="#999999", label=name)
-    for number, ((name, curve), marker) in enumerate(zip(others, "os^x", strict=True)):
-        axes.plot(steps, curve, marker, markevery=(number, len(others)), markersize=5, label=name)
-    axes.set(
-        xlabel="step",
-        ylabel="loss",
-        title=f"Five runs of a tiny GPT-2 with dropout. Losses differ by {difference:.0e} at most.",
-    )
+    for name, curve, reference, style in curves:
+        differences = np.abs(curve / reference - 1).reshape(-1, WINDOW).max(axis=1)
+        axes.plot(np.arange(WINDOW, STEPS + 1, WINDOW), np.maximum(differences, ZERO), label=name, **style)
+        shown = ", ".join(
+            f"{differences[: step // WINDOW].max():.1e} by {step}" for step in (20, 100, 300, STEPS)
+        )
+        print(f"{name}: {shown}")
+    axes.set(xlabel="step", ylabel="relative difference in loss", yscale="log")
+    axes.set_title("A tiny GPT-2 with dropout, against the same job on one device")
+    axes.set_yticks([ZERO, 1e-7, 1e-5, 1e-3, 1e-1], ["0", "1e-7", "1e-5", "0.1%", "10%"])
+    axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside right center")
     figure.savefig(out, metadata={"Date": None, "Creator": None})
-    print(f"The largest relative difference is {difference:.1e}.")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from meshloom.retrieve.retriever import Retriever
 from meshloom.rundir.directory import RunDirectory
 from meshloom.rundir.formats import FORMAT
 from meshloom.runs.start import prepare_job
+from meshloom.training.exact.fingerprint import as_text, combined, hashes_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 STORED = {
@@ -26,6 +27,7 @@ STORED = {
     4: ["multi-label", "prices", "spans"],
     5: ["chat", "dpo", "lora-t5"],
     "5-search": ["embed", "rerank"],
+    6: ["exact"],
 }
 LATER = {name for names in STORED.values() for name in names} - {"seq2seq"}
 STORED[1] = [name for name in RUNS if name not in LATER]
@@ -58,7 +60,7 @@ def test_a_stored_index_gives_a_passage_the_vector_that_it_has(unpack, tmp_path,
 
 
 @pytest.mark.system
-@pytest.mark.parametrize(("number", "name"), CASES)
+@pytest.mark.parametrize(("number", "name"), [case for case in CASES if case != (6, "exact")])
 def test_a_stored_run_resumes_on_another_mesh(unpack, number, name):
     expected = unpack(number)[name]
     run = Path("runs", name)
@@ -68,6 +70,18 @@ def test_a_stored_run_resumes_on_another_mesh(unpack, number, name):
     np.testing.assert_allclose(losses(run), expected["losses"], rtol=1e-4)
     assert len(state.step.devices()) == 4
     assert name in ("toy", "own") or share_on_fullest_device(state.model) < 0.8
+
+
+@pytest.mark.system
+def test_a_stored_exact_run_keeps_its_fingerprint_and_resumes_on_another_mesh(unpack):
+    """Its later bits are those of the machine that made it, so here they are only close."""
+    expected = unpack(6)["exact"]
+    run = Path("runs/exact")
+    recorded = RunDirectory(run).checkpoints.record(PAUSED_AFTER).metrics["fingerprint"]
+    state = ml.resume(run, set={"execution.mesh": "fsdp=2"}, stop_after=PAUSED_AFTER).state
+    assert combined(as_text(hashes_of(state))) == recorded
+    assert share_on_fullest_device(state.model) < 0.8
+    np.testing.assert_allclose(losses(ml.resume(run).out), expected["losses"], rtol=1e-4)
 
 
 @pytest.mark.parametrize(("number", "name"), [case for case in CASES if case != (2, "seq2seq")])
