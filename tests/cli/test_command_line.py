@@ -43,7 +43,7 @@ def test_a_run_directory_tells_the_whole_run_and_repeats_it(corpus, cli, tmp_pat
     assert len(list((out / "tensorboard").rglob("*.xplane.pb"))) == 1
 
     config = json.loads((out / "config.json").read_text())
-    assert (config["format"], config["model"]["vocab"]) == (5, 131)
+    assert (config["format"], config["model"]["vocab"]) == (6, 131)
     assert {"jax", "meshloom"} < set(config["versions"])
     again = ml.run(ml.recipes.bert_pretrain(config=out / "config.json", out=tmp_path / "again"))
     assert column(read_rows(again.out / "metrics.jsonl"), "loss").tolist() == column(metrics, "loss").tolist()

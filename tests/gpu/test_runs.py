@@ -59,8 +59,13 @@ def test_a_deterministic_run_resumes_to_the_bit(corpus, gpus, tmp_path):
     assert exported(broken) == exported(unbroken)
 
 
+def test_an_exact_run_has_the_bits_of_one_replica(corpus, gpus):
+    settings = {"train.exact": True, "train.exact_groups": gpus + 1, "train.dtype": "bfloat16"}
+    assert ml.verify(small_config(corpus, settings), [f"data={gpus}"], steps=20)["same"]
+
+
 def test_doctor_finds_nothing_wrong(cli):
     status, out, _ = cli("doctor", "--json")
     assert status == 0, out
     checks = {check["name"]: check["status"] for check in json.loads(out)["checks"]}
-    assert checks["attention, causal"] == checks["same run"] == "ok"
+    assert checks["attention, causal"] == checks["same run"] == checks["same bits"] == "ok"

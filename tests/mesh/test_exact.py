@@ -12,6 +12,7 @@ import pytest
 
 from meshloom import InputError, Layout, Param
 from meshloom.mesh.compiler import jit_on
+from meshloom.mesh.exact import threads
 from meshloom.mesh.exact.ordered_sum import OrderedSum
 from meshloom.mesh.exact.replicas import Replicas
 from meshloom.mesh.placement import stored_shardings
@@ -85,6 +86,12 @@ def test_products_and_sums_keep_their_values_wherever_they_are_nested():
     assert " dot_general" not in str(program.trace(a, b).jaxpr)
 
 
+def test_a_convolution_gets_a_warning(caplog):
+    threads._warn_of_convolutions.cache_clear()
+    jit_on(Replicas(Layout("data=1")).first, jnp.convolve)(jnp.ones(4), jnp.ones(2))
+    assert "the same PJRT_NPROC" in caplog.text
+
+
 LONG_SUMS = """
 import hashlib, jax, jax.numpy as jnp, numpy as np
 from meshloom import Layout
@@ -105,8 +112,8 @@ for layout in (Layout(), Replicas(Layout()).first):
 
 @pytest.mark.system
 def test_long_sums_have_the_same_bits_on_any_number_of_threads():
-    def hashes(threads):
-        env = os.environ | {"PJRT_NPROC": str(threads), "XLA_FLAGS": ""}
+    def hashes(count):
+        env = os.environ | {"PJRT_NPROC": str(count), "XLA_FLAGS": ""}
         return subprocess.check_output([sys.executable, "-c", LONG_SUMS], env=env, text=True).split()
 
     ordinary, exact = zip(*map(hashes, (1, 2, 21)), strict=True)

@@ -68,7 +68,9 @@ def test_two_processes_give_one_report():
     found = json.loads(done.stdout)
     checks = {check["name"]: check for check in found["checks"]}
     assert [each["devices"] for each in found["processes"]] == [["cpu"], ["cpu"]]
-    assert {checks[name]["status"] for name in ("processes", "product", "all-reduce", "same run")} == {"ok"}
+    assert {
+        checks[name]["status"] for name in ("processes", "product", "all-reduce", "same run", "same bits")
+    } == {"ok"}
     assert checks["same run"]["detail"].startswith("fsdp=2 (2 microbatches) and data=2 agree")
 
 

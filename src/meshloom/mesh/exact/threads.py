@@ -5,6 +5,7 @@ are turned off. A product goes to Eigen if its first operand is transposed, so t
 """
 
 import functools
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import mlir
+
+log = logging.getLogger(__name__)
 
 OPTIONS: dict[str, str | bool] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
@@ -37,6 +40,8 @@ def _with_stand_ins(node: Any, done: dict[int, Any]) -> Any:
     """Of a jaxpr, or of an equation's parameter. Unrolled layers share a jaxpr, and go on sharing it."""
 
     def rewritten(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        if eqn.primitive is jax.lax.conv_general_dilated_p:
+            _warn_of_convolutions()
         params = {name: _with_stand_ins(each, done) for name, each in eqn.params.items()}
         return eqn.replace(primitive=_STAND_INS.get(eqn.primitive, eqn.primitive), params=params)
 
@@ -48,6 +53,14 @@ def _with_stand_ins(node: Any, done: dict[int, Any]) -> Any:
         elif isinstance(node, core.ClosedJaxpr):
             done[id(node)] = node.replace(jaxpr=_with_stand_ins(node.jaxpr, done))
     return done.get(id(node), node)
+
+
+@functools.cache
+def _warn_of_convolutions() -> None:
+    log.warning(
+        "On a CPU, convolutions round by the number of threads, which follows the cores and the devices. "
+        "For this run to be exact, give each start the same PJRT_NPROC, such as 24."
+    )
 
 
 def _product(a: jax.Array, b: jax.Array, *, dimension_numbers: Any, **others: Any) -> jax.Array:
