@@ -1,6 +1,6 @@
 """What --exact costs on one device: exact and ordinary steps take turns on the same examples.
 
-python benchmarks/speed/exact_cost.py --jobs pretrain sst2
+GLIBC_TUNABLES=glibc.malloc.hugetlb=1 python benchmarks/speed/exact_cost.py --jobs pretrain sst2
 """
 
 import logging
@@ -16,6 +16,7 @@ import tyro
 from jobs import JOBS, Training
 from referee import wake_memory
 
+from meshloom.jobs.compiled_programs import keep_compiled_programs
 from meshloom.jobs.task_job import TaskJob, task_job
 from meshloom.training.loop import Step
 
@@ -66,6 +67,7 @@ def measure(name: str, settings: Settings) -> str:
 
 def main(settings: Settings) -> None:
     logging.getLogger("meshloom").setLevel(logging.ERROR)
+    keep_compiled_programs(None)
     print("| job | groups | seconds for an ordinary step | an exact one takes |\n| --- | --- | --- | --- |")
     for name in settings.jobs:
         print(measure(name, settings), flush=True)

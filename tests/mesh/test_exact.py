@@ -25,7 +25,11 @@ def term(number):
     random = np.random.default_rng(number)
     matrix = random.normal(size=(12, 10)) * 10.0 ** random.integers(-3, 4, (12, 10))
     matrix[0] *= 1e-25
-    return {"w": Param(matrix.astype("float32"), ("embed", "mlp")), "count": np.int32(number)}
+    return {
+        "w": Param(matrix.astype("float32"), ("embed", "mlp")),
+        "count": np.int32(number),
+        "loss": np.float32(number),
+    }
 
 
 @pytest.mark.parametrize("mesh", ["data=1", "data=3", "data=7", "data=2,fsdp=2,tensor=2"])
@@ -46,7 +50,7 @@ def test_terms_are_added_as_a_loop_adds_them(mesh):
     assert len(results) == replicas.count
     for number, each in results.items():
         np.testing.assert_array_equal(each["w"].value, expected)
-        assert each["count"] == sum(range(TERMS))
+        assert each["count"] == each["loss"] == sum(range(TERMS))
         assert each["w"].value.devices() == set(replicas.local[number].open())
 
 

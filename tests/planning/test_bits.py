@@ -4,10 +4,11 @@ import json
 import shutil
 from dataclasses import replace
 
-import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from helpers import read_rows
+from helpers import read_rows, small_config
 from small_problems import Words, exact_config
 
 import meshloom as ml
@@ -15,7 +16,7 @@ from meshloom.cli.main import main
 from meshloom.mesh.param import named_arrays, with_arrays
 from meshloom.training.exact import update
 from meshloom.training.exact.fingerprint import as_text, hashes_of
-from meshloom.training.exact.programs import Programs
+from meshloom.training.exact.gradient import Gradient
 
 TOY = ["toy", "--exact", "--set", "model.hidden_even=8", "--set", "model.hidden_odd=8", "--batch", "7"]
 
@@ -52,17 +53,16 @@ def test_a_fingerprint_leaves_out_the_layout_and_its_padding_and_shows_one_bit()
 
 def break_replica(monkeypatch, number, *, at_step):
     """It gets one weight's gradient slightly wrong."""
-    call = Programs.__call__
+    sound = Gradient._in_second_pass
 
-    def faulty(self, *arguments):
-        results = call(self, *arguments)
-        is_gradient = len(arguments) == 3 and hasattr(arguments[0].get(number), "step") and number in results
-        if is_gradient and isinstance(results[number], tuple) and arguments[0][number].step == at_step - 1:
-            grads, metrics = results[number]
-            results[number] = grads | {"up": jax.tree.map(lambda x: x * 1.001, grads["up"])}, metrics
-        return results
+    def faulty(self, layout, state, *others):
+        grads, metrics = sound(self, layout, state, *others)
+        if layout.open()[0].id != number:
+            return grads, metrics
+        factor = jnp.where(state.step + 1 == at_step, 1.001, 1)
+        return grads | {"up": optax.tree.scale(factor, grads["up"])}, metrics
 
-    monkeypatch.setattr(Programs, "__call__", faulty)
+    monkeypatch.setattr(Gradient, "_in_second_pass", faulty)
 
 
 def test_verify_compares_bits_and_finds_a_device_that_computes_wrongly(monkeypatch):
@@ -131,6 +131,24 @@ def test_a_replay_names_the_first_step_and_tensor_that_differ(
     assert (report["first_step"], report["tensors_step"]) == (3, tensors_step)
 
 
+def test_a_replay_refuses_another_model_and_a_run_that_has_lost_its_events(copy):
+    with pytest.raises(ml.InputError, match=r"model.rare_scale is 2.0 here and 1.0 there"):
+        ml.replay(copy, problem=Words(rare_scale=2.0))
+    (copy / "events.jsonl").unlink()
+    with pytest.raises(ml.InputError, match="lacks the start that took step 5"):
+        ml.replay(copy, problem=Words())
+
+
+@pytest.mark.exhaustive
+def test_a_replay_needs_only_the_training_data_wherever_that_is(corpus, tmp_path):
+    train, held_out = (shutil.copy(corpus.text, tmp_path / name) for name in ("train.txt", "held-out.txt"))
+    settings = {"data.paths": train, "eval.data": held_out, "eval.patience": 1, "out": tmp_path / "run"}
+    ml.run(small_config(corpus, settings | {"train.exact": True, "train.steps": 2}))
+    train.unlink()
+    held_out.unlink()
+    assert main(["verify", str(tmp_path / "run"), "--data", str(corpus.text)]) == 0
+
+
 @pytest.mark.system
 def test_the_commands(tmp_path, capsys):
     def meshloom(*arguments):
@@ -138,7 +156,7 @@ def test_the_commands(tmp_path, capsys):
         return status, "".join(capsys.readouterr())
 
     status, text = meshloom("verify", *TOY, "--mesh", "data=1", "--mesh", "data=2")
-    assert (status, "These have the same bits, over 5 steps of 7 groups." in text) == (0, True), text
+    assert (status, "the same bits, up to step 5. Groups in a step: 7." in text) == (0, True), text
     assert meshloom("train", *TOY, "--mesh", "data=2", "--steps", 3, "--out", tmp_path)[0] == 0
     status, text = meshloom("verify", tmp_path)
     assert (status, "follows from the run's start, bit for bit" in text) == (0, True), text
@@ -150,15 +168,15 @@ def test_the_commands(tmp_path, capsys):
     status, text = meshloom("verify", tmp_path)
     assert (status, "the loss at step 2" in text) == (1, True), text
 
-    assert (
-        meshloom("resume", tmp_path, "--steps", 4, "--mesh", "data=1", "--set", "train.exact=false")[0] == 0
-    )
+    ordinary = ["--set", "train.exact=false", "--set", "checkpoint.dtype=bfloat16"]
+    assert meshloom("resume", tmp_path, "--steps", 4, "--mesh", "data=1", *ordinary)[0] == 0
     for arguments, message in [
-        ([tmp_path], "Steps 4 to 4 of the run"),
+        ([tmp_path], "Step 4 of the run"),
         ([f"{tmp_path}@3", "--lr", 1], "Leave out --lr"),
         ([f"{tmp_path}@3", "--set", "execution.remat=full"], "the run's own execution.remat"),
         ([f"{tmp_path}@3", "--mesh", "tensor=2"], "Change only data and fsdp"),
         ([tmp_path / "nothing"], "is not a run"),
+        (["nothing"], "Nor is there such a run"),
     ]:
         status, text = meshloom("verify", *arguments)
         assert (status, message in text) == (2, True), text

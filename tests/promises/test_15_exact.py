@@ -2,8 +2,10 @@
 
 import json
 import logging
+from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
@@ -21,7 +23,7 @@ from labelled import CASES, tiny_config
 from small_problems import WithOptax, Words, exact_config
 
 import meshloom as ml
-from meshloom.jobs import exact
+from meshloom.jobs import built_in_job, exact
 from meshloom.jobs.task_job import open_job
 from meshloom.mesh.param import named_arrays
 from meshloom.training.exact import update
@@ -70,7 +72,7 @@ def on_one_device():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"execution.mesh": "data=3", "execution.microbatches": 2, "execution.steps_per_dispatch": 4},
+        {"execution.mesh": "data=3", "execution.microbatches": 2},
         pytest.param({"execution.mesh": "data=2,fsdp=2"}, marks=pytest.mark.system),
         pytest.param({"execution.mesh": "data=7"}, marks=pytest.mark.exhaustive),
     ],
@@ -178,6 +180,60 @@ def test_a_recipe_has_the_same_bits_across_a_resume_and_is_the_ordinary_run(labe
         np.testing.assert_allclose(ours, column(ordinary, key), rtol=1e-4)
 
 
+@pytest.mark.system
+def test_a_run_stops_early_at_the_same_step_with_the_same_best_weights(tmp_path):
+    settings = {"eval.every": 2, "eval.patience": 2, "train.exact_groups": 2}
+    elsewhere = {"execution.mesh": "data=2", "execution.steps_per_dispatch": 2, "out": tmp_path / "two"}
+    config = exact_config(settings=settings, steps=60, lr=0.3, out=tmp_path / "one")
+    one, two = (ml.run(config.override(each)) for each in ({}, elsewhere))
+    assert one.scores["eval"]["step"] < one.metrics["step"] < 60
+    assert_same_runs(two.out, one.out)
+
+
+@pytest.mark.system
+def test_the_reference_of_dpo_does_not_depend_on_the_length_of_the_run(labelled, monkeypatch):
+    monkeypatch.setattr(built_in_job, "_REFERENCE_STEPS", 2)
+
+    def reference(settings):
+        job = open_job(tiny_config(labelled, "dpo", EXACT | {"train.batch": 8} | settings))
+        job.prepare()
+        return job.train.dataset.examples.reference
+
+    short, long = reference({"train.steps": 1}), reference({"train.steps": 20, "eval.batch": 5})
+    is_known = ~np.isnan(short[:, 0])
+    assert (is_known.sum(), np.isnan(long).sum()) == (16, 0)
+    np.testing.assert_array_equal(short[is_known], long[is_known])
+
+
+@dataclass(frozen=True)
+class Centred(Words):
+    def loss(self, model, batch, ctx):
+        x = model["table"].value[batch["word"]]
+        return ml.Loss(jnp.square(x - x.mean(axis=0, keepdims=True)).sum(), jnp.float32(len(x)))
+
+
+@pytest.mark.parametrize("problem", [Words(), Centred()], ids=["alone", "coupled"])
+def test_a_loss_of_the_users_that_groups_would_change_gets_a_warning(problem, caplog):
+    ml.Loop(exact_config(problem=problem))
+    assert ("COUPLES ROWS" in caplog.text) == isinstance(problem, Centred)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("recipe", "optimizer"), [("bert-pretrain", "lamb"), ("lm", "muon"), ("t5-pretrain", "adafactor")]
+)
+def test_threads_change_no_bit_of_a_run_that_is_large_enough_to_be_shared_out(tmp_path, recipe, optimizer):
+    flags = f"--size tiny --exact --optimizer {optimizer} --steps 3 --batch 8"
+    flags += " --length 256 --set model.positions=256"
+    for threads in (1, 2, 21):
+        env = {"PJRT_NPROC": str(threads), "XLA_FLAGS": "", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        status, output = finish(
+            spawn("train", recipe, *flags.split(), "--out", tmp_path / str(threads), env=env)
+        )
+        assert status == 0, output
+        assert_same_runs(tmp_path / str(threads), tmp_path / "1")
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("replica", ["tensor=2", "sequence=2", "stage=2"])
 def test_replicas_of_several_devices_have_the_same_bits(in_parts, corpus, replica):
@@ -254,7 +310,10 @@ def test_a_resume_on_another_kind_of_machine_says_so(paused, monkeypatch, caplog
     ]
 
 
-@pytest.mark.parametrize("settings", [{"checkpoint.dtype": "bfloat16"}, {"train.fused_dropout": True}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"checkpoint.dtype": "bfloat16"}, {"train.fused_dropout": True}, {"execution.compile": False}],
+)
 def test_settings_that_lose_bits_are_refused(corpus, settings):
     with pytest.raises(ml.InputError, match=next(iter(settings))):
         small_config(corpus, EXACT | settings)

@@ -1,7 +1,7 @@
 """`meshloom verify`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated
 
 from tyro.conf import Positional, UseAppendAction, arg
@@ -9,7 +9,7 @@ from tyro.conf import Positional, UseAppendAction, arg
 from meshloom.cli.job import JobFlags, all_recipes, given_settings
 from meshloom.cli.planning import Report, print_report, table
 from meshloom.cli.terminal import ExecutionFlags
-from meshloom.errors import require
+from meshloom.errors import InputError, require, unknown
 from meshloom.storage.paths import locate
 
 _TENSORS_NAMED = 5
@@ -25,8 +25,10 @@ class Verify(JobFlags):
     """Repeat it for each. The others are compared with the first, and a lone one with one device."""
 
     def __call__(self) -> int:
-        is_path = not {"/", "@"}.isdisjoint(self.recipe) or locate(self.recipe).exists()
-        report = self._replay() if is_path and self.recipe not in all_recipes() else self._compare()
+        is_recipe = self.recipe in all_recipes()
+        if not (is_recipe or {"/", "@"} & set(self.recipe) or locate(self.recipe).exists()):
+            raise InputError(f"{unknown('recipe', self.recipe, all_recipes())} Nor is there such a run.")
+        report = self._compare() if is_recipe else self._replay()
         return 0 if report["same"] else 1
 
     def _compare(self) -> Report:
@@ -40,17 +42,25 @@ class Verify(JobFlags):
     def _replay(self) -> Report:
         from meshloom.planning.bits.replay import replay
 
-        allowed = {"recipe", "exact", *(field.name for field in fields(ExecutionFlags))}
+        allowed = {
+            "recipe",
+            "exact",
+            "data",
+            "target_data",
+            *(field.name for field in fields(ExecutionFlags)),
+        }
         for field in fields(self):
             require(
                 field.name in allowed or getattr(self, field.name) == field.default,
                 f"A replay takes the run's own settings. Leave out --{field.name.replace('_', '-')}.",
             )
         require(len(self.mesh) <= 1, "A run is replayed on one mesh. Give --mesh once.")
-        settings = given_settings(self)
+        settings = given_settings(replace(self, exact=False))  # A replay is always exact.
+        for key, given in (("data.paths", self.data), ("data.target_paths", self.target_data)):
+            if given:  # Where the data now lies.
+                settings[key] = [path for paths in given for path in paths]
         if self.mesh:
             [settings["execution.mesh"]] = self.mesh
-        settings.pop("train.exact", None)
         report = replay(self.recipe, set=settings)
         print_report(report, _replay_lines, as_json=self.json)
         return report
@@ -79,7 +89,8 @@ def _bits_lines(report: Report) -> Iterable[str]:
     rows += [(x["mesh"], x["fingerprint"], x["first_difference"] or "none") for x in report["layouts"]]
     yield from (*table(("mesh", "fingerprint", "first difference"), rows), "")
     if report["same"]:
-        yield f"These have the same bits, over {report['steps']:,} steps of {report['groups']:,} groups."
+        groups = f"Groups in a step: {report['groups']:,}."
+        yield f"These have the same bits, up to step {report['steps']:,}. {groups}"
     else:
         yield f"These are not the same run. They first differ in {report['first_difference']}."
 

@@ -48,6 +48,10 @@ class RunConfig:
             not self.train.exact or self.checkpoint.dtype != "bfloat16",
             "A checkpoint in bfloat16 loses bits that an --exact run needs. Leave checkpoint.dtype out.",
         )
+        require(
+            not self.train.exact or self.execution.compile,
+            "With execution.compile=false, a step rounds otherwise, so it cannot be --exact. Leave one out.",
+        )
         if self.is_own:
             return
         task = TASKS[self.recipe]

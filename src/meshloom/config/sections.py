@@ -105,7 +105,7 @@ class ExecutionConfig:
     row_by_row: Annotated[bool, FREE, ROUNDS, BUILT_IN_ONLY] = False
     """On one CPU device: a step takes a row at a time, and by default scans its layers with remat=dots."""
     deterministic: Annotated[bool, FREE, INFERENCE] = False
-    compile: Annotated[bool, FREE, ROUNDS] = True
+    compile: Annotated[bool, FREE] = True
     precompile: Annotated[bool, FREE] = False
     mlperf: Annotated[bool, FREE, BUILT_IN_ONLY] = False
     profile: Annotated[int | str | None, FREE] = None

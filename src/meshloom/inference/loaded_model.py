@@ -234,7 +234,7 @@ class LoadedModel:
 
         run = self._pretrained if is_own and isinstance(self._pretrained, SavedRun | ExportedRun) else None
         fill_reference(
-            setup, [(split, np.arange(split.size))], load=load, run=run.directory.path if run else None
+            setup, {split: [np.arange(split.size)]}, load=load, run=run.directory.path if run else None
         )
 
     def _configure(self, recipe: str | None, *, generates: bool) -> None:

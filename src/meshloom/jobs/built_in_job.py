@@ -45,6 +45,7 @@ log = logging.getLogger(__name__)
 _EXAMPLES_NAMED = 32
 _EXAMPLES_SHOWN = 3
 _MICROBATCH_TOKENS = 8192
+_REFERENCE_STEPS = 16
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -84,9 +85,13 @@ class TaskJob(Job):
         if not TASKS[self.config.recipe].has_reference:
             return
         _, taken = self.batches.steps.span(min(steps or self.steps, self.steps) - 1)
-        needed = [(self.train, self.batches.order.take(0, min(taken, self.train.size)).index)]
+        # What a pair is packed with changes its last bits, so an exact run always takes the same blocks.
+        block = _REFERENCE_STEPS * self.config.train.batch if self.config.train.exact else taken
+        size = self.train.size
+        spans = [(start, min(start + block, size)) for start in range(0, min(taken, size), block)]
+        needed = {self.train: [self.batches.order.take(*span).index for span in spans]}
         if steps is None:
-            needed += [(split, np.arange(split.size)) for split in self.held_out.values()]
+            needed |= {split: [np.arange(split.size)] for split in self.held_out.values()}
             self.fingerprints["reference"] = self._reference_checksum(directory)
         fill_reference(
             self.setup, needed, load=self._reference_model, run=directory.path if directory else None

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 Conditions = dict[str, str]
 
 _USUAL_GROUPS = 8
+_MIN_GROUP_TOKENS = 1024  # With fewer, reading the weights and adding the gradient count.
 _VECTOR_FLAGS = r"avx\w*|amx\w*|fma|f16c|asimd\w*|sve\w*|bf16|i8mm"
 
 
@@ -41,13 +42,13 @@ def with_exact_execution(config: RunConfig) -> RunConfig:
 
 
 def with_groups(config: RunConfig, layout: Layout, *, rows: int, tokens: float | None = None) -> RunConfig:
-    """For steps of up to so many rows, and about so many tokens. The mesh must have no say in this."""
+    """For steps of about so many rows and tokens. The mesh must have no say in this."""
     if not config.train.exact or config.train.exact_groups != "auto":
         return config
     groups = _USUAL_GROUPS
     if tokens is not None:
-        sizes = tuning(layout).group_tokens
-        groups = max(math.ceil(tokens / sizes.stop), min(int(tokens // sizes.start), groups), 1)
+        fewest = math.ceil(tokens / tuning(layout).max_group_tokens)
+        groups = max(min(groups, int(tokens // _MIN_GROUP_TOKENS)), fewest)
         groups = 1 << (groups - 1).bit_length()  # Which most meshes divide.
     return config.override({"train.exact_groups": min(groups, rows)})
 
@@ -56,7 +57,7 @@ def warn_of_idle_replicas(config: RunConfig, layout: Layout) -> None:
     groups = config.train.groups
     if groups and groups < layout.batch_shards:
         log.warning(
-            "A step has %s groups, so %s of the mesh's %s replicas will be idle. A new run can have more, "
+            "train.exact_groups is %s, so %s of the mesh's %s replicas will idle. A new run can have more, "
             "with --set train.exact_groups=%s and as large a --batch.",
             groups,
             layout.batch_shards - groups,

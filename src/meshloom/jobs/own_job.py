@@ -1,5 +1,6 @@
 """A user's own model, in a run like any other: with a directory, checkpoints and logs."""
 
+import contextlib
 import hashlib
 import logging
 import math
@@ -16,7 +17,7 @@ from meshloom import settings
 from meshloom.config.run_config import RunConfig, own_config
 from meshloom.data.batches import Microbatches
 from meshloom.data.groups import Grouped
-from meshloom.errors import require
+from meshloom.errors import NotFiniteError, require
 from meshloom.jobs.best_score import MAX_EVALUATIONS, with_best_score
 from meshloom.jobs.exact import computing_layout, with_exact_execution, with_groups
 from meshloom.jobs.job import Job
@@ -28,6 +29,7 @@ from meshloom.mesh.placement import as_params, for_loss, to_host
 from meshloom.nn.context import Context
 from meshloom.pretrained.shards import write_shards
 from meshloom.rundir.scores import lower_is_better
+from meshloom.training.evaluation import Evaluator
 from meshloom.training.feed import stack_steps
 from meshloom.training.loop import with_remat_check
 from meshloom.training.metrics import Loss, Metric, Metrics, compute_metrics, loss_terms
@@ -79,6 +81,28 @@ class _Groups:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OwnJob(Job):
     held_out: Mapping[str, HeldOut]
+
+    def introduce(self) -> None:
+        batch = self.batches[0]
+        if isinstance(batch, Grouped) and batch.count > 1:
+            self._warn_if_rows_are_coupled([batch.read(0), batch.read(1)])
+
+    def _warn_if_rows_are_coupled(self, groups: list[Microbatches]) -> None:
+        """Unlike microbatches, groups come unasked, so they must not change the loss unseen."""
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *(each.arrays for each in groups))
+        model = self.for_evaluation(self.initial_state().model)
+        evaluate = Evaluator(lambda model, batch, _: (self.eval_metrics(model, batch), None), self.ctx)
+        with contextlib.suppress(NotFiniteError):  # The run will say so.
+            apart, together = (
+                evaluate(model, each).figures["loss"] for each in (groups, [Microbatches(joined)])
+            )
+            if not math.isclose(apart, together, rel_tol=1e-3 if self.ctx.dtype == jnp.float32 else 3e-2):
+                log.warning(
+                    "THE LOSS COUPLES ROWS: two groups give %.4g apart, and %.4g together. An exact run "
+                    "shows it one group at a time. For the whole batch, set train.exact_groups=1.",
+                    apart,
+                    together,
+                )
 
     def eval_metrics(self, model: Any, batch: Any) -> Metrics:
         """The loss sees the weights as it does in training."""

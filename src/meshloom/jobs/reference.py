@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,28 +38,32 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 def fill_reference(
-    setup: Setup, needed: Sequence[tuple[Split, Ints]], *, load: Callable[[], Model], run: Path | None
+    setup: Setup, needed: Mapping[Split, Sequence[Ints]], *, load: Callable[[], Model], run: Path | None
 ) -> None:
-    """For some examples of each split. The model is loaded only if the `run` has not kept them all."""
+    """For blocks of each split's examples. The model is loaded only if the `run` has not kept them all."""
     missing = []
-    for split, numbers in needed:
+    for split, blocks in needed.items():
         pairs = split.dataset.examples
         if isinstance(pairs, Pairs):
             if run:
                 _read(_file(run, split), into=pairs.reference)
-            if (unknown := np.unique(numbers[np.isnan(pairs.reference[numbers, 0])])).size:
-                missing.append((split, pairs, unknown))
+            unknowns = (np.unique(numbers[np.isnan(pairs.reference[numbers, 0])]) for numbers in blocks)
+            missing += [(split, pairs, unknown) for unknown in unknowns if unknown.size]
     if not missing:
         return
     total = sum(len(unknown) for _, _, unknown in missing)
     log.info("Computing the reference's log-probabilities for %s pairs, once.", f"{total:,}")
     model = load()
     evaluator = Evaluator(reference_forward, setup.ctx, deterministic=setup.config.execution.deterministic)
+    train = setup.config.train
+    batch = train.batch if train.exact else setup.config.eval.batch or train.batch
+    progress = _Progress(total)
     for split, pairs, unknown in missing:
         some = replace(split.dataset, examples=Subset(pairs, unknown, len(pairs), is_complement=False))
-        steps = StepsByExamples(setup.config.eval.batch or setup.config.train.batch, len(unknown))
-        batches = Split(some, len(unknown), len(unknown)).batches(setup, steps, seed=EVAL_SEED)
-        pairs.reference[unknown] = evaluator(model, batches, on_batch=_progress()).outputs
+        batches = Split(some, len(unknown), len(unknown)).batches(
+            setup, StepsByExamples(batch, len(unknown)), seed=EVAL_SEED, round_shapes=train.exact
+        )
+        pairs.reference[unknown] = evaluator(model, batches, on_batch=lambda *_: progress.add(batch)).outputs
 
 
 def keep_reference(splits: Sequence[Split], run: Path) -> None:
@@ -114,16 +118,17 @@ def load_reference(reference: PretrainedModel | None, setup: Setup) -> Model:
     return load_model(reference, config, setup.objective.head, setup.ctx.layout, new_tokens=True)
 
 
-def _progress() -> Callable[[int, int], None]:
-    shown = time.monotonic()
+class _Progress:
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._done = 0
+        self._shown = time.monotonic()
 
-    def on_batch(done: int, total: int) -> None:
-        nonlocal shown
-        if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
-            log.info("  %s of %s batches", f"{done:,}", f"{total:,}")
-            shown = time.monotonic()
-
-    return on_batch
+    def add(self, pairs: int) -> None:
+        self._done = min(self._done + pairs, self._total)
+        if time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES:
+            log.info("  %s of %s pairs", f"{self._done:,}", f"{self._total:,}")
+            self._shown = time.monotonic()
 
 
 def _file(run: Path, split: Split) -> Path:

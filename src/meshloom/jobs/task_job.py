@@ -118,8 +118,10 @@ def _training_batches(setup: Setup, train: Split, layout: Layout) -> tuple[Setup
     if not setup.config.train.exact:
         return setup, train.batches(setup, steps, seed=setup.config.train.seed, training=True)
     size = steps.lasting(NOMINAL_STEPS).size
-    rows = size * train.dataset.examples.most_parts
-    config = with_groups(setup.config, layout, rows=rows, tokens=size * train.mean_lengths.sum())
+    examples = train.dataset.examples
+    tokens = size * train.mean_lengths
+    packed_rows = math.ceil((tokens / examples.capacity[: examples.sequences]).max())
+    config = with_groups(setup.config, layout, rows=packed_rows, tokens=tokens.sum())
     setup = replace(setup, config=config)
     return setup, train.groups(setup, steps, count=config.train.groups or 1, replicas=Replicas(layout))
 

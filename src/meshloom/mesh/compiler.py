@@ -9,7 +9,7 @@ import jax
 
 from meshloom.mesh.exact import threads
 from meshloom.mesh.exact.replicas import Replica
-from meshloom.mesh.layout import Layout
+from meshloom.mesh.layout import Layout, OneDevice
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,8 @@ def jit_on(
     saves_memory: bool = False,
     **arguments: Any,
 ) -> Any:
-    """`jax.jit` with the options that suit a layout. On a replica of an exact run, no result can vary."""
-    is_exact = isinstance(layout, Replica)
+    """`jax.jit` with the options that suit a layout. On a Replica or OneDevice, no result can vary."""
+    is_exact = isinstance(layout, Replica | OneDevice)
     options = compiler_options(
         devices=layout.size,
         deterministic=deterministic or is_exact,

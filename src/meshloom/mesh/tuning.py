@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from meshloom.mesh import processes
+from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 
 
@@ -23,8 +24,8 @@ class Tuning:
     unrolls_on_meshes: bool = True
     unpadding_cost: float
     """The share that it adds to a token's work to be gathered into attention's rows and out again."""
-    group_tokens: range = range(1024, 8192)
-    """In a group of an exact step: the fewest that keep a device busy, and the most to hold at once."""
+    max_group_tokens: int = 8192
+    """By default, in a group of an exact step."""
     logits_scale: int = 1
     """How many times the usual logits the loss holds at once, where products in 16 bits outrun memory."""
     vocab_multiple: int = 1
@@ -47,7 +48,7 @@ TUNINGS: Mapping[str, Tuning] = {
         unrolled_weights=range(10**7, 2 * 10**9),
         unrolls_on_meshes=False,
         unpadding_cost=0.02,
-        group_tokens=range(1024, 2048),
+        max_group_tokens=2048,
         weights_first=True,
         fuses_greedily=True,
         suits_single_rows=True,
@@ -123,8 +124,9 @@ def computed_once(x: jax.Array, layout: Layout) -> jax.Array:
 
 
 def every_cpu_has_bfloat16() -> bool:
-    """Several processes need one program, whatever their processors. All make the first call together."""
-    return cpu_has_bfloat16() if processes.count() == 1 else _processes_have_bfloat16()
+    """Several processes need one program, whatever their processors. They agree as a job is set up."""
+    is_alone = processes.count() == 1 or on_accelerator()  # There, the CPU's branch is only traced.
+    return cpu_has_bfloat16() if is_alone else _processes_have_bfloat16()
 
 
 @functools.cache

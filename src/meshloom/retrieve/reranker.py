@@ -9,6 +9,7 @@ import numpy as np
 
 from meshloom.data.packing import pack
 from meshloom.errors import RunError, require
+from meshloom.mesh.compiler import jit_on
 from meshloom.mesh.layout import OneDevice
 from meshloom.models.heads import Classifier
 from meshloom.nn.context import Context
@@ -34,7 +35,7 @@ class Reranker:
         assert source.tokenizer is not None
         self._tokenizer = source.tokenizer
         self._layout = OneDevice()
-        self._logits = jax.jit(functools.partial(_logits, ctx=Context(self._layout)))
+        self._logits = jit_on(self._layout, functools.partial(_logits, ctx=Context(self._layout)))
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -20,8 +20,10 @@ log = logging.getLogger(__name__)
 def announce(job: Job) -> None:
     """Every process must take part."""
     if not job.exactness:
+        if job.config.train.fingerprint_steps:
+            log.warning("train.fingerprint_steps is ignored, as the run is not --exact.")
         return
-    log.info("The run is exact, with %s groups in a step.", job.config.train.groups)
+    log.info("The run is exact. Groups in a step: %s at most.", job.config.train.groups)
     warn_of_idle_replicas(job.config, job.layout)
     first, *others = processes.gather(job.exactness.conditions)
     for rank, theirs in enumerate(others, start=1):
@@ -47,12 +49,12 @@ def require_same_rounding(job: Job, directory: RunDirectory, changes: Mapping[st
     keys = [key for key in changes if settings.ROUNDS in settings.traits(job.config, key)]
     found = [f"{key} is {changes[key].new} here and {changes[key].old} there" for key in keys]
     if job.exactness.replica != recorded.replica:
-        found.append(f"a replica is {job.exactness.replica} here and {recorded.replica} there")
+        replicas = f"{job.exactness.replica} here and {recorded.replica} there"
+        found.append(f"a replica is {replicas} (only data and fsdp may change)")
     require(
         not found,
         f"The run in {directory.path} is exact, and this would change its bits: {'; '.join(found)}. "
-        "Of the mesh, only data and fsdp may change. To give up exactness, use `meshloom resume` with "
-        "--set train.exact=false.",
+        "To give up exactness, use `meshloom resume` with --set train.exact=false.",
     )
     if changed := differences(recorded.conditions, job.exactness.conditions):
         log.warning(

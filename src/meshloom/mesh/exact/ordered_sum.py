@@ -5,15 +5,19 @@ each adds up one slice. That sends as much as an all-reduce's first half, and ro
 """
 
 import functools
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom.mesh.exact.replicas import ByReplica, Replicas
 from meshloom.mesh.placement import stored_shardings
+
+_BUNDLE = 1 << 20  # Elements. Small arrays are sent end to end up to this size, as each exchange has a cost.
 
 
 class OrderedSum:
@@ -31,7 +35,7 @@ class OrderedSum:
             return
         every = {n: terms[n] if n in terms else self._zeros(n) for n in replicas.local}
         arrays = jax.tree.leaves(replicas.joined(every))
-        self._total = _add_slices(self._total, arrays, np.int32(count), **self._where)
+        self._total = _add_slices(self._exchange, self._total, arrays, np.int32(count))
 
     def result(self) -> ByReplica:
         """It ends the sum."""
@@ -39,17 +43,15 @@ class OrderedSum:
         self._total = None
         if self._replicas.count == 1:
             return {0: total}
-        shardings = jax.tree.leaves(self._replicas.whole(self._like))
-        arrays, structure = jax.tree.flatten(self._like)
-        shapes = tuple(each.shard_shape(x.shape) for each, x in zip(shardings, arrays, strict=True))
-        whole = _join_slices(total, shapes=shapes, **self._where)
-        return self._replicas.apart(jax.tree.unflatten(structure, whole))
+        arrays = _join_slices(self._exchange, total)
+        return self._replicas.apart(jax.tree.unflatten(jax.tree.structure(self._like), arrays))
 
     @functools.cached_property
-    def _where(self) -> dict[str, Any]:
-        replicas = self._replicas
-        specs = tuple(each.spec for each in jax.tree.leaves(replicas.whole(self._like)))
-        return {"mesh": replicas.layout.device_mesh, "axes": replicas.axes, "specs": specs}
+    def _exchange(self) -> "_Exchange":
+        arrays = jax.tree.leaves(self._like)
+        shardings = tuple(jax.tree.leaves(self._replicas.whole(self._like)))
+        shapes = tuple(each.shard_shape(x.shape) for each, x in zip(shardings, arrays, strict=True))
+        return _Exchange(self._replicas.axes, shardings, shapes, _bundles(arrays))
 
     def _zeros(self, number: int) -> Any:
         """For an idle replica to send, which nobody adds."""
@@ -57,31 +59,61 @@ class OrderedSum:
         return jax.tree.map(lambda x, each: jnp.zeros(x.shape, x.dtype, device=each), self._like, shardings)
 
 
+@dataclass(frozen=True)
+class _Exchange:
+    """All that is static."""
+
+    axes: tuple[str, ...]
+    shardings: tuple[NamedSharding, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    """Of each array, on one device."""
+    bundles: tuple[tuple[int, ...], ...]
+    """The numbers of the arrays that are sent together."""
+
+    @property
+    def term_specs(self) -> list[PartitionSpec]:
+        return [each.spec for each in self.shardings]
+
+    @property
+    def slice_spec(self) -> PartitionSpec:
+        return PartitionSpec(self.shardings[0].mesh.axis_names)
+
+    def on_each_device(self, function: Any, **specs: Any) -> Any:
+        return jax.shard_map(function, mesh=self.shardings[0].mesh, check_vma=False, **specs)
+
+
+def _bundles(arrays: list[jax.ShapeDtypeStruct]) -> tuple[tuple[int, ...], ...]:
+    bundles: list[list[int]] = []
+    for number, x in enumerate(arrays):
+        alike = (each for each in bundles if arrays[each[0]].dtype == x.dtype)
+        bundle = next((each for each in alike if x.size + sum(arrays[n].size for n in each) <= _BUNDLE), None)
+        if bundle:
+            bundle.append(number)
+        else:
+            bundles.append([number])
+    return tuple(map(tuple, bundles))
+
+
 @functools.partial(jax.jit, donate_argnums=0)
 def _add(total: Any, term: Any) -> Any:
     return jax.tree.map(jnp.add, total, term)
 
 
-@functools.partial(jax.jit, donate_argnums=0, static_argnames=("mesh", "axes", "specs"))
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _add_slices(
-    totals: list[jax.Array] | None,
-    terms: list[jax.Array],
-    count: jax.Array,
-    *,
-    mesh: Mesh,
-    axes: tuple[str, ...],
-    specs: tuple[PartitionSpec, ...],
+    exchange: _Exchange, totals: list[jax.Array] | None, terms: list[jax.Array], count: jax.Array
 ) -> list[jax.Array]:
-    def traded(term: jax.Array) -> jax.Array:
-        """This replica's slice of each replica's term."""
-        replicas = jax.lax.axis_size(axes)
-        slices = jnp.pad(term.ravel(), (0, -term.size % replicas)).reshape(replicas, -1)
-        return jax.lax.all_to_all(slices, axes, split_axis=0, concat_axis=0)
+    def traded(bundle: list[jax.Array]) -> jax.Array:
+        """This replica's slice of each replica's bundle."""
+        replicas = jax.lax.axis_size(exchange.axes)
+        flat = jnp.concatenate([x.ravel() for x in bundle])
+        slices = jnp.pad(flat, (0, -flat.size % replicas)).reshape(replicas, -1)
+        return jax.lax.all_to_all(slices, exchange.axes, split_axis=0, concat_axis=0)
 
     def on_device(
         totals: list[jax.Array] | None, terms: list[jax.Array], count: jax.Array
     ) -> list[jax.Array]:
-        slices = list(map(traded, terms))
+        slices = [traded([terms[n] for n in bundle]) for bundle in exchange.bundles]
 
         def add(number: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
             return [total + each[number] for total, each in zip(totals, slices, strict=True)]
@@ -90,30 +122,22 @@ def _add_slices(
             return jax.lax.fori_loop(1, count, add, [each[0] for each in slices])
         return jax.lax.fori_loop(0, count, add, totals)
 
-    by_device = PartitionSpec(mesh.axis_names)
-    in_specs = (by_device, list(specs), PartitionSpec())
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=by_device, check_vma=False)
-    return mapped(totals, terms, count)
+    in_specs = (exchange.slice_spec, exchange.term_specs, PartitionSpec())
+    return exchange.on_each_device(on_device, in_specs=in_specs, out_specs=exchange.slice_spec)(
+        totals, terms, count
+    )
 
 
-@functools.partial(jax.jit, static_argnames=("mesh", "axes", "specs", "shapes"))
-def _join_slices(
-    totals: list[jax.Array],
-    *,
-    mesh: Mesh,
-    axes: tuple[str, ...],
-    specs: tuple[PartitionSpec, ...],
-    shapes: tuple[tuple[int, ...], ...],
-) -> list[jax.Array]:
-    """`shapes` are those on one device."""
-
-    def joined(total: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return jax.lax.all_gather(total, axes, tiled=True)[: np.prod(shape, dtype=int)].reshape(shape)
-
+@functools.partial(jax.jit, static_argnums=0)
+def _join_slices(exchange: _Exchange, totals: list[jax.Array]) -> list[jax.Array]:
     def on_device(totals: list[jax.Array]) -> list[jax.Array]:
-        return list(map(joined, totals, shapes))
+        arrays: dict[int, jax.Array] = {}
+        for bundle, total in zip(exchange.bundles, totals, strict=True):
+            ends = np.cumsum([math.prod(exchange.shapes[n]) for n in bundle])
+            *pieces, _padding = jnp.split(jax.lax.all_gather(total, exchange.axes, tiled=True), ends)
+            arrays.update(zip(bundle, pieces, strict=True))
+        return [arrays[number].reshape(shape) for number, shape in enumerate(exchange.shapes)]
 
-    by_device = PartitionSpec(mesh.axis_names)
-    return jax.shard_map(on_device, mesh=mesh, in_specs=by_device, out_specs=list(specs), check_vma=False)(
+    return exchange.on_each_device(on_device, in_specs=exchange.slice_spec, out_specs=exchange.term_specs)(
         totals
     )

@@ -5,10 +5,11 @@ from typing import Any
 
 from meshloom import settings
 from meshloom.config.run_config import RunConfig
+from meshloom.errors import require
 from meshloom.rundir.directory import Exactness, RunDirectory, exactness_in
 from meshloom.rundir.logs import read_log
 
-_LAYOUT_KEYS = ("execution.mesh", "execution.devices", "execution.rules")
+_AS_THEY_WERE = ("execution.", "checkpoint.dtype")
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,15 @@ def stretches(directory: RunDirectory, config: RunConfig, *, first: int, last: i
             last = min(last, event["step"])
             config = config.override(undone)
             undone = {}
-    if first <= last:  # The events are lost.
-        found.append(Stretch(first, last, config, directory.exactness))
+    require(
+        last < first,
+        f"{directory.path}: events.jsonl lacks the start that took step {last:,}, so the settings of that "
+        "step are unknown. Restore the file.",
+    )
     return found[::-1]
 
 
 def _counts(config: RunConfig, key: str) -> bool:
     """Others, such as the data's paths, are best as they were last."""
     traits = settings.traits(config, key)
-    return settings.FREE not in traits or settings.ROUNDS in traits or key in _LAYOUT_KEYS
+    return settings.FREE not in traits or settings.ROUNDS in traits or key.startswith(_AS_THEY_WERE)

@@ -60,6 +60,8 @@ def _warn_if_telling_little(job: Job, reference: Job) -> None:
             reference.exactness.replica,
             job.exactness.replica,
         )
+    if job.layout.batch_shards == reference.layout.batch_shards == 1:
+        log.warning("With one replica on each side, this shows only that the run repeats.")
     warn_of_idle_replicas(job.config, job.layout)
 
 
@@ -80,6 +82,6 @@ def _traces(job: Job, steps: int, *, alone: bool = False) -> Iterator[Trace]:
     trainer = job.trainer()
     assert isinstance(trainer, ExactTrainer)
     if alone:
-        trainer.working = 1
+        trainer.use_one_replica()
     for step in trainer.steps(job.initial_state(), job.batches, until=min(steps, job.steps)):
         yield Trace(step.number, step.metrics, step.fingerprints)

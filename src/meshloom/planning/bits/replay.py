@@ -9,6 +9,7 @@ from typing import Any
 
 from meshloom import settings
 from meshloom.arguments import checked
+from meshloom.config.changes import compare
 from meshloom.errors import require
 from meshloom.jobs.compiled_programs import keep_compiled_programs
 from meshloom.jobs.exact import differences
@@ -27,6 +28,15 @@ from meshloom.training.exact.fingerprint import as_text, combined, hashes_of
 from meshloom.training.state import State
 
 log = logging.getLogger(__name__)
+
+# A replay evaluates nothing, so the held-out data need not be at hand.
+_WITHOUT_EXTRAS = {
+    **dict.fromkeys(["eval.data", "eval.target_data"], ()),
+    **dict.fromkeys(["eval.patience", "eval.stop_at"]),
+    "checkpoint.best": "loss",
+    "checkpoint.export": "auto",
+    "train.fingerprint_steps": False,
+}
 
 
 @checked
@@ -49,6 +59,7 @@ def replay(
             settings.FREE in traits and settings.ROUNDS not in traits,
             f"A replay takes the run's own {key}. Leave it out.",
         )
+    compare(run.config, config, on_purpose=False, where=run.path)  # As `problem` may have other fields.
     start, stop = _checkpoints(run)
     parts = stretches(run, config, first=start + 1, last=stop)
     jobs = [_job(run, stretch, given) for stretch in parts]
@@ -60,7 +71,7 @@ def replay(
     ]
 
     mesh = format_mesh(jobs[-1].layout.sizes)
-    log.info("Taking steps %s to %s again, on the mesh %s.", f"{start + 1:,}", f"{stop:,}", mesh)
+    log.info("Replaying from step %s to %s, on the mesh %s.", f"{start:,}", f"{stop:,}", mesh)
     stored = as_text(hashes_of(_state_at(stop, jobs[-1], run)))
     logged = _logged(run, "metrics", start, stop)
     tensors = {
@@ -98,10 +109,10 @@ def _job(run: RunDirectory, stretch: Stretch, given: Mapping[str, Any]) -> Job:
     """Unless it is given a mesh, it has the run's replica, as often as the devices at hand allow."""
     require(
         stretch.config.train.exact,
-        f"Steps {stretch.first:,} to {stretch.last:,} of the run in {run.path} were not exact, so their bits "
-        "cannot be repeated. Start a run with --exact.",
+        f"Step {stretch.last:,} of the run in {run.path} was not exact, so its bits cannot be repeated. Name "
+        "a checkpoint after exact steps, as in DIR@STEP, or start a run with --exact.",
     )
-    config = stretch.config.override({"train.fingerprint_steps": False} | dict(given))
+    config = stretch.config.override({**_WITHOUT_EXTRAS, **given})
     if "execution.mesh" not in given:
         layout = replace(stretch.config.execution.layout, devices=1)  # Only for its sizes.
         size = layout.size // layout.batch_shards

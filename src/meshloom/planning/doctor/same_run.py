@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.config.run_config import RunConfig, blank_config
+from meshloom.errors import InputError
 from meshloom.jobs import sample_records
 from meshloom.mesh.axes import format_mesh
+from meshloom.mesh.exact.replicas import Replicas
 from meshloom.mesh.layout import ATTENTION_HEADS, Layout
 from meshloom.mesh.param import LAYER
 from meshloom.mesh.topology import count_slices
@@ -45,7 +47,10 @@ def check_same_run(layout: Layout, settings: Mapping[str, Any]) -> Finding:
 
 def check_same_bits(layout: Layout, settings: Mapping[str, Any]) -> Finding:
     """Each replica computes groups, which one then computes again alone. So a device that errs is found."""
-    groups = layout.batch_shards + 1
+    try:
+        groups = Replicas(layout).count + 1
+    except InputError as error:
+        return Finding("skipped", str(error))
     with _tiny_job(layout) as config:
         exact = {"train.exact": True, "train.exact_groups": groups, "train.batch": 8 * groups}
         report = verify(config.override(settings).override(exact), [layout], steps=_STEPS)

@@ -48,11 +48,14 @@ class ExactTrainer(Trainer):
         super().__init__(loss, ctx, guard=guard)
         self.layout = like.layout
         self.replicas = Replicas(like.layout)
-        self.working = self.replicas.count
-        """How many of the replicas are given groups."""
+        self._working = self.replicas.count
         self.gradient = Gradient(self.replicas, loss, ctx, guard)
         self.update = Update(self.replicas, guard, like, in_parts=in_parts)
         self._fingerprints = fingerprints
+
+    def use_one_replica(self) -> None:
+        """For all groups, to check the others against it."""
+        self._working = 1
 
     def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:
         for step in super().steps(state, batches, until=until):
@@ -66,8 +69,8 @@ class ExactTrainer(Trainer):
             return place_batch(self.replicas.local[replica], arrays, axis=0)
 
         rounds = []
-        for start in range(0, batch.count, self.working):
-            size = min(self.working, batch.count - start)
+        for start in range(0, batch.count, self._working):
+            size = min(self._working, batch.count - start)
             rounds.append(Round(size, {n: group(start + n, n) for n in self.replicas.local if n < size}))
         first = min(self.replicas.local)
         return Feed(rounds, sample=rounds[0].groups[first] if rounds[0].groups else group(0, first))
