@@ -61,8 +61,8 @@ def measure(name: str, settings: Settings) -> str:
     timed = seconds[1:]  # The first step also waits for its batch.
     costs = timed[:, 1] / timed[:, 0] - 1
     total = timed[:, 1].sum() / timed[:, 0].sum() - 1
-    groups = exact.config.train.groups
-    return f"| `{name}` | {groups} | {timed[:, 0].mean():.2f} | {total:+.0%} ({costs.min():+.0%} to {costs.max():+.0%}) |"
+    spread = f"{total:+.0%} ({costs.min():+.0%} to {costs.max():+.0%})"
+    return f"| `{name}` | {exact.config.train.groups} | {timed[:, 0].mean():.2f} | {spread} |"
 
 
 def main(settings: Settings) -> None:
