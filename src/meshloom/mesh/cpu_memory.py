@@ -19,6 +19,7 @@ _MMAP_MAX = -4
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # glibc raises its thresholds to these by itself, but no longer once one has been set.
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
+_RETURNING = {_MMAP_THRESHOLD: 1 << 20}
 
 _keepers: list[object] = []
 
@@ -44,6 +45,19 @@ def keeping_freed_memory() -> Iterator[None]:
         if not _keepers:
             _configure(_USUAL)
             release_freed_memory()
+
+
+@contextlib.contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """For steps of many programs on many threads, whose heaps would each keep the arrays that they made."""
+    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    _configure(_RETURNING)
+    try:
+        yield
+    finally:
+        _configure(_USUAL)
 
 
 def release_freed_memory() -> None:

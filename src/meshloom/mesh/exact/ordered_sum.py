@@ -35,7 +35,11 @@ class OrderedSum:
             return
         every = {n: terms[n] if n in terms else self._zeros(n) for n in replicas.local}
         arrays = jax.tree.leaves(replicas.joined(every))
-        self._total = _add_slices(self._exchange, self._total, arrays, np.int32(count))
+        totals = self._total or {}
+        self._total = {
+            numbers: _add_slices(bundle, totals.get(numbers), [arrays[n] for n in numbers], count)
+            for numbers, bundle in self._bundles.items()
+        }
 
     def result(self) -> ByReplica:
         """It ends the sum."""
@@ -43,15 +47,25 @@ class OrderedSum:
         self._total = None
         if self._replicas.count == 1:
             return {0: total}
-        arrays = _join_slices(self._exchange, total)
+        by_number: dict[int, jax.Array] = {}
+        for numbers, bundle in self._bundles.items():
+            by_number.update(zip(numbers, _join_slices(bundle, total.pop(numbers)), strict=True))
+        arrays = [by_number[n] for n in sorted(by_number)]
         return self._replicas.apart(jax.tree.unflatten(jax.tree.structure(self._like), arrays))
 
     @functools.cached_property
-    def _exchange(self) -> "_Exchange":
+    def _bundles(self) -> dict[tuple[int, ...], "_Bundle"]:
+        """By the numbers of their arrays."""
         arrays = jax.tree.leaves(self._like)
-        shardings = tuple(jax.tree.leaves(self._replicas.whole(self._like)))
-        shapes = tuple(each.shard_shape(x.shape) for each, x in zip(shardings, arrays, strict=True))
-        return _Exchange(self._replicas.axes, shardings, shapes, _bundles(arrays))
+        shardings = jax.tree.leaves(self._replicas.whole(self._like))
+        return {
+            numbers: _Bundle(
+                self._replicas.axes,
+                tuple(shardings[n] for n in numbers),
+                tuple(shardings[n].shard_shape(arrays[n].shape) for n in numbers),
+            )
+            for numbers in _sent_together(arrays)
+        }
 
     def _zeros(self, number: int) -> Any:
         """For an idle replica to send, which nobody adds."""
@@ -60,15 +74,13 @@ class OrderedSum:
 
 
 @dataclass(frozen=True)
-class _Exchange:
-    """All that is static."""
+class _Bundle:
+    """Arrays that are sent together. Each bundle has its own programs, so that only one's buffers exist."""
 
     axes: tuple[str, ...]
     shardings: tuple[NamedSharding, ...]
     shapes: tuple[tuple[int, ...], ...]
     """Of each array, on one device."""
-    bundles: tuple[tuple[int, ...], ...]
-    """The numbers of the arrays that are sent together."""
 
     @property
     def term_specs(self) -> list[PartitionSpec]:
@@ -82,7 +94,7 @@ class _Exchange:
         return jax.shard_map(function, mesh=self.shardings[0].mesh, check_vma=False, **specs)
 
 
-def _bundles(arrays: list[jax.ShapeDtypeStruct]) -> tuple[tuple[int, ...], ...]:
+def _sent_together(arrays: list[jax.ShapeDtypeStruct]) -> list[tuple[int, ...]]:
     bundles: list[list[int]] = []
     for number, x in enumerate(arrays):
         alike = (each for each in bundles if arrays[each[0]].dtype == x.dtype)
@@ -91,7 +103,7 @@ def _bundles(arrays: list[jax.ShapeDtypeStruct]) -> tuple[tuple[int, ...], ...]:
             bundle.append(number)
         else:
             bundles.append([number])
-    return tuple(map(tuple, bundles))
+    return list(map(tuple, bundles))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -100,44 +112,26 @@ def _add(total: Any, term: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _add_slices(
-    exchange: _Exchange, totals: list[jax.Array] | None, terms: list[jax.Array], count: jax.Array
-) -> list[jax.Array]:
-    def traded(bundle: list[jax.Array]) -> jax.Array:
-        """This replica's slice of each replica's bundle."""
-        replicas = jax.lax.axis_size(exchange.axes)
-        flat = jnp.concatenate([x.ravel() for x in bundle])
-        slices = jnp.pad(flat, (0, -flat.size % replicas)).reshape(replicas, -1)
-        return jax.lax.all_to_all(slices, exchange.axes, split_axis=0, concat_axis=0)
+def _add_slices(bundle: _Bundle, total: jax.Array | None, terms: list[jax.Array], count: int) -> jax.Array:
+    def on_device(total: jax.Array | None, terms: list[jax.Array], count: jax.Array) -> jax.Array:
+        replicas = jax.lax.axis_size(bundle.axes)
+        flat = jnp.concatenate([x.ravel() for x in terms])
+        sent = jnp.pad(flat, (0, -flat.size % replicas)).reshape(replicas, -1)
+        received = jax.lax.all_to_all(sent, bundle.axes, split_axis=0, concat_axis=0)
+        first, total = (1, received[0]) if total is None else (0, total)
+        return jax.lax.fori_loop(first, count, lambda number, total: total + received[number], total)
 
-    def on_device(
-        totals: list[jax.Array] | None, terms: list[jax.Array], count: jax.Array
-    ) -> list[jax.Array]:
-        slices = [traded([terms[n] for n in bundle]) for bundle in exchange.bundles]
-
-        def add(number: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            return [total + each[number] for total, each in zip(totals, slices, strict=True)]
-
-        if totals is None:
-            return jax.lax.fori_loop(1, count, add, [each[0] for each in slices])
-        return jax.lax.fori_loop(0, count, add, totals)
-
-    in_specs = (exchange.slice_spec, exchange.term_specs, PartitionSpec())
-    return exchange.on_each_device(on_device, in_specs=in_specs, out_specs=exchange.slice_spec)(
-        totals, terms, count
+    in_specs = (bundle.slice_spec, bundle.term_specs, PartitionSpec())
+    return bundle.on_each_device(on_device, in_specs=in_specs, out_specs=bundle.slice_spec)(
+        total, terms, count
     )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _join_slices(exchange: _Exchange, totals: list[jax.Array]) -> list[jax.Array]:
-    def on_device(totals: list[jax.Array]) -> list[jax.Array]:
-        arrays: dict[int, jax.Array] = {}
-        for bundle, total in zip(exchange.bundles, totals, strict=True):
-            ends = np.cumsum([math.prod(exchange.shapes[n]) for n in bundle])
-            *pieces, _padding = jnp.split(jax.lax.all_gather(total, exchange.axes, tiled=True), ends)
-            arrays.update(zip(bundle, pieces, strict=True))
-        return [arrays[number].reshape(shape) for number, shape in enumerate(exchange.shapes)]
+def _join_slices(bundle: _Bundle, total: jax.Array) -> list[jax.Array]:
+    def on_device(total: jax.Array) -> list[jax.Array]:
+        ends = np.cumsum([math.prod(shape) for shape in bundle.shapes])
+        *pieces, _padding = jnp.split(jax.lax.all_gather(total, bundle.axes, tiled=True), ends)
+        return [piece.reshape(shape) for piece, shape in zip(pieces, bundle.shapes, strict=True)]
 
-    return exchange.on_each_device(on_device, in_specs=exchange.slice_spec, out_specs=exchange.term_specs)(
-        totals
-    )
+    return bundle.on_each_device(on_device, in_specs=bundle.slice_spec, out_specs=bundle.term_specs)(total)

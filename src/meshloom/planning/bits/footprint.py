@@ -35,7 +35,9 @@ def exact_footprint(step: TrainStep) -> tuple[int, Counter[Collective]]:
     rounds = len(feed.rounds)
     total = gradient // replicas.count if rounds > 1 else 0
     traded = gradient if replicas.count > 1 else 0
-    in_gradient = gathered(state.model) + total + gradient + max(memory.temp_size_in_bytes, traded)
+    largest = max(bytes_per_device(replica, x) for x in as_params(replica, trainable).values())
+    buffers = 2 * largest if traded else 0
+    in_gradient = gathered(state.model) + total + gradient + max(memory.temp_size_in_bytes, buffers)
     parts = list(map(gathered, trainer.update.parts))
     in_update = gradient + max(parts)
 

@@ -1,5 +1,6 @@
 """The loop and the first state of an exact run. The host directs each step, of several small programs."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from meshloom.data.groups import Grouped
 from meshloom.mesh.compiler import jit_on
+from meshloom.mesh.cpu_memory import release_freed_memory, returning_freed_memory
 from meshloom.mesh.exact.replicas import Replicas
 from meshloom.mesh.local import place_batch
 from meshloom.mesh.param import Param, named_arrays, with_arrays
@@ -58,8 +60,11 @@ class ExactTrainer(Trainer):
         self._working = 1
 
     def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:
-        for step in super().steps(state, batches, until=until):
-            yield replace(step, _hashes=hashes_of(step.state)) if self._fingerprints else step
+        with returning_freed_memory() if self.replicas.count > 1 else contextlib.nullcontext():
+            for taken, step in enumerate(super().steps(state, batches, until=until)):
+                if taken == 0:  # It has compiled most programs.
+                    release_freed_memory()
+                yield replace(step, _hashes=hashes_of(step.state)) if self._fingerprints else step
 
     def feed(self, batches: Sequence[Grouped]) -> Feed:
         [batch] = batches
