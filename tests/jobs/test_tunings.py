@@ -168,3 +168,31 @@ def test_scratch_memory_is_kept_between_steps_and_then_given_back():
     scratch, kept, afterwards = json.loads(output)
     assert kept > 0.9 * scratch > 200e6
     assert afterwards < 0.2 * scratch
+
+
+RETURNING_MEMORY = """
+import resource
+import numpy as np
+from meshloom.mesh.cpu_memory import returning_freed_memory
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+def kept_of_every_other_array():
+    arrays = [np.ones(8_000_000, np.uint8) for _ in range(20)]
+    before = resident()
+    del arrays[::2]
+    return 80e6 - (before - resident())
+
+with returning_freed_memory():
+    with returning_freed_memory():
+        pass
+    print(kept_of_every_other_array())
+print(kept_of_every_other_array())
+"""
+
+
+def test_freed_arrays_go_back_to_the_kernel_until_the_last_loop_ends():
+    inside, afterwards = map(float, subprocess.check_output([sys.executable, "-c", RETURNING_MEMORY]).split())
+    assert inside < 8e6
+    assert afterwards > 60e6

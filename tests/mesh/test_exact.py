@@ -12,7 +12,7 @@ import pytest
 
 from meshloom import InputError, Layout, Param
 from meshloom.mesh.compiler import jit_on
-from meshloom.mesh.exact import threads
+from meshloom.mesh.exact import ordered_sum, threads
 from meshloom.mesh.exact.ordered_sum import OrderedSum
 from meshloom.mesh.exact.replicas import Replicas
 from meshloom.mesh.placement import stored_shardings
@@ -27,13 +27,16 @@ def term(number):
     matrix[0] *= 1e-25
     return {
         "w": Param(matrix.astype("float32"), ("embed", "mlp")),
+        "v": np.full((3, 7), number, "float32"),
+        "x": np.full(5, -number, "float32"),
         "count": np.int32(number),
         "loss": np.float32(number),
     }
 
 
 @pytest.mark.parametrize("mesh", ["data=1", "data=3", "data=7", "data=2,fsdp=2,tensor=2"])
-def test_terms_are_added_as_a_loop_adds_them(mesh):
+def test_terms_are_added_as_a_loop_adds_them(mesh, monkeypatch):
+    monkeypatch.setattr(ordered_sum, "_BUNDLE", 30)  # The matrix goes alone, between others that are bundled.
     replicas = Replicas(Layout(mesh))
     total = OrderedSum(replicas, jax.eval_shape(lambda: term(0)))
     for start in range(0, TERMS, replicas.count):
@@ -51,6 +54,8 @@ def test_terms_are_added_as_a_loop_adds_them(mesh):
     for number, each in results.items():
         np.testing.assert_array_equal(each["w"].value, expected)
         assert each["count"] == each["loss"] == sum(range(TERMS))
+        np.testing.assert_array_equal(each["v"], np.full((3, 7), each["loss"]))
+        np.testing.assert_array_equal(each["x"], np.full(5, -each["loss"]))
         assert each["w"].value.devices() == set(replicas.local[number].open())
 
 

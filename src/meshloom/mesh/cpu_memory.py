@@ -1,6 +1,6 @@
-"""Reusing a program's scratch memory on the CPU.
+"""Whether memory that programs free on the CPU is kept for reuse, or goes back to the kernel.
 
-XLA allocates it anew for each call. glibc gives so large a block back to the kernel at once, and getting it
+XLA allocates scratch memory anew for each call. glibc gives so large a block back at once, and getting it
 again, zeroed, takes a tenth of a training step.
 """
 
@@ -19,9 +19,9 @@ _MMAP_MAX = -4
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # glibc raises its thresholds to these by itself, but no longer once one has been set.
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
-_RETURNING = {_MMAP_THRESHOLD: 1 << 20}
+_RETURNING = _USUAL | {_MMAP_THRESHOLD: 1 << 20}
 
-_keepers: list[object] = []
+_policies: dict[object, dict[int, int]] = {}
 
 
 def run_in_calling_thread() -> None:
@@ -33,31 +33,31 @@ def run_in_calling_thread() -> None:
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     runs_in_this_thread = not jax.config.values["jax_cpu_enable_async_dispatch"]
-    if jax.default_backend() != "cpu" or not runs_in_this_thread or platform.libc_ver()[0] != "glibc":
+    with _following(_KEEPING) if runs_in_this_thread else contextlib.nullcontext():
         yield
-        return
-    _keepers.append(object())
-    _configure(_KEEPING)
-    try:
-        yield
-    finally:
-        _keepers.pop()
-        if not _keepers:
-            _configure(_USUAL)
-            release_freed_memory()
+
+
+def returning_freed_memory() -> contextlib.AbstractContextManager[None]:
+    """For steps of many programs on many threads, whose heaps would each keep the arrays that they made."""
+    return _following(_RETURNING)
 
 
 @contextlib.contextmanager
-def returning_freed_memory() -> Iterator[None]:
-    """For steps of many programs on many threads, whose heaps would each keep the arrays that they made."""
+def _following(policy: dict[int, int]) -> Iterator[None]:
+    """Loops may end in any order. The latest that is still open decides, also between its steps."""
     if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
         return
-    _configure(_RETURNING)
+    user = object()
+    _policies[user] = policy
+    _configure(policy)
     try:
         yield
     finally:
-        _configure(_USUAL)
+        del _policies[user]
+        _configure(next(reversed(_policies.values()), _USUAL))
+        if not _policies:
+            release_freed_memory()
 
 
 def release_freed_memory() -> None:

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, get_args
 
@@ -136,7 +137,7 @@ class Trainer:
             return group, self.feed([batches[index] for index in group])
 
         groups = _dispatches(int(state.step), until, self.steps_per_dispatch)
-        with keeping_freed_memory():
+        with self._memory_policy():
             for group, feed in prefetched(load, groups):
                 state, outputs = self._run(state, feed)
                 for offset, index in enumerate(group):
@@ -153,6 +154,9 @@ class Trainer:
         state, outputs = self._run(before_first, self.feed([batch]))
         state = replace(state, step=on_devices(step), health=jax.tree.map(on_devices, health))
         return Step(int(step), state, True, outputs, 0, self._scaled)
+
+    def _memory_policy(self) -> AbstractContextManager[None]:
+        return keeping_freed_memory()
 
     def _run(self, state: State, feed: Any) -> tuple[State, StepOutput]:
         program = self.dispatch if jax.config.values["jax_disable_jit"] else self.compile(state, feed)

@@ -37,7 +37,7 @@ class OrderedSum:
         arrays = jax.tree.leaves(replicas.joined(every))
         totals = self._total or {}
         self._total = {
-            numbers: _add_slices(bundle, totals.get(numbers), [arrays[n] for n in numbers], count)
+            numbers: _add_slices(bundle, totals.get(numbers), [arrays[n] for n in numbers], np.int32(count))
             for numbers, bundle in self._bundles.items()
         }
 
@@ -48,7 +48,7 @@ class OrderedSum:
         if self._replicas.count == 1:
             return {0: total}
         by_number: dict[int, jax.Array] = {}
-        for numbers, bundle in self._bundles.items():
+        for numbers, bundle in self._bundles.items():  # Each slice is freed once it is joined.
             by_number.update(zip(numbers, _join_slices(bundle, total.pop(numbers)), strict=True))
         arrays = [by_number[n] for n in sorted(by_number)]
         return self._replicas.apart(jax.tree.unflatten(jax.tree.structure(self._like), arrays))
@@ -112,7 +112,9 @@ def _add(total: Any, term: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _add_slices(bundle: _Bundle, total: jax.Array | None, terms: list[jax.Array], count: int) -> jax.Array:
+def _add_slices(
+    bundle: _Bundle, total: jax.Array | None, terms: list[jax.Array], count: jax.Array
+) -> jax.Array:
     def on_device(total: jax.Array | None, terms: list[jax.Array], count: jax.Array) -> jax.Array:
         replicas = jax.lax.axis_size(bundle.axes)
         flat = jnp.concatenate([x.ravel() for x in terms])

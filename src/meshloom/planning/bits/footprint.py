@@ -36,7 +36,8 @@ def exact_footprint(step: TrainStep) -> tuple[int, Counter[Collective]]:
     total = gradient // replicas.count if rounds > 1 else 0
     traded = gradient if replicas.count > 1 else 0
     largest = max(bytes_per_device(replica, x) for x in as_params(replica, trainable).values())
-    buffers = 2 * largest if traded else 0
+    new_total = traded // replicas.count if rounds == 1 else 0
+    buffers = new_total + 2 * largest if traded else 0
     in_gradient = gathered(state.model) + total + gradient + max(memory.temp_size_in_bytes, buffers)
     parts = list(map(gathered, trainer.update.parts))
     in_update = gradient + max(parts)

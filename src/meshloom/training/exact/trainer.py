@@ -1,7 +1,7 @@
 """The loop and the first state of an exact run. The host directs each step, of several small programs."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,11 +60,10 @@ class ExactTrainer(Trainer):
         self._working = 1
 
     def steps(self, state: State, batches: Indexed, *, until: int) -> Iterator[Step]:
-        with returning_freed_memory() if self.replicas.count > 1 else contextlib.nullcontext():
-            for taken, step in enumerate(super().steps(state, batches, until=until)):
-                if taken == 0:  # It has compiled most programs.
-                    release_freed_memory()
-                yield replace(step, _hashes=hashes_of(step.state)) if self._fingerprints else step
+        for taken, step in enumerate(super().steps(state, batches, until=until)):
+            if taken == 0:  # The first step compiles most of the programs.
+                release_freed_memory()
+            yield replace(step, _hashes=hashes_of(step.state)) if self._fingerprints else step
 
     def feed(self, batches: Sequence[Grouped]) -> Feed:
         [batch] = batches
@@ -86,6 +85,9 @@ class ExactTrainer(Trainer):
 
     def compile_next(self, state: State, batches: Indexed, *, until: int) -> None:
         """The first step does that."""
+
+    def _memory_policy(self) -> AbstractContextManager[None]:
+        return returning_freed_memory() if self.replicas.count > 1 else super()._memory_policy()
 
     def _run(self, state: State, feed: Feed) -> tuple[State, StepOutput]:
         return self.update(state, self.gradient(state, feed))
