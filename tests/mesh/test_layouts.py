@@ -129,7 +129,8 @@ def test_without_a_mesh_all_devices_do_data_parallelism():
 
 def test_only_the_mesh_package_knows_of_sharding():
     mesh = Path(layout.__file__).parent
-    assert {file.parent for file in mesh.parent.rglob("*.py") if "jax.sharding" in file.read_text()} == {mesh}
+    files = [file for file in mesh.parent.rglob("*.py") if "jax.sharding" in file.read_text()]
+    assert {file.relative_to(mesh.parent).parts[0] for file in files} == {"mesh"}
 
 
 def test_the_methods_that_a_layout_was_released_with_still_work():
