@@ -209,7 +209,8 @@ def tiny_flags(words):
     command = words[words.index("--") + 1 :] if "--" in words else words
     given = " ".join(command)
     flags = []
-    if command[0] in ("train", "verify"):
+    is_replay = command[:2] == ["verify", "run"]
+    if command[0] in ("train", "verify") and not is_replay:
         flags += ["--steps", 2] * ("--steps" not in given)
         if command[1] != "toy":
             flags += ["--batch", 8]
