@@ -26,6 +26,9 @@ class OrderedSum:
         self._replicas = replicas
         self._like = like
         self._total: Any = None
+        """With one replica, which trades nothing."""
+        self._slices: dict[tuple[int, ...], jax.Array] = {}
+        """With several, each bundle's sum so far."""
 
     def add(self, terms: ByReplica, *, count: int) -> None:
         """The next terms, one from each of the first `count` replicas. Every process must take part."""
@@ -35,21 +38,17 @@ class OrderedSum:
             return
         every = {n: terms[n] if n in terms else self._zeros(n) for n in replicas.local}
         arrays = jax.tree.leaves(replicas.joined(every))
-        totals = self._total or {}
-        self._total = {
-            numbers: _add_slices(bundle, totals.get(numbers), [arrays[n] for n in numbers], np.int32(count))
-            for numbers, bundle in self._bundles.items()
-        }
+        for numbers, bundle in self._bundles.items():
+            sent = [arrays[n] for n in numbers]
+            self._slices[numbers] = _add_slices(bundle, self._slices.get(numbers), sent, np.int32(count))
 
     def result(self) -> ByReplica:
-        """It ends the sum."""
-        total = self._total
-        self._total = None
+        """It can be taken once."""
         if self._replicas.count == 1:
-            return {0: total}
+            return {0: self._total}
         by_number: dict[int, jax.Array] = {}
         for numbers, bundle in self._bundles.items():  # Each slice is freed once it is joined.
-            by_number.update(zip(numbers, _join_slices(bundle, total.pop(numbers)), strict=True))
+            by_number.update(zip(numbers, _join_slices(bundle, self._slices.pop(numbers)), strict=True))
         arrays = [by_number[n] for n in sorted(by_number)]
         return self._replicas.apart(jax.tree.unflatten(jax.tree.structure(self._like), arrays))
 

@@ -33,12 +33,12 @@ def exact_footprint(step: TrainStep) -> tuple[int, Counter[Collective]]:
     trainable = jax.eval_shape(lambda model: cast(state.frozen.trainable(model), "float32"), state.model)
     gradient = bytes_per_device(replica, trainable)
     rounds = len(feed.rounds)
-    total = gradient // replicas.count if rounds > 1 else 0
     traded = gradient if replicas.count > 1 else 0
     largest = max(bytes_per_device(replica, x) for x in as_params(replica, trainable).values())
-    new_total = traded // replicas.count if rounds == 1 else 0
-    buffers = new_total + 2 * largest if traded else 0
-    in_gradient = gathered(state.model) + total + gradient + max(memory.temp_size_in_bytes, buffers)
+    running_sum = gradient // replicas.count
+    computing = memory.temp_size_in_bytes + (running_sum if rounds > 1 else 0)
+    sending = running_sum + 2 * largest if traded else 0
+    in_gradient = gathered(state.model) + gradient + max(computing, sending)
     parts = list(map(gathered, trainer.update.parts))
     in_update = gradient + max(parts)
 
