@@ -12,8 +12,9 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from helpers import losses, share_on_fullest_device
+from helpers import exported, losses, share_on_fullest_device
 from jax.sharding import PartitionSpec as P
+from small_problems import Words, exact_config
 
 import meshloom as ml
 from meshloom.tasks import toy
@@ -33,6 +34,21 @@ def test_the_toy_learns_on_axes_of_the_users_own_and_resumes_on_others(tmp_path,
     weights = safetensors.numpy.load_file(Path(split.out) / "export/model.safetensors")
     np.testing.assert_allclose(weights["dense.1"], whole.state.model["dense"][1].value, atol=1e-5)
     assert len(Path(toy.__file__).read_text().splitlines()) < 80
+
+
+@dataclass(frozen=True)
+class WithEmptyWeight(Words):
+    def init(self, key):
+        return super().init(key) | {"empty": ml.Param(jnp.zeros((0, 12)), ("prefix", "embed"))}
+
+
+def test_a_weight_without_elements_is_saved_resumed_and_exported(tmp_path):
+    config = exact_config(problem=WithEmptyWeight(), exact=False, steps=2, out=tmp_path / "whole")
+    whole = ml.run(config).out
+    paused = ml.run(config.override({"out": tmp_path / "paused"}), stop_after=1).out
+    ml.resume(paused, problem=WithEmptyWeight())
+    assert exported(paused) == exported(whole)
+    assert safetensors.numpy.load(exported(paused))["empty"].shape == (0, 12)
 
 
 def test_the_toy_learns_with_adafactor_in_bfloat16():

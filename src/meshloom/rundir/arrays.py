@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import is_param, map_params, named_arrays
+from meshloom.mesh.param import is_param, map_params
 from meshloom.mesh.placement import constrain_stored
+from meshloom.rundir.chunks import saved_arrays
 
 _CHUNK_BYTES = 32 << 20  # A restore reads whole chunks, also where its mesh wants only a part of one.
 
@@ -33,7 +34,7 @@ def start_writing(folder: Path, tree: Any, layout: Layout, *, dtype: str | None)
         changes = is_param(node) and (node.padding or dtype not in (None, node.value.dtype))
         return _convert(node, layout, padding=0, dtype=dtype or node.value.dtype) if changes else node
 
-    arrays = named_arrays(map_params(stored, tree))
+    arrays = saved_arrays(map_params(stored, tree))
     save_args = {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES) for name in arrays}
     # Orbax rewrites paths, such as those with a backslash, so it is given a plain one that leads there.
     links = tempfile.TemporaryDirectory()

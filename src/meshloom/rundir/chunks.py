@@ -4,14 +4,20 @@ import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 
+from meshloom.mesh.param import named_arrays
 from meshloom.mesh.placement import Region
 
 DESCRIPTION = ".zarray"
+
+
+def saved_arrays(tree: Any) -> dict[str, Any]:
+    """By name. Orbax refuses an array without elements, of which there is nothing to keep."""
+    return {name: x for name, x in named_arrays(tree).items() if x.size}
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,14 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import is_param, map_params, named_arrays
 from meshloom.mesh.placement import Region, from_local_parts, local_regions, stored_shardings
 from meshloom.rundir.checkpoints import CheckedFiles
-from meshloom.rundir.chunks import DESCRIPTION, ChunkedArray, index_in, overlap
+from meshloom.rundir.chunks import DESCRIPTION, ChunkedArray, index_in, overlap, saved_arrays
 
 _READERS = 8
 
 
 def restore(files: CheckedFiles, like: Any, layout: Layout, *, stored_name: Callable[[str], str]) -> Any:
     """The arrays that the abstract tree `like` names. The host holds its parts of one at a time."""
-    unpadded = named_arrays(jax.eval_shape(_without_padding, like))
+    unpadded = saved_arrays(jax.eval_shape(_without_padding, like))
     shardings = named_arrays(stored_shardings(layout, like))
     saved = {file.rpartition("/")[0] for file in files.names}
 
@@ -36,12 +36,13 @@ def restore(files: CheckedFiles, like: Any, layout: Layout, *, stored_name: Call
 
     restored = []
     with ThreadPoolExecutor(_READERS) as pool:
-        arrays = list(pool.map(describe, unpadded))
-        for array, (name, target) in zip(arrays, named_arrays(like).items(), strict=True):
+        arrays = dict(zip(unpadded, pool.map(describe, unpadded), strict=True))
+        for name, target in named_arrays(like).items():
             regions = local_regions(shardings[name], target.shape)
             # What no chunk fills is the vocabulary's padding.
             parts = {region: np.zeros(tuple(map(len, region)), target.dtype) for region in regions}
-            _fill(parts, array, files, pool)
+            if name in arrays:
+                _fill(parts, arrays[name], files, pool)
             restored.append(from_local_parts(shardings[name], target.shape, parts.pop))
     return jax.tree.unflatten(jax.tree.structure(like), restored)
 

@@ -16,10 +16,10 @@ from meshloom.config.sections import CheckpointConfig
 from meshloom.errors import RunError
 from meshloom.mesh import processes
 from meshloom.mesh.devices import on_accelerator
-from meshloom.mesh.param import named_arrays
 from meshloom.mesh.placement import constrain_stored
 from meshloom.rundir import arrays
 from meshloom.rundir.checkpoints import Checkpoints, Record, best, files_needed, to_keep
+from meshloom.rundir.chunks import saved_arrays
 from meshloom.rundir.scores import signed_score
 from meshloom.storage.paths import is_remote
 from meshloom.training.state import State
@@ -60,7 +60,7 @@ class Saver:
             flush = arrays.start_writing(staged / "arrays", state, state.layout, dtype=self.config.dtype)
         except OSError as error:
             raise self._failed(record, error) from error
-        finish = functools.partial(self._finish, flush, staged, record, names=list(named_arrays(state)))
+        finish = functools.partial(self._finish, flush, staged, record, names=list(saved_arrays(state)))
         # A daemon, so that a store that hangs cannot keep a failed run alive.
         self._thread = threading.Thread(target=finish, daemon=True)
         self._thread.start()
