@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from jaxtyping import install_import_hook
 
+gc.set_threshold(100_000)  # As the command does: tracing makes millions of objects that live on.
 os.environ["HF_HUB_OFFLINE"] = "1"
 # A process has one default device, so it runs either the tests marked `gpu` or all the others.
 ON_GPU = bool(os.environ.get("MESHLOOM_TEST_GPU"))

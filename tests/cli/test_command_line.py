@@ -77,6 +77,7 @@ def test_uncompiled_mode_shows_a_debugger_real_arrays_and_the_same_loss(corpus, 
     assert all(x.to_concrete_value() is not None for x in seen[-4:] if isinstance(x, jax.core.Tracer))
 
 
+@pytest.mark.exhaustive
 def test_tfrecords_train(corpus, tmp_path):
     (tmp_path / "records").write_bytes(bert_record() * 5)
     changes = {"data.paths": tmp_path / "records", "out": tmp_path / "run", "optimizer.lr": 0.02}

@@ -74,6 +74,7 @@ def test_two_processes_give_one_report():
     assert checks["same run"]["detail"].startswith("fsdp=2 (2 microbatches) and data=2 agree")
 
 
+@pytest.mark.exhaustive
 def test_a_card_that_jax_does_not_see_is_shown_with_its_fix(cli, doctor, any_platform, tmp_path):
     assert doctor()[0] == 0
     write(tmp_path / "dev/nvidia0")
@@ -205,6 +206,7 @@ def test_a_kernel_that_is_wrong_fails(doctor, monkeypatch):
     assert [checks[f"attention, {name}"]["status"] for name in names] == ["ok", "failed", "skipped"]
 
 
+@pytest.mark.system
 def test_a_fault_in_adding_up_microbatches_fails_promise_1(doctor, monkeypatch):
     monkeypatch.setattr(report, "check_same_run", same_run.check_same_run)
     monkeypatch.setattr(step, "_sum_microbatches", lambda tree: jax.tree.map(lambda x: x[0], tree))

@@ -167,7 +167,7 @@ def explained(mesh, **options):
     return ml.explain(config), ml.plan(config)["layouts"][0]
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_by_the_compilers_count_stages_hold_their_layers_and_sequence_its_part_of_the_activations():
     (whole, _), (split, _) = both = [
         explained(mesh, batch=1, length=4096) for mesh in ("data=1", "sequence=4")

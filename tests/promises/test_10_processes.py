@@ -38,7 +38,7 @@ def test_a_run_compiles_no_more_than_its_shapes(corpus):
     assert len(trainer.programs) == len(job.batches.shapes) <= 3
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_checkpoints_pass_between_two_processes_and_one(corpus, unbroken, tmp_path):
     out = tmp_path / "run"
     settings = {"execution.mesh": "fsdp=2,tensor=2", "eval.data": corpus.text, "eval.every": 2}

@@ -50,7 +50,7 @@ def test_logits_agree_on_import_on_export_and_from_t5x(t5, tmp_path, caplog):
         pair_logits(tmp_path / "checkpoint_7", SOURCE, TARGET)
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("t5", ["1.1"], indirect=True)  # benchmarks/t5_agreement.py has 1.0 too.
 def test_a_checkpoint_of_mesh_tensorflow_gives_the_same_logits(t5, tmp_path):
     if not (python := os.environ.get("MESHLOOM_TEST_TF_PYTHON")):

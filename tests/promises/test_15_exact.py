@@ -73,7 +73,7 @@ def on_one_device():
     "settings",
     [
         {"execution.mesh": "data=3", "execution.microbatches": 2},
-        pytest.param({"execution.mesh": "data=2,fsdp=2"}, marks=pytest.mark.system),
+        pytest.param({"execution.mesh": "data=2,fsdp=2"}, marks=pytest.mark.exhaustive),
         pytest.param({"execution.mesh": "data=7"}, marks=pytest.mark.exhaustive),
     ],
     ids=lambda settings: settings["execution.mesh"],

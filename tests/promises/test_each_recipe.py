@@ -16,13 +16,9 @@ SPLIT = {"execution.mesh": "data=2,fsdp=2,tensor=2", "execution.microbatches": 2
 
 
 # One is in `make test`. Compiling the rest as well would take it past ten minutes.
-# CI has time for one case of each recipe, and one of the encoder-decoders' three.
-MARKS = {
-    "classify": [],
-    **dict.fromkeys(
-        ["regression", "completions", "spans", "seq2seq", "cosent", "listwise"], pytest.mark.exhaustive
-    ),
-}
+# CI has time for one of each kind: `dpo` stands for `chat`, `embed` for `rerank`, and `qa` for `tag`.
+EXHAUSTIVE = ["regression", "completions", "spans", "seq2seq", "cosent", "listwise", "chat", "rerank", "tag"]
+MARKS = {"classify": [], **dict.fromkeys(EXHAUSTIVE, pytest.mark.exhaustive)}
 PARAMS = [pytest.param(name, marks=MARKS.get(name, pytest.mark.system)) for name in CASES]
 
 
@@ -98,8 +94,11 @@ def test_an_example_is_predicted_the_same_alone_and_packed(case, data, plain):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("case", ["qa", "translate"], indirect=True)  # Gathered logits, and a beam search.
+@pytest.mark.parametrize(
+    "case", [pytest.param("qa", marks=pytest.mark.exhaustive), "translate"], indirect=True
+)
 def test_two_processes_score_and_predict_as_one_does(case, data, plain):
+    """`qa` gathers logits, and `translate` searches with beams."""
     for command, function in (("eval", ml.evaluate), ("predict", ml.predict)):
         out = plain.out / f"{command}.json"
         flags = ["--data", data, "--devices", 4, "--batch", 7, "--out", out]

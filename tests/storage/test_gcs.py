@@ -38,6 +38,7 @@ def check(tmp_path):
     return run
 
 
+@pytest.mark.exhaustive
 def test_data_is_prepared_on_gcs_and_a_run_there_stops_resumes_and_exports(check, corpus, unbroken):
     done = check("run", corpus.text.parent, unbroken)
     assert done.returncode == 0, done.stderr

@@ -131,6 +131,7 @@ def test_a_run_on_s3_resumes_goes_back_and_starts_another(corpus, unbroken, buck
     assert exported(ml.run(frozen).out) == exported(unbroken)
 
 
+@pytest.mark.exhaustive
 def test_two_processes_need_nothing_in_common_but_the_bucket(corpus, unbroken, bucket):
     flags = small_flags(corpus, THREE_EPOCHS | {"execution.mesh": "fsdp=2"})
     status, output = finish(

@@ -154,7 +154,7 @@ def test_a_run_stops_at_its_target_and_logs_that_for_mlperf(run, labelled, folde
     assert json.dumps("reached target") in (tmp_path / "events.jsonl").read_text()
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_a_mixture_with_adafactor_is_the_same_run_on_another_mesh(run, labelled, folder, tmp_path):
     split = {
         "execution.mesh": "fsdp=2,tensor=2",

@@ -63,7 +63,7 @@ def test_only_the_layers_matrices_are_orthogonalized(family):
         assert is_hidden_matrix(weight) == (LAYER in weight.dims and path.endswith(".weight")), path
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_a_run_with_frozen_layers_resumes_on_a_mesh_as_on_one_device(corpus, tmp_path):
     muon = {"optimizer.name": "muon", "optimizer.lr": 0.01, "train.freeze": "layer.0.attention"}
     config = small_config(corpus, muon | {"train.steps": 4, "checkpoint.every": 2, "out": tmp_path})
