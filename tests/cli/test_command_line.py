@@ -15,6 +15,7 @@ from meshloom.models.registry import FAMILIES
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.system
 def test_a_run_directory_tells_the_whole_run_and_repeats_it(corpus, cli, tmp_path):
     out = tmp_path / "run"
     extra = {"eval.at_start": True, "execution.profile": "3-4", "optimizer.lr": 0.01}

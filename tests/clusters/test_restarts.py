@@ -67,6 +67,7 @@ def test_a_directory_that_was_named_is_kept(flags):
         assert next_command() == ["train", "toy", *flags]
 
 
+@pytest.mark.system
 def test_a_resume_goes_back_only_until_it_has_done_so(unbroken, tmp_path):
     out = shutil.copytree(unbroken, tmp_path / "run")
     with same_run(["resume", f"{out}@5", "--json"]) as next_command:

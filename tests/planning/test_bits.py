@@ -65,6 +65,7 @@ def break_replica(monkeypatch, number, *, at_step):
     monkeypatch.setattr(Gradient, "_in_second_pass", faulty)
 
 
+@pytest.mark.system
 def test_verify_compares_bits_and_finds_a_device_that_computes_wrongly(monkeypatch):
     config = exact_config(settings={"train.exact_groups": 2}, dtype="bfloat16")
     break_replica(monkeypatch, 1, at_step=3)

@@ -145,6 +145,7 @@ def test_it_says_whether_bfloat16_pays(monkeypatch, has_it, status):
     assert machine.check_bfloat16().status == status
 
 
+@pytest.mark.system
 def test_wrong_products_and_sums_are_found(doctor, monkeypatch):
     monkeypatch.setattr(speed, "product", lambda matrix: matrix @ matrix.T)
     monkeypatch.setattr(speed, "sum_rows", lambda rows: rows[0] * len(rows))
@@ -192,6 +193,7 @@ def test_a_slow_link_gets_a_note():
     assert statuses == ["ok", "note"]
 
 
+@pytest.mark.system
 def test_a_kernel_that_is_wrong_fails(doctor, monkeypatch):
     def ignores_the_window(q, k, v, spec, layout):
         return PLAIN.attend(q, k, v, replace(spec, window=None), layout)

@@ -59,6 +59,7 @@ def test_a_step_that_overflows_its_shapes_takes_more_passes_and_loses_nothing(co
     np.testing.assert_allclose(column(actual, "loss"), column(expected, "loss"), rtol=1e-4)
 
 
+@pytest.mark.system
 def test_bfloat16_sees_the_same_examples_and_stays_near_float32(corpus):
     expected = run(corpus)[0]
     actual, _ = train(

@@ -102,6 +102,7 @@ def test_the_dynamic_scale_grows_after_good_steps_and_bad_ones_count_once_it_is_
     assert seen == [(1, 0), (2, 0), (1, 0), (1, 1), (1, 1), (1, 2), (1, 0)]
 
 
+@pytest.mark.system
 def test_bad_steps_in_a_row_stop_the_run_also_across_a_resume(corpus, cli, tmp_path):
     config = small_config(corpus, {"train.inject_nan": "2,4-9", "train.max_bad_steps": 3, "out": tmp_path})
     ml.run(config, stop_after=5)

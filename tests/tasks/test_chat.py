@@ -113,6 +113,7 @@ def test_faults_of_a_conversation_or_a_template_name_the_line(base, instruct, tm
     assert "1 with a system turn that the template drops" in caplog.text
 
 
+@pytest.mark.system
 def test_a_run_keeps_its_template_and_its_date(base, tmp_path):
     file = tmp_path / "template.jinja"
     file.write_text("{{ strftime_now('%d %b') }}{{ mood }}" + TEMPLATE)

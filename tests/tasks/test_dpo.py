@@ -86,6 +86,7 @@ def test_a_prompt_is_computed_once_and_the_first_loss_is_ln_2(folder, trained):
     assert losses(trained.out)[0] == pytest.approx(math.log(2), rel=1e-5)
 
 
+@pytest.mark.system
 def test_the_reference_is_kept_so_that_a_resume_needs_no_first_model(folder, trained, tmp_path, caplog):
     run = shutil.copytree(trained.out, tmp_path / "run")
     stated = json.loads((run / "config.json").read_text())

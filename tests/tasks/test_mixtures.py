@@ -73,6 +73,7 @@ def run(labelled, folder):
     return ml.run(config(labelled, folder, settings)).out
 
 
+@pytest.mark.system
 def test_tasks_are_drawn_at_their_rates_and_scored_apart(run):
     rows = read_rows(run / "metrics.jsonl")
     scores = read_rows(run / "eval.jsonl")

@@ -18,6 +18,7 @@ OTHERS = [
 ]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("case", ["dpo", *OTHERS])
 def test_row_by_row_is_the_same_run(labelled, case, monkeypatch):
     for module in (row_by_row, splits):
