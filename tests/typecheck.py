@@ -3,10 +3,11 @@
 import functools
 from typing import Self
 
+import jax
 import optax
 from beartype import BeartypeConf, beartype
 
-MARKERS = (object, bool, type(None), optax.MaskedNode)
+MARKERS = (object, bool, type(None), optax.MaskedNode, jax.ShapeDtypeStruct)
 MUON_LABELS = ("matrices", "others")
 
 
