@@ -16,6 +16,7 @@ from results import Row, disagreement, summarise, table
 from workloads import TINY, WORKLOADS
 
 WARM_UP = 3
+PROFILED_STEPS = 3
 
 
 def parse() -> argparse.Namespace:
@@ -28,6 +29,7 @@ def parse() -> argparse.Namespace:
     add("--batch", type=positive, help="in place of each model's own")
     add("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="an `execution.` setting of meshloom")
+    add("--profile", action="store_true", help="put each kernel's time in a step into the JSON")
     add("--apart", action="store_true", help="run one side after the other, each with the whole card")
     add("--tiny", action="store_true", help="check the benchmark itself, with tiny models on the CPU")
     add("--peer-attention", choices=("cudnn", "flash"), default="cudnn", help="PyTorch's kernel")
@@ -74,12 +76,14 @@ def make_plan(name: str, options: argparse.Namespace) -> Row:
         plan |= TINY | {"settings": plan["settings"] | TINY["settings"]}
     if options.batch:
         plan |= {"batch": options.batch, "mark": None}
+    profiled_steps = PROFILED_STEPS if options.profile else 0
     return plan | {
         "dtype": options.dtype,
         "tiny": options.tiny,
         "warm_up": WARM_UP,
         "steps_per_turn": options.steps,
-        "steps": WARM_UP + options.rounds * options.steps,
+        "profiled_steps": profiled_steps,
+        "steps": WARM_UP + options.rounds * options.steps + profiled_steps,
         "set": options.set,
         "peer_attention": "flash" if options.tiny else options.peer_attention,  # The CPU has only that.
         "peer_compile": options.peer_compile,

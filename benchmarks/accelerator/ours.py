@@ -5,6 +5,7 @@ It also writes the first weights and every batch, for the peer.
 
 import itertools
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -92,5 +93,15 @@ class Ours:
         }
 
 
+def profile(work: Callable[[], Outcome]) -> Iterator[tuple[str, float]]:
+    with jax.profiler.trace(FOLDER / "profile"):
+        work()
+    (trace,) = (FOLDER / "profile").rglob("*.xplane.pb")
+    for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
+        for line in plane.lines:
+            if plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
+                yield from ((event.name, event.duration_ns / 1e9) for event in line.events)
+
+
 ours = Ours()
-take_turns(ours.train, describe=ours.describe)
+take_turns(ours.train, describe=ours.describe, profile=profile)

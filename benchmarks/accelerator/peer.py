@@ -1,6 +1,7 @@
 """PyTorch's side: compiled, with fused attention and fused AdamW, and every batch already on the device."""
 
 import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -83,9 +84,17 @@ class Peer:
         }
 
 
+def profile(work: Callable[[], Outcome]) -> Iterator[tuple[str, float]]:
+    with torch.profiler.profile() as profiler:
+        work()
+    for event in profiler.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
+            yield event.name, event.device_time / 1e6
+
+
 if DEVICE == "cuda" and not torch.cuda.is_available():
     raise SystemExit("PyTorch finds no GPU. Install its build for CUDA, or name another with --peer-python.")
 # With one kernel allowed, PyTorch raises an error where it would fall back.
 with sdpa_kernel(_KERNELS[PLAN["peer_attention"]]):
     peer = Peer()
-    take_turns(peer.train, describe=peer.describe)
+    take_turns(peer.train, describe=peer.describe, profile=profile)

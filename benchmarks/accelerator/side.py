@@ -4,7 +4,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,15 +22,27 @@ class Outcome(NamedTuple):
     grad_norm: float
 
 
-def take_turns(train: Callable[[int], Outcome], *, describe: Callable[[], dict[str, Any]]) -> None:
-    """`train` takes that many steps, waits for them, and gives the outcome of the last."""
+def take_turns(
+    train: Callable[[int], Outcome],
+    *,
+    describe: Callable[[], dict[str, Any]],
+    profile: Callable[[Callable[[], Outcome]], Iterable[tuple[str, float]]],
+) -> None:
+    """`train` takes that many steps, waits for them, and gives the outcome of the last.
+
+    `profile` calls a function, and gives the name and the seconds of each kernel that it launched.
+    """
     first_steps = [train(1)._asdict() for _ in range(PLAN["warm_up"])]
     _reply(first_steps=first_steps, **describe())
     while steps := int(sys.stdin.readline() or 0):
         start = time.perf_counter()
         outcome = train(steps)
         _reply(seconds=time.perf_counter() - start)
-    _reply(last_step=outcome._asdict(), **describe())
+    kernels: Counter[str] = Counter()
+    if steps := PLAN["profiled_steps"]:
+        for name, seconds in profile(lambda: train(steps)):
+            kernels[name] += 1000 * seconds / steps
+    _reply(last_step=outcome._asdict(), kernel_milliseconds=dict(kernels.most_common()), **describe())
 
 
 def _reply(**message: Any) -> None:
