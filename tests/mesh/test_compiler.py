@@ -18,7 +18,7 @@ def test_this_release_of_xla_takes_every_option_for_a_gpu(caplog):
     overlap = compiler_options(devices=2, deterministic=False, overlap=True)
     assert len(overlap) == len(OVERLAP["gpu"])
     every = compiler_options(devices=2, deterministic=True, overlap=True, training=True, kernel_dropout=True)
-    assert len(every) == len(overlap) + 3
+    assert len(every) == len(overlap) + 4
     jax.jit(lambda: None).lower().compile(every)
     assert not caplog.records
 

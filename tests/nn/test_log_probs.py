@@ -62,6 +62,27 @@ def test_values_and_gradients_in_chunks_are_numpys(use, mesh, device, monkeypatc
     np.testing.assert_allclose(dtable, np.einsum("bsv,bse->ve", dlogits, HIDDEN), atol=1e-4)
 
 
+def test_a_gpu_rounds_the_logits_to_float16_only_where_it_may(monkeypatch):
+    monkeypatch.setitem(TUNINGS, "cpu", TUNINGS["gpu"])
+    ctx = Context(ml.Layout("tensor=2"), dtype=jnp.bfloat16)
+    hidden = (8 * HIDDEN).astype(jnp.bfloat16)  # Logits of up to 64.
+    table = TABLE.astype(jnp.bfloat16).astype(np.float32)
+    logits = hidden.astype(float) @ table.T
+
+    def off_by(logits_dtype, **options):
+        def log_probs_of(hidden, table):
+            table = pad_vocab(ctx.layout, ml.Param(table, ("vocab", "embed")))
+            labels, mask = jnp.asarray(LABELS), jnp.asarray(MASK)
+            return log_probs.token_log_probs(hidden, table, labels, mask, ctx, **options).log_probs
+
+        everything = scipy.special.log_softmax(logits.astype(logits_dtype).astype(float), axis=-1)
+        expected = np.take_along_axis(everything, LABELS[..., None], axis=-1)[..., 0] * MASK
+        return np.abs(jax.jit(log_probs_of)(hidden, table) - expected).max()
+
+    assert off_by(np.float32) < 1e-4
+    assert off_by(np.float16, may_round=True) < 1e-4
+
+
 @pytest.mark.parametrize(("use", "products"), [("loss", 3), ("log_probs", 4)])
 def test_no_product_is_computed_for_a_gradient_that_nobody_asks_for(use, products):
     program = differentiated(use, "data=1").lower(HIDDEN, TABLE).compile()

@@ -13,13 +13,19 @@ from meshloom.mesh.layout import Layout, OneDevice
 
 log = logging.getLogger(__name__)
 
-Options = dict[str, str | bool]
+Options = dict[str, str | int]
 
 # A closer look at lifetimes shows that the optimizer's state need not be copied before it is updated. On
 # several devices it also lets collectives run side by side, which can leave the CPU without a free thread.
 _SINGLE_DEVICE: Mapping[str, Options] = {"cpu": {"xla_cpu_copy_insertion_use_region_analysis": True}}
-# cuBLASLt adds biases and residuals as it writes a product, and XLA's own products in Triton do not.
-_TRAINING: Mapping[str, Options] = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
+_TRAINING: Mapping[str, Options] = {
+    "gpu": {
+        # cuBLASLt adds biases and residuals as it writes a product, and XLA's own products in Triton do not.
+        "xla_gpu_enable_triton_gemm": False,
+        # One product for keys and values saves less than it costs to cut it apart and join its gradients.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+    }
+}
 OVERLAP: Mapping[str, Options] = {
     # The scheduler starts collectives early. Pipelining lets it start them in the layer before.
     "gpu": {
@@ -106,7 +112,7 @@ def compiler_options(
 
 
 @functools.cache
-def _as_xla_knows_it(name: str, value: str | bool) -> Options:
+def _as_xla_knows_it(name: str, value: str | int) -> Options:
     """XLA's options come and go between releases, and one that only brings speed must not stop a run."""
     if _is_known(name, value):
         return {name: value}
@@ -116,7 +122,7 @@ def _as_xla_knows_it(name: str, value: str | bool) -> Options:
     return {}
 
 
-def _is_known(name: str, value: str | bool) -> bool:
+def _is_known(name: str, value: str | int) -> bool:
     try:
         jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:

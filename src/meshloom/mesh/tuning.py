@@ -32,6 +32,10 @@ class Tuning:
     """Tensor cores need aligned rows, so the vocabulary is padded to this in its products."""
     online_softmax: bool = False
     """Whether the loss saves a pass over the logits, at the price of more exponentials."""
+    float16_logits: bool = False
+    """Whether a loss in 16 bits keeps its logits in float16. They are its largest array by far."""
+    transposes_operands: bool = False
+    """Whether a product copies a first operand that it needs transposed, so that the order matters."""
     weights_first: bool = False
     """Whether weights are the first operand in a product with few tokens. The CPU repacks the second."""
     fuses_greedily: bool = False
@@ -49,6 +53,7 @@ TUNINGS: Mapping[str, Tuning] = {
         unrolls_on_meshes=False,
         unpadding_cost=0.02,
         max_group_tokens=2048,
+        transposes_operands=True,
         weights_first=True,
         fuses_greedily=True,
         suits_single_rows=True,
@@ -59,6 +64,7 @@ TUNINGS: Mapping[str, Tuning] = {
         logits_scale=8,
         vocab_multiple=128,
         online_softmax=True,
+        float16_logits=True,
         recomputes=True,
     ),
     "tpu": Tuning(unrolled_layers=0, unpadding_cost=0.2, logits_scale=4),

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Integer
 
 from meshloom.mesh.param import VOCAB, Param
@@ -33,9 +34,11 @@ def vocab_logits(
     bias: Param | None,
     ctx: Context,
     soft_cap: float | None = None,
+    *,
+    rounded_to: DTypeLike = jnp.float32,
 ) -> Float[Array, "batch seq vocab"]:
     """In float32. The vocabulary's padding gets the lowest logit there is, and so no probability."""
-    logits = _times_table(ctx.untraced, x, ctx.weight(table))
+    logits = _times_table(ctx.untraced, rounded_to, x, ctx.weight(table)).astype(jnp.float32)
     if bias is not None:
         logits += ctx.weight(bias, jnp.float32)[None, None]
     if soft_cap is not None:
@@ -46,19 +49,21 @@ def vocab_logits(
     return ctx.constrain(logits, "batch seq vocab")
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _times_table(ctx: Context, x: jax.Array, table: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _times_table(ctx: Context, dtype: DTypeLike, x: jax.Array, table: jax.Array) -> jax.Array:
     """JAX's own backward pass would multiply in float32, because the logits are."""
-    return times_transposed(x, table, ctx, jnp.float32)
+    return times_transposed(x, table, ctx, dtype)
 
 
-def _table_backward(ctx: Context, inputs: Any, dlogits: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _table_backward(
+    ctx: Context, dtype: DTypeLike, inputs: Any, dlogits: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     x, table = inputs
     dlogits = dlogits.astype(x.dtype)
     return einsum("bsv,ve->bse", dlogits, table, x.dtype), einsum("bsv,bse->ve", dlogits, x, table.dtype)
 
 
-_times_table.defvjp(lambda ctx, *inputs: (_times_table(ctx, *inputs), inputs), _table_backward)
+_times_table.defvjp(lambda ctx, dtype, *inputs: (_times_table(ctx, dtype, *inputs), inputs), _table_backward)
 
 
 @jax.named_scope("loss")

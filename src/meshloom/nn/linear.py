@@ -107,7 +107,7 @@ def _backward(
     rows = list(range(x.ndim - 1))
     contract = functools.partial(_contract, axes=(rows, rows), dtype=weight.value.dtype)
     # The first operand is transposed, and with `dy` first so is the result.
-    if x.size <= dy.size + weight.value.size // 2:
+    if not tuning(ctx.layout).transposes_operands or x.size <= dy.size + weight.value.size // 2:
         dw = contract(x, dy)
     else:  # The barrier keeps XLA from folding the result's transposition back into the product.
         dw = jax.lax.optimization_barrier(contract(dy, x)).T

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class _Softmax:
     ctx: Context
     penalties: Penalties
     soft_cap: float | None
+    in_float16: bool
 
 
 def token_log_probs(
@@ -58,16 +60,23 @@ def token_log_probs(
     ctx: Context,
     penalties: Penalties = NO_PENALTIES,
     soft_cap: float | None = None,
+    *,
+    may_round: bool = False,
 ) -> TokenLogProbs:
     """Under the softmax of `hidden` times the output embeddings in `table`, within any `soft_cap`.
 
     The gradient of `loss` is taken in the forward pass, while a chunk's logits are at hand. That of anything
     else that is made of `log_probs` computes the logits a second time, unless the table is frozen.
+
+    With `may_round`, a 16-bit model's logits may be float16, which is 8 times as fine as bfloat16. That suits
+    a training loss, but not scores, nor log-probabilities that are compared with a reference's.
     """
     rows, length = labels.shape
     shards = ctx.layout.ways("seq")
     local_rows = max(rows // ctx.layout.row_shards(rows), 1)
-    scale: float = tuning(ctx.layout).logits_scale if hidden.dtype.itemsize == 2 else 1
+    has_16_bits = hidden.dtype.itemsize == 2
+    in_float16 = may_round and has_16_bits and tuning(ctx.layout).float16_logits
+    scale: float = tuning(ctx.layout).logits_scale if has_16_bits else 1
     if ctx.saves_memory:
         scale /= 4
     chunks = chunks_for(local_rows, -(-length // shards), len(table.value), scale)
@@ -82,7 +91,7 @@ def token_log_probs(
         return jnp.moveaxis(x.reshape(chunks, rows, shards, -1), 0, 2).reshape(rows, -1)[:, :length]
 
     with jax.named_scope("vocabulary"):
-        softmax = _Softmax(ctx.untraced, penalties, soft_cap)
+        softmax = _Softmax(ctx.untraced, penalties, soft_cap, in_float16)
         result = _chunked(softmax, split(hidden), table, split(labels), split(mask))
     return TokenLogProbs(join(result.log_probs), join(result.is_top), result.loss)
 
@@ -96,12 +105,25 @@ def _for_products(table: Param, ctx: Context) -> Param:
     return aligned(replace(table, value=ctx.weight(table)), ctx)
 
 
+def _logits_function(table: Param, softmax: _Softmax) -> Callable[[jax.Array], jax.Array]:
+    if not softmax.in_float16:
+        return lambda hidden: vocab_logits(hidden, table, None, softmax.ctx, softmax.soft_cap)
+    # A product can give float16 only if its operands are.
+    ctx = replace(softmax.ctx, dtype=jnp.float16)
+    table = replace(table, value=ctx.weight(table))
+    return lambda hidden: vocab_logits(
+        hidden.astype(jnp.float16), table, None, ctx, softmax.soft_cap, rounded_to=jnp.float16
+    )
+
+
 def _of_logits(
     logits: jax.Array, labels: jax.Array, weights: jax.Array, softmax: _Softmax, vocab: int
 ) -> tuple[jax.Array, TokenLogProbs]:
     """Of one chunk, with each position's loss times its weight."""
     penalties = softmax.penalties
-    losses, is_top = cross_entropy(logits, labels, online=tuning(softmax.ctx.layout).online_softmax)
+    # Logits of 16 bits are read twice in less time than the further exponentials take.
+    online = tuning(softmax.ctx.layout).online_softmax and not softmax.in_float16
+    losses, is_top = cross_entropy(logits, labels, online=online)
     mask = weights != 0
     log_probs = jnp.where(mask, -losses, 0)
     if penalties != NO_PENALTIES:
@@ -120,11 +142,11 @@ def _chunked(
     softmax: _Softmax, hidden: jax.Array, table: Param, labels: jax.Array, mask: jax.Array
 ) -> TokenLogProbs:
     table = _for_products(table, softmax.ctx)
+    logits_of = _logits_function(table, softmax)
 
     def of_chunk(chunk: Any) -> TokenLogProbs:
         hidden, labels, weights = chunk
-        logits = vocab_logits(hidden, table, None, softmax.ctx, softmax.soft_cap)
-        return _of_logits(logits, labels, weights, softmax, table.sizes[VOCAB])[1]
+        return _of_logits(logits_of(hidden), labels, weights, softmax, table.sizes[VOCAB])[1]
 
     result = jax.lax.map(of_chunk, (hidden, labels, mask.astype(jnp.float32)))
     return result._replace(loss=result.loss.sum())
@@ -136,29 +158,36 @@ def _with_gradients(
     """The gradients are those of the weighted loss, for `hidden` and the `stored` table."""
     ctx = softmax.ctx
     table = _for_products(stored, ctx)
+    logits_of = _logits_function(table, softmax)
     row_shards = math.gcd(hidden.shape[1], ctx.layout.row_shards(hidden.shape[1]))
     sequence_shards = ctx.layout.ways("seq")
+    # With embed first, the small operand is the one that has to be transposed.
+    is_transposed = tuning(ctx.layout).transposes_operands
+    formula = "gbwse,gbwsv->gwev" if is_transposed else "gbwse,gbwsv->gwve"
+    dims = "batch seq embed vocab" if is_transposed else "batch seq vocab embed"
+    shape = table.value.shape[::-1] if is_transposed else table.value.shape
 
     def by_device(x: jax.Array) -> jax.Array:
         return x.reshape(row_shards, -1, sequence_shards, x.shape[1] // sequence_shards, x.shape[2])
 
     def add_chunk(dtable: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
         hidden, labels, weights = chunk
-        logits = vocab_logits(hidden, table, None, ctx, softmax.soft_cap)
+        logits = logits_of(hidden)
         differentiate = jax.grad(_of_logits, has_aux=True)
         dlogits, result = differentiate(logits, labels, weights, softmax, table.sizes[VOCAB])
         if softmax.soft_cap is not None:  # The vocabulary's padding lies far below the cap.
             dlogits *= 1 - jnp.square(jnp.maximum(logits / softmax.soft_cap, -1))
         dlogits = dlogits.astype(hidden.dtype)
         dhidden = ctx.constrain(einsum("bsv,ve->bse", dlogits, table.value, hidden.dtype), "batch seq embed")
-        # Embed by vocab, so that the small operand is the one that the CPU has to transpose.
-        dtable += einsum("gbwse,gbwsv->gwev", by_device(hidden), by_device(dlogits))
-        return ctx.constrain(dtable, "batch seq embed vocab"), (result, dhidden)
+        dtable += einsum(formula, by_device(hidden), by_device(dlogits))
+        return ctx.constrain(dtable, dims), (result, dhidden)
 
     # Each device adds up its own part of the gradient, so that they talk once, and not for each chunk.
-    zeros = jnp.zeros((row_shards, sequence_shards, *table.value.shape[::-1]), jnp.float32)
+    zeros = jnp.zeros((row_shards, sequence_shards, *shape), jnp.float32)
     dtable, (result, dhidden) = jax.lax.scan(add_chunk, zeros, (hidden, labels, weights))
-    dtable = jax.lax.optimization_barrier(dtable.sum(axis=(0, 1))).T
+    dtable = dtable.sum(axis=(0, 1))
+    if is_transposed:
+        dtable = jax.lax.optimization_barrier(dtable).T
     dtable = dtable[: len(stored.value)].astype(stored.value.dtype)
     return result._replace(loss=result.loss.sum()), (dhidden, replace(stored, value=dtable))
 

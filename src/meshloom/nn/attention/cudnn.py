@@ -1,4 +1,4 @@
-"""Attention in cuDNN's kernel. Compiled for a GPU, but never run on one.
+"""Attention in cuDNN's kernel.
 
 Causal rows of one example need only the kernel's flag. Other rows go in as their segments' offsets and
 lengths. A dense mask is the last resort: before Hopper, and for what segments cannot say.

@@ -1,4 +1,4 @@
-"""cuDNN's two calls, as JAX's private primitives. Compiled for a GPU, but never run on one.
+"""cuDNN's two calls, as JAX's private primitives.
 
 JAX's own function around them hides the statistics from rematerialisation, always asks for a mask's gradient,
 and in 0.10 counts the keys' offsets in query heads, which is wrong where heads are grouped.

@@ -53,7 +53,7 @@ class NextTokenObjective(Objective[Any]):
         return Head("lm")
 
     def __call__(self, model: CausalLM, batch: Batch, ctx: Context) -> tuple[Metrics, None]:
-        result = _next_tokens(model, batch, ctx)
+        result = _next_tokens(model, batch, ctx, may_round=ctx.is_training)
         return counts(batch.tokens) | next_token_metrics(result, batch.mask), None
 
 
@@ -71,7 +71,7 @@ def label_log_probs(model: CausalLM, batch: Batch, ctx: Context) -> jax.Array:
     return _next_tokens(model, batch, ctx).log_probs
 
 
-def _next_tokens(model: CausalLM, batch: Batch, ctx: Context) -> TokenLogProbs:
+def _next_tokens(model: CausalLM, batch: Batch, ctx: Context, *, may_round: bool = False) -> TokenLogProbs:
     """The logits are computed for a shard's labels end to end, of which there are no more than its tokens."""
     tokens = batch.tokens
     hidden = model.body(tokens, ctx, batch.indices)
@@ -79,7 +79,9 @@ def _next_tokens(model: CausalLM, batch: Batch, ctx: Context) -> TokenLogProbs:
     max_fill = min(tokens.computed / is_label.size, 1)
     segments = without_padding(Segments(is_label, is_label, max_fill), ctx.layout)
     hidden, labels, mask = (unpad(x, segments) for x in (hidden, batch.labels, batch.mask))
-    result = token_log_probs(hidden, model.output_embeddings, labels, mask, ctx, soft_cap=model.soft_cap)
+    result = token_log_probs(
+        hidden, model.output_embeddings, labels, mask, ctx, soft_cap=model.soft_cap, may_round=may_round
+    )
     return result._replace(log_probs=pad(result.log_probs, segments), is_top=pad(result.is_top, segments))
 
 

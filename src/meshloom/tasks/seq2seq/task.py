@@ -114,7 +114,9 @@ class Seq2SeqObjective(Objective[L]):
             penalties = Penalties(self.config.label_smoothing, self.config.z_loss)
         segments = without_padding(batch.target.segments, ctx.layout)
         hidden, labels, mask = (unpad(x, segments) for x in (hidden, batch.labels, batch.target.mask))
-        result = token_log_probs(hidden, model.output_embeddings, labels, mask, ctx, penalties)
+        result = token_log_probs(
+            hidden, model.output_embeddings, labels, mask, ctx, penalties, may_round=ctx.is_training
+        )
         tokens = batch.source.mask.sum() + mask.sum()
         metrics: Metrics = {
             **counts(batch.source),
