@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+EXPERT = "expert"
 KV_HEADS = "kv_heads"
 LAYER = "layer"
 VOCAB = "vocab"
@@ -37,7 +38,7 @@ class Param:
 
     @property
     def sides(self) -> tuple[tuple[str, ...], ...]:
-        """The dimensions of one layer's weight as a paper would write it: two groups for a matrix.
+        """The dimensions of one layer's or expert's weight as a paper writes it: two groups for a matrix.
 
         `embed heads head` is a matrix of `embed` by `heads head`, and `heads head` alone is a vector.
         """
@@ -45,7 +46,7 @@ class Param:
         for dim in self.dims:
             if dim == "head" and groups:
                 groups[-1] += (dim,)
-            elif dim != LAYER:
+            elif dim not in (LAYER, EXPERT):
                 groups.append((dim,))
         return tuple(groups)
 

@@ -12,6 +12,7 @@ from meshloom.nn.attention.layer import Attention, KeyValues
 from meshloom.nn.attention.spec import Bias
 from meshloom.nn.context import Context, gather
 from meshloom.nn.dropout import Noise, dropout
+from meshloom.nn.experts import Experts
 from meshloom.nn.inputs import Segments
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import module, static
@@ -35,7 +36,7 @@ class Block:
 
     attention: Attention
     attention_norm: Norm
-    mlp: Mlp
+    mlp: Mlp | Experts
     mlp_norm: Norm
     norm_first: bool = static()
     """Whether a norm comes at the start of its branch, as in GPT-2, or after the sum, as in BERT."""
