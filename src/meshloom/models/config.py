@@ -125,6 +125,31 @@ class ModelConfig(ABC):
         return 2
 
     @property
+    def experts(self) -> int | None:
+        """In each layer. None for a dense model."""
+        return None
+
+    @property
+    def active_experts(self) -> int:
+        """How many of the experts each token goes through."""
+        return 1
+
+    @property
+    def balance_loss(self) -> float:
+        """The coefficient of the loss that evens out the experts' load."""
+        return 0.0
+
+    @property
+    def router_z_loss(self) -> float:
+        """The coefficient of the loss that keeps the router's logits small."""
+        return 0.0
+
+    @property
+    def model_type(self) -> str:
+        """The family as which it is stored."""
+        return self.architecture
+
+    @property
     def word_size(self) -> int:
         """The width of the embeddings."""
         return self.embed
@@ -166,6 +191,8 @@ class ModelConfig(ABC):
         inner = self.heads * self.head_size
         projections = 2 * self.embed * (inner + inner // self.group_size)
         feed_forward = self.mlp_matrices * self.embed * self.mlp
+        if self.experts:
+            feed_forward = self.active_experts * feed_forward + self.embed * self.experts
         keys = self.layers * length
         if window := self.sliding_window:
             # Counted to both sides, as the causal mask is not.

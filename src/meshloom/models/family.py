@@ -43,6 +43,8 @@ class WeightNames:
     """Names that `body` gives to a weight that its layer does not use, and files do not hold."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """Other starts that names have in some files."""
+    renamed_parts: Mapping[str, str] = field(default_factory=dict)
+    """Likewise, within names."""
     roots: tuple[str, ...] = ("body.", "encoder.")
     """The start of the body's paths in our models."""
     inputs_first: bool = False

@@ -11,10 +11,12 @@ from meshloom.models.config import SHAPE
 from meshloom.models.decoder import DecoderConfig
 from meshloom.models.family import Family, Json, WeightNames, class_names
 from meshloom.models.rope_config import read_rope, write_rope
+from meshloom.models.sparse import SparseConfig
 from meshloom.nn.attention.layer import Attention
 from meshloom.nn.block import Block
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import embed_ids
+from meshloom.nn.experts import Experts
 from meshloom.nn.inputs import Tokens
 from meshloom.nn.mlp import Activation, Mlp
 from meshloom.nn.module import Init, module, static
@@ -108,7 +110,17 @@ class LlamaLikeConfig(DecoderConfig):
             dropout=self.attention_dropout,
         )
 
-    def feed_forward(self, init: Init) -> Mlp:
+    def feed_forward(self, init: Init) -> Mlp | Experts:
+        if self.experts:
+            return Experts.init(
+                init,
+                embed=self.embed,
+                mlp=self.mlp,
+                experts=self.experts,
+                active=self.active_experts,
+                activation=self.activation,
+                normalize=self.normalizes_routes,
+            )
         return Mlp.init(
             init,
             embed=self.embed,
@@ -130,6 +142,10 @@ class LlamaLikeConfig(DecoderConfig):
         return False
 
     @property
+    def normalizes_routes(self) -> bool:
+        return True
+
+    @property
     def is_output_tied(self) -> bool:
         return self.tie_output
 
@@ -147,10 +163,22 @@ class LlamaLikeConfig(DecoderConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaConfig(LlamaLikeConfig):
+class LlamaConfig(LlamaLikeConfig, SparseConfig):
     architecture: Literal["llama"] = "llama"
     attention_bias: bool = False
     mlp_bias: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not (self.experts and (self.attention_bias or self.mlp_bias)),
+            "A Llama with model.experts is stored as a Mixtral, which has no biases. "
+            "Leave out model.attention_bias and model.mlp_bias.",
+        )
+
+    @property
+    def model_type(self) -> str:
+        return "mixtral" if self.experts else self.architecture
 
     @property
     def has_attention_bias(self) -> bool:
@@ -244,6 +272,17 @@ def weight_names(config: LlamaLikeConfig) -> WeightNames:
         tied={"lm_head.weight": "model.embed_tokens.weight"} if config.tie_output else {},
         buffers=(".rotary_emb.inv_freq",),
     )
+
+
+def sparse_weight_names(config: LlamaLikeConfig, *, block: str, gate: str, up: str, down: str) -> WeightNames:
+    names = weight_names(config)
+    experts = {
+        "stack.blocks.mlp.router": f"layers.{{}}.{block}.gate",
+        "stack.blocks.mlp.gate": f"layers.{{}}.{block}.experts.{{}}.{gate}",
+        "stack.blocks.mlp.up": f"layers.{{}}.{block}.experts.{{}}.{up}",
+        "stack.blocks.mlp.down": f"layers.{{}}.{block}.experts.{{}}.{down}",
+    }
+    return replace(names, body={**names.body, **experts})
 
 
 LLAMA = Family(

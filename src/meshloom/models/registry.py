@@ -3,7 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from meshloom.models import albert, bart, bert, gemma, gpt2, llama, mistral, modernbert, qwen, t5, transformer
+from meshloom.models import (
+    albert,
+    bart,
+    bert,
+    gemma,
+    gpt2,
+    llama,
+    mistral,
+    mixtral,
+    modernbert,
+    qwen,
+    t5,
+    transformer,
+)
 from meshloom.models.config import ModelConfig
 from meshloom.models.family import Family
 
@@ -19,6 +32,7 @@ FAMILIES: Mapping[str, Family] = {
         gpt2.GPT2,
         llama.LLAMA,
         mistral.MISTRAL,
+        mixtral.MIXTRAL,
         qwen.QWEN2,
         qwen.QWEN3,
         gemma.GEMMA2,
@@ -31,7 +45,7 @@ FAMILIES: Mapping[str, Family] = {
 
 
 def family_of(config: ModelConfig) -> Family:
-    return FAMILIES[config.architecture]
+    return FAMILIES[config.model_type]
 
 
 def with_architecture(config: ModelConfig, architecture: str) -> ModelConfig:
