@@ -52,11 +52,14 @@ MORE_SHAPES = {
     "Mistral": _WINDOW,
     "Qwen2": _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "Qwen3": _LLAMA | {"head_dim": 8},
+    "Mixtral": _WINDOW | {"num_local_experts": 4},
+    "Qwen3Moe": _LLAMA
+    | {"head_dim": 8, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
     "Gemma2": _WINDOW | {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
     "Gemma3": _WINDOW | {"head_dim": 8, "sliding_window_pattern": 2},
     "Bart": _BART,
 }
-DECODERS = ["Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3"]
+DECODERS = ["Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Mixtral", "Qwen3Moe"]
 LM_HEADS = {"GPT2": "LMHeadModel", "Llama": "ForCausalLM"}
 
 

@@ -1,6 +1,7 @@
 """The makers' own configs: as sizes, and shrunk, with random weights, against `transformers`."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ SIZES = {
     "mistral-nemo": "mistral-nemo-instruct-2407",
     "qwen2-7b": "qwen2.5-7b-instruct",
     "qwen3-0.6b": "qwen3-0.6b",
+    "mixtral-8x7b": "mixtral-8x7b-v0.1",
+    "qwen3_moe-30b-a3b": "qwen3-30b-a3b",
     "gemma2-2b": "gemma-2-2b",
     "gemma3-1b": "gemma-3-1b-it",
     "gemma3-27b": "gemma-3-27b",
@@ -26,6 +29,8 @@ def shrunk(stated):
     heads = stated["num_attention_heads"]
     small = {"hidden_size": 4 * heads, "intermediate_size": 24, "vocab_size": 128, "num_hidden_layers": 7}
     small |= {"bos_token_id": 2, "eos_token_id": 1}
+    if "moe_intermediate_size" in stated:
+        small["moe_intermediate_size"] = 8
     if "head_dim" in stated:
         small["head_dim"] = 16
     if stated.get("sliding_window"):
@@ -33,6 +38,11 @@ def shrunk(stated):
     if "layer_types" in stated:
         small["layer_types"] = stated["layer_types"][:7]
     return stated | small
+
+
+def without_balance_loss(model):
+    """The makers' files leave it off, and a size, which is for training from scratch, has it on."""
+    return replace(model, balance_loss=0.0) if model.experts else model
 
 
 def config_in(folder):
@@ -44,7 +54,7 @@ def test_a_size_is_its_makers_config(shared, size, folder):
     ours, theirs = (
         sketch(ml.recipes.lm(size=each)).config.model for each in (size, shared / "models" / folder)
     )
-    assert ours == theirs
+    assert without_balance_loss(ours) == theirs
 
 
 @pytest.mark.exhaustive

@@ -21,6 +21,8 @@ BART = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 1, "encoder_ffn_di
 SHAPES = {
     **dict.fromkeys(["bert", "roberta", "xlm-roberta", "albert", "modernbert"], SHAPE),
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"], DECODER),
+    "mixtral": DECODER,
+    "qwen3_moe": DECODER | {"moe_intermediate_size": 12},
     "distilbert": IDS_ONLY | {"n_layers": 2, "dim": 16, "n_heads": 2, "hidden_dim": 24},
     "gpt2": IDS_ONLY | {"n_layer": 2, "n_embd": 16, "n_head": 2},
     "t5": IDS_ONLY
@@ -38,6 +40,8 @@ LLAMA |= {"attention_dropout": 0.3}
 UNTIED = LLAMA | {"hidden_act": "gelu", "tie_word_embeddings": True}
 GEMMA = LLAMA | {"hidden_activation": "relu", "tie_word_embeddings": False, "attention_bias": True}
 GEMMA |= {"sliding_window": 5, "query_pre_attn_scalar": 7, "final_logit_softcapping": 2.0}
+SPARSE = UNTIED | {"num_experts_per_tok": 3, "output_router_logits": True, "router_aux_loss_coef": 0.3}
+SPARSE |= {"sliding_window": 6, "rope_parameters": LINEAR | {"rope_theta": 50.0}}
 MODERN = {"hidden_activation": "relu", "classifier_activation": "silu", "norm_eps": 0.1, "local_attention": 7}
 MODERN |= dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
 MODERN |= dict.fromkeys(["embedding_dropout", "attention_dropout", "mlp_dropout", "classifier_dropout"], 0.2)
@@ -116,6 +120,16 @@ VARIANTS = [
         | {"layer_types": [F, S, F, S]}
         | {"rope_parameters": YARN | {"rope_theta": 50.0, "mscale": 3.0, "mscale_all_dim": 0.5}},
     ),
+    ("mixtral", "lm", {"router_aux_loss_coef": 0.3}),
+    ("mixtral", "lm", SPARSE | {"num_local_experts": 5}),
+    ("qwen3_moe", "classify", {"num_local_experts": 12, "sliding_window": 6}),
+    (
+        "qwen3_moe",
+        "lm",
+        SPARSE
+        | {"num_experts": 5, "norm_topk_prob": True, "attention_bias": True}
+        | {"use_sliding_window": True, "max_window_layers": 3},  # Which this type does not read.
+    ),
     ("gemma2", "lm", {"sliding_window": 6}),
     (
         "gemma2",
@@ -176,6 +190,8 @@ REFUSED = {
     "mistral": {"layer_types": [S, F, S, F], "is_causal": False},
     "qwen2": {"layer_types": [S, F, S, F], "rope_scaling": {"type": "longrope"}},
     "qwen3": {"layer_types": [F, F], "partial_rotary_factor": 0.5},
+    "mixtral": {"router_jitter_noise": 0.01, "layer_types": [S, F, S, F]},
+    "qwen3_moe": {"decoder_sparse_step": 2, "mlp_only_layers": [0], "layer_types": [S, F, S, F]},
     "gemma2": {"use_bidirectional_attention": True, "layer_types": ["chunked_attention"] * 4},
     "gemma3_text": {"use_bidirectional_attention": True, "attn_logit_softcapping": 50.0}
     | {"rope_parameters": {S: LINEAR}, "sliding_window_pattern": 0},
@@ -232,7 +248,7 @@ def test_logits_agree_on_import_and_the_export_is_the_same_model(model_type, hea
     back = load(type(theirs).__name__, tmp_path / "out", attn_implementation="eager")
     np.testing.assert_allclose(their_logits(back, IDS), expected, atol=1e-5)
     for key in changes:
-        if "drop" in key or "init" in key:
+        if "drop" in key or "init" in key or "router" in key:
             assert getattr(back.config, key) == changes[key], key
     assert not [record for record in caplog.records if record.name.startswith("meshloom")]
 

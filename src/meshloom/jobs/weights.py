@@ -224,8 +224,13 @@ def _choose_frozen(patterns: Sequence[str], slices: Mapping[str, TensorSlice]) -
     require(count < len(names), "train.freeze matches every weight, which leaves nothing to train.")
     if count:
         log.info("Freezing %s of the %s tensors.", count, len(names))
-    layers = {
-        path: tuple(layer for layer, name in enumerate(where.names) if is_frozen(name))
-        for path, where in slices.items()
-    }
+    layers: dict[str, tuple[int, ...]] = {}
+    for path, where in slices.items():
+        by_layer = where.by_layer(list(map(is_frozen, where.names)))
+        require(
+            all(all(layer) or not any(layer) for layer in by_layer),
+            "train.freeze matches only some of a layer's experts, which are frozen together or not at all. "
+            "Widen the pattern, as in layers.0.*.experts.",
+        )
+        layers[path] = tuple(number for number, layer in enumerate(by_layer) if all(layer))
     return Frozen(tuple((path, frozen) for path, frozen in layers.items() if frozen))

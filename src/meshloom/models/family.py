@@ -26,7 +26,10 @@ def class_names(title: str, *kinds: HeadKind) -> dict[HeadKind, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class WeightNames:
-    """From the paths of our layers and tables to the names of their tensors. `{}` is a layer's number."""
+    """From the paths of our layers and tables to the names of their tensors.
+
+    The first `{}` is a layer's number, and a second is an expert's.
+    """
 
     prefix: str
     """The start of the body's names, in a model that has a head."""
@@ -45,6 +48,10 @@ class WeightNames:
     """Other starts that names have in some files."""
     renamed_parts: Mapping[str, str] = field(default_factory=dict)
     """Likewise, within names."""
+    stacked: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The ends of names under which some files stack a layer's experts, and the matrices in each."""
+    transposed: tuple[str, ...] = ()
+    """Paths of matrices that belong to no linear layer of ours, and are stored as if they did."""
     roots: tuple[str, ...] = ("body.", "encoder.")
     """The start of the body's paths in our models."""
     inputs_first: bool = False

@@ -119,7 +119,7 @@ class LlamaLikeConfig(DecoderConfig):
                 experts=self.experts,
                 active=self.active_experts,
                 activation=self.activation,
-                normalize=self.normalizes_routes,
+                normalize=self.normalizes_top_k,
             )
         return Mlp.init(
             init,
@@ -142,7 +142,7 @@ class LlamaLikeConfig(DecoderConfig):
         return False
 
     @property
-    def normalizes_routes(self) -> bool:
+    def normalizes_top_k(self) -> bool:
         return True
 
     @property
@@ -275,14 +275,19 @@ def weight_names(config: LlamaLikeConfig) -> WeightNames:
 
 
 def sparse_weight_names(config: LlamaLikeConfig, *, block: str, gate: str, up: str, down: str) -> WeightNames:
+    """Those of the released files, which any `transformers` loads. Version 5 has others in memory."""
     names = weight_names(config)
-    experts = {
-        "stack.blocks.mlp.router": f"layers.{{}}.{block}.gate",
-        "stack.blocks.mlp.gate": f"layers.{{}}.{block}.experts.{{}}.{gate}",
-        "stack.blocks.mlp.up": f"layers.{{}}.{block}.experts.{{}}.{up}",
-        "stack.blocks.mlp.down": f"layers.{{}}.{block}.experts.{{}}.{down}",
-    }
-    return replace(names, body={**names.body, **experts})
+    in_expert = {"gate": gate, "up": up, "down": down}
+    ends = {ours: f"experts.{{}}.{theirs}.weight" for ours, theirs in in_expert.items()}
+    ends["router"] = "gate.weight"
+    sparse = {f"stack.blocks.mlp.{ours}": f"layers.{{}}.{block}.{end}" for ours, end in ends.items()}
+    return replace(
+        names,
+        body={**names.body, **sparse},
+        transposed=tuple(sparse),
+        renamed_parts={".mlp.": f".{block}."},
+        stacked={"experts.gate_up_proj": (ends["gate"], ends["up"]), "experts.down_proj": (ends["down"],)},
+    )
 
 
 LLAMA = Family(

@@ -1,6 +1,6 @@
 """Mixtral (Jiang et al., 2024): Mistral with experts. A Llama that has experts is stored as one."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from meshloom.models import llama
@@ -54,8 +54,7 @@ def _write_config(config: llama.LlamaLikeConfig) -> Json:
 
 
 def _weight_names(config: llama.LlamaLikeConfig) -> WeightNames:
-    names = llama.sparse_weight_names(config, block="block_sparse_moe", gate="w1", up="w3", down="w2")
-    return replace(names, renamed_parts={".mlp.": ".block_sparse_moe."})
+    return llama.sparse_weight_names(config, block="block_sparse_moe", gate="w1", up="w3", down="w2")
 
 
 MIXTRAL = Family(
@@ -68,7 +67,7 @@ MIXTRAL = Family(
     },
     classes=class_names("Mixtral", "none", "lm", "classify", "tag"),
     config_keys={**llama.CONFIG_KEYS, "active_experts": "num_experts_per_tok"},
-    fixed={"router_jitter_noise": 0.0},
+    fixed={"router_jitter_noise": 0.0, "layer_types": None},
     read_config=_read_config,
     write_config=_write_config,
     weight_names=_weight_names,

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5 (Yang et al., 2024), and Qwen3 (Yang et al., 2025).
 
 Both are Llama with a window that can be turned on. Qwen2 has biases for its queries, keys and values, and
-Qwen3 has norms for its queries and keys.
+Qwen3 has norms for its queries and keys, and may have experts.
 """
 
 from dataclasses import dataclass, replace
@@ -9,9 +9,10 @@ from typing import ClassVar, Literal
 
 from meshloom.errors import require
 from meshloom.models import llama
-from meshloom.models.family import Family, Json, class_names
+from meshloom.models.family import Family, Json, WeightNames, class_names
 from meshloom.models.layer_types import layer_types, read_count, read_pattern
 from meshloom.models.rope_config import read_rope, write_rope
+from meshloom.models.sparse import SparseConfig, read_experts, write_balance
 from meshloom.nn.attention.layer import Attention
 from meshloom.nn.attention.sliding import SlidingWindow
 from meshloom.nn.module import Init
@@ -47,8 +48,7 @@ class Qwen2Config(QwenConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3Config(QwenConfig):
-    architecture: Literal["qwen3"] = "qwen3"
+class Qwen3LikeConfig(QwenConfig):
     attention_bias: bool = False
 
     def attention(self, init: Init) -> Attention:
@@ -62,8 +62,40 @@ class Qwen3Config(QwenConfig):
         return self.attention_bias
 
 
+@dataclass(frozen=True, kw_only=True)
+class Qwen3Config(Qwen3LikeConfig):
+    architecture: Literal["qwen3"] = "qwen3"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3MoeConfig(Qwen3LikeConfig, SparseConfig):
+    architecture: Literal["qwen3_moe"] = "qwen3_moe"
+    experts: int | None = 128
+    active_experts: int = 8
+    normalize_top_k: bool = False
+    """Whether the chosen experts' probabilities are scaled to add up to 1."""
+
+    sized: ClassVar[tuple[str, ...]] = (*QwenConfig.sized, "experts", "active_experts", "normalize_top_k")
+
+    def __post_init__(self) -> None:
+        self._require_experts(dense="qwen3")
+        super().__post_init__()
+        require(
+            self.window_pattern == "S",
+            "A qwen3_moe has its window in every layer or in none. Leave out model.window_pattern.",
+        )
+
+    @property
+    def normalizes_top_k(self) -> bool:
+        return self.normalize_top_k
+
+
+def _read_window(stated: Json) -> int | None:
+    return stated.get("sliding_window", 4096) if stated.get("use_sliding_window") else None
+
+
 def _read_config(stated: Json) -> Json:
-    window = stated.get("sliding_window", 4096) if stated.get("use_sliding_window") else None
+    window = _read_window(stated)
     pattern = "F"
     if window is not None:
         layers = read_count(stated, "num_hidden_layers", default=1)
@@ -78,16 +110,35 @@ def _read_config(stated: Json) -> Json:
     return {**read_rope(stated, positions=QwenConfig.positions), **windowed}
 
 
-def _write_config(config: QwenConfig) -> Json:
-    types = layer_types(config.sliding_window, config.layers)
+def _read_sparse_config(stated: Json) -> Json:
+    rope = read_rope(stated, positions=QwenConfig.positions)
+    return {**rope, **read_experts(stated), "window": _read_window(stated)}
+
+
+def _write_attention(config: QwenConfig) -> Json:
     return {
         **llama.write_heads(config),
         **write_rope(config.rope),
         "use_sliding_window": config.window is not None,
         "sliding_window": config.window,
+    }
+
+
+def _write_config(config: QwenConfig) -> Json:
+    types = layer_types(config.sliding_window, config.layers)
+    return {
+        **_write_attention(config),
         "max_window_layers": types.count("full_attention"),
         "layer_types": types,
     }
+
+
+def _write_sparse_config(config: Qwen3MoeConfig) -> Json:
+    return {**_write_attention(config), **write_balance(config), "num_experts": config.experts}
+
+
+def _sparse_weight_names(config: Qwen3MoeConfig) -> WeightNames:
+    return llama.sparse_weight_names(config, block="mlp", gate="gate_proj", up="up_proj", down="down_proj")
 
 
 _ROPE = Rotary(theta=1_000_000.0)
@@ -124,4 +175,43 @@ QWEN3 = replace(
     },
     classes=class_names("Qwen3", "none", "lm", "classify", "tag"),
     config_keys={**llama.CONFIG_KEYS, "attention_bias": "attention_bias"},
+)
+QWEN3_MOE = Family(
+    defaults=Qwen3MoeConfig(layers=12, embed=1024, heads=16, kv_heads=4, mlp=384, vocab=151_936),
+    sizes={
+        "tiny": Qwen3MoeConfig(
+            layers=2,
+            embed=128,
+            heads=4,
+            kv_heads=2,
+            mlp=192,
+            tie_output=True,
+            experts=8,
+            active_experts=2,
+            normalize_top_k=True,
+        ),
+        "30b-a3b": Qwen3MoeConfig(
+            layers=48,
+            embed=2048,
+            heads=32,
+            kv_heads=4,
+            head=128,
+            mlp=768,
+            vocab=151_936,
+            normalize_top_k=True,
+            positions=40_960,
+            rope=_ROPE,
+        ),
+    },
+    classes=class_names("Qwen3Moe", "none", "lm", "classify", "tag"),
+    config_keys={
+        **QWEN3.config_keys,
+        "mlp": "moe_intermediate_size",
+        "active_experts": "num_experts_per_tok",
+        "normalize_top_k": "norm_topk_prob",
+    },
+    fixed={"decoder_sparse_step": 1, "mlp_only_layers": [], "layer_types": None},  # All layers are alike.
+    read_config=_read_sparse_config,
+    write_config=_write_sparse_config,
+    weight_names=_sparse_weight_names,
 )

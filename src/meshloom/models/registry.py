@@ -35,6 +35,7 @@ FAMILIES: Mapping[str, Family] = {
         mixtral.MIXTRAL,
         qwen.QWEN2,
         qwen.QWEN3,
+        qwen.QWEN3_MOE,
         gemma.GEMMA2,
         gemma.GEMMA3,
         t5.T5,

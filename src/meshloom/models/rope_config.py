@@ -34,10 +34,10 @@ _SCALINGS: Mapping[str, Mapping[str, str]] = {
 }
 
 
-def read_rope(stated: Json, *, positions: int) -> Json:
-    """`positions` is the family's default."""
+def read_rope(stated: Json, *, positions: int, theta: float = Rotary.theta) -> Json:
+    """The arguments are the family's defaults."""
     key = "rope_scaling" if stated.get("rope_scaling") else "rope_parameters"
-    parameters = {"rope_theta": stated.get("rope_theta", Rotary.theta), **_object(stated, key)}
+    parameters = {"rope_theta": stated.get("rope_theta", theta), **_object(stated, key)}
     if stated.get(_ORIGINAL):
         parameters[_ORIGINAL] = stated[_ORIGINAL]
     return _settings(parameters, stated, key=key, positions=positions)

@@ -111,7 +111,7 @@ def write_description(
         tokenizer.save(
             folder, max_length=max_length, pad=_pad(tokenizer, head), types=config.uses_token_types
         )
-        warn_if_overruled(tokenizer.backend, model_type=config.architecture)
+        warn_if_overruled(tokenizer.backend, model_type=config.model_type)
     write_files(folder, files)
     write_atomically(folder / config_name, json_bytes(stated))
 

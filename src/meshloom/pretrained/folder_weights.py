@@ -81,6 +81,8 @@ class FolderWeights:
         name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
         for old, new in self._names.renamed.items():
             name = re.sub(f"^{re.escape(old)}", new, name)
+        for old, new in self._names.renamed_parts.items():
+            name = name.replace(old, new)
         unprefixed = {each.partition(".")[0] for each in self._names.body.values()} | {"pooler"}
         return self._names.prefixed(name) if name.partition(".")[0] in unprefixed else name
 
@@ -111,11 +113,23 @@ class FolderWeights:
             any(name.startswith(layer) for name in self.tensors) for layer in layers.values()
         )
 
+    def _unstacked(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Each expert's matrices, if the tensor holds those of a whole layer."""
+        end = next(filter(name.endswith, self._names.stacked), None)
+        if end is None or len(tensor.shape) != 3:
+            yield name, tensor
+            return
+        matrices = self._names.stacked[end]
+        for expert, whole in enumerate(tensor.unstacked()):
+            for matrix, part in zip(matrices, whole.split(len(matrices)), strict=True):
+                yield name.removesuffix(end) + matrix.format(expert), part
+
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         """Under their usual names, and each tied tensor once."""
         renamed = {self.usual_name(name): tensor for name, tensor in self._as_stored.items()}
-        tensors = {name: x for name, x in renamed.items() if not name.endswith(self._names.buffers)}
+        weights = {name: x for name, x in renamed.items() if not name.endswith(self._names.buffers)}
+        tensors = dict(part for name, x in weights.items() for part in self._unstacked(name, x))
         for name in self._names.zeros:
             if zeros := tensors.pop(name, None):
                 require(

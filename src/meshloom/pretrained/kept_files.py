@@ -24,6 +24,8 @@ _CONFIG_KEYS = (
     "eos_token_id",
     "pad_token_id",
     "sep_token_id",
+    "output_router_logits",  # With the next, whether `transformers` trains with a balance loss.
+    "router_aux_loss_coef",
     "task_specific_params",  # The prefixes and lengths of pipelines.
     "sentence_transformers",  # This and the next give a cross-encoder's activation.
     "sbert_ce_default_activation_function",

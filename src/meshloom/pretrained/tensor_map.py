@@ -1,21 +1,25 @@
 """Which tensors of `transformers` hold each of a model's weights, and converting between the two."""
 
 import fnmatch
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from meshloom.errors import require
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import LAYER, Param, named_params
+from meshloom.mesh.param import EXPERT, LAYER, Param, named_params
 from meshloom.mesh.placement import to_host
 from meshloom.models.config import HeadKind, Model, ModelConfig
 from meshloom.models.registry import family_of
 from meshloom.nn.lora import without_lora
 from meshloom.pretrained.sentence.dense import dense_folder
+
+T = TypeVar("T")
 
 _LARGE_STACK = 1 << 26  # Bytes.
 
@@ -25,7 +29,7 @@ class TensorSlice:
     """Where one of our weights lies among their tensors."""
 
     names: Sequence[str]
-    """One for each layer of a stack."""
+    """One for each layer of a stack, or for each expert of each layer."""
     shape: tuple[int, ...]
     """Of each of those tensors."""
     transposed: bool
@@ -34,6 +38,8 @@ class TensorSlice:
     in_body: bool
     absent: Collection[str] = ()
     """Names that no file holds, because that layer does not use the weight."""
+    experts: int = 0
+    """In each layer, if the weight is theirs."""
 
     @property
     def stored_names(self) -> list[str]:
@@ -44,13 +50,20 @@ class TensorSlice:
         """The names of the layers that hold the tensors."""
         return [name.rpartition(".")[0] for name in self.names]
 
+    def by_layer(self, each: Sequence[T]) -> list[Sequence[T]]:
+        """Something that there is for each name, grouped by layer."""
+        count = self.experts or 1
+        return [each[start : start + count] for start in range(0, len(each), count)]
+
     def part_of(self, tensor: np.ndarray) -> np.ndarray:
         """A view, with the inputs first."""
         return (tensor.T if self.transposed else tensor)[..., self.columns]
 
-    def read(self, tensor: Callable[[str], np.ndarray], like: Param) -> np.ndarray | list[np.ndarray]:
+    def read(self, tensor: Callable[[str], np.ndarray], like: Param) -> np.ndarray | list[Any]:
         """Views of the tensors, so that nothing is read yet: for a stack, one for each layer."""
         tensors = [np.zeros(self.shape) if name in self.absent else tensor(name) for name in self.names]
+        if self.experts:
+            return self.by_layer([self.part_of(expert) for expert in tensors])
         if LAYER in like.dims:
             return [self.part_of(layer).reshape(like.shape[1:]) for layer in tensors]
         return self.part_of(tensors[0]).reshape(like.shape)
@@ -73,10 +86,10 @@ def tensor_map(config: ModelConfig, model: Model, kind: HeadKind) -> dict[str, T
         in_body = root is not None and path.partition(".")[0] not in names.heads[kind]
         table = body if in_body else {**names.heads[kind], **dense}
         key = path.removeprefix(root or "")
-        if key in table:  # A table of embeddings, or a lone bias.
+        if key in table:  # A weight by itself, such as a table of embeddings.
             layer = key
             name = table[key]
-            transposed = False
+            transposed = key in names.transposed
         else:
             layer, _, part = key.rpartition(".")
             name = f"{table[layer]}.{'bias' if part == 'bias' else 'weight'}"
@@ -85,13 +98,15 @@ def tensor_map(config: ModelConfig, model: Model, kind: HeadKind) -> dict[str, T
         *rows, width = (param.count(side) for side in param.sides)
         shape = (*rows, width * len(fused))
         start = width * fused.index(layer)
+        numbers = itertools.product(*(range(param.sizes.get(dim, 1)) for dim in (LAYER, EXPERT)))
         slices[path] = TensorSlice(
-            names=[name.format(number) for number in range(param.sizes.get(LAYER, 1))],
+            names=[name.format(*each) for each in numbers],
             shape=shape[::-1] if transposed else shape,
             transposed=transposed,
             columns=slice(start, start + width),
             in_body=in_body,
             absent=names.absent,
+            experts=param.sizes.get(EXPERT, 0),
         )
     return slices
 
@@ -111,7 +126,7 @@ def each_tensor(
         side_by_side[where.names[0]].append(path)
     for paths in side_by_side.values():
         where = slices[paths[0]]
-        stacks = [_layers_on_host(weight(path), layout) for path in paths]
+        stacks = [_matrices_on_host(weight(path), layout) for path in paths]
         for name in where.names:
             parts = [(slices[path], next(stack)) for path, stack in zip(paths, stacks, strict=True)]
             if name not in where.absent:
@@ -130,12 +145,17 @@ def _joined(parts: Sequence[tuple[TensorSlice, np.ndarray]], dtype: np.dtype) ->
     return tensor
 
 
-def _layers_on_host(param: Param, layout: Layout) -> Iterator[np.ndarray]:
-    """A large stack comes a layer at a time. For a small one, that is not worth compiling a slice."""
+def _matrices_on_host(param: Param, layout: Layout) -> Iterator[np.ndarray]:
+    """A large stack comes a layer or a few experts at a time. A small one is not worth compiling a slice."""
     sides = tuple(map(param.count, param.sides))
-    if LAYER in param.dims and param.value.nbytes > _LARGE_STACK:
+    is_large = param.value.nbytes > _LARGE_STACK
+    if is_large and LAYER in param.dims:
         for layer in range(param.sizes[LAYER]):
-            yield to_host(layout, Param(param.value[layer], param.dims[1:])).reshape(sides)
+            yield from _matrices_on_host(Param(param.value[layer], param.dims[1:]), layout)
+    elif is_large and EXPERT in param.dims:
+        count = max(1, param.sizes[EXPERT] * _LARGE_STACK // param.value.nbytes)
+        for start in range(0, param.sizes[EXPERT], count):
+            yield from to_host(layout, Param(param.value[start : start + count], param.dims))
     else:
         yield from to_host(layout, param).reshape(-1, *sides)
 

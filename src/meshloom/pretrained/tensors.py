@@ -38,6 +38,17 @@ class Tensor(NamedTuple):
     def transposed(self) -> "Tensor":
         return Tensor(self.shape[::-1], lambda: self.read().T)
 
+    def unstacked(self) -> list["Tensor"]:
+        return [self._view(index, self.shape[1:]) for index in range(self.shape[0])]
+
+    def split(self, parts: int) -> list["Tensor"]:
+        """Into equal numbers of rows."""
+        rows = self.shape[0] // parts
+        return [self._view(slice(n * rows, (n + 1) * rows), (rows, *self.shape[1:])) for n in range(parts)]
+
+    def _view(self, index: int | slice, shape: tuple[int, ...]) -> "Tensor":
+        return Tensor(shape, lambda: self.read()[index])
+
 
 def read_safetensors(model: str, *, cache: Path) -> dict[str, Tensor]:
     return {name: x for file in _files(model) for name, x in read_tensor_file(file, cache=cache).items()}

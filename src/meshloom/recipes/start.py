@@ -104,7 +104,7 @@ def _unknown_size(name: str, config: RunConfig, known: list[str]) -> InputError:
         )
     if "/" in name or ("." in name and not family):
         return InputError(f"{name}: no model's config.json there. Check the path, or for weights use --init.")
-    of_family = [each for each in known if each.startswith(f"{family}-")]
+    of_family = [each for each in known if each.startswith((f"{family}-", f"{family}_"))]
     if of_family:
         return InputError(f"Unknown size {name!r}. Choose from {', '.join(of_family)}.")
     return unknown("size", name, known)

@@ -41,6 +41,7 @@ class Targets:
         tied = family_of(config.model).weight_names(config.model).tied_in(head.kind)
         aliases = {second.rpartition(".")[0]: first.rpartition(".")[0] for second, first in tied.items()}
 
+        _refuse_experts(config, slices)
         named = _matching("lora.full", config.lora.full, [*modules, *aliases])
         full = {aliases.get(module, module) for module in named} | head_modules(slices, head)
         advice = "Other layers can train in full, with lora.full."
@@ -81,7 +82,8 @@ class Targets:
         """A stack has LoRA's matrices in all its layers. In those that are no targets, B stays zero."""
 
         def outside(trained: Collection[str], where: TensorSlice) -> tuple[int, ...]:
-            return tuple(layer for layer, module in enumerate(where.modules) if module not in trained)
+            layers = enumerate(where.by_layer(where.modules))
+            return tuple(layer for layer, modules in layers if modules[0] not in trained)
 
         layers = {path: outside(self.full, where) for path, where in self.slices.items()}
         for path, where in self.linears.items():
@@ -138,6 +140,22 @@ def base_dtype(config: RunConfig) -> str:
     if config.lora.base_dtype != "auto":
         return config.lora.base_dtype
     return "bfloat16" if config.train.dtype == "bfloat16" else config.train.weight_dtype
+
+
+def _refuse_experts(config: RunConfig, slices: Mapping[str, TensorSlice]) -> None:
+    """Versions 4 and 5 of `transformers` hold them differently, so no one adapter would suit both."""
+    mixtures = {path.rpartition(".")[0] for path, where in slices.items() if where.experts}
+    modules = [
+        x for path, where in slices.items() if path.rpartition(".")[0] in mixtures for x in where.modules
+    ]
+    for setting, patterns in (("lora.targets", config.lora.targets), ("lora.full", config.lora.full)):
+        for pattern in patterns:
+            found = next((module for module in modules if matches(module, pattern)), None)
+            require(
+                found is None,
+                f"{setting}: {pattern!r} matches {found}, and with LoRA the experts and their router stay "
+                "frozen. Narrow the pattern. To train them, leave --lora out, and use train.freeze.",
+            )
 
 
 def _matching(setting: str, patterns: Sequence[str], names: Sequence[str], advice: str = "") -> set[str]:
