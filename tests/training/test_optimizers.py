@@ -1,23 +1,27 @@
 """Optimizers on stacked, padded, sharded weights, against plain optax on the original matrices."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import bert_tensors, share_on_fullest_device
+from helpers import share_on_fullest_device
 
 import meshloom as ml
-from meshloom.mesh.param import map_params
+from meshloom.mesh.param import EXPERT, VOCAB, map_params, named_params
 from meshloom.mesh.placement import pad_vocab
 from meshloom.models.bert import BertConfig
 from meshloom.models.config import Head
+from meshloom.models.registry import FAMILIES
+from meshloom.pretrained.tensor_map import to_tensors
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer, make_schedule
 
 # Wide enough for Adafactor to factor, but only if it takes `heads head` as one side.
 MODEL = BertConfig(layers=2, embed=128, heads=4, mlp=160, vocab=129, positions=16)
+SPARSE = replace(FAMILIES["mixtral"].sizes["tiny"], mlp=160, experts=4, vocab=129)
 LR = 0.01
 
 
@@ -29,7 +33,7 @@ def plain_muon(momentum):
     """As published, with each Newton-Schulz step taken on the matrix itself."""
 
     def labels(tree):
-        tables = ("embeddings", "seq_relationship")
+        tables = ("embeddings", "seq_relationship", "embed_tokens", "moe.gate")
         is_hidden = {name: x.ndim == 2 and not any(map(name.count, tables)) for name, x in tree.items()}
         return {name: "muon" if hidden else "adam" for name, hidden in is_hidden.items()}
 
@@ -81,23 +85,46 @@ PLAIN = {
     "case", [pytest.param(case, marks=[pytest.mark.system] * (case == "lamb for all")) for case in PLAIN]
 )
 def test_ten_updates_agree_with_plain_optax(case):
+    check_updates(case, MODEL, "pretraining", ml.Layout("fsdp=2,tensor=2"), steps=10)
+
+
+@pytest.mark.parametrize(
+    ("case", "mesh"),
+    [
+        ("lamb", "expert=2,tensor=2"),
+        pytest.param("adafactor", "fsdp=2,expert=2,tensor=2", marks=pytest.mark.exhaustive),
+        pytest.param("muon", "fsdp=2,expert=2,tensor=2", marks=pytest.mark.exhaustive),
+        pytest.param("muon", "stage=2,expert=2,tensor=2", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_each_expert_is_updated_as_a_matrix_of_its_own(case, mesh):
+    check_updates(case, SPARSE, "lm", ml.Layout(mesh), steps=3)
+
+
+def check_updates(case, model, kind, layout, *, steps):
+    def tensors(tree):
+        return to_tensors(model, tree, kind, layout)
+
+    def words(tree):
+        return next(param for param in named_params(tree).values() if VOCAB in param.dims)
+
     settings, plain = PLAIN[case]
     name = case.split()[0]
     config = OptimizerConfig(name=name, lr=LR, schedule="constant", warmup=0, weight_decay=0.1, **settings)
-    layout = ml.Layout("fsdp=2,tensor=2")
     random = np.random.default_rng(0)
     state = ml.init(
-        functools.partial(MODEL.build, head=Head("pretraining")),
+        functools.partial(model.build, head=Head(kind)),
         make_optimizer(config, steps=10, layout=layout),
         layout,
     )
-    assert state.model.encoder.words.padding == 1
+    assert words(state.model).padding == 1
     assert share_on_fullest_device(state.optimizer_state) < 0.55
 
     def noise(param):
         shape = tuple(param.sizes.values())
-        # A scale for each layer or row, so that a statistic over the wrong dimensions shows.
-        scale = random.lognormal(size=(shape[0], *[1] * (len(shape) - 1)))
+        # A scale for each layer, expert or row, so that a statistic over the wrong dimensions shows.
+        scaled = 2 if EXPERT in param.dims else 1
+        scale = random.lognormal(size=(*shape[:scaled], *[1] * (len(shape) - scaled)))
         return ml.Param((scale * random.normal(size=shape)).astype("f4"), param.dims)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -106,16 +133,16 @@ def test_ten_updates_agree_with_plain_optax(case):
         return moments, optax.apply_updates(weights, updates)
 
     ours = (state.optimizer_state, state.model)
-    theirs = (plain.init(start := bert_tensors(state.model, layout)), start)
-    for _ in range(10):
+    theirs = (plain.init(start := tensors(state.model)), start)
+    for _ in range(steps):
         grads = map_params(noise, state.model)
         ours = update(state.optimizer, jax.jit(functools.partial(pad_vocab, layout))(grads), *ours)
-        theirs = update(plain, bert_tensors(grads, layout), *theirs)
-    for key, value in bert_tensors(ours[1], layout).items():
+        theirs = update(plain, tensors(grads), *theirs)
+    for key, value in tensors(ours[1]).items():
         moved = value - start[key]
         expected = theirs[1][key] - start[key]
         np.testing.assert_allclose(moved, expected, atol=1e-4 * np.abs(expected).max(), err_msg=key)
-    assert not np.asarray(ours[1].encoder.words.value)[-1].any()
+    assert not np.asarray(words(ours[1]).value)[-1].any()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Work that needs each layer of a weight whole, shared out among the devices."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from meshloom.mesh.layout import Layout, named_sharding
-from meshloom.mesh.param import Param
+from meshloom.mesh.param import EXPERT, Param
 from meshloom.mesh.placement import stored_axes
 
 
@@ -16,15 +17,21 @@ def on_whole_layers(layout: Layout, function: Callable[[jax.Array], jax.Array], 
 
     The devices trade their parts of all layers for the whole of a few, so none repeats another's work or
     holds the whole stack. Where the layers do not go round, `function` is also given layers of zeros.
+    Experts come second in a stack, and each is given as a layer of its own.
     """
+    stacked = 2 if stack.dims[1:2] == (EXPERT,) else 1
+
+    def as_layers(work: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        return work(x.reshape(-1, *x.shape[stacked:])).reshape(x.shape)
+
     if layout.size == 1:
-        return function(stack.value)
+        return as_layers(function, stack.value)
     split = stored_axes(layout, stack)
     in_use = {axis for axes in split for axis in axes}
     replica_axes = tuple(axis for axis, size in layout.sizes.items() if size > 1 and axis not in in_use)
     replicas = math.prod(layout.sizes[axis] for axis in replica_axes)
-    sharers = layout.size // math.prod(layout.sizes[axis] for axis in split[0])
-    split_dims = [(dim, axes) for dim, axes in enumerate(split) if dim > 0 and axes]
+    sharers = layout.size // math.prod(layout.sizes[axis] for axes in split[:stacked] for axis in axes)
+    split_dims = [(dim, axes) for dim, axes in enumerate(split[stacked:], 1) if axes]
 
     def on_device(x: jax.Array) -> jax.Array:
         layers = len(x)
@@ -42,5 +49,11 @@ def on_whole_layers(layout: Layout, function: Callable[[jax.Array], jax.Array], 
         return x[:layers]
 
     spec = named_sharding(layout, split).spec
-    shared = jax.shard_map(on_device, mesh=layout.device_mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    shared = jax.shard_map(
+        functools.partial(as_layers, on_device),
+        mesh=layout.device_mesh,
+        in_specs=spec,
+        out_specs=spec,
+        check_vma=False,
+    )
     return shared(stack.value)

@@ -1,7 +1,7 @@
 """The parts of LAMB and Adafactor that take statistics over a weight.
 
-optax would see a stack of layers as one tensor, with padding in it and with attention's matrices in three
-dimensions. These follow the dimension names instead: one statistic for each layer's original matrix.
+optax would see a stack of layers or experts as one tensor, with padding in it and with attention's matrices
+in three dimensions. These follow the dimension names instead: one statistic for each original matrix.
 """
 
 from dataclasses import replace
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from meshloom.mesh.param import LAYER, VOCAB, Param, is_param, map_params, named_params
+from meshloom.mesh.param import EXPERT, LAYER, VOCAB, Param, is_param, map_params, named_params
 
 _MIN_WEIGHT_SCALE = 1e-3
 
@@ -102,7 +102,7 @@ def _mean(param: Param, dims: tuple[str, ...]) -> jax.Array:
 
 def _rms(param: Param) -> jax.Array:
     squared = replace(param, value=jnp.square(param.value))
-    return jnp.sqrt(_mean(squared, tuple(dim for dim in param.dims if dim != LAYER)))
+    return jnp.sqrt(_mean(squared, tuple(dim for dim in param.dims if dim not in (LAYER, EXPERT))))
 
 
 def _without_dims(param: Param, reduced: jax.Array, dims: tuple[str, ...]) -> Param:

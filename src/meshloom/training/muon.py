@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024): a hidden matrix moves along its momentum, with the singular values evened out.
 
-As in layerwise.py, a matrix is one layer's, with `heads head` as one side.
+As in layerwise.py, a matrix is one layer's or expert's, with `heads head` as one side.
 """
 
 import functools
@@ -16,11 +16,15 @@ from jax.typing import DTypeLike
 
 from meshloom.errors import InputError, require
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import LAYER, VOCAB, Param, dotted, is_param, map_params, named_arrays
+from meshloom.mesh.param import EXPERT, LAYER, VOCAB, Param, dotted, is_param, map_params, named_arrays
 from meshloom.mesh.whole_layers import on_whole_layers
 
-_TABLE_DIMS = {VOCAB, "positions", "types", "buckets", "classes"}
-"""A weight with one of these is an embedding or an output head, whose rows are learnt each by itself."""
+_TABLE_DIMS = {VOCAB, "positions", "types", "buckets", "classes", "routes"}
+"""A weight with one of these is an embedding or an output head, whose rows are learnt each by itself.
+
+A router is such a head. Its gradient sums to zero over the experts, and Muon would magnify what rounding
+leaves in that direction.
+"""
 _ADAMW_RMS = 0.2  # Of a usual update. With this size, AdamW's rate and decay carry over (Liu et al., 2025).
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _MIN_NORM = 1e-7
@@ -107,17 +111,20 @@ def _require_match(pattern: str, paths: list[str]) -> None:
 def _of_layers(update: Param, layout: Layout | None, dtype: DTypeLike) -> Param:
     """The update of a matrix, or of each in a stack."""
     row_dims, column_dims = update.sides
+    stacked = tuple(dim for dim in (LAYER, EXPERT) if dim in update.dims)
 
     def of_stack(x: jax.Array) -> jax.Array:
         columns = math.prod(x.shape[-len(column_dims) :])
-        return _of_matrices(x.reshape(len(x), -1, columns), dtype).reshape(x.shape)
+        rows = math.prod(x.shape[-len(row_dims + column_dims) : -len(column_dims)])
+        return _of_matrices(x.reshape(-1, rows, columns), dtype).reshape(x.shape)
 
-    if LAYER not in update.dims:
-        return replace(update, value=of_stack(update.value[None])[0])
-    axis = update.dims.index(LAYER)
-    stack = Param(jnp.moveaxis(update.value, axis, 0), (LAYER, *row_dims, *column_dims))
+    if not stacked:
+        return replace(update, value=of_stack(update.value))
+    axes = tuple(map(update.dims.index, stacked))
+    first = tuple(range(len(stacked)))
+    stack = Param(jnp.moveaxis(update.value, axes, first), (*stacked, *row_dims, *column_dims))
     value = of_stack(stack.value) if layout is None else on_whole_layers(layout, of_stack, stack)
-    return replace(update, value=jnp.moveaxis(value, 0, axis))
+    return replace(update, value=jnp.moveaxis(value, first, axes))
 
 
 def _of_matrices(x: jax.Array, dtype: DTypeLike) -> jax.Array:
