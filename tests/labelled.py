@@ -33,6 +33,14 @@ CASES = {
     "rerank": ("rerank", "judged.csv"),
     "listwise": ("rerank", "triplets.jsonl"),
 }
+# The coefficients are large, so that a fault in the routers' losses shows in every gradient.
+EXPERTS = {
+    "model.architecture": "llama",
+    "model.experts": 4,
+    "model.active_experts": 2,
+    "model.balance_loss": 1.0,
+    "model.router_z_loss": 0.1,
+}
 
 
 def words(seed, count):

@@ -122,6 +122,7 @@ def test_without_a_mesh_all_devices_do_data_parallelism():
         "data": jax.device_count(),
         "stage": 1,
         "fsdp": 1,
+        "expert": 1,
         "sequence": 1,
         "tensor": 1,
     }

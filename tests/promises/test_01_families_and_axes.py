@@ -77,7 +77,8 @@ CASES = [
 
 def test_ci_has_every_pair_of_a_family_and_an_axis_and_of_two_axes():
     cases = [{family, *re.findall("[a-z]+", mesh)} for family, mesh, _ in PAIRWISE]
-    for pair in (*itertools.product(FAMILIES, AXES), *itertools.combinations(AXES, 2)):
+    axes = [axis for axis in AXES if axis != "expert"]  # That one has test_01_experts.py.
+    for pair in (*itertools.product(FAMILIES, axes), *itertools.combinations(axes, 2)):
         assert any(set(pair) <= case for case in cases), pair
     # RoBERTa and DistilBERT are BERT with other names.
     classes = {name: type(family.defaults) for name, family in registry.FAMILIES.items()}
@@ -143,11 +144,11 @@ def test_stages_work_at_the_same_time_on_different_microbatches():
 
     def stage(_, layers, x, number):
         jax.debug.callback(lambda *both: seen.append(tuple(map(int, both))), layers[0], number[0, 0])
-        return 10 * x + layers[0]
+        return 10 * x + layers[0], None
 
     numbers = jnp.arange(1, 7)[:, None]
     flow = functools.partial(pipeline, stage, layout=layout, microbatches=6)
-    assert jax.jit(flow)(jnp.arange(1, 5), numbers, numbers).ravel().tolist() == [
+    assert jax.jit(flow)(jnp.arange(1, 5), numbers, numbers)[0].ravel().tolist() == [
         n * 10_000 + 1234 for n in range(1, 7)
     ]
     jax.effects_barrier()

@@ -19,7 +19,7 @@ from helpers import (
     small_flags,
     spawn,
 )
-from labelled import CASES, tiny_config
+from labelled import CASES, EXPERTS, tiny_config
 from small_problems import WithOptax, Words, exact_config
 
 import meshloom as ml
@@ -220,10 +220,18 @@ def test_a_loss_of_the_users_that_groups_would_change_gets_a_warning(problem, ca
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("recipe", "optimizer"), [("bert-pretrain", "lamb"), ("lm", "muon"), ("t5-pretrain", "adafactor")]
+    ("recipe", "size", "optimizer"),
+    [
+        ("bert-pretrain", "tiny", "lamb"),
+        ("lm", "tiny", "muon"),
+        ("t5-pretrain", "tiny", "adafactor"),
+        ("lm", "mixtral-tiny", "adamw"),
+    ],
 )
-def test_threads_change_no_bit_of_a_run_that_is_large_enough_to_be_shared_out(tmp_path, recipe, optimizer):
-    flags = f"--size tiny --exact --optimizer {optimizer} --steps 3 --batch 8"
+def test_threads_change_no_bit_of_a_run_that_is_large_enough_to_be_shared_out(
+    tmp_path, recipe, size, optimizer
+):
+    flags = f"--size {size} --exact --optimizer {optimizer} --steps 3 --batch 8"
     flags += " --length 256 --set model.positions=256"
     for threads in (1, 2, 21):
         env = {"PJRT_NPROC": str(threads), "XLA_FLAGS": "", "JAX_ENABLE_COMPILATION_CACHE": "false"}
@@ -241,6 +249,42 @@ def test_replicas_of_several_devices_have_the_same_bits(in_parts, corpus, replic
     meshes = (replica, f"data=2,fsdp=2,{replica}")
     one, four = (trained(small_config(corpus, settings | {"execution.mesh": mesh})) for mesh in meshes)
     assert_same_bits(four, one)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("mesh", "alone", "dtype"),
+    [
+        ("data=3", "data=1", "float32"),
+        ("data=2,fsdp=2,expert=2", "expert=2", "float32"),
+        ("data=2,expert=2,tensor=2", "expert=2,tensor=2", "bfloat16"),
+    ],
+)
+def test_experts_have_the_same_bits_for_a_hundred_steps(in_parts, labelled, mesh, alone, dtype):
+    config = tiny_config(
+        labelled, "completions", EXACT | {"train.steps": 100, "train.dtype": dtype}, set=EXPERTS
+    )
+    expected = trained(config.override({"execution.mesh": alone}))
+    assert_same_bits(trained(config.override({"execution.mesh": mesh})), expected)
+    if dtype == "float32":
+        ordinary, _ = trained(config.override({"train.exact": False}))
+        for key in ("loss", "balance_loss", "router_z_loss", "grad_norm", "tokens"):
+            np.testing.assert_allclose(column(expected[0], key)[:8], column(ordinary, key)[:8], rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_experts_in_two_processes_have_the_bits_of_one(labelled, tmp_path):
+    settings = EXACT | {
+        "train.steps": 6,
+        "eval.data": labelled / "prompts.jsonl",
+        "execution.mesh": "expert=2",
+    }
+    config = tiny_config(labelled, "completions", settings, set=EXPERTS)
+    unbroken = ml.run(config.override({"out": tmp_path / "unbroken"})).out
+    ml.run(config.override({"out": tmp_path / "moved"}), stop_after=3)
+    status, output = finish(spawn("launch", "-n", 2, "--", "resume", tmp_path / "moved"))
+    assert status == 0, output
+    assert_same_runs(tmp_path / "moved", unbroken)
 
 
 @pytest.mark.system

@@ -158,7 +158,7 @@ class _Plan(NamedTuple):
 class Batches:
     """The batches of a run or an evaluation.
 
-    The mesh's `data` and `fsdp` axes split each into `shards`, of which a process reads its `local_shards`.
+    The mesh's `data`, `fsdp` and `expert` split each into `shards`, and a process reads its `local_shards`.
     With `bounded`, no row holds many more examples than the mean, and each batch states that bound.
     """
 
@@ -214,15 +214,7 @@ class Batches:
         """The batch of a step, counted from 0."""
         selection, sizes, packing = self._plan_for_reading(step)
         shape = fit_shape(self._need(sizes, packing), self.shapes, widths=self._widths, shards=self._shards)
-        # Rows are dealt in turn to the shards, and each shard's in turn to the microbatches.
-        row_in_shard, shard = np.divmod(packing.row, self._shards)
-        local = np.flatnonzero(np.isin(shard, self._local_shards))
-        row_in_microbatch, microbatch = np.divmod(row_in_shard[local], shape.microbatches)
-        # This process's arrays are then laid out as [microbatches, its shards, rows].
-        local_shard = np.searchsorted(self._local_shards, shard[local])
-        row = (microbatch * len(self._local_shards) + local_shard) * shape.rows + row_in_microbatch
-        in_process = Packing(row, packing.offsets[local])
-        return self._collate(selection[local], in_process, shape, shards=len(self._local_shards))
+        return self._dealt(selection, packing, shape, shards=self._shards, local_shards=self._local_shards)
 
     def plan(self, step: int) -> tuple[Selection, Packing]:
         """Every process works out the same plan, from the index of lengths alone."""
@@ -258,6 +250,19 @@ class Batches:
                 self.examples.read_ahead(plan.selection[np.flatnonzero(is_local)])
         self._ahead = ahead
         return ahead[step]
+
+    def _dealt(
+        self, selection: Selection, packing: Packing, shape: BatchShape, *, shards: int, local_shards: Ints
+    ) -> Microbatches:
+        """Rows are dealt in turn to the shards, and each shard's in turn to the microbatches."""
+        row_in_shard, shard = np.divmod(packing.row, shards)
+        local = np.flatnonzero(np.isin(shard, local_shards))
+        row_in_microbatch, microbatch = np.divmod(row_in_shard[local], shape.microbatches)
+        # This process's arrays are then laid out as [microbatches, its shards, rows].
+        local_shard = np.searchsorted(local_shards, shard[local])
+        row = (microbatch * len(local_shards) + local_shard) * shape.rows + row_in_microbatch
+        in_process = Packing(row, packing.offsets[local])
+        return self._collate(selection[local], in_process, shape, shards=len(local_shards))
 
     def _collate(
         self, selection: Selection, packing: Packing, shape: BatchShape, *, shards: int

@@ -211,7 +211,7 @@ def open_init(config: RunConfig, *, commit: str | None = None) -> PretrainedMode
     if not config.init:
         return None
     pretrained = open_pretrained(at_commit(config.init, commit), cache=config.cache)
-    theirs = pretrained.model.architecture
-    ours = config.model.architecture
+    theirs = pretrained.model.model_type
+    ours = config.model.model_type
     require(theirs == ours, f"{pretrained.name} is a {theirs}, but model.architecture is {ours}.")
     return with_adapter(pretrained) if config.lora.rank else pretrained

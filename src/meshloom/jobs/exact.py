@@ -13,7 +13,7 @@ import jax
 from meshloom.config.run_config import RunConfig
 from meshloom.jobs.versions import accelerator_libraries, library_versions
 from meshloom.mesh.devices import on_accelerator
-from meshloom.mesh.exact.replicas import Replicas, processes_of
+from meshloom.mesh.exact.replicas import Replicas, count_replicas, processes_of
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.tuning import tuning
 from meshloom.rundir.directory import Exactness
@@ -55,14 +55,15 @@ def with_groups(config: RunConfig, layout: Layout, *, rows: int, tokens: float |
 
 def warn_of_idle_replicas(config: RunConfig, layout: Layout) -> None:
     groups = config.train.groups
-    if groups and groups < layout.batch_shards:
+    replicas = count_replicas(layout)
+    if groups and groups < replicas:
         log.warning(
             "train.exact_groups is %s, so %s of the mesh's %s replicas will idle. A new run can have more, "
             "with --set train.exact_groups=%s and as large a --batch.",
             groups,
-            layout.batch_shards - groups,
-            layout.batch_shards,
-            layout.batch_shards,
+            replicas - groups,
+            replicas,
+            replicas,
         )
 
 

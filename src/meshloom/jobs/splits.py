@@ -127,9 +127,10 @@ class Split:
         config = setup.config
         examples = self.dataset.examples
         batch = steps.lasting(NOMINAL_STEPS).size
+        shards = replicas.first.batch_shards
         if config.execution.packing:
             examples = examples.with_best_capacity(
-                self.order(0), batch=batch, shards=count, embed=config.model.embed
+                self.order(0), batch=batch, shards=count * shards, embed=config.model.embed
             )
         return Groups(
             examples,
@@ -137,6 +138,8 @@ class Split:
             steps,
             count=count,
             local=[number for number in range(count) if number % replicas.count in replicas.local],
+            shards=shards,
+            local_shards=local_shards(replicas.first),
             packed=config.execution.packing,
             compile_cost=self._compile_cost(setup, batch),
             unpadding_cost=_unpadding_cost(setup),

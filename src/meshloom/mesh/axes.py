@@ -5,19 +5,20 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from meshloom.errors import InputError, require, unknown
-from meshloom.mesh.param import KV_HEADS, LAYER, VOCAB, Param
+from meshloom.mesh.param import EXPERT, KV_HEADS, LAYER, VOCAB, Param
 
 # Outermost first. Devices that differ only in `tensor` are neighbours, because they talk the most.
-AXES = ("data", "stage", "fsdp", "sequence", "tensor")
+AXES = ("data", "stage", "fsdp", "expert", "sequence", "tensor")
 MAX_DEVICES = 1 << 16
 
 Rules = Mapping[str, tuple[str, ...]]
 Sizes = Mapping[str, int]
 
 COMPUTE: Rules = {
-    "batch": ("data", "fsdp"),
+    "batch": ("data", "fsdp", "expert"),
     "seq": ("sequence",),
     LAYER: ("stage",),
+    EXPERT: ("expert",),
     **dict.fromkeys(("heads", KV_HEADS, "mlp", VOCAB), ("tensor",)),
 }
 # FSDP is the difference: a weight is stored split along `embed`, and is gathered only while it is used.
@@ -77,6 +78,9 @@ def misfit(params: Mapping[str, Param], rules: Rules, sizes: Sizes, *, padded: C
 
     The vocabulary of those in `padded` always can, and key-value heads that do not divide stay whole.
     """
+    splitting = {axis for param in params.values() for dim in param.dims for axis in rules.get(dim, ())}
+    if params and sizes.get("expert", 1) > 1 and "expert" not in splitting:
+        return "has an `expert` axis, but the model has no experts to split"
     for path, param in params.items():
         used = [axis for dim in param.dims for axis in rules.get(dim, ()) if sizes[axis] > 1]
         if len(set(used)) < len(used):

@@ -14,14 +14,17 @@ import jax.numpy as jnp
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import LAYER
 
-Stage = Callable[[Layout, Any, jax.Array, Any], jax.Array]
-"""Takes the layout inside a stage, that stage's layers, a microbatch's activations, and its other inputs."""
+Stage = Callable[[Layout, Any, jax.Array, Any], tuple[jax.Array, Any]]
+"""Takes the layout inside a stage, that stage's layers, a microbatch's activations, and its other inputs.
+
+It gives the activations, and a pytree of sums for each of its layers. Inputs of zeros must give sums of zero.
+"""
 
 
 def pipeline(
     stage: Stage, layers: Any, x: jax.Array, extras: Any, *, layout: Layout, microbatches: int | None
-) -> jax.Array:
-    """`x` after all the layers, in `microbatches + stages - 1` ticks.
+) -> tuple[jax.Array, Any]:
+    """`x` after all the layers, in `microbatches + stages - 1` ticks, and each layer's sums over the batch.
 
     Every array of `layers` starts with the layer. `x` and those of `extras` start with [batch, seq].
     """
@@ -33,7 +36,7 @@ def pipeline(
     layers = jax.tree.map(lambda a: a.reshape(stages, -1, *a.shape[1:]), layers)
     extras, structure = jax.tree.flatten(extras)
 
-    def one_stage(layers: Any, x: jax.Array, extras: Any) -> jax.Array:
+    def one_stage(layers: Any, x: jax.Array, extras: Any) -> tuple[jax.Array, Any]:
         return stage(inside, layers, x, jax.tree.unflatten(structure, extras))
 
     def shard_by_stage(a: jax.Array, *outer: str) -> jax.Array:
@@ -53,18 +56,19 @@ def pipeline(
         is_first = jax.lax.broadcasted_iota(int, previous.shape, 0) == 0
         return shard_by_stage(jnp.where(is_first, incoming, shifted))
 
-    def tick(previous: Any, incoming: Any) -> tuple[Any, jax.Array]:
+    def tick(previous: Any, incoming: Any) -> tuple[Any, Any]:
         x, extras = jax.tree.map(shift, previous, incoming)
-        x = jax.vmap(one_stage, spmd_axis_name=axes)(layers, x, extras)
-        return (x, extras), x
+        x, sums = jax.vmap(one_stage, spmd_axis_name=axes)(layers, x, extras)
+        return (x, extras), (x, sums)
 
     queue = jax.tree.map(as_queue, (x, extras))
     empty = jax.tree.map(lambda a: shard_by_stage(jnp.zeros_like(a[0])), queue)
-    _, outputs = jax.lax.scan(tick, empty, queue)
+    _, (outputs, sums) = jax.lax.scan(tick, empty, queue)
     finished = shard_by_stage(outputs[stages - 1 :], "_")
     is_last = jax.lax.broadcasted_iota(int, finished.shape, 1) == stages - 1
     last = jnp.where(is_last, finished, 0).sum(axis=1)
-    return inside.constrain(merge_microbatches(last, shards), "batch seq")
+    by_layer = jax.tree.map(lambda a: jax.lax.collapse(a.sum(axis=0), 0, 2), sums)
+    return inside.constrain(merge_microbatches(last, shards), "batch seq"), by_layer
 
 
 def merge_microbatches(a: jax.Array, shards: int) -> jax.Array:

@@ -17,6 +17,7 @@ from meshloom.nn.inputs import Segments
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import module, static
 from meshloom.nn.norm import Norm
+from meshloom.nn.routing import RouterSums
 from meshloom.nn.unpadding import in_rows, pad
 
 
@@ -59,8 +60,8 @@ class Block:
         *,
         bias: Bias | None = None,
         encoded: EncoderOutput | None = None,
-    ) -> Float[Array, "_rows n embed"]:
-        """The output at some `indices` of each row, or at all of them."""
+    ) -> tuple[Float[Array, "_rows n embed"], RouterSums | None]:
+        """The output at some `indices` of each row, or at all of them, and what its router did."""
         normed = self._attention_input(x, ctx)
         key_values = self.attention.key_values(normed, segments, ctx)
         if indices is not None:
@@ -98,20 +99,29 @@ class Block:
         if cache is not None:
             new = replace(cache, keys=write(cache.keys, new.keys), values=write(cache.values, new.values))
         attended = self.attention(normed, segments, new, ctx, bias)
-        return self._after_attention(x, attended, segments, cross, ctx), new
+        x, _ = self._after_attention(x, attended, segments, cross, ctx)
+        return x, new
 
     def _after_attention(
         self, x: jax.Array, attended: jax.Array, segments: Segments, cross: KeyValues | None, ctx: Context
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, RouterSums | None]:
         attended = self._branch_output(attended, self.attention_output_norm, ctx)
         x = self._add(x, attended, self.attention_norm, self.attention_output_dropout, ctx / "attention")
         if self.cross and self.cross_norm and cross:
             normed = self._branch_input(x, self.cross_norm, ctx)
             attended = self.cross(normed, segments, cross, ctx / "cross weights")
             x = self._add(x, attended, self.cross_norm, self.attention_output_dropout, ctx / "cross")
-        transformed = self.mlp(self._branch_input(x, self.mlp_norm, ctx), ctx / "hidden")
+        normed = self._branch_input(x, self.mlp_norm, ctx)
+        transformed, sums = self._feed_forward(normed, segments, ctx / "hidden")
         transformed = self._branch_output(transformed, self.mlp_output_norm, ctx)
-        return self._add(x, transformed, self.mlp_norm, self.mlp_output_dropout, ctx / "mlp")
+        return self._add(x, transformed, self.mlp_norm, self.mlp_output_dropout, ctx / "mlp"), sums
+
+    def _feed_forward(
+        self, x: jax.Array, segments: Segments, ctx: Context
+    ) -> tuple[jax.Array, RouterSums | None]:
+        if isinstance(self.mlp, Experts):
+            return self.mlp(x, segments.ids > 0, ctx)
+        return self.mlp(x, ctx), None
 
     def _attention_input(self, x: jax.Array, ctx: Context) -> jax.Array:
         normed = self._branch_input(x, self.attention_norm, ctx)

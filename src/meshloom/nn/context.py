@@ -14,6 +14,7 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.nn.dropout import Noise, mix
 from meshloom.nn.inputs import Segments, Tokens
+from meshloom.nn.routing import Routing
 
 Remat = Literal["none", "dots", "full"]
 Kernel = Literal["cudnn", "cudnn-dropout", "splash", "interpreted"]
@@ -37,6 +38,8 @@ class Context:
     """Whether each layer is compiled by itself, and not all as one scan."""
     saves_memory: bool = False
     """For steps taken row by row: smaller chunks of logits, and bfloat16 that XLA does not widen."""
+    record_routing: Callable[[Routing], None] | None = None
+    """A stack with experts calls it after each pass, outside its scans."""
 
     def weight(self, param: Param, dtype: DTypeLike | None = None) -> jax.Array:
         """A weight in the dtype and layout to compute with. Under FSDP, this is where it is gathered."""
@@ -85,7 +88,7 @@ class Context:
     @property
     def untraced(self) -> Self:
         """Without its arrays, to be a static argument."""
-        return replace(self, step_bits=None, noise=None, layer=0)
+        return replace(self, step_bits=None, noise=None, layer=0, record_routing=None)
 
     def __truediv__(self, site: str | jax.Array | int) -> Self:
         """The context of a part of the model, which has noise of its own. Stored runs depend on the names."""

@@ -4,12 +4,16 @@ from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Bool, Float, Integer
 
 from meshloom.mesh.param import Param
 from meshloom.nn.context import Context
-from meshloom.nn.mlp import ACTIVATIONS, Activation
+from meshloom.nn.mlp import Activation
 from meshloom.nn.module import Init, module, static
+from meshloom.nn.routed import NO_EXPERT, Weights, through_experts
+from meshloom.nn.routing import RouterSums
+from meshloom.nn.saving import PRODUCT
 
 
 @module
@@ -46,12 +50,37 @@ class Experts:
             normalize=normalize,
         )
 
-    def __call__(self, x: Float[Array, "batch seq embed"], ctx: Context) -> Float[Array, "batch seq embed"]:
-        probabilities = jax.nn.softmax(x.astype(jnp.float32) @ ctx.weight(self.router, jnp.float32))
-        weights, chosen = jax.lax.top_k(probabilities, self.active)
+    def __call__(
+        self, x: Float[Array, "batch seq embed"], is_real: Bool[Array, "batch seq"], ctx: Context
+    ) -> tuple[Float[Array, "batch seq embed"], RouterSums]:
+        """Padding goes to no expert, gives zeros and is not counted."""
+        is_real = is_real[..., None]
+        # A choice must flip as seldom as it can, so no dtype or device may round this product further.
+        logits = jnp.matmul(x.astype(jnp.float32), ctx.weight(self.router, jnp.float32), precision="highest")
+        logits = ctx.constrain(logits, "batch seq")
+        probabilities = jax.nn.softmax(logits)
+
+        chosen = jnp.where(is_real, _largest(logits, self.active), NO_EXPERT)
+        # Kept wherever the products are. If a recomputed choice flipped, their rows would be out of order.
+        chosen = checkpoint_name(chosen, PRODUCT)
+        is_chosen = jax.nn.one_hot(chosen, logits.shape[-1], dtype=bool)
+        shares = jnp.where(is_chosen, probabilities[:, :, None], 0).sum(axis=-1)
         if self.normalize:
-            weights /= weights.sum(axis=-1, keepdims=True)
-        shares = (jax.nn.one_hot(chosen, probabilities.shape[-1]) * weights[..., None]).sum(axis=-2)
-        gate, up = (jnp.einsum("bsd,edm->bsem", x, ctx.weight(each)) for each in (self.gate, self.up))
-        hidden = ACTIVATIONS[self.activation](gate) * up * shares[..., None].astype(x.dtype)
-        return jnp.einsum("bsem,emd->bsd", hidden, ctx.weight(self.down))
+            shares /= jnp.where(is_real, shares.sum(axis=-1, keepdims=True), 1)
+
+        y = through_experts(x, chosen, shares, Weights(self.gate, self.up, self.down), self.activation, ctx)
+        log_normalizers = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        return y, RouterSums(
+            counts=is_chosen.sum(axis=(0, 1, 2)),
+            probabilities=jnp.where(is_real, probabilities, 0).sum(axis=(0, 1)),
+            squared_log_normalizers=jnp.where(is_real, jnp.square(log_normalizers), 0).sum(),
+        )
+
+
+def _largest(logits: Float[Array, "batch seq experts"], count: int) -> Integer[Array, "batch seq count"]:
+    """The indices that `top_k` gives. For that, the partitioner would gather the whole batch."""
+    indices = []
+    for _ in range(count):
+        indices.append(logits.argmax(axis=-1))
+        logits = jnp.where(jax.nn.one_hot(indices[-1], logits.shape[-1], dtype=bool), -jnp.inf, logits)
+    return jnp.stack(indices, axis=-1)

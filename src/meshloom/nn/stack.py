@@ -21,6 +21,7 @@ from meshloom.nn.context import Context, gather
 from meshloom.nn.inputs import Segments
 from meshloom.nn.lora import with_shared_a
 from meshloom.nn.module import Init, module, static
+from meshloom.nn.routing import RouterSums, Routing
 from meshloom.nn.saving import PRODUCT, saved
 from meshloom.nn.unpadding import pad, unpad, without_padding
 
@@ -33,6 +34,7 @@ _REMAT_POLICIES = {
 
 Layers = tuple[jax.Array | int, Block | None]
 """Layers' numbers, from which their dropout and windows follow, and their blocks unless they share one."""
+Output = tuple[jax.Array, RouterSums | None]
 
 
 def trims_last_layer(
@@ -65,20 +67,8 @@ class Stack:
     ) -> Float[Array, "batch n embed"]:
         """The output at some `indices` of each row, or at all of them."""
         layout = ctx.layout
-        stages = layout.ways(LAYER)
-        if stages > 1:
-            require(
-                self.depth % stages == 0,
-                f"The mesh has {stages} stages, which do not divide the {self.depth} layers. Change `stage`.",
-            )
-
-            def stage(layout: Layout, layers: Layers, x: jax.Array, per_token: Any) -> jax.Array:
-                segments, noise, encoded = per_token
-                inside = replace(ctx, layout=layout, noise=noise)
-                return _scan(self._layer_function(segments, inside, bias, encoded), x, layers)
-
-            per_token = (segments, ctx.noise, encoded)
-            x = pipeline(stage, self._layers, x, per_token, layout=layout, microbatches=ctx.microbatches)
+        if layout.ways(LAYER) > 1:
+            x, sums = self._pipelined(x, segments, ctx, bias, encoded)
         else:
             length = x.shape[1]
             segments = without_padding(segments, layout)
@@ -89,15 +79,21 @@ class Stack:
                 noise = jax.tree.map(functools.partial(unpad, segments=source), encoded.noise)
                 encoded = EncoderOutput(unpad(encoded.hidden, source), source, noise)
             apply = self._layer_function(segments, ctx.map_noise(unpadded), bias, encoded)
-            if indices is not None and trims_last_layer(
-                self.depth, indices.shape[1], length, layout.ways("seq"), unrolled=ctx.unroll
+            if (
+                indices is not None
+                and ctx.record_routing is None  # The last router's losses count every token too.
+                and trims_last_layer(
+                    self.depth, indices.shape[1], length, layout.ways("seq"), unrolled=ctx.unroll
+                )
             ):
                 return self._with_last_layer_trimmed(apply, x, indices, ctx)
             if ctx.unroll:
-                x = functools.reduce(apply, self._one_by_one(), x)
+                x, sums = _in_turn(apply, x, self._one_by_one(), join=jnp.stack)
             else:
-                x = functools.reduce(functools.partial(_scan, apply), self._groups(), x)
+                x, sums = _in_turn(functools.partial(_scan, apply), x, self._groups(), join=jnp.concatenate)
             x = pad(x, segments)
+        if ctx.record_routing and sums:
+            ctx.record_routing(Routing(sums, tokens=(segments.ids > 0).sum()))
         return ctx.constrain(gather(x, indices), "batch seq embed" if indices is None else "batch n embed")
 
     @property
@@ -107,16 +103,33 @@ class Stack:
     def unstacked(self) -> list[Block]:
         return [block or self.blocks for _, block in _unstack(self._layers)]
 
+    def _pipelined(
+        self, x: jax.Array, segments: Segments, ctx: Context, bias: Bias | None, encoded: EncoderOutput | None
+    ) -> Output:
+        stages = ctx.layout.ways(LAYER)
+        require(
+            self.depth % stages == 0,
+            f"The mesh has {stages} stages, which do not divide the {self.depth} layers. Change `stage`.",
+        )
+
+        def stage(layout: Layout, layers: Layers, x: jax.Array, per_token: Any) -> Output:
+            segments, noise, encoded = per_token
+            inside = replace(ctx, layout=layout, noise=noise)
+            return _scan(self._layer_function(segments, inside, bias, encoded), x, layers)
+
+        per_token = (segments, ctx.noise, encoded)
+        return pipeline(stage, self._layers, x, per_token, layout=ctx.layout, microbatches=ctx.microbatches)
+
     def _layer_function(
         self, segments: Segments, ctx: Context, bias: Bias | None, encoded: EncoderOutput | None
-    ) -> Callable[..., jax.Array]:
-        def apply(x: jax.Array, layer: Layers, indices: jax.Array | None = None) -> jax.Array:
+    ) -> Callable[..., Output]:
+        def apply(x: jax.Array, layer: Layers, indices: jax.Array | None = None) -> Output:
             number, own_block = layer
             block = own_block or self.blocks
             x = saved(x, ctx) if ctx.saves_memory else x  # It is kept in any case, and this decides how.
             return block(x, segments, ctx.in_layer(number), indices, bias=bias, encoded=encoded)
 
-        def with_remat(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        def with_remat(function: Callable[..., Output]) -> Callable[..., Output]:
             if ctx.remat == "none":
                 return function
             # Outside a scan, XLA would see that it has the recomputed values already, and keep them.
@@ -127,17 +140,19 @@ class Stack:
         return jax.jit(with_remat(apply))  # Unrolled layers are then traced once.
 
     def _with_last_layer_trimmed(
-        self, apply: Callable[..., jax.Array], x: jax.Array, indices: jax.Array, ctx: Context
+        self, apply: Callable[..., Output], x: jax.Array, indices: jax.Array, ctx: Context
     ) -> jax.Array:
         # A scan of all layers but one copies their weights. But without it, XLA would keep whatever the
         # backward pass is meant to compute or gather again.
         if ctx.unroll or (ctx.remat == "none" and ctx.layout.ways("embed", stored=True) == 1):
             *earlier, last = self._one_by_one()
-            return apply(functools.reduce(apply, earlier, x), last, indices)
+            for layer in earlier:
+                x, _ = apply(x, layer)
+            return apply(x, last, indices)[0]
         *earlier, last = self._groups(self.depth - 1)
         for layers in earlier:
-            x = _scan(apply, x, layers)
-        return apply(x, _unstack(last)[0], indices)
+            x, _ = _scan(apply, x, layers)
+        return apply(x, _unstack(last)[0], indices)[0]
 
     def _one_by_one(self) -> list[Layers]:
         blocks = (block for layers in self._groups() for _, block in _unstack(layers))
@@ -184,9 +199,19 @@ class SharedStack(Stack):
         return jnp.arange(self.depth), None
 
 
-def _scan(apply: Callable[..., jax.Array], x: jax.Array, layers: Layers) -> jax.Array:
+def _in_turn(
+    apply: Callable[..., Output], x: jax.Array, parts: list[Layers], *, join: Callable[..., jax.Array]
+) -> Output:
+    by_part = []
+    for layers in parts:
+        x, sums = apply(x, layers)
+        by_part.append(sums)
+    return x, jax.tree.map(lambda *each: join(each), *by_part)
+
+
+def _scan(apply: Callable[..., Output], x: jax.Array, layers: Layers) -> Output:
     """So that depth costs no compile time."""
-    return jax.lax.scan(lambda x, layer: (apply(x, layer), None), x, layers)[0]
+    return jax.lax.scan(apply, x, layers)
 
 
 def _unstack(tree: Any) -> list[Any]:

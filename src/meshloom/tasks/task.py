@@ -43,6 +43,7 @@ from meshloom.tasks.shared.batches import only_row
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import LossFunction, Metrics
+from meshloom.training.router_losses import with_router_losses
 
 C = TypeVar("C")
 """The dataclass of a task's own settings, whose keys start with `task.`."""
@@ -257,6 +258,13 @@ class Objective(ABC, Generic[C]):
     @property
     def loss(self) -> LossFunction:
         """What training minimises."""
+        if not self.model.experts:
+            return self.task_loss
+        return with_router_losses(self.task_loss, balance=self.model.balance_loss, z=self.model.router_z_loss)
+
+    @property
+    def task_loss(self) -> LossFunction:
+        """Without any terms that the model adds."""
         return lambda model, batch, ctx: self(model, batch, ctx)[0]
 
     def flops(self, counts: Mapping[str, int]) -> float:

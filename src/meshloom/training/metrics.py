@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from meshloom.nn.context import Context
-from meshloom.nn.module import module
+from meshloom.nn.module import module, static
 
 
 @module
@@ -21,8 +23,15 @@ class Loss:
 
 
 @module
+class Penalty(Loss):
+    """A term that is minimised times its coefficient. It is reported without that, and apart from `loss`."""
+
+    coefficient: float = static()
+
+
+@module
 class Mean:
-    """A metric to report, such as an accuracy."""
+    """A metric to report, such as an accuracy. Its total may be an array, which is reported as lists."""
 
     total: jax.Array
     weight: jax.Array
@@ -54,13 +63,27 @@ def loss_terms(metrics: Metrics) -> dict[str, Loss]:
     return {name: term for name, term in metrics.items() if isinstance(term, Loss)}
 
 
-def report(metrics: Metrics) -> dict[str, float | int | None]:
+def minimised(metrics: Metrics, weights: Mapping[str, jax.Array]) -> jax.Array:
+    """These metrics' share of the step's objective, given each term's weight over the whole batch."""
+    terms = loss_terms(metrics)
+
+    def share(term: Loss, weight: jax.Array) -> jax.Array:
+        mean = term.total / jnp.where(weight > 0, weight, 1)
+        return term.coefficient * mean if isinstance(term, Penalty) else mean
+
+    return jnp.stack([share(terms[name], weight) for name, weight in weights.items()]).sum()
+
+
+def report(metrics: Metrics) -> dict[str, Any]:
     """Sums on the host as plain numbers. A mean of nothing is None, and adds nothing to the loss."""
-    means = [float(term.total / term.weight) for term in loss_terms(metrics).values() if term.weight]
-    values: dict[str, float | int | None] = {"loss": sum(means, 0.0)}
+    terms = [term for term in loss_terms(metrics).values() if not isinstance(term, Penalty)]
+    means = [float(term.total / term.weight) for term in terms if term.weight]
+    values: dict[str, Any] = {"loss": sum(means, 0.0)}
     for name, metric in metrics.items():
         if isinstance(metric, Count):
             values.setdefault(name, metric.total.item())
         else:
-            values.setdefault(name, float(metric.total / metric.weight) if metric.weight else None)
+            values.setdefault(
+                name, np.asarray(metric.total / metric.weight).tolist() if metric.weight else None
+            )
     return values

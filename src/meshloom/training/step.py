@@ -17,7 +17,7 @@ from meshloom.nn.context import Context
 from meshloom.nn.dropout import mix
 from meshloom.training.coupled import CoupledLoss, first_pass, with_model
 from meshloom.training.guard import Guard, in_ranges
-from meshloom.training.metrics import LossFunction, Metrics, compute_metrics, loss_terms
+from meshloom.training.metrics import LossFunction, Metrics, compute_metrics, loss_terms, minimised
 from meshloom.training.replicas import per_replica
 from meshloom.training.row_by_row import sum_over_rows
 from meshloom.training.state import State
@@ -76,7 +76,7 @@ def gradient(
     """The gradient of `scale` times the whole batch's loss, and the batch's metrics."""
     microbatches = len(jax.tree.leaves(batch)[0])
     if isinstance(loss, CoupledLoss) and microbatches > 1 and not has_pipeline(ctx.layout):
-        linearised, metrics = first_pass(loss, model, batch, ctx)
+        linearised, metrics = first_pass(loss, model, batch, ctx, row_widths)
         grads, _ = gradient(model, batch, loss=linearised, ctx=ctx, scale=scale, row_widths=row_widths)
         return grads, metrics
 
@@ -131,9 +131,7 @@ def share_of_gradient(
 
     def share_of_loss(model: Any) -> tuple[jax.Array, Metrics]:
         metrics = compute_metrics(loss, for_loss(ctx.layout, model), microbatch, ctx)
-        terms = loss_terms(metrics)
-        shares = [terms[name].total / jnp.where(weight > 0, weight, 1) for name, weight in weights.items()]
-        return scale * jnp.stack(shares).sum(), metrics
+        return scale * minimised(metrics, weights), metrics
 
     with ctx.precision():
         grads, metrics = jax.grad(share_of_loss, has_aux=True)(model)

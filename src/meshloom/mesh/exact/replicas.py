@@ -5,6 +5,7 @@ Between replicas, arrays are only moved.
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 from meshloom.errors import require
 from meshloom.mesh.axes import Sizes, format_mesh
 from meshloom.mesh.layout import Layout
-from meshloom.mesh.param import VOCAB
+from meshloom.mesh.param import EXPERT, VOCAB
 from meshloom.mesh.placement import stored_shardings
 
 ByReplica = Mapping[int, Any]
@@ -25,7 +26,7 @@ ByReplica = Mapping[int, Any]
 
 @dataclass(frozen=True)
 class Replica(Layout):
-    """The devices that work on one shard of a batch. Most often that is one."""
+    """The devices that work on one group of a step. Most often that is one."""
 
     _mesh: Any = field(kw_only=True, repr=False)
 
@@ -44,8 +45,8 @@ class Replica(Layout):
 class Replicas:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.axes = layout.axes_of("batch")
-        self.count = layout.batch_shards
+        self.axes = replica_axes(layout)
+        self.count = count_replicas(layout)
         every = _replicas_of(layout)
         self.local = {n: each for n, each in enumerate(every) if jax.process_index() in processes_of(each)}
         self.first = next(iter(self.local.values()))
@@ -89,10 +90,19 @@ class Replicas:
         return jax.tree.map(join, self.whole(placed[0]), *placed)
 
 
+def replica_axes(layout: Layout) -> tuple[str, ...]:
+    """Those that split the batch. But devices that exchange tokens for their experts are one replica."""
+    return tuple(axis for axis in layout.axes_of("batch") if axis not in layout.axes_of(EXPERT))
+
+
+def count_replicas(layout: Layout) -> int:
+    return math.prod(layout.sizes[axis] for axis in replica_axes(layout))
+
+
 def _replicas_of(layout: Layout) -> list[Replica]:
     """In the order in which collectives count them."""
     mesh = layout.device_mesh
-    axes = layout.axes_of("batch")
+    axes = replica_axes(layout)
     outermost = np.moveaxis(mesh.devices, [mesh.axis_names.index(axis) for axis in axes], range(len(axes)))
     sizes = dict(layout.sizes) | dict.fromkeys(axes, 1)
     return [

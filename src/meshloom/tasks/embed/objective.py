@@ -41,7 +41,7 @@ class EmbedObjective(Objective[EmbedConfig]):
         return counts(batch.tokens), batch.outputs(self._vectors(model, batch, ctx))
 
     @property
-    def loss(self) -> CoupledLoss:
+    def task_loss(self) -> CoupledLoss:
         return CoupledLoss(self._gather, self._of_whole_batch)
 
     def _vectors(self, model: BaseModel, batch: Batch, ctx: Context) -> jax.Array:

@@ -45,8 +45,8 @@ class RerankObjective(Objective[RerankConfig]):
         return counts(batch.tokens) | {"loss": loss}, batch.outputs(logits)
 
     @property
-    def loss(self) -> LossFunction:
-        return super().loss if self.config.loss == "binary" else CoupledLoss(_gather, _listwise)
+    def task_loss(self) -> LossFunction:
+        return super().task_loss if self.config.loss == "binary" else CoupledLoss(_gather, _listwise)
 
 
 def _gather(model: Classifier, batch: ListBatch, ctx: Context) -> tuple[jax.Array, _Facts]:
