@@ -76,3 +76,10 @@ def test_a_model_is_read_without_its_optimizer_state(unbroken, monkeypatch):
     ml.load(unbroken, devices=1)
     assert {name.partition(".")[0] for name in read if "/" in name} == {"model"}
     assert len(read) == len(set(read))
+
+
+def test_a_weight_without_elements_is_refused_where_the_checkpoint_has_some(unbroken):
+    empty = ml.Param(jax.ShapeDtypeStruct((0, 32), np.float32), ("positions", "embed"))
+    like = {"model": {"encoder": {"words": empty}}}
+    with pytest.raises(ml.InputError, match=r"model.encoder.words is \(131, 32\), and not \(0, 32\)"):
+        RunDirectory(unbroken).from_checkpoint(lambda saved: saved.read(like, ml.Layout("data=1")))

@@ -15,14 +15,14 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import is_param, map_params, named_arrays
 from meshloom.mesh.placement import Region, from_local_parts, local_regions, stored_shardings
 from meshloom.rundir.checkpoints import CheckedFiles
-from meshloom.rundir.chunks import DESCRIPTION, ChunkedArray, index_in, overlap, saved_arrays
+from meshloom.rundir.chunks import DESCRIPTION, ChunkedArray, index_in, overlap
 
 _READERS = 8
 
 
 def restore(files: CheckedFiles, like: Any, layout: Layout, *, stored_name: Callable[[str], str]) -> Any:
     """The arrays that the abstract tree `like` names. The host holds its parts of one at a time."""
-    unpadded = saved_arrays(jax.eval_shape(_without_padding, like))
+    unpadded = named_arrays(jax.eval_shape(_without_padding, like))
     shardings = named_arrays(stored_shardings(layout, like))
     saved = {file.rpartition("/")[0] for file in files.names}
 
@@ -34,9 +34,11 @@ def restore(files: CheckedFiles, like: Any, layout: Layout, *, stored_name: Call
         require(array.shape == shape, f"In the checkpoint, {stored} is {array.shape}, and not {shape}.")
         return array
 
+    # An array without elements is not saved, so if its name is there, the checkpoint is of another shape.
+    names = [name for name, x in unpadded.items() if x.size or stored_name(name) in saved]
     restored = []
     with ThreadPoolExecutor(_READERS) as pool:
-        arrays = dict(zip(unpadded, pool.map(describe, unpadded), strict=True))
+        arrays = dict(zip(names, pool.map(describe, names), strict=True))
         for name, target in named_arrays(like).items():
             regions = local_regions(shardings[name], target.shape)
             # What no chunk fills is the vocabulary's padding.
