@@ -1,6 +1,7 @@
 """How near `plan` comes to the compiler's memory and communication, and to the clock.
 
 python benchmarks/planning.py compiler [SEED]    20 jobs drawn at random, on eight virtual devices
+python benchmarks/planning.py experts [SEED]     likewise, for models with experts
 python benchmarks/planning.py memory             what stages, microbatches and `sequence` save
 python benchmarks/planning.py clock              some jobs that this machine can run
 """
@@ -9,7 +10,7 @@ import itertools
 import random
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -26,6 +27,10 @@ SIZES = {
     "t5_pretrain": ("small", "base", "v1.1-base"),
     "translate": ("base", "big"),
 }
+SPARSE = [
+    {"model.experts": 8, "model.active_experts": 2, "model.mlp": 2560},
+    {"model.experts": 64, "model.active_experts": 8, "model.mlp": 384},
+]
 TIMED = [
     ("bert_pretrain", "small", 16, 128, "data=1", 1),
     ("classify", "medium", 8, 128, "data=2", 1),
@@ -36,19 +41,26 @@ TIMED = [
 ]
 
 
-def drawn(seed: int, count: int = 20) -> Iterator[RunConfig]:
+def drawn(seed: int, count: int = 20, *, sparse: bool = False) -> Iterator[RunConfig]:
     draws = random.Random(seed)
+    sizes = {"lm": ("llama-360m",)} if sparse else SIZES
     while count:
-        recipe = draws.choice(list(SIZES))
+        recipe = draws.choice(list(sizes))
+        size = draws.choice(sizes[recipe])
+        possible = [mesh for mesh in meshes(draws.choice([4, 8])) if sparse or mesh["expert"] == 1]
         config = getattr(ml.recipes, recipe)(
-            size=draws.choice(SIZES[recipe]),
-            mesh=format_mesh(draws.choice(list(meshes(draws.choice([4, 8]))))),
+            size=size,
+            mesh=format_mesh(draws.choice(possible)),
             batch=draws.choice([32, 64, 128]),
             length=draws.choice([128, 256, 512]),
             microbatches=draws.choice([1, 2, 4]),
             dtype="float32",
             set={"execution.remat": draws.choice(["none", "none", "dots", "full"])},
         )
+        if sparse:
+            config = config.override(
+                draws.choice(SPARSE) | {"model.layers": 8, "model.heads": 12, "model.kv_heads": 4}
+            )
         try:
             sketch(config)
         except ml.InputError:
@@ -61,12 +73,21 @@ def named(config: RunConfig) -> str:
     model = config.model
     execution = config.execution
     job = f"{config.recipe} {model.layers}x{model.embed} {config.train.batch}x{config.data.length}"
+    job += f" {model.active_experts} of {model.experts}" if model.experts else ""
     return f"{job:<34}{execution.mesh:<30}{execution.microbatches} {execution.remat:<5}"
 
 
 def compiler(seed: str = "0") -> None:
+    compare(drawn(int(seed)))
+
+
+def experts(seed: str = "0") -> None:
+    compare(drawn(int(seed), sparse=True))
+
+
+def compare(configs: Iterable[RunConfig]) -> None:
     ratios = []
-    for config in drawn(int(seed)):
+    for config in configs:
         (planned,) = ml.plan(config, "h200")["layouts"]
         compiled = ml.explain(config)
         ratios.append(
@@ -115,4 +136,4 @@ def clock() -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    {"compiler": compiler, "memory": memory, "clock": clock}[sys.argv[1]](*sys.argv[2:])
+    {"compiler": compiler, "experts": experts, "memory": memory, "clock": clock}[sys.argv[1]](*sys.argv[2:])

@@ -1,6 +1,7 @@
 """Compiles training steps for H100s, and estimates their speed from the programs. Nothing is measured."""
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import hlo
 import numpy as np
 from estimate import Timeline
 from offline import compile_step
-from report import Estimate, largest_operations, table
+from report import Estimate, footprint, largest_operations, table
 
 import meshloom as ml
 from meshloom.config.run_config import RunConfig
@@ -21,7 +22,9 @@ MODELS: dict[str, tuple[Any, dict[str, Any], int]] = {
     "bert-large": (ml.recipes.bert_pretrain, {"size": "large", "length": 512}, 64),
     "llama-1b": (ml.recipes.lm, {"size": "llama-1b", "length": 2048}, 8),
     "llama-8b-lora": (ml.recipes.chat, {"size": "llama-8b", "length": 4096, "lora": 16}, 1),
+    "qwen3-30b-a3b": (ml.recipes.lm, {"size": "qwen3_moe-30b-a3b", "length": 4096}, 8),
 }
+SPARSE = ("qwen3-30b-a3b",)  # The loops over their experts have no fixed length, and so no estimate of time.
 MESHES = ("data=1", "fsdp=8")
 
 
@@ -52,9 +55,20 @@ def estimate(config: RunConfig, *, save: Path | None) -> Estimate:
     return Estimate(timeline, flops / devices, tokens // devices, held)
 
 
+def planned(config: RunConfig) -> str:
+    layouts = ml.plan(config, "h100")["layouts"]
+    if not layouts:
+        return "`plan` says that it does not fit."
+    memory, sent = (layouts[0][key] / 1e9 for key in ("peak_bytes_per_device", "communication_bytes"))
+    return f"`plan` says {memory:.1f} GB held, and {sent:.1f} GB in collectives."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/h100", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=[x for x in MODELS if x not in SPARSE])
+    parser.add_argument(
+        "--footprint", action="store_true", help="memory and collectives, beside `plan`'s, on any mesh"
+    )
     parser.add_argument("--meshes", nargs="+", default=MESHES, help="each with one axis")
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a quick round")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="further settings")
@@ -64,6 +78,15 @@ def main() -> None:
     settings = {key: json.loads(value) for key, value in (each.split("=", 1) for each in arguments.set)}
     if arguments.layers:
         settings["model.layers"] = arguments.layers
+
+    if arguments.footprint:
+        for model, mesh in itertools.product(arguments.models, arguments.meshes):
+            config = configure(model, mesh, settings)
+            print(f"{model} on {mesh}, compiled and not run.\n{footprint(*compile_step(config))}", flush=True)
+            print(planned(config), end="\n\n")
+        return
+    if sparse := set(arguments.models) & set(SPARSE):
+        parser.error(f"{min(sparse)} has experts, whose time cannot be estimated. Add --footprint.")
 
     estimates = {}
     for model in arguments.models:

@@ -3,9 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from estimate import KINDS, PEAK, Span, Timeline
+
+from meshloom.mesh.collectives import collectives
+from meshloom.planning.sketch import Sketch
 
 _WORKSPACES = ("s8", "u8")
 
@@ -35,6 +38,25 @@ def table(estimates: Mapping[tuple[str, str], Estimate]) -> str:
         row += [f"{timeline.communication_bytes / 1e9:.1f}", f"{estimate.memory / 2**30:.0f}"]
         rows.append(row)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def footprint(step: Sketch, program: Any) -> str:
+    """What one device holds, and the arrays in its collectives, by kind and axis."""
+    runs = Counter[tuple[str, str]]()
+    sent = Counter[tuple[str, str]]()
+    for each, times in collectives(program.as_text(), step.layout.sizes).items():
+        key = (each.kind, "+".join(each.axes))
+        runs[key] += times
+        sent[key] += times * each.bytes
+    rows = [
+        f"| {kind} | {axes} | {runs[kind, axes]:,} | {size / 1e9:.1f} |"
+        for (kind, axes), size in sent.most_common()
+    ]
+    memory = program.memory_analysis()
+    state = memory.argument_size_in_bytes / 1e9
+    temporary = memory.temp_size_in_bytes / 1e9
+    held = f"{state + temporary:.1f} GB held ({state:.1f} of state), and {sent.total() / 1e9:.1f} GB in collectives."
+    return "\n".join(["| collective | axis | times | GB |", "| --- | --- | --- | --- |", *rows, held])
 
 
 def largest_operations(timeline: Timeline, count: int) -> str:

@@ -105,6 +105,18 @@ def test_plan_ranks_what_fits_and_its_flags_say_so(cli):
     assert "estimates from published figures" in report["times"]
 
 
+def test_plan_splits_experts_only_where_there_are_some():
+    config = ml.recipes.lm(size="mixtral-8x7b", length=4096, batch=64)
+    layouts = ml.plan(config, "h100:32", top=1000)["layouts"]
+    assert {parse_mesh(each["mesh"])["expert"] for each in layouts} == {1, 2, 4, 8}
+    assert all(each["peak_bytes_per_device"] > 16 * 46e9 / 32 for each in layouts)
+    # The work follows the 12.9B active weights, and not all 46.7B.
+    at_the_peak = 6 * 64 * 4096 / (32 * 989e12)
+    assert 12.9e9 * at_the_peak < layouts[0]["compute_seconds"] < 46.7e9 * at_the_peak
+    dense = ml.plan(ml.recipes.lm(size="llama-tiny"), "h100:4", top=1000)["layouts"]
+    assert {parse_mesh(each["mesh"])["expert"] for each in dense} == {1}
+
+
 def test_when_nothing_fits_plan_says_how_many_devices_would_do():
     config = ml.recipes.t5_pretrain(size="11b", optimizer="adamw")
     report = ml.plan(config, "v5e:2")
@@ -193,5 +205,20 @@ def test_plan_follows_the_compiler_where_key_value_heads_stay_whole():
     (planned,) = ml.plan(config.override({"train.dtype": "float32"}), "h200")["layouts"]
     axes = {each["name"].removeprefix("body.stack.blocks."): each["axes"] for each in compiled["tensors"]}
     assert (axes["attention.query.weight"][2], axes["attention.key.weight"][2]) == ("tensor", None)
+    for key in ("peak_bytes_per_device", "communication_bytes"):
+        np.testing.assert_allclose(planned[key], compiled[key], rtol=0.15, err_msg=key)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("mesh", "microbatches"), [("fsdp=2,expert=4", 2), ("data=2,stage=2,expert=2", 4)])
+def test_plan_follows_the_compiler_on_the_expert_axis(mesh, microbatches):
+    shape = {"model.layers": 8, "model.embed": 256, "model.vocab": 4096}
+    options = {"batch": 64, "length": 256, "microbatches": microbatches, "dtype": "float32"}
+    config = ml.recipes.lm(size="mixtral-tiny", mesh=mesh, set=shape, **options)
+    compiled = ml.explain(config)
+    (planned,) = ml.plan(config, "h200")["layouts"]
+    axes = {each["name"].removeprefix("body.stack.blocks."): each["axes"] for each in compiled["tensors"]}
+    assert (axes["mlp.up"][1], "expert" in axes["mlp.router"]) == ("expert", False)
+    assert ("all-gather", "expert") in {(each["kind"], each["axis"]) for each in compiled["collectives"]}
     for key in ("peak_bytes_per_device", "communication_bytes"):
         np.testing.assert_allclose(planned[key], compiled[key], rtol=0.15, err_msg=key)

@@ -72,6 +72,8 @@ class Cost:
         every = list(self._of_embeddings_and_head())
         for stack in self.work.stacks:
             every += [*self._of_weights(stack), *self._of_activations(stack)]
+            if stack.experts:
+                every += self._of_experts(stack)
             if self.work.trades_layers:
                 every += self._of_whole_layers(stack)
         return [each for each in every if self._ways(*each.axes) > 1]
@@ -111,11 +113,16 @@ class Cost:
     @functools.cached_property
     def _rows(self) -> int:
         """Of a microbatch."""
-        return math.ceil(self.work.rows / (self.microbatches * self._ways("data", "fsdp")))
+        return math.ceil(self.work.rows / (self.microbatches * self._ways(*STORAGE["batch"])))
 
     @property
     def _ticks(self) -> int:
         return self.microbatches + self.sizes["stage"] - 1
+
+    @property
+    def _first_passes(self) -> int:
+        """Forward passes that only count the routes. A pipeline has all its microbatches at once."""
+        return int(self.work.balances_load and self.microbatches > 1 and self.sizes["stage"] == 1)
 
     @property
     def _head_passes(self) -> int:
@@ -154,7 +161,7 @@ class Cost:
     def _layers(self, stack: StackShape) -> float:
         work = self.work
         layers = stack.depth / self.sizes["stage"]
-        may_trim = len(work.stacks) == 1 and self.sizes["stage"] == 1
+        may_trim = len(work.stacks) == 1 and self.sizes["stage"] == 1 and not stack.experts
         if may_trim and trims_last_layer(stack.depth, work.outputs, stack.length, self.sizes["sequence"]):
             return layers - 0.8 * (1 - work.outputs / stack.length)  # All but the keys and values shrink.
         return layers
@@ -168,45 +175,78 @@ class Cost:
         others = stack.weights - of_key_values
         return others / self.sizes["tensor"] + of_key_values / self._kv_shards(stack)
 
+    def _expert_weights(self, stack: StackShape) -> float:
+        """Likewise, of its experts."""
+        return stack.expert_weights / self._ways("expert", "tensor")
+
     def _heads(self, stack: StackShape) -> int:
         return math.ceil(stack.heads / self._ways("tensor", "sequence"))
 
     def _per_token(self, saved: Saved) -> float:
         return saved.whole + saved.by_tensor / self.sizes["tensor"]
 
+    def _hidden_bytes(self, stack: StackShape) -> float:
+        """Of one product into the feed-forward, for each token."""
+        return self.work.itemsize * stack.active * stack.mlp / self.sizes["tensor"]
+
     def _saved(self, stack: StackShape) -> float:
         saved = stack.saved[self.remat]
         own = self._tokens(stack.length) * self._per_token(saved)
+        if self.sizes["expert"] > 1 and self.remat != "full":  # The experts' products are then recomputed.
+            own -= self._tokens(stack.length) * self._hidden_bytes(stack) * stack.mlp_inputs
         of_source = self._tokens(stack.source) * saved.of_source / self.sizes["tensor"]
         return self._layers(stack) * (own + of_source)
 
     def _scratch(self, stack: StackShape) -> float:
         """Of the layer that the backward pass is in."""
         itemsize = self.work.itemsize
-        per_token = itemsize * (3.6 * stack.mlp / self.sizes["tensor"] + 4.2 * stack.embed)
+        per_token = 3.6 * self._hidden_bytes(stack) + 4.2 * itemsize * stack.embed
+        if stack.experts:  # A row for each of a token's experts, and the tokens of the other devices.
+            per_token += itemsize * stack.embed * (3 * stack.active + 4 * (self.sizes["expert"] - 1))
         if self.remat != "none":
             per_token += 0.8 * self._per_token(stack.saved["none"])
         gathered = 7.4 * itemsize * self._layer_weights(stack) if self.sizes["fsdp"] > 1 else 0
-        return self._tokens(stack.length) * per_token + gathered
+        experts = (3 if self.sizes["fsdp"] > 1 else 2) * itemsize * self._expert_weights(stack)
+        return self._tokens(stack.length) * per_token + gathered + experts
 
     def _of_weights(self, stack: StackShape) -> Iterator[Transfer]:
         layers = stack.depth / self.sizes["stage"]
         backwards = layers * self._ticks
         # A pipeline's forward pass gathers once for all its ticks.
         forwards = layers if self.sizes["stage"] > 1 and self.remat != "full" else backwards
-        weights = self._layer_weights(stack)
-        gradient = 4 * weights * self.work.trained_share
+        forwards += self._first_passes * backwards
+        weights = self._layer_weights(stack) + self._expert_weights(stack)
+        dense_gradient = 4 * self._layer_weights(stack) * self.work.trained_share
+        gradient = dense_gradient + 4 * self._expert_weights(stack) * self.work.trained_share_of_experts
         gradient_shard = gradient / self.sizes["fsdp"]
         yield Transfer("all-gather", ("fsdp",), weights * self.work.itemsize, forwards + backwards)
         yield Transfer("reduce-scatter", ("fsdp",), gradient, backwards)
+        yield Transfer("all-reduce", ("expert",), dense_gradient / self.sizes["fsdp"], backwards)
         yield Transfer("all-reduce", ("sequence",), gradient_shard, backwards)
-        yield Transfer("all-reduce", ("data",), gradient_shard * layers, 1)
+        # A pipeline whose loss needs all replicas' routes cannot add up its ticks on each replica first.
+        is_each_tick = self.work.balances_load and self.sizes["stage"] > 1
+        yield Transfer("all-reduce", ("data",), gradient_shard * layers, self._ticks if is_each_tick else 1)
 
     def _of_whole_layers(self, stack: StackShape) -> Iterator[Transfer]:
-        share = 4 * stack.weights * self.work.trained_share * math.ceil(stack.depth / self._ways(*self.sizes))
+        devices = self._ways(*self.sizes)
+        dense = 4 * stack.weights * self.work.trained_share * math.ceil(stack.depth / devices)
+        share = dense + 4 * stack.expert_weights * self.work.trained_share_of_experts * stack.depth / devices
         yield Transfer("all-to-all", ("fsdp",), share, 2)
         yield Transfer("all-to-all", ("tensor",), share, 2)
         yield Transfer("all-gather", ("data", "sequence"), share * self._ways("data", "sequence"), 1)
+        yield Transfer("all-gather", ("expert",), dense * self._ways("data", "expert", "sequence"), 1)
+
+    def _of_experts(self, stack: StackShape) -> Iterator[Transfer]:
+        """Tokens are gathered, forward and back, and so are their gradients. Results are scattered."""
+        runs = self._layer_runs(stack)
+        tokens = self.sizes["expert"] * self._tokens(stack.length)
+        hidden = tokens * stack.embed * self.work.itemsize
+        routes = 4 * tokens * stack.active  # The bytes of their choices, and of their shares.
+        forwards = 1 + self._first_passes
+        yield Transfer("all-gather", ("expert",), hidden + 2 * routes, runs * (forwards + 1))
+        yield Transfer("all-gather", ("expert",), hidden, runs)
+        yield Transfer("reduce-scatter", ("expert",), hidden, runs * forwards)
+        yield Transfer("reduce-scatter", ("expert",), hidden + routes, runs)
 
     def _of_activations(self, stack: StackShape) -> Iterator[Transfer]:
         runs = self._layer_runs(stack)
@@ -219,12 +259,13 @@ class Cost:
 
         # Forward, each branch's output is summed. Back, so is each projection's gradient for its input.
         forward = attentions + 1
-        backward = attentions + stack.mlp_inputs
+        backward = attentions + (1 if stack.experts else stack.mlp_inputs)
         if self._kv_shards(stack) == self.sizes["tensor"]:
             backward += 2
         else:
             yield Transfer("all-reduce", ("tensor",), tokens * stack.kv_heads * head, 2 * runs)
         recomputed = forward - 1 if self.remat == "full" else 0
+        recomputed += self._first_passes * forward
         yield Transfer("all-reduce", ("tensor",), hidden, runs * (forward + backward + recomputed))
         yield Transfer("all-reduce", ("tensor",), source, runs * 2 * (attentions - 1))
 
@@ -233,7 +274,8 @@ class Cost:
         kv_share = stack.kv_heads * kv_repeats(stack.heads, stack.kv_heads, ways) / stack.heads
         mean_tokens = (tokens * (attentions + kv_share) + source_tokens) / 2
         vectors = mean_tokens * self._heads(stack) * self.sizes["sequence"] * head
-        yield Transfer("all-to-all", ("sequence",), vectors, runs * (8 if self.remat == "none" else 12))
+        exchanges = (8 if self.remat == "none" else 12) + 4 * self._first_passes
+        yield Transfer("all-to-all", ("sequence",), vectors, runs * exchanges)
 
         yield Transfer("collective-permute", ("stage",), hidden + source, 2 * self._ticks)
         yield Transfer("all-reduce", ("stage",), (hidden + source) * self.microbatches, 4)
@@ -248,7 +290,7 @@ class Cost:
 
         uses = len(work.stacks) + (1 if work.logits else 0)
         gradient = self._table if work.trains_tables else 0
-        axes: tuple[str, ...] = ("stage", "fsdp", "sequence")
+        axes: tuple[str, ...] = ("stage", "fsdp", "expert", "sequence")
         if self._ticks == 1:  # Then replicas too reduce each use of a table by itself.
             axes += ("data",)
         else:
@@ -274,10 +316,21 @@ class Cost:
             scores *= 2
         products = 2 * (tokens * (weights - on_source) + self._tokens(stack.source) * on_source)
         passes = 4 if self.remat == "full" else 3  # The backward pass counts as two.
+        passes += self._first_passes
         flops = (passes - 1 + self.work.trained_share) * products + (passes + 1) * 4 * scores * stack.head
+        if stack.experts:
+            flops += self._expert_flops(stack)
+            weights += self._expert_weights(stack)
         activations = tokens * self._per_token(stack.saved["none"])
         traffic = 2 * passes * activations + 12 * (passes + 1) * scores + 6 * self.work.itemsize * weights
         return flops / rate + traffic / chip.bandwidth
+
+    def _expert_flops(self, stack: StackShape) -> float:
+        """With an even load. The products into the experts are recomputed where they are not saved."""
+        active_weights = stack.expert_weights * stack.active / stack.experts / self.sizes["tensor"]
+        is_recomputed = self.sizes["expert"] > 1 or self.remat == "full"
+        passes = 2 + self._first_passes + self.work.trained_share_of_experts + is_recomputed * 2 / 3
+        return passes * 2 * self._tokens(stack.length) * active_weights
 
     def _transfer_seconds(self, transfer: Transfer, hardware: Hardware) -> float:
         chip = hardware.chip

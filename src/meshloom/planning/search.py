@@ -10,7 +10,7 @@ from meshloom.config.run_config import RunConfig
 from meshloom.config.sections import ExecutionConfig
 from meshloom.errors import InputError, require
 from meshloom.mesh import processes
-from meshloom.mesh.axes import MAX_DEVICES, STORAGE, Sizes, format_mesh, meshes, misfit
+from meshloom.mesh.axes import MAX_DEVICES, STORAGE, Sizes, format_mesh, meshes, misfit, ways
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.topology import spans_slices
 from meshloom.nn.context import Remat
@@ -92,7 +92,7 @@ def _possible_meshes(work: Workload, hardware: Hardware) -> Iterator[Sizes]:
 
 
 def _within_memory(work: Workload, sizes: Sizes, chip: Chip, given: ExecutionConfig) -> Iterator[Cost]:
-    rows = math.ceil(work.rows / (sizes["data"] * sizes["fsdp"]))
+    rows = math.ceil(work.rows / ways("batch", STORAGE, sizes))
     counts = [given.microbatches] if given.microbatches > 1 else [1 << n for n in range(rows.bit_length())]
     remats: tuple[Remat, ...] = get_args(Remat) if given.remat == "none" else (given.remat,)
     costs = (Cost(work, sizes, count, remat) for count in counts for remat in remats)

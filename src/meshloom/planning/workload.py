@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, get_args
 
@@ -12,11 +12,12 @@ import jax.numpy as jnp
 
 from meshloom.jobs.task_job import TaskJob
 from meshloom.mesh.layout import Layout, OneDevice
-from meshloom.mesh.param import KV_HEADS, LAYER, VOCAB, Param, named_params
+from meshloom.mesh.param import EXPERT, KV_HEADS, LAYER, VOCAB, Param, named_params
 from meshloom.mesh.placement import as_params
 from meshloom.nn.block import EncoderOutput
 from meshloom.nn.context import Context, Remat
 from meshloom.nn.dropout import Noise
+from meshloom.nn.experts import Experts
 from meshloom.nn.inputs import Segments
 from meshloom.nn.stack import SharedStack, Stack
 from meshloom.planning.sketch import Sketch, token_widths
@@ -54,8 +55,17 @@ class StackShape:
     mlp_inputs: int
     """Matrices into the feed-forward."""
     weights: int
-    """Numbers in one layer."""
+    """Numbers in one layer, apart from its experts."""
+    experts: int
+    """In each layer, or 0."""
+    active: int
+    """How many feed-forwards, each as wide as `mlp`, a token goes through."""
     saved: Mapping[Remat, Saved]
+
+    @property
+    def expert_weights(self) -> int:
+        """Numbers in all of a layer's experts."""
+        return self.experts * (self.mlp_inputs + 1) * self.embed * self.mlp
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,8 @@ class Workload:
     """Bytes of the weights and the optimizer's state, likewise."""
     trades_layers: bool
     """Whether the update needs each layer of a stacked weight whole, as Muon's does."""
+    balances_load: bool
+    """Whether the loss needs the routes of the whole batch, which microbatches get from a first pass."""
 
     @classmethod
     def of(cls, step: Sketch | TaskJob) -> Self:
@@ -111,15 +123,23 @@ class Workload:
             trained=_count(jax.eval_shape(state.frozen.trainable, model)),
             state=state_bytes,
             trades_layers=step.config.optimizer.name == "muon" and any(LAYER in dims for dims in weights),
+            balances_load=bool(step.config.model.experts and step.config.model.balance_loss),
         )
 
     @functools.cached_property
     def trained_share(self) -> float:
-        """Of the weights outside the tables of embeddings."""
+        """Of the weights outside the tables of embeddings and the experts."""
+        return self._trained_share(lambda dims: VOCAB not in dims and EXPERT not in dims)
+
+    @functools.cached_property
+    def trained_share_of_experts(self) -> float:
+        return self._trained_share(lambda dims: EXPERT in dims)
+
+    def _trained_share(self, counts: Callable[[tuple[str, ...]], bool]) -> float:
         trained, every = (
-            sum(n for dims, n in x.items() if VOCAB not in dims) for x in (self.trained, self.weights)
+            sum(n for dims, n in x.items() if counts(dims)) for x in (self.trained, self.weights)
         )
-        return trained / every
+        return trained / max(every, 1)
 
     @property
     def trains_tables(self) -> bool:
@@ -141,7 +161,9 @@ def _most_rows(job: TaskJob) -> int:
 def _shape_of(stack: Stack, length: int, source: int, *, ctx: Context) -> StackShape:
     block = stack.blocks
     sizes = block.attention.query.weight.sizes
-    mlp = block.mlp.up.weight.sizes["mlp"]
+    mlp = block.mlp
+    up = mlp.up if isinstance(mlp, Experts) else mlp.up.weight
+    dense = [param for param in named_params(block).values() if EXPERT not in param.dims]
     return StackShape(
         depth=stack.depth,
         length=length,
@@ -150,9 +172,11 @@ def _shape_of(stack: Stack, length: int, source: int, *, ctx: Context) -> StackS
         heads=sizes["heads"],
         kv_heads=block.attention.key.weight.sizes.get(KV_HEADS, sizes["heads"]),
         head=sizes["head"],
-        mlp=mlp,
-        mlp_inputs=2 if block.mlp.gate else 1,
-        weights=sum(x.size for x in jax.tree.leaves(block)) // sizes.get(LAYER, 1),
+        mlp=up.sizes["mlp"],
+        mlp_inputs=2 if mlp.gate else 1,
+        weights=sum(param.value.size for param in dense) // sizes.get(LAYER, 1),
+        experts=up.sizes.get(EXPERT, 0),
+        active=mlp.active if isinstance(mlp, Experts) else 1,
         saved={remat: _saved(stack, replace(ctx, remat=remat)) for remat in get_args(Remat)},
     )
 
