@@ -117,6 +117,16 @@ def test_a_run_is_running_only_while_it_holds_its_lock(runs, cli):
     assert History.read(str(run)).status.state == "killed"
 
 
+def test_the_time_left_is_known_where_each_line_has_many_experts(runs):
+    load = [[1 / 384] * 384] * 16
+    rows = [{"step": n, "time": 2 * n, "expert_load": load} for n in range(1, 21)]
+    write_rows(runs / "killed/metrics.jsonl", rows)
+    write_rows(runs / "killed/events.jsonl", [{"event": "start", "step": 0}])
+    lock = DiskLock(runs / "killed")
+    assert Overview.read(runs / "killed").seconds_left == 2 * 980
+    lock.release()
+
+
 @pytest.mark.parametrize(
     ("seconds", "per_dispatch", "per_step"),
     [

@@ -2,12 +2,15 @@
 
 import math
 from array import array
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from meshloom.reporting.stored import is_number, read_settings, scores_in
+from meshloom.rundir.expert_load import read_load
 from meshloom.rundir.logs import Row, describe_gaps, read_log
 from meshloom.rundir.status import Status, current_status
 from meshloom.rundir.tensorboard import read_samples
@@ -18,13 +21,24 @@ STEP_CURVES = {
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens per second",
+    "balance_loss": "Balance loss",
+    "router_z_loss": "Router z-loss",
+    "max_expert_load": "Load of the busiest expert",
 }
+_LOAD_STEPS = 100
 
 
 class Curve(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
     """NaN where the log has no number."""
+
+
+class ExpertLoad(NamedTuple):
+    first_step: int
+    last_step: int
+    relative: np.ndarray
+    """Layers by experts: the mean over those steps, where an even load is 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +56,7 @@ class History:
     samples: dict[str, tuple[int, str]]
     evaluations: dict[str, Row]
     """Of each dataset: that of the exported step or else the last, with its `mistakes`."""
+    expert_load: ExpertLoad | None
 
     @classmethod
     def read(cls, name: str) -> Self:
@@ -54,8 +69,10 @@ class History:
             points.setdefault(title, array("d")).extend((step, value if is_number(value) else math.nan))
 
         logged = []
+        last_rows = deque[Row](maxlen=_LOAD_STEPS)
         for row in read_log(folder, "metrics"):
             logged.append(row["step"])
+            last_rows.append(row)
             for key, title in STEP_CURVES.items():
                 add(title, row["step"], row.get(key))
         exported = status.exported_step if status.state == "finished" else None
@@ -84,6 +101,7 @@ class History:
             gaps=describe_gaps(logged, until=max([status.step, *logged[-1:]])),
             samples=read_samples(folder),
             evaluations=evaluations,
+            expert_load=_mean_load(last_rows),
         )
 
     @property
@@ -100,3 +118,11 @@ class History:
         """The steps that it resumed from, each with the mesh if that was a new one."""
         meshes = {row["step"]: row.get("new") for row in self.events if row.get("event") == "mesh"}
         return {row["step"]: meshes.get(row["step"]) for row in self.events if row.get("event") == "resume"}
+
+
+def _mean_load(rows: Iterable[Row]) -> ExpertLoad | None:
+    loads = {row["step"]: load for row in rows if (load := read_load(row)) is not None}
+    if len({load.shape for load in loads.values()}) != 1:
+        return None
+    mean = np.mean(list(loads.values()), axis=0)
+    return ExpertLoad(min(loads), max(loads), mean * mean.shape[1])

@@ -1,6 +1,7 @@
 """A run at a glance, for `meshloom status`. Of metrics.jsonl it reads only the end."""
 
 import contextlib
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from meshloom.rundir.status import current_status
 from meshloom.storage.paths import is_remote
 
 _TAIL_BYTES = 1 << 20
+_TAIL_LINES = 200
 _NOT_CHOSEN = ("versions.", "fingerprints.")
 
 
@@ -54,7 +56,7 @@ class Overview:
     def _read(cls, folder: Path) -> Self:
         settings = read_settings(folder)
         status = current_status(folder)
-        recent = read_tail(folder, "metrics", size=_TAIL_BYTES)
+        recent = _recent_steps(folder)
         latest = recent[-1] if recent else {}
         steps = status.steps or _count(settings.get("train.steps"))
         left = None
@@ -92,6 +94,13 @@ def differing_settings(runs: Sequence[Overview]) -> list[str]:
 
 def _count(setting: Any) -> int | None:
     return setting if type(setting) is int and setting > 0 else None
+
+
+def _recent_steps(folder: Path) -> list[Row]:
+    """Enough of them for the pace, also where the experts' load makes each line long."""
+    recent = read_tail(folder, "metrics", size=_TAIL_BYTES)
+    needed = _TAIL_LINES * len(json.dumps(recent[-1:]))
+    return recent if needed <= _TAIL_BYTES else read_tail(folder, "metrics", size=needed)
 
 
 def _last_start(folder: Path) -> int:

@@ -13,6 +13,7 @@ import jax
 from meshloom.jobs.job import Job
 from meshloom.mesh.devices import on_accelerator
 from meshloom.planning.hardware import peak_flops, peak_memory
+from meshloom.rundir.expert_load import logged_load
 from meshloom.rundir.logs import Row
 from meshloom.storage.files import write_atomically
 from meshloom.training.loop import Step
@@ -59,7 +60,10 @@ class Meter:
             "mfu": flops_per_second / self._peak if flops_per_second and self._peak else None,
             "peak_memory_bytes": peak_memory(),
         }
-        return [{"step": step.number, "time": time.time(), **step.metrics, **speed} for step in steps]
+        return [
+            {"step": step.number, "time": time.time(), **step.metrics, **logged_load(step.metrics), **speed}
+            for step in steps
+        ]
 
     def _time(self, step: Step, previous_sent: float) -> float:
         # If it has ended unseen, the one before may have been seen late too, and it began sooner than that.

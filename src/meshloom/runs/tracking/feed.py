@@ -90,7 +90,8 @@ class _Feed:
         if len(self._rows) >= _MAX_ROWS_BEHIND:
             self._stop("has fallen too far behind")
         if not self._is_stopped:
-            self._rows.append({"time": time.time(), **row})
+            scalars = {key: value for key, value in row.items() if not isinstance(value, list)}
+            self._rows.append({"time": time.time(), **scalars})
 
     def end(self, state: str, details: dict[str, Any]) -> None:
         self._ending = {"state": state, "details": details}
