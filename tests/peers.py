@@ -59,12 +59,13 @@ MORE_SHAPES = {
     "Gemma3": _WINDOW | {"head_dim": 8, "sliding_window_pattern": 2},
     "Bart": _BART,
 }
-DECODERS = ["Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Mixtral", "Qwen3Moe"]
+DECODERS = ["Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3"]
+SPARSE = ["Mixtral", "Qwen3Moe"]
 LM_HEADS = {"GPT2": "LMHeadModel", "Llama": "ForCausalLM"}
 
 
 def tokenizer_for(family):
-    if family in DECODERS:
+    if family in DECODERS + SPARSE:
         tokenizer = tokenizer_for("Llama")
         if family == "Qwen2":  # `AutoTokenizer` gives it Qwen's steps, whatever its files say.
             classes.set_steps(tokenizer.backend, classes.QWEN2, FolderConfig())

@@ -56,6 +56,8 @@ def assert_close(actual, expected):
         pytest.param("Qwen3", "ForCausalLM", "classify", {}, marks=slow),
         pytest.param("Mistral", "ForCausalLM", "completions", {}, marks=slow),
         pytest.param("Gemma3", "ForCausalLM", "completions", {}, marks=slow),
+        pytest.param("Mixtral", "ForCausalLM", "completions", {}, marks=slow),
+        pytest.param("Qwen3Moe", "ForCausalLM", "completions", {"lora.full": "norm"}, marks=slow),
     ],
 )
 def test_our_adapter_in_peft_and_the_merged_export_give_the_trained_models_logits(

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from labelled import text, tiny_config
-from peers import DECODERS, LM_HEADS, SHAPES, load, make, torch, transformers
+from peers import DECODERS, LM_HEADS, SHAPES, SPARSE, load, make, torch, transformers
 
 import meshloom as ml
 from meshloom.decode.sampling import choose
@@ -43,7 +43,7 @@ def tokenizer_of(folder, **options):
     )
 
 
-@pytest.mark.parametrize("family", [*SHAPES, *slow("ModernBert", "Bart"), *rare("Albert", *DECODERS)])
+@pytest.mark.parametrize("family", [*SHAPES, *slow("ModernBert", "Bart"), *rare("Albert", *DECODERS, *SPARSE)])
 def test_pairs_are_truncated_and_classified_alike(family, labelled, tmp_path):
     theirs = make(family, "ForSequenceClassification", tmp_path, labels=["no", "yes", "maybe"])
     ours = ml.predict(tmp_path, labelled / "pairs.csv", length=21, devices=1)
@@ -188,6 +188,7 @@ def test_perplexity_is_that_of_the_text_as_it_stands(decoder, corpus, stride):
         ("Llama", "data=2,tensor=4"),
         *slow(("Gemma3", "tensor=2")),
         *rare(*((family, "fsdp=2") for family in DECODERS[:-1])),
+        *rare(("Mixtral", "data=1"), ("Qwen3Moe", "expert=2,tensor=2")),
     ],
 )
 def test_greedy_text_is_the_same_for_prompts_of_unequal_length(family, mesh, tmp_path):

@@ -154,7 +154,8 @@ def _refuse_experts(config: RunConfig, slices: Mapping[str, TensorSlice]) -> Non
             require(
                 found is None,
                 f"{setting}: {pattern!r} matches {found}, and with LoRA the experts and their router stay "
-                "frozen. Narrow the pattern. To train them, leave --lora out, and use train.freeze.",
+                "frozen. Narrow the pattern, or leave --lora out. If the adapter of --init changes them, "
+                "merge it first, with `meshloom export`.",
             )
 
 
