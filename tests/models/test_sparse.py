@@ -207,3 +207,14 @@ def test_the_balance_loss_is_on_only_where_transformers_adds_it(stated, coeffici
     shape = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 8, "intermediate_size": 8}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", **shape, **stated}))
     assert open_pretrained(str(tmp_path)).model.balance_loss == coefficient
+
+
+def test_a_pretrained_model_keeps_its_experts_and_says_if_nothing_balances_them(tmp_path, caplog):
+    make("Llama", "ForCausalLM", tmp_path / "dense")
+    with pytest.raises(ml.InputError, match=r"model.experts is 8, but .*dense has none"):
+        ml.recipes.lm(init=tmp_path / "dense", set={"model.experts": 8})
+    make("Mixtral", "ForCausalLM", tmp_path / "sparse")
+    ml.recipes.lm(init=tmp_path / "sparse", set={"model.balance_loss": 0})
+    assert "no balance loss" not in caplog.text
+    ml.recipes.lm(init=tmp_path / "sparse")
+    assert caplog.text.count("no balance loss") == 1

@@ -1,5 +1,6 @@
 """Where a recipe's model comes from: the weights of `--init`, or a `--size`."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -21,6 +22,8 @@ from meshloom.storage.json_files import read_json_object
 from meshloom.storage.paths import PathLike
 from meshloom.tasks.registry import TASKS
 from meshloom.training.optimizers import OptimizerConfig
+
+log = logging.getLogger(__name__)
 
 _SAMPLE_DATA_STEPS = 200
 _MAX_LORA_RATE = 1e-3
@@ -61,10 +64,26 @@ def finish(config: RunConfig, options: Options, *, size: PathLike | None) -> Run
     chosen = apply_options(config, options, sized=sized)
     if chosen.wants_sample_data and config.train.steps:
         config = config.override({"train.steps": _SAMPLE_DATA_STEPS})
+    if chosen.model.experts:
+        _check_experts(chosen.model, options)
     if chosen.lora.rank:
         config = replace(config, optimizer=_for_lora(config.optimizer))
     data = replace(config.data, length=max(min(config.data.length, chosen.model.max_length), 8))
     return apply_options(replace(config, data=data), options, sized=sized)
+
+
+def _check_experts(model: ModelConfig, options: Options) -> None:
+    pretrained = pretrained_config(options)
+    if pretrained and pretrained.experts != model.experts:
+        raise InputError(
+            f"model.experts is {model.experts}, but {init_of(options)} has {pretrained.experts or 'none'}. "
+            "Leave the setting out, or start from random weights, with --size."
+        )
+    if not model.balance_loss and stated_setting(options, "model.balance_loss") is None:
+        log.warning(
+            "There is no balance loss, as the model's config does not turn it on. "
+            "To even out the experts' load, add --set model.balance_loss=0.01."
+        )
 
 
 def _for_lora(optimizer: OptimizerConfig) -> OptimizerConfig:
