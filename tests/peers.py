@@ -52,16 +52,20 @@ MORE_SHAPES = {
     "Mistral": _WINDOW,
     "Qwen2": _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "Qwen3": _LLAMA | {"head_dim": 8},
+    "Mixtral": _WINDOW | {"num_local_experts": 4},
+    "Qwen3Moe": _LLAMA
+    | {"head_dim": 8, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
     "Gemma2": _WINDOW | {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
     "Gemma3": _WINDOW | {"head_dim": 8, "sliding_window_pattern": 2},
     "Bart": _BART,
 }
 DECODERS = ["Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3"]
+SPARSE = ["Mixtral", "Qwen3Moe"]
 LM_HEADS = {"GPT2": "LMHeadModel", "Llama": "ForCausalLM"}
 
 
 def tokenizer_for(family):
-    if family in DECODERS:
+    if family in DECODERS + SPARSE:
         tokenizer = tokenizer_for("Llama")
         if family == "Qwen2":  # `AutoTokenizer` gives it Qwen's steps, whatever its files say.
             classes.set_steps(tokenizer.backend, classes.QWEN2, FolderConfig())
