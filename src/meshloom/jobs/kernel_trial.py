@@ -1,4 +1,4 @@
-"""A kernel against plain attention, on this device. Only there can cuDNN say what it refuses."""
+"""A kernel against the plain way, on this device. Only there can it say what it refuses."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from meshloom.nn.attention.kernels import KERNELS
 from meshloom.nn.attention.plain import PLAIN
 from meshloom.nn.attention.spec import AttentionSpec, Backend, Feature
 from meshloom.nn.context import Kernel
+from meshloom.nn.grouped import grouped_product
 from meshloom.nn.inputs import Segments
 
 _TOLERANCE = 0.02  # Of the largest number. bfloat16 rounds to 0.004, and a wrong mask is off by 0.3 or more.
@@ -51,13 +52,46 @@ def trial(
             difference = _difference(_compiled(backend, spec)(*vectors), expected)
             fault = _dropout_fault(backend, spec, vectors, expected[0]) if "dropout" in features else None
         except Exception as error:  # Each release and device refuses in its own way.
-            first_line = str(error).strip().partition("\n")[0]
-            return f"the {kernel} kernel does not run here ({first_line})"
+            return f"the {kernel} kernel does not run here ({_first_line(error)})"
         if not difference <= _TOLERANCE:
             return f"the {kernel} kernel is off by {difference:.2g} in a trial"
         if fault:
             return f"in a trial, the {kernel} kernel {fault}"
     return None
+
+
+@functools.cache
+def grouped_trial(dtype: str) -> str | None:
+    """What keeps the experts' products from their kernel on this device, if anything does."""
+    if not getattr(jax.local_devices()[0], "compute_capability", "").startswith("9."):
+        return "their kernel needs a Hopper GPU, such as the H100"
+    if dtype == "float32":
+        return "their kernel does not compute in float32 (try --dtype bfloat16)"
+    random = np.random.default_rng(0)
+    sizes = jnp.array([0, 150, 3, 0, 131])  # Empty groups, groups that share a block, and rows in none.
+    shapes = ((300, 256), (len(sizes), 256, 384), (300, 384))
+    arrays = [jnp.asarray(random.normal(size=shape).astype(jnp.dtype(dtype))) for shape in shapes]
+
+    def results(*, in_kernel: bool) -> list[np.ndarray]:
+        @jax.jit
+        def both_passes(x: jax.Array, matrices: jax.Array, dy: jax.Array) -> list[jax.Array]:
+            y, vjp = jax.vjp(
+                functools.partial(grouped_product, sizes=sizes, in_kernel=in_kernel), x, matrices
+            )
+            return [y, *vjp(dy)]
+
+        return [np.asarray(x).astype(np.float32) for x in both_passes(*arrays)]
+
+    expected = results(in_kernel=False)
+    try:
+        difference = _difference(results(in_kernel=True), expected)
+    except Exception as error:  # Each release refuses in its own way.
+        return f"their kernel does not run here ({_first_line(error)})"
+    return None if difference <= _TOLERANCE else f"their kernel is off by {difference:.2g} in a trial"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _rows(backend: Backend, *, cross: bool) -> Iterator[tuple[Segments, Segments]]:

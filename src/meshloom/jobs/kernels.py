@@ -1,4 +1,4 @@
-"""Whether a job's attention runs in the accelerator's own kernel, and if it does not, why."""
+"""Whether a job's attention and experts run in the accelerator's own kernels, and if they do not, why."""
 
 import functools
 import logging
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
-from meshloom.jobs.kernel_trial import trial
+from meshloom.jobs.kernel_trial import grouped_trial, trial
 from meshloom.mesh import processes
 from meshloom.mesh.param import LAYER
 from meshloom.nn.attention.kernels import KERNELS
@@ -14,7 +14,7 @@ from meshloom.nn.attention.spec import Feature
 from meshloom.nn.context import Kernel
 from meshloom.tasks.registry import TASKS
 
-__all__ = ["PLATFORM_KERNELS", "choose_kernel", "trial"]
+__all__ = ["PLATFORM_KERNELS", "choose_kernel", "has_grouped_kernel", "trial"]
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,15 @@ def choose_kernel(config: RunConfig, *, backend: str, training: bool) -> Kernel 
     if kernel == "cudnn-dropout":
         log.info("cuDNN draws attention's dropout, so another layout or a resume will change this run.")
     return kernel
+
+
+def has_grouped_kernel(config: RunConfig, *, backend: str) -> bool:
+    if backend == "cpu" or config.is_own or not config.model.experts:
+        return False
+    reason = next(filter(None, processes.gather(grouped_trial(config.train.dtype))), None)
+    if reason:
+        log.info("The experts' products run in loops, which is far slower, because %s.", reason)
+    return not reason
 
 
 def _obstacle(config: RunConfig, kernel: Kernel | None, features: frozenset[Feature]) -> str | None:

@@ -11,7 +11,7 @@ from meshloom.config.run_config import RunConfig
 from meshloom.data.corpus import Corpus
 from meshloom.errors import InputError, require
 from meshloom.jobs.exact import computing_layout
-from meshloom.jobs.kernels import choose_kernel
+from meshloom.jobs.kernels import choose_kernel, has_grouped_kernel
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import check_mesh
@@ -117,7 +117,16 @@ def make_context(config: RunConfig, layout: Layout, *, training: bool = True) ->
     unroll = kernel == "cudnn-dropout" or _unrolls(config, layout, training=training)
     saves_memory = goes_row_by_row(config, layout) and not unroll
     remat = "dots" if saves_memory and config.execution.remat == "none" else config.execution.remat
-    return Context(layout, dtype=dtype, remat=remat, kernel=kernel, unroll=unroll, saves_memory=saves_memory)
+    grouped_kernel = has_grouped_kernel(config, backend=jax.default_backend())
+    return Context(
+        layout,
+        dtype=dtype,
+        remat=remat,
+        kernel=kernel,
+        grouped_kernel=grouped_kernel,
+        unroll=unroll,
+        saves_memory=saves_memory,
+    )
 
 
 def goes_row_by_row(config: RunConfig, layout: Layout) -> bool:

@@ -38,6 +38,8 @@ class Context:
     """Whether each layer is compiled by itself, and not all as one scan."""
     saves_memory: bool = False
     """For steps taken row by row: smaller chunks of logits, and bfloat16 that XLA does not widen."""
+    grouped_kernel: bool = False
+    """Whether the experts' products are those of a kernel for Hopper GPUs."""
     record_routing: Callable[[Routing], None] | None = None
     """A stack with experts calls it after each pass, outside its scans."""
 

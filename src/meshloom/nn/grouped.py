@@ -1,7 +1,7 @@
 """A grouped product: consecutive groups of rows, each times its own matrix.
 
-`jax.lax.ragged_dot` is that too, but on a CPU it multiplies every row by every matrix. Here loops, whose
-lengths are known only as they run, take each group in tiles of rows, and never read an empty group's matrix.
+`jax.lax.ragged_dot` is that too, but on CPUs and GPUs it multiplies every row by every matrix. Where there
+is no kernel, loops take each group in tiles of rows, and never read an empty group's matrix.
 """
 
 import functools
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.tuning import einsum
+from meshloom.nn import grouped_hopper
 
 _MIN_TILE = 8
 _MAX_TILE = 1024
@@ -23,23 +24,27 @@ def grouped_product(
     x: Float[Array, "rows inputs"],
     matrices: Float[Array, "groups inputs outputs"],
     sizes: Integer[Array, "groups"],
+    *,
+    in_kernel: bool = False,
 ) -> Float[Array, "rows outputs"]:
     """Rows after the last group give zeros. The arrays are one device's own, and not inside a `vmap`."""
-    return _differentiable(x, matrices, sizes)
+    return _differentiable(in_kernel, x, matrices, sizes)
 
 
-@jax.custom_vjp
-def _differentiable(x: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
-    return _times_matrices(x, matrices, sizes, transposed=False)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(in_kernel: bool, x: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
+    times_matrices = grouped_hopper.times_matrices if in_kernel else _times_matrices
+    return times_matrices(x, matrices, sizes, transposed=False)
 
 
-def _backward(residuals: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _backward(in_kernel: bool, residuals: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     x, matrices, sizes = residuals
-    dx = _times_matrices(dy, matrices, sizes, transposed=True)
-    return dx, _outer_products(x, dy, sizes), None
+    times_matrices = grouped_hopper.times_matrices if in_kernel else _times_matrices
+    outer_products = grouped_hopper.outer_products if in_kernel else _outer_products
+    return times_matrices(dy, matrices, sizes, transposed=True), outer_products(x, dy, sizes), None
 
 
-_differentiable.defvjp(lambda *inputs: (_differentiable(*inputs), inputs), _backward)
+_differentiable.defvjp(lambda in_kernel, *inputs: (_differentiable(in_kernel, *inputs), inputs), _backward)
 
 
 @functools.partial(jax.jit, static_argnames="transposed")

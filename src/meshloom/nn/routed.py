@@ -70,8 +70,8 @@ def _forward(
     @sequential_vmap
     def compute(x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights) -> Any:
         def of_chunk(dispatch: Dispatch) -> tuple[jax.Array, Hidden]:
-            hidden = _project_up(dispatch, x, weights.gate, weights.up)
-            return _project_down(dispatch, activation, hidden, shares, weights.down), hidden
+            hidden = _project_up(ctx, dispatch, x, weights.gate, weights.up)
+            return _project_down(ctx, dispatch, activation, hidden, shares, weights.down), hidden
 
         dispatch = Dispatch.of(chosen, len(weights.up))
         if peers == 1:
@@ -101,8 +101,10 @@ def _backward(ctx: Context, activation: Activation, residuals: Any, dy: jax.Arra
     ) -> Any:
         def of_chunk(dispatch: Dispatch) -> tuple[jax.Array, jax.Array, Weights]:
             # The compiler drops the forward products whose results are not used.
-            hidden, back_up = jax.vjp(functools.partial(_project_up, dispatch), x, weights.gate, weights.up)
-            project_down = functools.partial(_project_down, dispatch, activation)
+            hidden, back_up = jax.vjp(
+                functools.partial(_project_up, ctx, dispatch), x, weights.gate, weights.up
+            )
+            project_down = functools.partial(_project_down, ctx, dispatch, activation)
             _, back_down = jax.vjp(project_down, kept or hidden, shares, weights.down)
             dhidden, dshares, ddown = back_down(dy)
             dx, dgate, dup = back_up(dhidden)
@@ -131,19 +133,26 @@ def _backward(ctx: Context, activation: Activation, residuals: Any, dy: jax.Arra
 _routed.defvjp(_forward, _backward)
 
 
-def _project_up(dispatch: Dispatch, x: jax.Array, gate: jax.Array, up: jax.Array) -> Hidden:
+def _project_up(ctx: Context, dispatch: Dispatch, x: jax.Array, gate: jax.Array, up: jax.Array) -> Hidden:
     rows = dispatch.to_rows(x)
-    return grouped_product(rows, gate, dispatch.sizes), grouped_product(rows, up, dispatch.sizes)
+    product = functools.partial(grouped_product, sizes=dispatch.sizes, in_kernel=ctx.grouped_kernel)
+    return product(rows, gate), product(rows, up)
 
 
 def _project_down(
-    dispatch: Dispatch, activation: Activation, hidden: Hidden, shares: jax.Array, down: jax.Array
+    ctx: Context,
+    dispatch: Dispatch,
+    activation: Activation,
+    hidden: Hidden,
+    shares: jax.Array,
+    down: jax.Array,
 ) -> jax.Array:
     gate, up = hidden
     # Applied before the last product, a share has a gradient that does not need that product's result.
     share = shares.ravel()[dispatch.choices, None]
     weighted = (ACTIVATIONS[activation](gate) * up).astype(jnp.float32) * share
-    return dispatch.to_tokens(grouped_product(weighted.astype(up.dtype), down, dispatch.sizes))
+    rows = grouped_product(weighted.astype(up.dtype), down, dispatch.sizes, in_kernel=ctx.grouped_kernel)
+    return dispatch.to_tokens(rows)
 
 
 def _sum_over_chunks(function: Callable[[Dispatch], Any], dispatch: Dispatch, peers: int) -> Any:

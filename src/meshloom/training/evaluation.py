@@ -67,10 +67,11 @@ class Evaluator:
         total = None
         numbers = []
         values = []
-        on_devices = prefetched(lambda step: self._feed(batches[step]), range(len(batches)))
-        for done, microbatches in enumerate(on_devices, start=1):
+        on_host = prefetched(lambda step: _microbatches(batches[step]), range(len(batches)))
+        for done, microbatches in enumerate(on_host, start=1):
             for microbatch in microbatches:
-                metrics, outputs = jax.device_get(self._run(model, microbatch))
+                placed = place_batch(self._layout, microbatch, axis=0)
+                metrics, outputs = jax.device_get(self._run(model, placed))
                 # Added up in 64 bits, which a long evaluation needs to count exactly.
                 sums = jax.tree.map(_widen, metrics)
                 total = sums if total is None else jax.tree.map(np.add, total, sums)
@@ -90,11 +91,11 @@ class Evaluator:
         order = np.concatenate(numbers).argsort()
         return Evaluation(report(total), np.concatenate(values)[order])
 
-    def _feed(self, batch: Microbatches) -> list[Any]:
-        arrays = with_max_fills(batch)
-        count = len(jax.tree.leaves(arrays)[0])
-        microbatches = [jax.tree.map(operator.itemgetter(n), arrays) for n in range(count)]
-        return [place_batch(self._layout, microbatch, axis=0) for microbatch in microbatches]
+
+def _microbatches(batch: Microbatches) -> list[Any]:
+    arrays = with_max_fills(batch)
+    count = len(jax.tree.leaves(arrays)[0])
+    return [jax.tree.map(operator.itemgetter(n), arrays) for n in range(count)]
 
 
 def _widen(x: np.ndarray) -> np.ndarray:

@@ -20,7 +20,10 @@ _PREFETCH_DEPTH = 2
 
 
 def prefetched(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-    """`map`, on a thread that stays a few items ahead."""
+    """`map`, on a thread that stays a few items ahead. `function` must leave the devices alone.
+
+    As a program first runs, cuDNN captures the GPU's stream, and a copy from another thread would fail it.
+    """
     pending: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
     try:

@@ -134,12 +134,12 @@ class Trainer:
         """Go on from `state.step` until that many steps are done."""
 
         def load(group: range) -> tuple[range, Any]:
-            return group, self.feed([batches[index] for index in group])
+            return group, self._on_host([batches[index] for index in group])
 
         groups = _dispatches(int(state.step), until, self.steps_per_dispatch)
         with self._memory_policy():
-            for group, feed in prefetched(load, groups):
-                state, outputs = self._run(state, feed)
+            for group, arrays in prefetched(load, groups):
+                state, outputs = self._run(state, self._on_devices(arrays))
                 for offset, index in enumerate(group):
                     yield Step(index + 1, state, index == group[-1], outputs, offset, self._scaled)
 
@@ -163,13 +163,18 @@ class Trainer:
         return program(state, feed)
 
     def feed(self, batches: Sequence[Any]) -> Any:
-        stacked = stack_steps(
+        return self._on_devices(self._on_host(batches))
+
+    def _on_devices(self, arrays: Any) -> Any:
+        return place_batch(self.layout, arrays, axis=2)
+
+    def _on_host(self, batches: Sequence[Any]) -> Any:
+        return stack_steps(
             batches,
             microbatches=self.microbatches,
             shards=self.layout.batch_shards,
             local_shards=local_shards(self.layout),
         )
-        return place_batch(self.layout, stacked, axis=2)
 
     def compile(self, state: State, feed: Any) -> jax.stages.Compiled:
         shapes = (jax.tree.structure(feed), *((x.shape, x.dtype) for x in jax.tree.leaves(feed)))

@@ -65,19 +65,28 @@ class ExactTrainer(Trainer):
                 release_freed_memory()
             yield replace(step, _hashes=hashes_of(step.state)) if self._fingerprints else step
 
-    def feed(self, batches: Sequence[Grouped]) -> Feed:
+    def _on_host(self, batches: Sequence[Grouped]) -> Feed:
         [batch] = batches
 
-        def group(number: int, replica: int) -> Any:
-            arrays = jax.tree.map(lambda x: x[0], with_max_fills(batch.read(number)))
-            return place_batch(self.replicas.local[replica], arrays, axis=0)
+        def group(number: int) -> Any:
+            return jax.tree.map(lambda x: x[0], with_max_fills(batch.read(number)))
 
         rounds = []
         for start in range(0, batch.count, self._working):
             size = min(self._working, batch.count - start)
-            rounds.append(Round(size, {n: group(start + n, n) for n in self.replicas.local if n < size}))
+            rounds.append(Round(size, {n: group(start + n) for n in self.replicas.local if n < size}))
         first = min(self.replicas.local)
-        return Feed(rounds, sample=rounds[0].groups[first] if rounds[0].groups else group(0, first))
+        return Feed(rounds, sample=rounds[0].groups[first] if rounds[0].groups else group(0))
+
+    def _on_devices(self, arrays: Feed) -> Feed:
+        def place(replica: int, group: Any) -> Any:
+            return place_batch(self.replicas.local[replica], group, axis=0)
+
+        rounds = [
+            replace(each, groups={replica: place(replica, group) for replica, group in each.groups.items()})
+            for each in arrays.rounds
+        ]
+        return Feed(rounds, sample=place(min(self.replicas.local), arrays.sample))
 
     def compile(self, state: State, feed: Feed) -> Any:
         """The gradient's programs, by running them for one round."""
