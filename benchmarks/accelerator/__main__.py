@@ -22,7 +22,8 @@ PROFILED_STEPS = 3
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benchmarks/accelerator", description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    with_peer = [name for name, workload in WORKLOADS.items() if workload.has_peer]
+    add("--models", nargs="+", choices=WORKLOADS, default=with_peer)
     add("--json", type=Path, metavar="FILE", help="write every figure here too, as it comes")
     add("--rounds", type=positive, default=5)
     add("--steps", type=positive, default=15, help="in each turn")
@@ -58,7 +59,8 @@ def main(options: argparse.Namespace) -> int:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "plan.json").write_text(json.dumps(row))
-                for names in [[OURS], [PEER]] if options.apart else [[OURS, PEER]]:
+                sides = [OURS, PEER] if row["has_peer"] else [OURS]
+                for names in [[side] for side in sides] if options.apart else [sides]:
                     race(names, row, Path(folder), options)
                     save()
             row["error"] = disagreement(row)

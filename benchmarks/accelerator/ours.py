@@ -35,7 +35,7 @@ def make_job() -> TaskJob:
         steps=PLAN["steps"],
         dtype=PLAN["dtype"],
         cache=FOLDER / "cache",
-        set=PLAN["settings"] | attention | parse_assignments(PLAN["set"]),
+        set=attention | PLAN["settings"] | parse_assignments(PLAN["set"]),
         **shape,
         **files,
     )
@@ -62,7 +62,8 @@ class Ours:
     def __init__(self) -> None:
         self.job = make_job()
         state = self.job.initial_state()
-        write_for_peer(self.job, state)
+        if PLAN["has_peer"]:
+            write_for_peer(self.job, state)
         self.trainer = self.job.trainer()
         self.steps = self.trainer.steps(state, self.job.batches, until=self.job.steps)
         self.metrics: dict[str, Any] = {}
@@ -79,8 +80,10 @@ class Ours:
     def describe(self) -> dict[str, Any]:
         # A layer whose spec the kernel does not take goes the plain way, whatever was chosen at the start.
         programs = [program.as_text() for program in self.trainer.programs.values()]
-        if not PLAN["tiny"] and not all(_CUDNN_ATTENTION in text for text in programs):
+        if self.job.ctx.kernel and not all(_CUDNN_ATTENTION in text for text in programs):
             raise SystemExit("The compiled step does not call cuDNN's attention.")
+        if self.job.config.model.experts and not (PLAN["tiny"] or self.job.ctx.grouped_kernel):
+            raise SystemExit("The experts' products do not run in their kernel.")
         return {
             "device": jax.devices()[0].device_kind,
             "versions": versions(),

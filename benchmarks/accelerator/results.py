@@ -17,8 +17,10 @@ _TOLERANCES = {"float32": {"loss": 1e-4, "grad_norm": 1e-3}, "bfloat16": {"loss"
 def disagreement(row: Row) -> str | None:
     """The sides start from the same weights, and get the same batches."""
     for name in (OURS, PEER):
-        if not all(map(math.isfinite, row[name]["last_step"].values())):
+        if name in row and not all(map(math.isfinite, row[name]["last_step"].values())):
             return f"The last step of {name} was not finite."
+    if not row["has_peer"]:
+        return None
     tolerances = dict(_TOLERANCES[row["dtype"]])
     if row[OURS]["dropout"]:  # Each side draws its own masks.
         del tolerances["grad_norm"]
@@ -78,7 +80,7 @@ def _marks(row: Row) -> str:
     def verdict(value: float, mark: float) -> str:
         return "met" if value >= mark else "missed"
 
-    if row["tiny"]:
+    if row["tiny"] or not row["has_peer"]:
         return ""
     marks = [f"ratio {RATIO_MARK}: {verdict(row['ratio'], RATIO_MARK)}"]
     if row["mark"]:
