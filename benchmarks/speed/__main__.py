@@ -16,7 +16,7 @@ from typing import Literal
 import jax
 import table
 import tyro
-from jobs import HAS_GPU, JOBS, Training
+from jobs import DENSE, HAS_GPU, JOBS, Training
 from referee import PEERS_PYTHON, WARM_UP, race
 
 from meshloom.mesh.tuning import cpu_has_bfloat16
@@ -97,7 +97,8 @@ def measure(name: str, dtype: Dtype, settings: Settings) -> list[table.Row]:
     commands = {table.OURS: [sys.executable, job.script]}
     for peer in settings.peers or job.peers:
         if peer in job.peers:
-            commands[peer] = [settings.peers_python, *job.peers[peer]]
+            python = sys.executable if peer == DENSE else settings.peers_python
+            commands[peer] = [python, *job.peers[peer]]
     with tempfile.TemporaryDirectory() as folder:
         plan |= job.write(settings.data, Path(folder), **plan)
         plan["profiled"] = PROFILED_STEPS if settings.profile else 0

@@ -5,7 +5,7 @@ import json
 import operator
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,6 +42,7 @@ PEERS = {
     "tuned": ["tuned_torch.py"],
     "compiled": ["tuned_torch.py", "compiled"],
 }
+DENSE = "dense"
 TRL_PEERS = {"TRL": ["stock_trl.py", "compiled"], "TRL-uncompiled": ["stock_trl.py"]}
 
 
@@ -53,6 +54,8 @@ class Training:
     """From a row that holds only one."""
     peers: Mapping[str, list[str]] = field(default_factory=PEERS.copy)
     script: str = "ours.py"
+    dense: Callable[[Path], RunConfig] | None = None
+    """For a model with experts: one without, which meshloom trains as the peer "dense"."""
 
     def job(self, data: Path, *, batch: int, dtype: str, mesh: str = "data=1") -> TaskJob:
         config = self.config(data)
@@ -70,6 +73,9 @@ class Training:
     def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:
         job = self.job(data, batch=batch, dtype=dtype)
         (folder / "config.json").write_text(json.dumps(job.description()))
+        if self.dense:
+            dense = replace(self, config=self.dense).job(data, batch=batch, dtype=dtype)
+            (folder / f"{DENSE}.json").write_text(json.dumps(dense.description()))
         model = job.initial_state().model
         job.export(model, folder / "model")
         if isinstance(job, LoraJob):
@@ -87,6 +93,7 @@ class Training:
         tokens = [count_tokens(job, step) for step in range(steps)]
         plan = {"recipe": job.config.recipe, "optimizer": asdict(job.config.optimizer), "tokens": tokens}
         plan["microbatches"] = job.config.execution.microbatches
+        plan["balances_experts"] = bool(job.config.model.experts and job.config.model.balance_loss)
         if job.config.recipe == "dpo":
             plan["beta"] = job.config.task.beta
         return plan
@@ -128,6 +135,14 @@ def _pretraining(length: int) -> Callable[[Path], RunConfig]:
 def _multi30k(data: Path) -> RunConfig:
     files = {"data": data / "multi30k/train.en.gz", "target_data": data / "multi30k/train.de.gz"}
     return recipes.translate(init=T5, **files, set={"task.prefix": PREFIX, "task.label_smoothing": 0})
+
+
+def _llama(*, mlp: int, **sparse: float) -> Callable[[Path], RunConfig]:
+    """Its vocabulary is small, so that the layers are most of the work."""
+    shape = {"layers": 6, "embed": 512, "heads": 8, "kv_heads": 4, "mlp": mlp, "tie_output": False, **sparse}
+    settings = {f"model.{name}": value for name, value in shape.items()}
+    settings |= {"model.architecture": "llama", "data.vocab_size": 8192}
+    return lambda data: recipes.lm(size="tiny", data=data / WIKITEXT, length=512, set=settings)
 
 
 def _oasst1(folder: Path) -> dict[str, Any]:
@@ -216,6 +231,17 @@ JOBS: dict[str, Training | Inference] = {
     "t5": Training(32, _multi30k, _seq2seq_example),
     "smollm2": Training(
         1, lambda data: recipes.lm(init=SMOLLM2, data=data / WIKITEXT, length=1024), _lm_example
+    ),
+    "experts": Training(
+        8,
+        _llama(mlp=1024, experts=8, active_experts=2, balance_loss=0.02, router_z_loss=0),
+        _lm_example,
+        {
+            "Trainer": ["stock_trainer.py"],
+            "Trainer-eager": ["stock_trainer.py", "eager-experts"],
+            DENSE: ["ours.py", DENSE],
+        },
+        dense=_llama(mlp=2 * 1024),
     ),
     "modernbert": Training(
         8,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import jax
 from breakdown import breakdown
-from protocol import FOLDER, PLAN, process_memory, prove, reply, turns
+from protocol import FOLDER, OPTIONS, PLAN, process_memory, prove, reply, turns
 
 from meshloom import recipes
 from meshloom.data.batches import Microbatches, map_arrays
@@ -20,7 +20,7 @@ from meshloom.training.state import State
 IS_DPO = PLAN["recipe"] == "dpo"
 
 recipe = getattr(recipes, PLAN["recipe"].replace("-", "_"))
-job = task_job(recipe(config=FOLDER / "config.json"))
+job = task_job(recipe(config=FOLDER / ("dense.json" if "dense" in OPTIONS else "config.json")))
 began = time.perf_counter()
 job.prepare(steps=PLAN["steps"])
 reference_seconds = time.perf_counter() - began if IS_DPO else None
@@ -33,7 +33,9 @@ def first_loss() -> float:
     if isinstance(job.loss, CoupledLoss):  # It needs the whole batch at once.
         batch = Microbatches(map_arrays(lambda x: x.reshape(1, -1, *x.shape[2:]), batch.arrays))
     evaluator = Evaluator(lambda model, batch, ctx: (job.loss(model, batch, ctx), None), job.ctx)
-    return evaluator(state.model, [batch]).figures["loss"]
+    figures = evaluator(state.model, [batch]).figures
+    # As `transformers` reports it.
+    return figures["loss"] + job.config.model.balance_loss * figures.get("balance_loss", 0)
 
 
 def first_log_probability() -> float:
@@ -41,7 +43,10 @@ def first_log_probability() -> float:
     return float(job.batches[0].arrays.reference.sum())
 
 
-prove(first_log_probability if IS_DPO else first_loss, on_gpu=on_accelerator())
+if "dense" in OPTIONS:  # It is another model, so it has no loss to agree on.
+    prove(lambda: None, on_gpu=on_accelerator())
+else:
+    prove(first_log_probability if IS_DPO else first_loss, on_gpu=on_accelerator())
 building_seconds: dict[int, float] = {}
 
 

@@ -76,7 +76,8 @@ def race(
             first_step = time.perf_counter() - began - proof["seconds"]
             figures[name] = {"proof": proof["proof"], "first_step_seconds": first_step, "seconds": []}
             print(f"{name}: ready, with {str(proof['proof'])[:40]}", file=sys.stderr)
-            if not agree(proof["proof"], figures[contestants[0].name]["proof"], tolerance):
+            expected = figures[contestants[0].name]["proof"]
+            if proof["proof"] is not None and not agree(proof["proof"], expected, tolerance):
                 raise SystemExit(f"{name} is not doing the same work as {contestants[0].name}.")
             contestant.ask(1, WARM_UP)
         for number in range(rounds):

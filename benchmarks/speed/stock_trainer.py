@@ -1,6 +1,7 @@
 """The Hugging Face Trainer as shipped, with each batch padded to its longest example.
 
-With "padding-free", it gets the collator that joins a batch into one row.
+With "padding-free", it gets the collator that joins a batch into one row. With "eager-experts", it loops over
+the experts, in place of its default grouped products.
 """
 
 import json
@@ -56,6 +57,10 @@ def first_loss() -> float:
 model = load_model()
 if "padding-free" in OPTIONS:
     model.config.use_cache = False  # With a cache, `transformers` does not look for examples in a row.
+if PLAN["balances_experts"]:
+    model.config.output_router_logits = True
+if "eager-experts" in OPTIONS:
+    model.set_experts_implementation("eager")
 prove(first_loss, on_gpu=ON_GPU)
 arguments = transformers.TrainingArguments(**trainer_settings(), per_device_train_batch_size=PLAN["batch"])
 transformers.Trainer(

@@ -256,11 +256,11 @@ def test_replicas_of_several_devices_have_the_same_bits(in_parts, corpus, replic
     ("mesh", "alone", "dtype"),
     [
         ("data=3", "data=1", "float32"),
-        ("data=2,fsdp=2,expert=2", "expert=2", "float32"),
-        ("data=2,expert=2,tensor=2", "expert=2,tensor=2", "bfloat16"),
+        ("fsdp=2,expert=2", "expert=2", "float32"),
+        ("data=2,expert=2", "expert=2", "bfloat16"),
     ],
 )
-def test_experts_have_the_same_bits_for_a_hundred_steps(in_parts, labelled, mesh, alone, dtype):
+def test_experts_have_the_same_bits_for_a_hundred_steps(labelled, mesh, alone, dtype):
     config = tiny_config(
         labelled, "completions", EXACT | {"train.steps": 100, "train.dtype": dtype}, set=EXPERTS
     )

@@ -29,7 +29,7 @@ from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import Split
 from meshloom.jobs.weights import PretrainedWeights, find_weights
 from meshloom.mesh import processes
-from meshloom.mesh.param import named_params
+from meshloom.mesh.param import EXPERT, Param, named_params
 from meshloom.models.config import Model
 from meshloom.pretrained.export import write_folder
 from meshloom.pretrained.folder import PretrainedModel
@@ -179,10 +179,15 @@ class TaskJob(Job):
 
     @functools.cached_property
     def _trainable_share(self) -> float:
-        """Of the weights in the layers."""
+        """Of the weights in the layers that a token goes through."""
+        model = self.config.model
 
-        def in_layers(tree: Any) -> int:
-            return sum(param.value.size for path, param in named_params(tree).items() if ".blocks." in path)
+        def active(param: Param) -> float:
+            share = model.active_experts / param.sizes[EXPERT] if EXPERT in param.dims else 1
+            return param.value.size * share
+
+        def in_layers(tree: Any) -> float:
+            return sum(active(param) for path, param in named_params(tree).items() if ".blocks." in path)
 
         return in_layers(self.abstract_trainable()) / in_layers(self.abstract_state().model)
 

@@ -66,8 +66,6 @@ def _forward(
     mesh = ExpertParallel(ctx.layout)
     peers = mesh.ways(EXPERT)
 
-    # Replicas and stages are a `vmap` with one entry on each device, in which loops would copy all they hold.
-    @sequential_vmap
     def compute(x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights) -> Any:
         def of_chunk(dispatch: Dispatch) -> tuple[jax.Array, Hidden]:
             hidden = _project_up(dispatch, x, weights.gate, weights.up)
@@ -80,7 +78,7 @@ def _forward(
         return _sum_over_chunks(lambda chunk: of_chunk(chunk)[0], dispatch, peers), None
 
     def on_device(x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights) -> Any:
-        y, hidden = compute(*_gathered(mesh, x, chosen, shares, weights))
+        y, hidden = _outside_vmap(compute)(*_gathered(mesh, x, chosen, shares, weights))
         return mesh.scatter(y, x), jax.tree.map(lambda rows: rows.reshape(*chosen.shape, -1), hidden)
 
     inputs = (_TOKENS, _TOKENS, _TOKENS, _dims(params))
@@ -95,7 +93,6 @@ def _backward(ctx: Context, activation: Activation, residuals: Any, dy: jax.Arra
     mesh = ExpertParallel(ctx.layout)
     peers = mesh.ways(EXPERT)
 
-    @sequential_vmap
     def compute(
         x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights, dy: jax.Array, kept: Any
     ) -> Any:
@@ -115,7 +112,8 @@ def _backward(ctx: Context, activation: Activation, residuals: Any, dy: jax.Arra
         x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights, dy: jax.Array, kept: Any
     ) -> Any:
         kept = jax.tree.map(lambda each: jax.lax.collapse(each, 0, 3), kept)
-        dx, dshares, dweights = compute(*_gathered(mesh, x, chosen, shares, weights), mesh.gather(dy), kept)
+        gathered = _gathered(mesh, x, chosen, shares, weights)
+        dx, dshares, dweights = _outside_vmap(compute)(*gathered, mesh.gather(dy), kept)
         return mesh.scatter(dx, x), mesh.scatter(dshares, shares), jax.tree.map(lambda d: d[None], dweights)
 
     def summed(param: Param, of_copies: jax.Array) -> Param:
@@ -155,6 +153,11 @@ def _sum_over_chunks(function: Callable[[Dispatch], Any], dispatch: Dispatch, pe
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, dispatch))
     return jax.lax.fori_loop(0, -(-dispatch.sizes.sum() // size), add, zeros)
+
+
+def _outside_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Replicas and stages are a `vmap` with one entry on a device. In it, loops would copy all they hold."""
+    return sequential_vmap(function)
 
 
 def _gathered(
