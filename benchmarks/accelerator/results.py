@@ -62,7 +62,7 @@ def table(rows: Sequence[Row]) -> str:
         if started["tiny"]:
             text += " These tiny models check the benchmark, and their speeds mean nothing."
     if masked := [row["model"] for row in rows if row.get(OURS, {}).get("dense_mask")]:
-        text += f" meshloom gave cuDNN a dense mask, which is slower, for {', '.join(masked)}."
+        text += f" In at least one layer, meshloom gave cuDNN a dense mask for {', '.join(masked)}."
     return text
 
 

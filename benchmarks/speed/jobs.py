@@ -66,8 +66,6 @@ class Training:
             "optimizer.warmup": 0,
             "execution.mesh": mesh,
         }
-        if HAS_GPU and dtype != "float32":  # As PyTorch's kernels do.
-            changes["train.fused_dropout"] = True
         return task_job(config.override(changes))
 
     def write(self, data: Path, folder: Path, *, steps: int, batch: int, dtype: str) -> dict[str, Any]:

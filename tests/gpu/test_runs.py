@@ -51,6 +51,19 @@ def test_lora_on_a_base_in_bfloat16_with_the_kernel_stays_near_float32(labelled,
     np.testing.assert_allclose(curve(BFLOAT16), curve({}), rtol=0.05)
 
 
+def test_the_kernels_dropout_draws_new_masks_each_time_that_a_step_runs(corpus):
+    dropout = {"model.attention_dropout": 0.5, "train.fused_dropout": True}
+    job = small_job(corpus, SGD | WIDER | BFLOAT16 | dropout)
+    trainer, state = job.trainer(), job.initial_state()
+    found = []
+    for _ in range(6):
+        step = trainer.dry_run(state, job.batches[0])
+        state = step.state
+        found.append(step.metrics["loss"])
+    assert job.ctx.kernel == "cudnn-dropout"
+    assert len(set(found)) == len(found)
+
+
 def test_a_deterministic_run_resumes_to_the_bit(corpus, gpus, tmp_path):
     settings = {"train.steps": 6, "execution.deterministic": True, "execution.mesh": f"data={gpus}"}
     unbroken = ml.run(small_config(corpus, settings | {"out": tmp_path / "unbroken"})).out

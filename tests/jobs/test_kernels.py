@@ -84,7 +84,6 @@ def test_the_step_lowers_for_an_accelerator_with_its_kernel(monkeypatch, recipe,
     [
         ({"train.dtype": "float32"}, "float32"),
         ({"model.attention_dropout": 0.1}, "model.attention_dropout=0"),
-        ({"model.attention_dropout": 0.1}, "train.fused_dropout=true"),
         (FUSED_DROPOUT | {"execution.mesh": "stage=2"}, "no stages"),
         (FUSED_DROPOUT | {"execution.unroll": False}, "unrolled layers"),
         ({"execution.deterministic": True}, "--deterministic"),

@@ -24,10 +24,9 @@ _REASONS: Mapping[Feature, str] = {
     "dropout": "the kernel has no dropout (try --set model.attention_dropout=0)",
 }
 # The figure is from docs/accelerators.md, which has its command.
-_OFFER_OF_DROPOUT = (
-    "the kernel's dropout would depend on the layout (to accept that, --set train.fused_dropout=true, or "
-    "else --set model.attention_dropout=0; by an estimate, either makes BERT-large at length 512 1.9 times "
-    "as fast on an H100)"
+_DROPOUT_ADVICE = (
+    "the kernel's dropout would depend on the layout (try --set model.attention_dropout=0, which makes "
+    "BERT-large at length 512 1.7 times as fast on an H100)"
 )
 
 
@@ -78,7 +77,7 @@ def _obstacle(config: RunConfig, kernel: Kernel | None, features: frozenset[Feat
             "the kernel's dropout needs unrolled layers and no stages (try --set model.attention_dropout=0)"
         )
     if "dropout" in features and kernel == "cudnn":
-        return _OFFER_OF_DROPOUT
+        return _DROPOUT_ADVICE
     return next(filter(None, _trials(config, kernel, features)), None)
 
 
