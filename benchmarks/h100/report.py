@@ -55,8 +55,9 @@ def footprint(step: Sketch, program: Any) -> str:
     memory = program.memory_analysis()
     state = memory.argument_size_in_bytes / 1e9
     temporary = memory.temp_size_in_bytes / 1e9
-    held = f"{state + temporary:.1f} GB held ({state:.1f} of state), and {sent.total() / 1e9:.1f} GB in collectives."
-    return "\n".join(["| collective | axis | times | GB |", "| --- | --- | --- | --- |", *rows, held])
+    held = f"{state + temporary:.1f} GB held ({state:.1f} of state)"
+    totals = f"{held}, and {sent.total() / 1e9:.1f} GB in collectives."
+    return "\n".join(["| collective | axis | times | GB |", "| --- | --- | --- | --- |", *rows, totals])
 
 
 def largest_operations(timeline: Timeline, count: int) -> str:

@@ -111,6 +111,7 @@ UNEVEN = {"rank_pattern": {"k_proj": 1}, "alpha_pattern": {r"layers\.1\.self_att
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
         {"family": "GPT2", "head": "LMHeadModel", "bias": "all", "use_dora": True},
         {"family": "Bert", "head": "Model", "model_class": f"Bert{CLASSIFIER}", "task_type": "SEQ_CLS"},
+        pytest.param({"family": "Mixtral", "target_modules": ["q_proj", "v_proj"]}, marks=slow),
         pytest.param({"family": "T5", "head": "1.0", "task_type": "SEQ_2_SEQ_LM"}, marks=slow),
     ],
     ids=str,
@@ -121,6 +122,13 @@ def test_an_adapter_of_peft_gives_its_logits_here_and_in_an_export(tmp_path, opt
     ml.export(tmp_path / "adapter", tmp_path / "merged")
     [name] = json.loads((tmp_path / "merged/config.json").read_text())["architectures"]
     assert_close(their_logits(load(name, tmp_path / "merged"), IDS), expected)  # Its head is not tied again.
+
+
+@slow
+def test_an_adapter_of_stacked_experts_is_refused_by_name(tmp_path):
+    make_adapter(tmp_path, "Mixtral", target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    with pytest.raises(ml.InputError, match=r"target_parameters .*merge_and_unload"):
+        head_logits(tmp_path / "adapter", IDS)
 
 
 def test_a_run_goes_on_with_an_adapter_and_gives_one_for_the_same_base(labelled, tmp_path):

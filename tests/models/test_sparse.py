@@ -133,7 +133,7 @@ def trained(labelled, tmp_path_factory):
     return first, ml.run(config).out
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_a_llama_with_experts_is_exported_as_a_mixtral_that_generates(trained):
     _, out = trained
     theirs = load("AutoModelForCausalLM", out / "export")
@@ -142,7 +142,7 @@ def test_a_llama_with_experts_is_exported_as_a_mixtral_that_generates(trained):
     assert theirs.generate(torch.tensor([IDS[:4]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 7)
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_only_the_frozen_layers_experts_stay_as_they_were(trained):
     first, out = trained
     same = {name for name, x in stored_tensors(out / "export").items() if np.array_equal(x, first[name])}
@@ -150,7 +150,7 @@ def test_only_the_frozen_layers_experts_stay_as_they_were(trained):
     assert len(same) == 4 * 3
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_each_layers_load_is_logged_and_is_in_the_report(trained, cli):
     _, out = trained
     rows = read_rows(out / "metrics.jsonl")

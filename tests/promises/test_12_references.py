@@ -43,7 +43,9 @@ def tokenizer_of(folder, **options):
     )
 
 
-@pytest.mark.parametrize("family", [*SHAPES, *slow("ModernBert", "Bart"), *rare("Albert", *DECODERS, *SPARSE)])
+@pytest.mark.parametrize(
+    "family", [*SHAPES, *slow("ModernBert", "Bart"), *rare("Albert", *DECODERS, *SPARSE)]
+)
 def test_pairs_are_truncated_and_classified_alike(family, labelled, tmp_path):
     theirs = make(family, "ForSequenceClassification", tmp_path, labels=["no", "yes", "maybe"])
     ours = ml.predict(tmp_path, labelled / "pairs.csv", length=21, devices=1)

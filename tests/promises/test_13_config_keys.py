@@ -120,9 +120,7 @@ VARIANTS = [
         | {"layer_types": [F, S, F, S]}
         | {"rope_parameters": YARN | {"rope_theta": 50.0, "mscale": 3.0, "mscale_all_dim": 0.5}},
     ),
-    ("mixtral", "lm", {"router_aux_loss_coef": 0.3}),
     ("mixtral", "lm", SPARSE | {"num_local_experts": 5}),
-    ("qwen3_moe", "classify", {"num_local_experts": 12, "sliding_window": 6}),
     (
         "qwen3_moe",
         "lm",
@@ -172,6 +170,12 @@ VARIANTS = [
         | {"decoder_start_token_id": 5, "init_std": 0.1, "classifier_dropout": 0.4}
         | {"dropout": 0.2, "attention_dropout": 0.3, "activation_dropout": 0.4},
     ),
+]
+
+# CI has no time for these.
+RARE_VARIANTS = [
+    ("mixtral", "lm", {"router_aux_loss_coef": 0.3}),
+    ("qwen3_moe", "classify", {"num_local_experts": 12, "sliding_window": 6}),
 ]
 
 ANY_ENCODER = {"tie_word_embeddings": False}
@@ -238,7 +242,10 @@ def test_no_key_that_transformers_declares_is_left_out_here(model_type):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize(("model_type", "head", "changes"), VARIANTS)
+@pytest.mark.parametrize(
+    ("model_type", "head", "changes"),
+    [*VARIANTS, *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in RARE_VARIANTS)],
+)
 def test_logits_agree_on_import_and_the_export_is_the_same_model(model_type, head, changes, tmp_path, caplog):
     theirs = make_from_json(stated(model_type, changes), head, tmp_path / "in")
     expected = their_logits(theirs, IDS)

@@ -16,6 +16,7 @@ from upath import UPath
 from meshloom.reporting.history import History
 from meshloom.reporting.overview import Overview
 from meshloom.reporting.pace import seconds_left
+from meshloom.rundir.expert_load import logged_load
 from meshloom.rundir.lock import DiskLock
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -115,6 +116,16 @@ def test_a_run_is_running_only_while_it_holds_its_lock(runs, cli):
     lock.release()
     assert overviews(cli, run)["killed"].items() >= {"state": "killed", "seconds_left": None}.items()
     assert History.read(str(run)).status.state == "killed"
+
+
+def test_the_report_has_each_experts_mean_load_and_skips_an_edited_line(runs, cli):
+    loads = [[[0.5, 0.5], [0.9, 0.1]], [[0.5], "edited"], [[0.3, 0.7], [0.7, 0.3]]]
+    rows = [{"step": step, **logged_load({"expert_load": load})} for step, load in enumerate(loads, 1)]
+    assert [row.get("max_expert_load") for row in rows] == [1.8, None, 1.4]
+    write_rows(runs / "early/metrics.jsonl", [rows[0], {"step": 2, "expert_load": loads[1]}, rows[2]])
+    assert cli("report", runs / "early")[0] == 0
+    shown = re.findall(r'title="Expert \d: (.*?)"', (runs / "early/report.html").read_text())
+    assert shown == ["0.80", "1.20", "1.60", "0.40"]
 
 
 def test_the_time_left_is_known_where_each_line_has_many_experts(runs):

@@ -88,17 +88,32 @@ def test_ten_updates_agree_with_plain_optax(case):
     check_updates(case, MODEL, "pretraining", ml.Layout("fsdp=2,tensor=2"), steps=10)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("case", "mesh"),
     [
         ("lamb", "expert=2,tensor=2"),
-        pytest.param("adafactor", "fsdp=2,expert=2,tensor=2", marks=pytest.mark.exhaustive),
-        pytest.param("muon", "fsdp=2,expert=2,tensor=2", marks=pytest.mark.exhaustive),
-        pytest.param("muon", "stage=2,expert=2,tensor=2", marks=pytest.mark.exhaustive),
+        ("adafactor", "fsdp=2,expert=2,tensor=2"),
+        ("muon", "fsdp=2,expert=2,tensor=2"),
+        ("muon", "stage=2,expert=2,tensor=2"),
     ],
 )
-def test_each_expert_is_updated_as_a_matrix_of_its_own(case, mesh):
+def test_a_model_with_experts_is_updated_as_by_plain_optax(case, mesh):
     check_updates(case, SPARSE, "lm", ml.Layout(mesh), steps=3)
+
+
+@pytest.mark.parametrize("name", ["lamb", "adafactor", "muon"])
+def test_each_expert_is_updated_as_a_matrix_of_its_own(name):
+    optimizer = make_optimizer(OptimizerConfig(name=name, lr=LR, warmup=0), steps=10)
+    update = jax.jit(
+        lambda grads, weights: optimizer.update(grads, optimizer.init(weights), weights, step=0)[0]
+    )
+    scales = np.array([1, 30])[:, None, None]
+    both = (scales * np.random.default_rng(0).normal(size=(2, 2, 128, 128))).astype("f4")
+    stacked = update(*({"up": ml.Param(x, (EXPERT, "embed", "mlp"))} for x in both))["up"].value
+    for expert in range(2):
+        alone = update(*({"up": ml.Param(x[expert], ("embed", "mlp"))} for x in both))["up"].value
+        np.testing.assert_allclose(stacked[expert], alone, atol=1e-4 * np.abs(alone).max())
 
 
 def check_updates(case, model, kind, layout, *, steps):

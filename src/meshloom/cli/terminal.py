@@ -19,7 +19,10 @@ class DeviceFlags:
     """The flags of every command that runs a model."""
 
     mesh: Annotated[str | None, arg(metavar="AXIS=N,...")] = None
-    """Sizes of data, fsdp, tensor, sequence, stage and expert, as in fsdp=2,tensor=2; or auto. Default: data."""
+    """Sizes of data, fsdp, tensor, sequence, stage and expert, as in data=2,tensor=2; or auto.
+
+    By default, data.
+    """
     rules: Annotated[str | None, arg(metavar="DIM=AXIS,...")] = None
     """Which axes split which dimensions, as in hidden_odd=all. The axes may have any names."""
     devices: int | None = None
