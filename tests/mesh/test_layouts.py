@@ -128,6 +128,11 @@ def test_without_a_mesh_all_devices_do_data_parallelism():
     }
 
 
+def test_the_expert_axis_splits_the_batch_unless_a_rule_makes_it_the_users_own():
+    assert ml.Layout("data=2,expert=4").batch_shards == 8
+    assert ml.Layout("data=2,expert=4", rules="experts=expert").batch_shards == 2
+
+
 def test_only_the_mesh_package_knows_of_sharding():
     mesh = Path(layout.__file__).parent
     files = [file for file in mesh.parent.rglob("*.py") if "jax.sharding" in file.read_text()]

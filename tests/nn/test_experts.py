@@ -118,3 +118,9 @@ def test_a_grouped_product_reads_no_matrix_of_an_empty_group_and_no_row_after_th
         actual = product(jnp.asarray(poisoned_x, dtype), jnp.asarray(poisoned_matrices, dtype), sizes)
         for ours, theirs in zip(actual, expected, strict=True):
             np.testing.assert_array_equal(np.asarray(ours, np.float64), theirs)
+
+
+def test_a_few_rows_in_bfloat16_copy_only_one_matrix_at_a_time():
+    x, matrices = jnp.zeros((2, 64), jnp.bfloat16), jnp.zeros((32, 64, 64), jnp.bfloat16)
+    program = jax.jit(grouped_product).lower(x, matrices, jnp.zeros(32, int)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < matrices.nbytes / 4

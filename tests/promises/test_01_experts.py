@@ -62,8 +62,8 @@ def assert_same_run(actual, expected):
 @pytest.mark.parametrize(
     ("mesh", "microbatches"),
     [
-        ("expert=4", 1),
         pytest.param("data=2,expert=2,tensor=2", 4, marks=pytest.mark.system),
+        exhaustive("expert=4", 1),
         exhaustive("expert=4", 4),
         exhaustive("data=2,expert=2,tensor=2", 1),
         exhaustive("data=1", 4),

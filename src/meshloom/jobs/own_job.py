@@ -125,6 +125,11 @@ def own_job(config: RunConfig) -> OwnJob:
     has_optimizer = hasattr(problem, "optimizer")
     _refuse_unused(config, has_optimizer=has_optimizer)
     layout = layout_for(problem.init, config.execution.layout, getattr(problem, "paths", {}))
+    require(
+        not config.train.exact or computing_layout(config, layout).batch_shards == 1,
+        "In an exact run of your own model, the axis `expert` cannot split the batch too. "
+        "Add --rules expert=expert, with which it splits only the weights.",
+    )
     steps = config.train.steps or 1
     config = with_groups(with_exact_execution(with_dtype(config)), layout, rows=config.train.batch)
 

@@ -128,6 +128,8 @@ class Layout:
     def _with_user_rules(self, standard: Rules) -> dict[str, tuple[str, ...]]:
         user = parse_rules(self.rules)
         by_axis = {axis: (axis,) for axis in self.sizes}  # An axis's name is also a dimension that it splits.
+        if "expert" in axes.axes_in(user):  # It is then the user's own axis, as in runs from before ours.
+            standard = {**standard, "batch": tuple(axis for axis in standard["batch"] if axis != "expert")}
         return {**by_axis, **standard, KV_HEADS: user.get("heads", standard["heads"]), **user}
 
     def _stated_sizes(self) -> Sizes | None:

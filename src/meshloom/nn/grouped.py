@@ -47,10 +47,12 @@ def _times_matrices(x: jax.Array, matrices: jax.Array, sizes: jax.Array, *, tran
     dtype = x.dtype
     formula = "ri,oi->ro" if transposed else "ri,io->ro"
     outputs = matrices.shape[1 if transposed else 2]
-    x, matrices, zeros = map(_as_bits, (x, matrices, jnp.zeros((len(x), outputs), dtype)))
+    x, zeros = map(_as_bits, (x, jnp.zeros((len(x), outputs), dtype)))
 
     def write_group(group: jax.Array, y: jax.Array) -> jax.Array:
-        matrix = _from_bits(matrices[group], dtype)
+        # Without the barrier, XLA would copy all the matrices as bits before the loop.
+        every, group = jax.lax.optimization_barrier((matrices, group))
+        matrix = _from_bits(_as_bits(every)[group], dtype)
 
         def write_tile(start: jax.Array, is_member: jax.Array, y: jax.Array) -> jax.Array:
             rows = _from_bits(_tile(x, start, is_member), dtype)
