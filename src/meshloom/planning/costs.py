@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshloom.mesh.axes import STORAGE, Sizes, ways
-from meshloom.mesh.param import KV_HEADS, LAYER, VOCAB
+from meshloom.mesh.param import EXPERT, KV_HEADS, LAYER, VOCAB
 from meshloom.mesh.tuning import TUNINGS
 from meshloom.nn.attention.layer import kv_repeats
 from meshloom.nn.context import Remat
@@ -55,6 +55,8 @@ class Cost:
         if self.sizes["sequence"] > 1 and self.microbatches == 1:  # Their sum is not taken in place.
             of_layers = {dims: count for dims, count in work.trained.items() if LAYER in dims}
             gradients += 4 * self._per_device(of_layers)
+        if self.sizes["stage"] > 1:  # The experts' gradients of one tick, beside their sum.
+            gradients += 4 * self._per_device({dims: n for dims, n in work.trained.items() if EXPERT in dims})
         logits = 4 * self._head_rows * self._outputs * self._vocab / self._chunks
         table = self._table if work.trains_tables else 0  # Of its gradient.
         head = {None: 0, "whole": 2.5 * logits, "chunked": 1.85 * logits + 1.1 * table}[work.logits]
@@ -206,7 +208,7 @@ class Cost:
         if self.remat != "none":
             per_token += 0.8 * self._per_token(stack.saved["none"])
         gathered = 7.4 * itemsize * self._layer_weights(stack) if self.sizes["fsdp"] > 1 else 0
-        experts = (3 if self.sizes["fsdp"] > 1 else 2) * itemsize * self._expert_weights(stack)
+        experts = (5 if self.sizes["fsdp"] > 1 else 4) * itemsize * self._expert_weights(stack)
         return self._tokens(stack.length) * per_token + gathered + experts
 
     def _of_weights(self, stack: StackShape) -> Iterator[Transfer]:
@@ -216,16 +218,22 @@ class Cost:
         forwards = layers if self.sizes["stage"] > 1 and self.remat != "full" else backwards
         forwards += self._first_passes * backwards
         weights = self._layer_weights(stack) + self._expert_weights(stack)
-        dense_gradient = 4 * self._layer_weights(stack) * self.work.trained_share
-        gradient = dense_gradient + 4 * self._expert_weights(stack) * self.work.trained_share_of_experts
-        gradient_shard = gradient / self.sizes["fsdp"]
+        dense = 4 * self._layer_weights(stack) * self.work.trained_share
+        of_experts = 4 * self._expert_weights(stack) * self.work.trained_share_of_experts
         yield Transfer("all-gather", ("fsdp",), weights * self.work.itemsize, forwards + backwards)
-        yield Transfer("reduce-scatter", ("fsdp",), gradient, backwards)
-        yield Transfer("all-reduce", ("expert",), dense_gradient / self.sizes["fsdp"], backwards)
-        yield Transfer("all-reduce", ("sequence",), gradient_shard, backwards)
+        yield Transfer("reduce-scatter", ("fsdp",), dense + of_experts, backwards)
+
+        shard = dense / self.sizes["fsdp"]
+        expert_shard = of_experts / self.sizes["fsdp"]
+        yield Transfer("all-reduce", ("expert",), shard, backwards)
         # A pipeline whose loss needs all replicas' routes cannot add up its ticks on each replica first.
-        is_each_tick = self.work.balances_load and self.sizes["stage"] > 1
-        yield Transfer("all-reduce", ("data",), gradient_shard * layers, self._ticks if is_each_tick else 1)
+        is_each_tick = self._ticks == 1 or (self.work.balances_load and self.sizes["stage"] > 1)
+        if is_each_tick:
+            yield Transfer("all-reduce", ("data", "sequence"), expert_shard, backwards)
+        else:
+            shard += expert_shard
+        yield Transfer("all-reduce", ("sequence",), shard, backwards)
+        yield Transfer("all-reduce", ("data",), shard * layers, self._ticks if is_each_tick else 1)
 
     def _of_whole_layers(self, stack: StackShape) -> Iterator[Transfer]:
         devices = self._ways(*self.sizes)
