@@ -30,6 +30,7 @@ FAMILIES = {
     "transformer": ("translate", {}),
 }
 WINDOW = {"model.window": 5, "model.kv_heads": 2, "model.head": 6}
+SPARSE = {"model.experts": 4, "model.active_experts": 2, "model.balance_loss": 0.1, "model.kv_heads": 2}
 # These vary the families above. CI has one mesh for each new mechanism, and the exhaustive tests every axis.
 RELATIVES = {
     "albert": ("tag", {"model.embedding_size": 8}),
@@ -39,6 +40,8 @@ RELATIVES = {
     "qwen3": ("classify", {"model.rope.scaling": "yarn", "model.rope.factor": 2}),
     "gemma2": ("lm", WINDOW | {"model.attention_cap": 0.5, "model.logits_cap": 2}),
     "gemma3_text": ("completions", WINDOW | {"model.window_pattern": "SSF"}),
+    "mixtral": ("lm", SPARSE),
+    "qwen3_moe": ("completions", SPARSE),
     "bart": ("classify", {}),
 }
 MECHANISMS = [("gemma3_text", "stage=2,sequence=2,tensor=2", 2), ("albert", "data=2,stage=2,fsdp=2", 2)]

@@ -62,6 +62,7 @@ class Generator:
     ) -> None:
         ctx = replace(ctx, layout=ctx.layout.without(*ctx.layout.axes_of("seq")))  # A step has one position.
         self._strategy = strategy
+        self._ctx = ctx
         self._layout = ctx.layout
         self._seed = seed
         self._batch = batch
@@ -106,7 +107,7 @@ class Generator:
                 f"{self._positions:,}",
                 f"{limited:,}",
             )
-        model = for_decoding(model, self._layout)
+        model = for_decoding(model, self._ctx)
         generated: dict[int, list[int]] = {}
         for numbers, batch in self._batches(prompts, first_number):
             rows = next(ids for ids, done in self._stages(model, batch) if done)
@@ -121,7 +122,7 @@ class Generator:
             yield from self(model, [prompt], first_number=number)
             return
         self.check([prompt])
-        model = for_decoding(model, self._layout)
+        model = for_decoding(model, self._ctx)
         batch = self._collate({number: prompt}, self._layout.batch_shards, least=_STREAM_CAPACITY)
         max_steps = self._new_tokens_after(0)
         state = self._start(model, place_batch(self._layout, batch, axis=0), max_steps=max_steps)
@@ -147,7 +148,7 @@ class Generator:
 
     def compile(self, model: Generative, prompts: Sequence[Sequence[int]]) -> None:
         """Go through every program that these prompts can need, with nothing to generate."""
-        model = for_decoding(model, self._layout)
+        model = for_decoding(model, self._ctx)
         by_shape = {batch.ids.shape: batch for _, batch in self._batches(prompts)}
         for batch in by_shape.values():
             list(self._stages(model, batch._replace(max_new_tokens=0 * batch.max_new_tokens)))

@@ -284,7 +284,7 @@ class LoadedModel:
         if head not in self._decoding_models:
             is_loaded = head in self._models  # Loading again might find a later checkpoint than was scored.
             model = self._models[head] if is_loaded else self._load(setup, head)
-            self._decoding_models[head] = for_decoding(model, setup.ctx.layout, donate=not is_loaded)
+            self._decoding_models[head] = for_decoding(model, setup.ctx, donate=not is_loaded)
         return self._decoding_models[head]
 
     def _load(self, setup: Setup, head: Head) -> Model:
