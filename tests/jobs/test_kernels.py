@@ -79,6 +79,13 @@ def test_the_step_lowers_for_an_accelerator_with_its_kernel(monkeypatch, recipe,
     assert module.count(call) >= 2  # Forward and backward.
 
 
+def test_experts_without_their_kernel_run_in_loops_and_say_why(caplog):
+    config = ml.recipes.lm(size="mixtral-tiny", dtype="bfloat16")
+    with caplog.at_level(logging.INFO, "meshloom"):
+        assert not kernels.has_grouped_kernel(config, backend="gpu")
+    assert "needs a Hopper GPU" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [

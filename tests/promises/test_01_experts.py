@@ -103,7 +103,7 @@ def test_the_mesh_and_microbatches_do_not_change_the_run(labelled, capfd, mesh, 
         {"execution.unroll": True},
         {"execution.remat": "dots"},
         {"execution.remat": "full", "execution.mesh": "data=2,expert=2"},
-        {"execution.mesh": "tensor=2", "execution.rules": "expert=tensor,mlp=none"},
+        {"execution.mesh": "tensor=2", "execution.rules": "routed_expert=tensor,mlp=none"},
     ],
     ids=str,
 )
@@ -141,6 +141,25 @@ def test_lora_has_the_same_run_row_by_row_and_on_a_mesh(labelled, monkeypatch, c
     assert_same_run(trained(job), expected)
 
 
+def test_frozen_experts_stay_on_their_devices_in_microbatches(labelled):
+    settings = {"execution.mesh": "expert=2", "execution.microbatches": 2, "model.balance_loss": 0}
+    job = job_of(labelled, "chat", **settings, **{"model.layers": 1})
+    trainer = job.trainer()
+    program = trainer.compile(job.initial_state(), trainer.feed([job.batches[0]])).as_text()
+    assert "2,32,64]" in program
+    assert "4,32,64]" not in program
+
+
+@pytest.mark.exhaustive
+def test_an_exact_run_on_an_expert_axis_is_verified_and_replayed(labelled, tmp_path, cli):
+    settings = SETTINGS | {"train.exact": True, "train.steps": 2, "checkpoint.every": 1}
+    config = tiny_config(labelled, "completions", set=settings)
+    report = ml.verify(config, ["data=2,expert=2"], steps=2)
+    assert (report["same"], report["reference"]) == (True, "expert=2")
+    ml.run(config.override({"out": tmp_path, "execution.mesh": "expert=2"}))
+    assert cli("verify", tmp_path)[0] == 0
+
+
 @pytest.mark.exhaustive
 def test_a_loss_that_couples_examples_itself_is_joined_by_the_routers(labelled):
     settings = {"model.architecture": "llama", "task.pooling": "mean"}
@@ -168,7 +187,11 @@ def test_a_run_resumes_evaluates_and_generates_on_other_meshes(labelled, tmp_pat
     ("settings", "mesh", "message"),
     [
         ({}, "expert=2", "has an `expert` axis, but the model has no experts to split. Try --mesh data=2"),
-        (EXPERTS, "expert=8", "splits 'expert' 8 ways, which does not divide its size of 4.*Try .*expert=4"),
+        (
+            EXPERTS,
+            "expert=8",
+            "splits 'routed_expert' 8 ways, which does not divide its size of 4.*Try .*expert=4",
+        ),
     ],
 )
 def test_a_mesh_that_cannot_split_the_experts_is_refused(labelled, settings, mesh, message):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-EXPERT = "expert"
+EXPERT = "routed_expert"  # Users' models have had dimensions named `expert`, which are no stacks.
 KV_HEADS = "kv_heads"
 LAYER = "layer"
 VOCAB = "vocab"

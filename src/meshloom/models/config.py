@@ -145,6 +145,11 @@ class ModelConfig(ABC):
         return 0.0
 
     @property
+    def normalizes_top_k(self) -> bool:
+        """Whether a token's chosen experts have shares that add up to 1."""
+        return True
+
+    @property
     def model_type(self) -> str:
         """The family as which it is stored."""
         return self.architecture

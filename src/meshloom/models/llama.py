@@ -142,10 +142,6 @@ class LlamaLikeConfig(DecoderConfig):
         return False
 
     @property
-    def normalizes_top_k(self) -> bool:
-        return True
-
-    @property
     def is_output_tied(self) -> bool:
         return self.tie_output
 

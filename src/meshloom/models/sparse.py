@@ -33,6 +33,11 @@ class SparseConfig(ModelConfig):
             require(
                 getattr(self, name) >= 0, f"model.{name} is {getattr(self, name)}. It must be at least 0."
             )
+        for name in ("active_experts", "balance_loss", "router_z_loss"):
+            require(
+                self.experts or getattr(self, name) == getattr(SparseConfig, name),
+                f"model.{name} would do nothing. Set model.experts too, or leave it out.",
+            )
 
     def _require_experts(self, *, dense: str) -> None:
         require(

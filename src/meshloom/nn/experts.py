@@ -19,9 +19,9 @@ from meshloom.nn.saving import PRODUCT
 @module
 class Experts:
     router: Annotated[Param, "embed routes"]
-    gate: Annotated[Param, "expert embed mlp"]
-    up: Annotated[Param, "expert embed mlp"]
-    down: Annotated[Param, "expert mlp embed"]
+    gate: Annotated[Param, "routed_expert embed mlp"]
+    up: Annotated[Param, "routed_expert embed mlp"]
+    down: Annotated[Param, "routed_expert mlp embed"]
     active: int = static()
     """How many experts each token goes through."""
     activation: Activation = static()
@@ -42,9 +42,9 @@ class Experts:
     ) -> Self:
         return cls(
             router=(init / "router").for_inputs(embed).normal(embed=embed, routes=experts),
-            gate=(init / "gate").for_inputs(embed).normal(expert=experts, embed=embed, mlp=mlp),
-            up=(init / "up").for_inputs(embed).normal(expert=experts, embed=embed, mlp=mlp),
-            down=(init / "down").for_inputs(mlp).normal(expert=experts, mlp=mlp, embed=embed),
+            gate=(init / "gate").for_inputs(embed).normal(routed_expert=experts, embed=embed, mlp=mlp),
+            up=(init / "up").for_inputs(embed).normal(routed_expert=experts, embed=embed, mlp=mlp),
+            down=(init / "down").for_inputs(mlp).normal(routed_expert=experts, mlp=mlp, embed=embed),
             active=active,
             activation=activation,
             normalize=normalize,

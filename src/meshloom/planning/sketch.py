@@ -40,7 +40,8 @@ def sketch(config: RunConfig) -> Sketch:
     config = with_groups(config, layout, rows=rows, tokens=rows * sum(token_widths(row)))
     microbatches = min(config.execution.microbatches, rows)
     groups = config.train.groups
-    local_rows = math.ceil(rows / (groups or microbatches * layout.batch_shards)) * len(local_shards(layout))
+    parts = (groups or microbatches) * layout.batch_shards
+    local_rows = math.ceil(rows / parts) * len(local_shards(layout))
     batch = Microbatches(map_arrays(lambda x: np.broadcast_to(x, (microbatches, local_rows, *x.shape)), row))
     return Sketch(
         config=config,

@@ -79,6 +79,16 @@ def _check_experts(model: ModelConfig, options: Options) -> None:
             f"model.experts is {model.experts}, but {init_of(options)} has {pretrained.experts or 'none'}. "
             "Leave the setting out, or start from random weights, with --size."
         )
+    if pretrained and pretrained.architecture != model.architecture:
+        raise InputError(
+            f"{init_of(options)} is a {pretrained.architecture}, but model.architecture is "
+            f"{model.architecture}. Leave the setting out."
+        )
+    if model.active_experts == 1 and model.normalizes_top_k:
+        log.warning(
+            "With one active expert, its share is always 1, so the task's loss does not train the router. "
+            "For it to, use the architecture qwen3_moe, with --set model.normalize_top_k=false."
+        )
     if not model.balance_loss and stated_setting(options, "model.balance_loss") is None:
         log.warning(
             "There is no balance loss, as the model's config does not turn it on. "
@@ -105,6 +115,8 @@ def _size_settings(name: str, config: RunConfig, options: Options) -> dict[str, 
     if not path:
         raise _unknown_size(name, config, [*sizes, *of_any_family])
     shape = read_settings(read_json_object(path), source=path)
+    if shape.get("model.balance_loss") == 0:  # As released models have it. A new router needs one.
+        del shape["model.balance_loss"]
     try:
         vocab = config.override(shape).model.vocab
     except InputError as error:

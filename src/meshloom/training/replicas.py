@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import EXPERT
 from meshloom.mesh.placement import weight_axes
 
 
@@ -18,7 +19,8 @@ def per_replica(function: Callable[[Layout, Any], Any], batch: Any, layout: Layo
     Left to itself, the partitioner would reduce gradients over the replicas in every pass, where once a step
     is enough. The replicas lie along those outer axes of the batch that split no weight.
     """
-    sharding_weights = weight_axes(layout, model)
+    # `model` lacks frozen weights, and experts among them must stay where they are.
+    sharding_weights = {*weight_axes(layout, model), *layout.axes_of(EXPERT)}
     axes = tuple(itertools.takewhile(lambda axis: axis not in sharding_weights, layout.axes_of("batch")))
     if not axes:
         return function(layout, batch)

@@ -13,6 +13,7 @@ from meshloom.jobs.task_job import open_job
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.devices import on_accelerator
+from meshloom.mesh.exact.replicas import count_replicas
 from meshloom.planning.bits.trace import Trace, compare_traces, with_replicas
 from meshloom.planning.search import with_planned_mesh
 from meshloom.training.exact.fingerprint import combined
@@ -29,7 +30,7 @@ def verify_bits(configs: Sequence[RunConfig], *, steps: int) -> dict[str, Any]:
         layout = configs[0].execution.layout
         can_shrink = not on_accelerator() and processes.count() == 1
         configs.insert(
-            0, configs[0].override(with_replicas(layout, 1 if can_shrink else layout.batch_shards))
+            0, configs[0].override(with_replicas(layout, 1 if can_shrink else count_replicas(layout)))
         )
     reference, *jobs = map(open_job, configs)  # Any misfit is found before compiling.
     for job in jobs:
@@ -46,7 +47,7 @@ def verify_bits(configs: Sequence[RunConfig], *, steps: int) -> dict[str, Any]:
         "steps": len(expected),
         "groups": reference.config.train.groups,
         "reference": f"{name} (one replica at work)"
-        if is_lone and reference.layout.batch_shards > 1
+        if is_lone and count_replicas(reference.layout) > 1
         else name,
         "fingerprint": combined(expected[-1].fingerprints),
         "layouts": compared,
@@ -60,7 +61,7 @@ def _warn_if_telling_little(job: Job, reference: Job) -> None:
             reference.exactness.replica,
             job.exactness.replica,
         )
-    if job.layout.batch_shards == reference.layout.batch_shards == 1:
+    if count_replicas(job.layout) == count_replicas(reference.layout) == 1:
         log.warning("With one replica on each side, this shows only that the run repeats.")
     warn_of_idle_replicas(job.config, job.layout)
 

@@ -19,6 +19,7 @@ from meshloom.jobs.stored_job import config_to_resume, job_of_run, read_stored, 
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.devices import find_devices
+from meshloom.mesh.exact.replicas import count_replicas
 from meshloom.mesh.param import named_arrays, with_arrays
 from meshloom.planning.bits.history import Stretch, stretches
 from meshloom.planning.bits.trace import Trace, compare_traces, with_replicas
@@ -115,7 +116,7 @@ def _job(run: RunDirectory, stretch: Stretch, given: Mapping[str, Any]) -> Job:
     config = stretch.config.override({**_WITHOUT_EXTRAS, **given})
     if "execution.mesh" not in given:
         layout = replace(stretch.config.execution.layout, devices=1)  # Only for its sizes.
-        size = layout.size // layout.batch_shards
+        size = layout.size // count_replicas(layout)
         wanted = config.execution.devices if "execution.devices" in given else max(size, processes.count())
         config = config.override(with_replicas(layout, max(len(find_devices(wanted)) // size, 1)))
     job = job_of_run(config, run, resuming=True)

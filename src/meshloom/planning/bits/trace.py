@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshloom.mesh.layout import Layout
+from meshloom.mesh.param import EXPERT
 from meshloom.storage.json_files import strict_json
 from meshloom.training.exact.fingerprint import Fingerprints
 
@@ -48,7 +49,7 @@ def compare_traces(pairs: Iterable[tuple[Trace, Trace]]) -> dict[str, Any]:
 
 def with_replicas(layout: Layout, count: int) -> dict[str, Any]:
     """The settings of a mesh like this one, but with so many replicas, along one axis."""
-    axes = layout.storage_rules["batch"]
+    axes = [axis for axis in layout.storage_rules["batch"] if axis not in layout.storage_rules[EXPERT]]
     sizes = dict(layout.sizes) | dict.fromkeys(axes, 1) | dict.fromkeys(axes[:1], count)
     mesh = ",".join(f"{axis}={size}" for axis, size in sizes.items())
     return {"execution.mesh": mesh, "execution.rules": layout.rules}

@@ -1,4 +1,4 @@
-"""The accelerator's attention kernel against the plain way, on each kind of spec that it takes."""
+"""The accelerator's kernels against the plain way: attention on each kind of spec, and the experts'."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 import jax
 
-from meshloom.jobs.kernel_trial import trial
+from meshloom.jobs.kernel_trial import grouped_trial, trial
 from meshloom.jobs.kernels import PLATFORM_KERNELS
 from meshloom.nn.attention.kernels import KERNELS
 from meshloom.nn.attention.spec import Feature
@@ -47,7 +47,15 @@ def kernel_checks() -> dict[str, Callable[[], Finding]]:
     kernel = PLATFORM_KERNELS.get(jax.default_backend())
     if kernel is None:
         return {"attention": lambda: Finding("skipped", "There is no kernel for this kind of device.")}
-    return {f"attention, {name}": functools.partial(_check, kernel, case) for name, case in CASES.items()}
+    checks = {f"attention, {name}": functools.partial(_check, kernel, case) for name, case in CASES.items()}
+    return {**checks, "experts": _check_experts}
+
+
+def _check_experts() -> Finding:
+    """Only a note, as most devices have no such kernel, and most models no experts."""
+    if problem := grouped_trial("bfloat16"):
+        return Finding("note", f"Experts would run in slow loops, because {problem}.")
+    return Finding("ok", "The kernel for grouped products agrees with the loops, forward and back.")
 
 
 def _check(kernel: Kernel, case: Case) -> Finding:

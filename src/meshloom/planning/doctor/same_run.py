@@ -11,7 +11,7 @@ from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.errors import InputError
 from meshloom.jobs import sample_records
 from meshloom.mesh.axes import format_mesh
-from meshloom.mesh.exact.replicas import Replicas
+from meshloom.mesh.exact.replicas import Replicas, count_replicas
 from meshloom.mesh.layout import ATTENTION_HEADS, Layout
 from meshloom.mesh.param import LAYER
 from meshloom.mesh.topology import count_slices
@@ -56,7 +56,7 @@ def check_same_bits(layout: Layout, settings: Mapping[str, Any]) -> Finding:
         report = verify(config.override(settings).override(exact), [layout], steps=_STEPS)
 
     (compared,) = report["layouts"]
-    both = f"{compared['mesh']} and {report['reference']}" if layout.batch_shards > 1 else "Two runs"
+    both = f"{compared['mesh']} and {report['reference']}" if count_replicas(layout) > 1 else "Two runs"
     if report["same"]:
         return Finding("ok", f"{both} have the same bits with --exact.")
     fix = (
