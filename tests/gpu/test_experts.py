@@ -11,7 +11,7 @@ from labelled import EXPERTS, tiny_config
 
 import meshloom as ml
 from meshloom.jobs.task_job import task_job
-from meshloom.nn.grouped import grouped_product
+from meshloom.nn.experts.grouped import grouped_product
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,6 @@
 """The makers' own configs: as sizes, and shrunk, with random weights, against `transformers`."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -40,11 +39,6 @@ def shrunk(stated):
     return stated | small
 
 
-def without_balance_loss(model):
-    """The makers' files leave it off, and a size, which is for training from scratch, has it on."""
-    return replace(model, balance_loss=0.0) if model.experts else model
-
-
 def config_in(folder):
     return json.loads((folder / "config.json").read_text())
 
@@ -54,7 +48,7 @@ def test_a_size_is_its_makers_config(shared, size, folder):
     ours, theirs = (
         sketch(ml.recipes.lm(size=each)).config.model for each in (size, shared / "models" / folder)
     )
-    assert without_balance_loss(ours) == theirs
+    assert ours == theirs
 
 
 @pytest.mark.exhaustive

@@ -185,6 +185,7 @@ def test_a_size_has_its_published_weights_and_flops_count_the_active_ones(size, 
         ("llama-tiny", {"model.experts": 0}, "model.experts is 0"),
         ("llama-tiny", {"model.experts": 1}, "model.active_experts is 2, and model.experts only 1"),
         ("llama-tiny", {"model.experts": 4, "model.mlp_bias": True}, "Mixtral, which has no biases"),
+        ("llama-tiny", {"model.balance_loss": 0.5}, "would do nothing. Set model.experts too"),
         ("mistral-tiny", {"model.experts": 4}, "Unknown setting 'model.experts'"),
         ("mixtral-tiny", {"model.experts": None}, "use the architecture mistral"),
         ("mixtral-tiny", {"model.balance_loss": -1}, "model.balance_loss is -1"),
@@ -218,3 +219,18 @@ def test_a_pretrained_model_keeps_its_experts_and_says_if_nothing_balances_them(
     assert "no balance loss" not in caplog.text
     ml.recipes.lm(init=tmp_path / "sparse")
     assert caplog.text.count("no balance loss") == 1
+    with pytest.raises(ml.InputError, match=r"is a mixtral, but model.architecture is llama"):
+        ml.recipes.lm(init=tmp_path / "sparse", set={"model.architecture": "llama", "model.experts": 4})
+    assert ml.recipes.lm(size=tmp_path / "sparse").model.balance_loss == 0.01
+
+
+def test_a_router_that_the_task_cannot_train_gets_a_notice(caplog):
+    one = {"model.active_experts": 1}
+    ml.recipes.lm(size="qwen3_moe-tiny", set=one | {"model.normalize_top_k": False})
+    assert "does not train the router" not in caplog.text
+    ml.recipes.lm(size="mixtral-tiny", set=one)
+    assert "does not train the router" in caplog.text
+
+
+def test_a_users_own_dimension_named_expert_is_no_stack():
+    assert ml.Param(np.zeros((3, 4)), ("embed", "expert")).sides == (("embed",), ("expert",))

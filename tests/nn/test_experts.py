@@ -7,8 +7,8 @@ import pytest
 
 import meshloom as ml
 from meshloom.nn.context import Context
-from meshloom.nn.experts import Experts
-from meshloom.nn.grouped import grouped_product
+from meshloom.nn.experts.grouped import grouped_product
+from meshloom.nn.experts.layer import Experts
 
 EXPERTS, ACTIVE, EMBED, MLP = 4, 2, 6, 10
 SHAPES = {
@@ -52,8 +52,12 @@ def scalar(y, probabilities, squares):
 
 
 def layer_of(arrays, *, normalize):
-    dims = {"router": "embed routes", "gate": "expert embed mlp", "up": "expert embed mlp"}
-    dims["down"] = "expert mlp embed"
+    dims = {
+        "router": "embed router_logit",
+        "gate": "routed_expert embed mlp",
+        "up": "routed_expert embed mlp",
+        "down": "routed_expert mlp embed",
+    }
     params = {name: ml.Param(arrays[name], tuple(text.split())) for name, text in dims.items()}
     return Experts(**params, active=ACTIVE, activation="silu", normalize=normalize)
 

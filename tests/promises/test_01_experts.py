@@ -190,7 +190,7 @@ def test_a_run_resumes_evaluates_and_generates_on_other_meshes(labelled, tmp_pat
         (
             EXPERTS,
             "expert=8",
-            "splits 'routed_expert' 8 ways, which does not divide its size of 4.*Try .*expert=4",
+            "splits 'routed_expert' 8 ways, .* its size of 4.*Try .*expert=4",
         ),
     ],
 )

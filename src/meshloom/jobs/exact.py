@@ -16,6 +16,7 @@ from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.exact.replicas import Replicas, count_replicas, processes_of
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.tuning import tuning
+from meshloom.nn.context import Context
 from meshloom.rundir.directory import Exactness
 
 log = logging.getLogger(__name__)
@@ -67,9 +68,11 @@ def warn_of_idle_replicas(config: RunConfig, layout: Layout) -> None:
         )
 
 
-def exactness_of(replica: Layout) -> Exactness:
-    """On one device, rules do nothing."""
-    return Exactness(str(replica) if replica.size > 1 else "one device", _conditions(replica))
+def exactness_of(ctx: Context) -> Exactness:
+    """Of a replica. On one device, rules do nothing."""
+    replica = ctx.layout
+    kernels = {"the experts' kernel": "Hopper's"} if ctx.grouped_kernel else {}
+    return Exactness(str(replica) if replica.size > 1 else "one device", _conditions(replica) | kernels)
 
 
 def _conditions(layout: Layout) -> Conditions:

@@ -96,7 +96,7 @@ class Job(TrainStep, ABC):
 
     @functools.cached_property
     def exactness(self) -> Exactness | None:
-        return exactness_of(self.ctx.layout) if self.config.train.exact else None
+        return exactness_of(self.ctx) if self.config.train.exact else None
 
     def for_evaluation(self, model: Any) -> Any:
         """The model on the devices of `ctx`. In an exact run, that is one replica for each process."""

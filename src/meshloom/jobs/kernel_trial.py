@@ -16,7 +16,7 @@ from meshloom.nn.attention.kernels import KERNELS
 from meshloom.nn.attention.plain import PLAIN
 from meshloom.nn.attention.spec import AttentionSpec, Backend, Feature
 from meshloom.nn.context import Kernel
-from meshloom.nn.grouped import grouped_product
+from meshloom.nn.experts.grouped import grouped_product
 from meshloom.nn.inputs import Segments
 
 _TOLERANCE = 0.02  # Of the largest number. bfloat16 rounds to 0.004, and a wrong mask is off by 0.3 or more.

@@ -13,7 +13,7 @@ from meshloom.mesh.layout import Layout, OneDevice
 
 log = logging.getLogger(__name__)
 
-Options = dict[str, str | int]
+Options = dict[str, str | bool]
 
 # A closer look at lifetimes shows that the optimizer's state need not be copied before it is updated. On
 # several devices it also lets collectives run side by side, which can leave the CPU without a free thread.
@@ -23,7 +23,7 @@ _TRAINING: Mapping[str, Options] = {
         # cuBLASLt adds biases and residuals as it writes a product, and XLA's own products in Triton do not.
         "xla_gpu_enable_triton_gemm": False,
         # One product for keys and values saves less than it costs to cut it apart and join its gradients.
-        "xla_gpu_dot_merger_threshold_mb": 0,
+        "xla_gpu_dot_merger_threshold_mb": "0",
     }
 }
 OVERLAP: Mapping[str, Options] = {
@@ -112,7 +112,7 @@ def compiler_options(
 
 
 @functools.cache
-def _as_xla_knows_it(name: str, value: str | int) -> Options:
+def _as_xla_knows_it(name: str, value: str | bool) -> Options:
     """XLA's options come and go between releases, and one that only brings speed must not stop a run."""
     if _is_known(name, value):
         return {name: value}
@@ -122,7 +122,7 @@ def _as_xla_knows_it(name: str, value: str | int) -> Options:
     return {}
 
 
-def _is_known(name: str, value: str | int) -> bool:
+def _is_known(name: str, value: str | bool) -> bool:
     try:
         jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:

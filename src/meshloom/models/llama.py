@@ -16,7 +16,7 @@ from meshloom.nn.attention.layer import Attention
 from meshloom.nn.block import Block
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import embed_ids
-from meshloom.nn.experts import Experts
+from meshloom.nn.experts.layer import Experts
 from meshloom.nn.inputs import Tokens
 from meshloom.nn.mlp import Activation, Mlp
 from meshloom.nn.module import Init, module, static

@@ -12,12 +12,12 @@ from meshloom.nn.attention.layer import Attention, KeyValues
 from meshloom.nn.attention.spec import Bias
 from meshloom.nn.context import Context, gather
 from meshloom.nn.dropout import Noise, dropout
-from meshloom.nn.experts import Experts
+from meshloom.nn.experts.layer import Experts
+from meshloom.nn.experts.statistics import RouterSums
 from meshloom.nn.inputs import Segments
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import module, static
 from meshloom.nn.norm import Norm
-from meshloom.nn.routing import RouterSums
 from meshloom.nn.unpadding import in_rows, pad
 
 

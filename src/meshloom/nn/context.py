@@ -13,8 +13,8 @@ from jaxtyping import Array, Integer
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import Param
 from meshloom.nn.dropout import Noise, mix
+from meshloom.nn.experts.statistics import Routing
 from meshloom.nn.inputs import Segments, Tokens
-from meshloom.nn.routing import Routing
 
 Remat = Literal["none", "dots", "full"]
 Kernel = Literal["cudnn", "cudnn-dropout", "splash", "interpreted"]

@@ -18,10 +18,10 @@ from meshloom.mesh.pipeline import pipeline
 from meshloom.nn.attention.spec import Bias
 from meshloom.nn.block import Block, EncoderOutput
 from meshloom.nn.context import Context, gather
+from meshloom.nn.experts.statistics import RouterSums, Routing
 from meshloom.nn.inputs import Segments
 from meshloom.nn.lora import with_shared_a
 from meshloom.nn.module import Init, module, static
-from meshloom.nn.routing import RouterSums, Routing
 from meshloom.nn.saving import PRODUCT, saved
 from meshloom.nn.unpadding import pad, unpad, without_padding
 

@@ -17,7 +17,7 @@ from meshloom.mesh.placement import as_params
 from meshloom.nn.block import EncoderOutput
 from meshloom.nn.context import Context, Remat
 from meshloom.nn.dropout import Noise
-from meshloom.nn.experts import Experts
+from meshloom.nn.experts.layer import Experts
 from meshloom.nn.inputs import Segments
 from meshloom.nn.stack import SharedStack, Stack
 from meshloom.planning.sketch import Sketch, token_widths

@@ -19,7 +19,7 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import EXPERT, LAYER, VOCAB, Param, dotted, is_param, map_params, named_arrays
 from meshloom.mesh.whole_layers import on_whole_layers
 
-_TABLE_DIMS = {VOCAB, "positions", "types", "buckets", "classes", "routes"}
+_TABLE_DIMS = {VOCAB, "positions", "types", "buckets", "classes", "router_logit"}
 """A weight with one of these is an embedding or an output head, whose rows are learnt each by itself.
 
 A router is such a head. Its gradient sums to zero over the experts, and Muon would magnify what rounding

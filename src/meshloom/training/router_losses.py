@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from meshloom.nn.context import Context
-from meshloom.nn.routing import RouterSums, Routing
+from meshloom.nn.experts.statistics import RouterSums, Routing
 from meshloom.training.coupled import CoupledLoss, Gathered, as_coupled
 from meshloom.training.metrics import LossFunction, Mean, Metric, Metrics, Penalty, compute_metrics
 

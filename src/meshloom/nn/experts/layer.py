@@ -9,16 +9,16 @@ from jaxtyping import Array, Bool, Float, Integer
 
 from meshloom.mesh.param import Param
 from meshloom.nn.context import Context
+from meshloom.nn.experts.feed_forward import NO_EXPERT, Weights, through_experts
+from meshloom.nn.experts.statistics import RouterSums
 from meshloom.nn.mlp import Activation
 from meshloom.nn.module import Init, module, static
-from meshloom.nn.routed import NO_EXPERT, Weights, through_experts
-from meshloom.nn.routing import RouterSums
 from meshloom.nn.saving import PRODUCT
 
 
 @module
 class Experts:
-    router: Annotated[Param, "embed routes"]
+    router: Annotated[Param, "embed router_logit"]
     gate: Annotated[Param, "routed_expert embed mlp"]
     up: Annotated[Param, "routed_expert embed mlp"]
     down: Annotated[Param, "routed_expert mlp embed"]
@@ -41,7 +41,7 @@ class Experts:
         normalize: bool,
     ) -> Self:
         return cls(
-            router=(init / "router").for_inputs(embed).normal(embed=embed, routes=experts),
+            router=(init / "router").for_inputs(embed).normal(embed=embed, router_logit=experts),
             gate=(init / "gate").for_inputs(embed).normal(routed_expert=experts, embed=embed, mlp=mlp),
             up=(init / "up").for_inputs(embed).normal(routed_expert=experts, embed=embed, mlp=mlp),
             down=(init / "down").for_inputs(mlp).normal(routed_expert=experts, mlp=mlp, embed=embed),

@@ -18,8 +18,8 @@ from jaxtyping import Array, Float, Integer
 from meshloom.mesh.expert_parallel import COPIES, ExpertParallel
 from meshloom.mesh.param import EXPERT, Param
 from meshloom.nn.context import Context
-from meshloom.nn.dispatch import Dispatch
-from meshloom.nn.grouped import grouped_product
+from meshloom.nn.experts.dispatch import Dispatch
+from meshloom.nn.experts.grouped import grouped_product
 from meshloom.nn.mlp import ACTIVATIONS, Activation
 from meshloom.nn.saving import saved
 
@@ -47,8 +47,8 @@ def through_experts(
     ctx: Context,
 ) -> Float[Array, "batch seq embed"]:
     """For each token, the sum of its chosen experts' outputs, each times its share."""
-    mesh = ExpertParallel(ctx.layout)
-    padded = (mesh.padded(x, 0), mesh.padded(chosen, NO_EXPERT), mesh.padded(shares, 0))
+    split = ExpertParallel(ctx.layout)
+    padded = (split.padded(x, 0), split.padded(chosen, NO_EXPERT), split.padded(shares, 0))
     y = _routed(ctx.untraced, activation, *padded, weights)
     return y[: x.shape[0], : x.shape[1]]
 
@@ -63,8 +63,8 @@ def _routed(
 def _forward(
     ctx: Context, activation: Activation, x: jax.Array, chosen: jax.Array, shares: jax.Array, params: Weights
 ) -> tuple[jax.Array, Any]:
-    mesh = ExpertParallel(ctx.layout)
-    peers = mesh.ways(EXPERT)
+    split = ExpertParallel(ctx.layout)
+    peers = split.ways(EXPERT)
 
     def compute(x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights) -> Any:
         def of_chunk(dispatch: Dispatch) -> tuple[jax.Array, Hidden]:
@@ -78,11 +78,11 @@ def _forward(
         return _sum_over_chunks(lambda chunk: of_chunk(chunk)[0], dispatch, peers), None
 
     def on_device(x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights) -> Any:
-        y, hidden = _outside_vmap(compute)(*_gathered(mesh, x, chosen, shares, weights))
-        return mesh.scatter(y, x), jax.tree.map(lambda rows: rows.reshape(*chosen.shape, -1), hidden)
+        y, hidden = _outside_vmap(compute)(*_gathered(split, x, chosen, shares, weights))
+        return split.scatter(y, x), jax.tree.map(lambda rows: rows.reshape(*chosen.shape, -1), hidden)
 
     inputs = (_TOKENS, _TOKENS, _TOKENS, _dims(params))
-    forward = mesh.on_each_device(on_device, inputs=inputs, outputs=(_TOKENS, _HIDDEN))
+    forward = split.on_each_device(on_device, inputs=inputs, outputs=(_TOKENS, _HIDDEN))
     y, hidden = forward(x, chosen, shares, Weights(*map(ctx.weight, params)))
     hidden = jax.tree.map(lambda each: saved(each, ctx), hidden)
     return y, (x, chosen, shares, params, hidden)
@@ -90,8 +90,8 @@ def _forward(
 
 def _backward(ctx: Context, activation: Activation, residuals: Any, dy: jax.Array) -> Any:
     x, chosen, shares, params, kept = residuals
-    mesh = ExpertParallel(ctx.layout)
-    peers = mesh.ways(EXPERT)
+    split = ExpertParallel(ctx.layout)
+    peers = split.ways(EXPERT)
 
     def compute(
         x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights, dy: jax.Array, kept: Any
@@ -114,16 +114,16 @@ def _backward(ctx: Context, activation: Activation, residuals: Any, dy: jax.Arra
         x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights, dy: jax.Array, kept: Any
     ) -> Any:
         kept = jax.tree.map(lambda each: jax.lax.collapse(each, 0, 3), kept)
-        gathered = _gathered(mesh, x, chosen, shares, weights)
-        dx, dshares, dweights = _outside_vmap(compute)(*gathered, mesh.gather(dy), kept)
-        return mesh.scatter(dx, x), mesh.scatter(dshares, shares), jax.tree.map(lambda d: d[None], dweights)
+        gathered = _gathered(split, x, chosen, shares, weights)
+        dx, dshares, dweights = _outside_vmap(compute)(*gathered, split.gather(dy), kept)
+        return split.scatter(dx, x), split.scatter(dshares, shares), jax.tree.map(lambda d: d[None], dweights)
 
     def summed(param: Param, of_copies: jax.Array) -> Param:
         return replace(param, value=of_copies.astype(param.value.dtype).sum(axis=0))
 
     inputs = (_TOKENS, _TOKENS, _TOKENS, _dims(params), _TOKENS, _HIDDEN)
     outputs = (_TOKENS, _TOKENS, _dims(params, COPIES))
-    backward = mesh.on_each_device(on_device, inputs=inputs, outputs=outputs)
+    backward = split.on_each_device(on_device, inputs=inputs, outputs=outputs)
     dx, dshares, dweights = backward(x, chosen, shares, Weights(*map(ctx.weight, params)), dy, kept)
     return dx, None, dshares, Weights(*map(summed, params, dweights))
 
@@ -170,11 +170,11 @@ def _outside_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _gathered(
-    mesh: ExpertParallel, x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights
+    split: ExpertParallel, x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: Weights
 ) -> tuple[jax.Array, jax.Array, jax.Array, Weights]:
     """With the experts numbered from this device's first."""
-    first = mesh.first_expert(len(weights.up))
-    return mesh.gather(x), mesh.gather(chosen) - first, mesh.gather(shares), weights
+    first = split.first_expert(len(weights.up))
+    return split.gather(x), split.gather(chosen) - first, split.gather(shares), weights
 
 
 def _dims(params: Weights, *leading: str) -> Weights:

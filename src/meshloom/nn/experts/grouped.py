@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer
 
 from meshloom.mesh.tuning import einsum
-from meshloom.nn import grouped_hopper
+from meshloom.nn.experts import hopper
 
 _MIN_TILE = 8
 _MAX_TILE = 1024
@@ -33,14 +33,14 @@ def grouped_product(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(in_kernel: bool, x: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
-    times_matrices = grouped_hopper.times_matrices if in_kernel else _times_matrices
+    times_matrices = hopper.times_matrices if in_kernel else _times_matrices
     return times_matrices(x, matrices, sizes, transposed=False)
 
 
 def _backward(in_kernel: bool, residuals: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     x, matrices, sizes = residuals
-    times_matrices = grouped_hopper.times_matrices if in_kernel else _times_matrices
-    outer_products = grouped_hopper.outer_products if in_kernel else _outer_products
+    times_matrices = hopper.times_matrices if in_kernel else _times_matrices
+    outer_products = hopper.outer_products if in_kernel else _outer_products
     return times_matrices(dy, matrices, sizes, transposed=True), outer_products(x, dy, sizes), None
 
 
