@@ -53,7 +53,7 @@ def test_a_run_directory_tells_the_whole_run_and_repeats_it(corpus, cli, tmp_pat
     ).read_bytes()
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_a_toy_run_is_the_same_uncompiled(tmp_path):
     config = ml.recipes.toy(steps=2)
     compiled = ml.run(config.override({"out": tmp_path / "a"})).metrics

@@ -60,7 +60,7 @@ def any_platform(monkeypatch):
     jax.config.update("jax_platforms", "cpu")
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_two_processes_give_one_report():
     command = [sys.executable, "-m", "meshloom", "launch", "-n", "2", "--", "doctor", "--json", *SMALLER]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)

@@ -80,7 +80,7 @@ def read_with_orbax(folder):
         )
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_adafactor_resumes_across_a_change_of_padding(corpus, tmp_path):
     wide = {"optimizer.name": "adafactor", "model.embed": 128, "model.layers": 1, "train.steps": 4}
     config = small_config(

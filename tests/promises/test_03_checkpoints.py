@@ -146,6 +146,6 @@ def test_a_full_disk_fails_the_run_and_the_last_checkpoint_loads(unbroken, copy)
     assert exported(copy) == exported(unbroken)
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_a_short_soak():
     subprocess.run([sys.executable, Path(__file__).parents[1] / "soak.py", "--kills", "4"], check=True)

@@ -60,7 +60,7 @@ def test_checkpoints_pass_between_two_processes_and_one(corpus, unbroken, tmp_pa
     assert (out / "export/model.safetensors").exists()
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_more_virtual_devices_than_cores_do_not_wait_for_each_other_for_ever(tmp_path):
     flags = "--size tiny --steps 40 --batch 16 --length 64 --mesh data=8 --set model.attention_dropout=0.1"
     status, output = finish(spawn("train", "lm", *flags.split(), "--out", tmp_path, env={"XLA_FLAGS": ""}))

@@ -217,7 +217,7 @@ def test_a_preview_reads_only_the_start(cli, tmp_path, name):
     assert file["records"] == [{"text": "a", "label": "b"}] * 3
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_rows(job, tmp_path):
     def peak(rows):
         file = written(tmp_path, f"{rows}.csv", "text,label\n" + "w1,a\nw2,b\n" * (rows // 2))

@@ -17,7 +17,19 @@ SPLIT = {"execution.mesh": "data=2,fsdp=2,tensor=2", "execution.microbatches": 2
 
 # One is in `make test`. Compiling the rest as well would take it past ten minutes.
 # CI has time for one of each kind: `dpo` stands for `chat`, `embed` for `rerank`, and `qa` for `tag`.
-EXHAUSTIVE = ["regression", "completions", "spans", "seq2seq", "cosent", "listwise", "chat", "rerank", "tag"]
+EXHAUSTIVE = [
+    "qa",
+    "rag",
+    "regression",
+    "completions",
+    "spans",
+    "seq2seq",
+    "cosent",
+    "listwise",
+    "chat",
+    "rerank",
+    "tag",
+]
 MARKS = {"classify": [], **dict.fromkeys(EXHAUSTIVE, pytest.mark.exhaustive)}
 PARAMS = [pytest.param(name, marks=MARKS.get(name, pytest.mark.system)) for name in CASES]
 
@@ -93,10 +105,8 @@ def test_an_example_is_predicted_the_same_alone_and_packed(case, data, plain):
         assert a.get("score") == pytest.approx(b.get("score"), abs=1e-5)
 
 
-@pytest.mark.system
-@pytest.mark.parametrize(
-    "case", [pytest.param("qa", marks=pytest.mark.exhaustive), "translate"], indirect=True
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["qa", "translate"], indirect=True)
 def test_two_processes_score_and_predict_as_one_does(case, data, plain):
     """`qa` gathers logits, and `translate` searches with beams."""
     for command, function in (("eval", ml.evaluate), ("predict", ml.predict)):

@@ -94,6 +94,7 @@ def bucket(server):
     return locate(f"s3://bucket/{uuid.uuid4().hex}")
 
 
+@pytest.mark.exhaustive
 def test_data_prepared_on_s3_reads_like_local_data(corpus, bucket, cli, monkeypatch):
     monkeypatch.setattr(checked, "PAGE", 100)
     (bucket / "text/a.txt.gz").write_bytes(gzip.compress(corpus.text.read_bytes()))

@@ -103,7 +103,7 @@ def test_the_reference_is_kept_so_that_a_resume_needs_no_first_model(folder, tra
     np.testing.assert_allclose(losses(run), losses(trained.out), rtol=1e-5)
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_a_longer_run_gets_the_rest_of_its_reference_from_the_same_model(folder, trained, tmp_path):
     start = shutil.copytree(folder / "start", tmp_path / "start")
     settings = {"optimizer.schedule": "constant"}

@@ -125,7 +125,7 @@ def test_no_spelling_of_a_function_in_a_model_s_config_is_imported(run, folder, 
         assert not code_in(all_settings.keys(LoadedModel(export, {}).config))
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_a_run_stops_at_its_target_and_logs_that_for_mlperf(run, labelled, folder, tmp_path):
     first, second, _ = (row["loss"] for row in read_rows(run / "eval.jsonl") if row["dataset"] == "nli")
     settings = {
