@@ -16,7 +16,7 @@ SPLIT = {"execution.mesh": "data=2,fsdp=2,tensor=2", "execution.microbatches": 2
 
 
 # One is in `make test`. Compiling the rest as well would take it past ten minutes.
-# CI has time for one of each kind: `dpo` stands for `chat`, `embed` for `rerank`, and `qa` for `tag`.
+# CI has time for few: `dpo` stands for `chat`, `embed` for `rerank`, and `classify` for `qa` and `tag`.
 EXHAUSTIVE = [
     "qa",
     "rag",
