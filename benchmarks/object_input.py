@@ -22,10 +22,10 @@ import numpy as np
 import tyro
 from aiohttp import web
 
-from meshloom.data import manifest
 from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.data.order import WINDOW, Order
-from meshloom.data.store import Store
+from meshloom.data.store import manifest
+from meshloom.data.store.reader import Store
 from meshloom.storage import page_cache
 from meshloom.storage.checked import PAGE
 from meshloom.storage.paths import locate

@@ -18,8 +18,8 @@ import tyro
 import meshloom as ml
 from meshloom.config.sections import CheckpointConfig
 from meshloom.mesh.param import named_arrays
-from meshloom.models.bert import SIZES
 from meshloom.models.config import Head
+from meshloom.models.families.bert import SIZES
 from meshloom.rundir.checkpoints import Checkpoints, Record
 from meshloom.runs.saver import Saver
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer

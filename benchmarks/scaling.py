@@ -15,7 +15,7 @@ import tyro
 
 from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.data.order import Order
-from meshloom.data.store import Store
+from meshloom.data.store.reader import Store
 from meshloom.tasks.pretraining.from_text import TextExamples
 from meshloom.tasks.pretraining.masking import PretrainingConfig
 from meshloom.tokenization.loading import load_tokenizer

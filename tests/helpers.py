@@ -16,9 +16,10 @@ import numpy as np
 
 import meshloom as ml
 from meshloom.jobs.task_job import task_job
-from meshloom.models.bert import BERT
-from meshloom.pretrained.tensor_map import to_tensors
-from meshloom.readers.tfrecord import frame
+from meshloom.mesh.param import named_params
+from meshloom.models.families.bert import BERT
+from meshloom.pretrained.tensor_map import each_tensor, tensor_map
+from meshloom.readers.formats.tfrecord import frame
 
 WORDS = [f"w{n}" for n in range(120)]
 # 131 tokens, a prime, so that every tensor axis has to pad it.
@@ -207,3 +208,9 @@ def bert_record(**changes):
         "next_sentence_labels": [1],
     }
     return frame(example_bytes(**{name: v for name, v in (features | changes).items() if v is not None}))
+
+
+def to_tensors(config, model, kind, layout):
+    """A model, or its gradient, in float32 and in the names and shapes that `transformers` has."""
+    slices = tensor_map(config, model, kind)
+    return dict(each_tensor(slices, named_params(model).__getitem__, layout, dtype=np.dtype(np.float32)))

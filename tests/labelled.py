@@ -7,8 +7,8 @@ import jax
 from helpers import SMALL, VOCAB, WORDS, write_corpus
 
 import meshloom as ml
-from meshloom.models.bert import BertConfig
 from meshloom.models.config import Head
+from meshloom.models.families.bert import BertConfig
 from meshloom.pretrained.export import write_folder
 from meshloom.tokenization import wordpiece
 from meshloom.tokenization.tokenizer import Tokenizer

@@ -12,7 +12,7 @@ import pytest
 
 import meshloom as ml
 from meshloom import settings
-from meshloom.cli.job import all_recipes
+from meshloom.cli.job_flags import all_recipes
 from meshloom.cli.main import COMMANDS
 from meshloom.inference import options as inference
 from meshloom.inference.api import Model

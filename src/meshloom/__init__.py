@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from meshloom.recipes.own import recipe
     from meshloom.reporting.page import report
     from meshloom.runs.api import resume, run
-    from meshloom.runs.loop import Loop
+    from meshloom.runs.user_loop import Loop
     from meshloom.training.loop import train
     from meshloom.training.metrics import Loss, Mean
     from meshloom.training.muon import muon
@@ -77,7 +77,7 @@ _HOMES = {
     "replay": "planning.bits.replay",
     "explain": "planning.explain",
     "plan": "planning.plan",
-    "Loop": "runs.loop",
+    "Loop": "runs.user_loop",
     "train": "training.loop",
     "Loss": "training.metrics",
     "Mean": "training.metrics",

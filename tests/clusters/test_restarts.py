@@ -12,7 +12,7 @@ from clusters.requeued import SETTINGS, run_unbroken
 from helpers import finish, losses, read_rows, saved_steps, small_flags, spawn, wait_until
 
 import meshloom as ml
-from meshloom.cli import launch
+from meshloom.cli.commands import launch
 from meshloom.cli.restarts import same_run
 
 

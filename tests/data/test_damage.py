@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from labelled import tiny_config
 
-from meshloom.data import encode, shards
-from meshloom.data.store import Store, stored_table
+from meshloom.data.store import encode, shards
+from meshloom.data.store.reader import Store, stored_table
 from meshloom.errors import InputError
 from meshloom.jobs.task_job import task_job
 from meshloom.storage import checked

@@ -6,7 +6,7 @@ import sys
 import pytest
 from helpers import assert_same_trees, finish, small_job, spawn
 
-from meshloom.data import encode, prepare
+from meshloom.data.store import encode, prepare
 
 
 def contents(folder):

@@ -6,10 +6,9 @@ import json
 import jax
 import numpy as np
 import pytest
-from helpers import small_job
+from helpers import small_job, to_tensors
 
 from meshloom.data.packing import one_per_row
-from meshloom.pretrained.tensor_map import to_tensors
 from meshloom.training.metrics import report
 from meshloom.training.step import gradient
 

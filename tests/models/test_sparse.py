@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import column, read_rows
+from helpers import column, read_rows, to_tensors
 from labelled import EXPERTS, tiny_config
 from logits import decoder_logits, load_model
 from peers import load, make, their_logits, torch, transformers
@@ -83,7 +83,7 @@ def test_the_losses_and_every_gradient_agree(family, changes, mesh, microbatches
         parameter.data = parameter.grad
     theirs.save_pretrained(tmp_path / "gradients")
     expected = stored_tensors(tmp_path / "gradients")
-    ours = tensor_map.to_tensors(job.config.model, grads, "lm", job.layout)
+    ours = to_tensors(job.config.model, grads, "lm", job.layout)
     assert ours.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(ours[name], expected[name], atol=1e-5, rtol=1e-4, err_msg=name)
@@ -111,7 +111,7 @@ def test_the_host_holds_only_a_few_of_a_large_layers_experts_at_a_time(tmp_path,
     monkeypatch.setattr(tensor_map, "to_host", lambda *both: to_host(*both).copy())
     config = open_pretrained(str(tmp_path)).model
     layout = ml.Layout("data=1")
-    assert_same_tensors(tensor_map.to_tensors(config, model, "lm", layout), stored_tensors(tmp_path))
+    assert_same_tensors(to_tensors(config, model, "lm", layout), stored_tensors(tmp_path))
 
     slices = {path: tensor_map.tensor_map(config, model, "lm")[path]}
     tracemalloc.start()
@@ -129,7 +129,7 @@ def trained(labelled, tmp_path_factory):
     settings |= {"execution.packing": False, "out": tmp_path_factory.mktemp("sparse") / "run"}
     config = tiny_config(labelled, "lm", settings, set=EXPERTS)
     job = task_job(config)
-    first = tensor_map.to_tensors(job.config.model, job.initial_state().model, "lm", job.layout)
+    first = to_tensors(job.config.model, job.initial_state().model, "lm", job.layout)
     return first, ml.run(config).out
 
 

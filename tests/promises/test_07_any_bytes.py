@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 
 from meshloom.data.table import Table
 from meshloom.errors import InputError
-from meshloom.readers import tfrecord
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.documents import recognise
+from meshloom.readers.formats import tfrecord
 from meshloom.readers.parallel import read_parallel
 from meshloom.readers.tables import TableFile
 from meshloom.retrieve.passages import read_passages

@@ -14,7 +14,7 @@ from labelled import text, tiny_config
 
 import meshloom as ml
 from meshloom.data.batches import StepsByTokens
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.order import MixedOrder, MixtureSource
 from meshloom.data.table import Table
 from meshloom.jobs.task_job import task_job

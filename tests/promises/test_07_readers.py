@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from meshloom import InputError
 from meshloom.data.preview import count, preview
 from meshloom.readers import text as text_files
-from meshloom.readers import tfrecord
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.documents import find_sources
-from meshloom.readers.tfrecord import TfRecords, frame
+from meshloom.readers.formats import tfrecord
+from meshloom.readers.formats.tfrecord import TfRecords, frame
 
 DOCUMENTS = [["Café au lait, “naïve”.", "Second line"], ["Déjà vu"], ["a\tb", "€5"]]
 TEXT = "\n\n".join("\n".join(lines) for lines in DOCUMENTS) + "\n"

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from meshloom import InputError
 from meshloom.data.table import Table
-from meshloom.readers import json_rows
 from meshloom.readers.config import ReaderConfig
+from meshloom.readers.formats import json_rows
 
 RECORDS = [("good, and warm", "pos"), ('a 5" nail; "so" bad', "neg"), ("déjà vu", "pos")]
 OBJECTS = [{"text": text, "label": label} for text, label in RECORDS]

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from helpers import CLS, MASK, SEP, VOCAB, bert_record, small_job
 
-from meshloom.data import encode
 from meshloom.data.order import Order
-from meshloom.readers.tfrecord import TfRecords
+from meshloom.data.store import encode
+from meshloom.readers.formats.tfrecord import TfRecords
 
 
 def read_epoch(job, epoch=0):

@@ -10,7 +10,7 @@ from labelled import tiny_config
 import meshloom as ml
 from meshloom.jobs.task_job import task_job
 from meshloom.readers import documents as running_text
-from meshloom.readers.tfrecord import frame
+from meshloom.readers.formats.tfrecord import frame
 from meshloom.tasks.shared.batches import only_row
 
 

@@ -9,6 +9,7 @@ import old_layouts
 import peers
 import pytest
 import safetensors.numpy
+from helpers import to_tensors
 from labelled import text, tiny_config
 from logits import pair_logits
 from peers import torch, transformers
@@ -16,7 +17,6 @@ from peers import torch, transformers
 import meshloom as ml
 from meshloom.jobs.task_job import task_job
 from meshloom.nn.positions import bucket_table
-from meshloom.pretrained.tensor_map import to_tensors
 from meshloom.training.step import gradient
 
 SOURCE = [(7 * n) % 120 + 3 for n in range(140)]

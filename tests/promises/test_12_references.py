@@ -7,6 +7,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from helpers import to_tensors
 from labelled import text, tiny_config
 from peers import DECODERS, LM_HEADS, SHAPES, SPARSE, load, make, torch, transformers
 
@@ -16,7 +17,6 @@ from meshloom.decode.strategy import Strategy
 from meshloom.jobs.task_job import task_job
 from meshloom.nn import log_probs
 from meshloom.nn.dropout import mix
-from meshloom.pretrained.tensor_map import to_tensors
 from meshloom.training.metrics import report
 from meshloom.training.step import gradient
 

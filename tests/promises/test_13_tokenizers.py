@@ -11,7 +11,8 @@ from peers import make, torch, transformers
 from tokenizer_folders import CORPUS, change_json, train_sentencepiece, write_folder
 
 import meshloom as ml
-from meshloom.data.corpus import Corpus, DataConfig, Files
+from meshloom.data.config import DataConfig
+from meshloom.data.corpus import Corpus, Files
 from meshloom.jobs.task_job import task_job
 from meshloom.rundir.directory import RunDirectory
 from meshloom.tasks.shared.batches import only_row

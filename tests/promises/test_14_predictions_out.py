@@ -14,7 +14,7 @@ import pytest
 from labelled import text, tiny_config, write_lines
 
 import meshloom as ml
-from meshloom.cli.job import all_recipes
+from meshloom.cli.job_flags import all_recipes
 from meshloom.cli.main import parse
 from meshloom.inference import streaming
 from meshloom.inference.writers import write_predictions

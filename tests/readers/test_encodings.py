@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshloom import InputError
-from meshloom.data.corpus import DataConfig, Files
+from meshloom.data.config import DataConfig
+from meshloom.data.corpus import Files
 from meshloom.readers import text as text_files
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.documents import recognise

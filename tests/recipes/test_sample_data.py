@@ -6,7 +6,7 @@ import pytest
 from helpers import read_rows
 from labelled import encoder_in
 
-from meshloom.cli.job import all_recipes
+from meshloom.cli.job_flags import all_recipes
 
 # CI has time for a table and for running text.
 MARKS = {"tag": pytest.mark.system, "lm": pytest.mark.system}

@@ -15,8 +15,8 @@ from upath import UPath
 
 from meshloom import InputError
 from meshloom.readers.config import ReaderConfig
+from meshloom.readers.formats.tfrecord import TfRecords, frame
 from meshloom.readers.tables import TableFile
-from meshloom.readers.tfrecord import TfRecords, frame
 from meshloom.storage.files import open_bytes, suffix
 
 if sys.version_info >= (3, 14):

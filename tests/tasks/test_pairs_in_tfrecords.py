@@ -9,7 +9,7 @@ from labelled import tiny_config
 
 import meshloom as ml
 from meshloom.jobs.task_job import task_job
-from meshloom.readers.tfrecord import TfRecords, frame
+from meshloom.readers.formats.tfrecord import TfRecords, frame
 from meshloom.tasks.shared.batches import only_row
 from meshloom.tokenization.loading import load_tokenizer
 

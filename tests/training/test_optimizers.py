@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import share_on_fullest_device
+from helpers import share_on_fullest_device, to_tensors
 
 import meshloom as ml
 from meshloom.mesh.param import EXPERT, VOCAB, map_params, named_params
 from meshloom.mesh.placement import pad_vocab
-from meshloom.models.bert import BertConfig
 from meshloom.models.config import Head
+from meshloom.models.families.bert import BertConfig
 from meshloom.models.registry import FAMILIES
-from meshloom.pretrained.tensor_map import to_tensors
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer, make_schedule
 
 # Wide enough for Adafactor to factor, but only if it takes `heads head` as one side.

@@ -15,8 +15,8 @@ from helpers import bert_tensors, share_on_fullest_device
 import meshloom as ml
 from meshloom import settings
 from meshloom.mesh.param import map_params
-from meshloom.models.bert import BertConfig
 from meshloom.models.config import Head
+from meshloom.models.families.bert import BertConfig
 from meshloom.training.optimizers import OptimizerConfig, make_optimizer, make_schedule
 
 MANUAL = (Path(__file__).parents[2] / "docs/migrating.md").read_text()

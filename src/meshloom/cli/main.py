@@ -14,20 +14,20 @@ import tyro
 from tyro.conf import Positional
 
 from meshloom.cli.aborts import fail_on_abort
-from meshloom.cli.chat import Chat
-from meshloom.cli.data import Count, Prepare, Preview
-from meshloom.cli.demo import Demo
-from meshloom.cli.doctor import Doctor
-from meshloom.cli.index import Index
-from meshloom.cli.inference import Eval, Generate
-from meshloom.cli.job import all_recipes
-from meshloom.cli.launch import Launch
-from meshloom.cli.planning import Explain, Plan
-from meshloom.cli.predict import Predict
-from meshloom.cli.report import Report
-from meshloom.cli.status import Status
-from meshloom.cli.train import Export, Recipes, Resume, Train
-from meshloom.cli.verify import Verify
+from meshloom.cli.commands.chat import Chat
+from meshloom.cli.commands.data import Count, Prepare, Preview
+from meshloom.cli.commands.demo import Demo
+from meshloom.cli.commands.doctor import Doctor
+from meshloom.cli.commands.index import Index
+from meshloom.cli.commands.inference import Eval, Generate
+from meshloom.cli.commands.launch import Launch
+from meshloom.cli.commands.planning import Explain, Plan
+from meshloom.cli.commands.predict import Predict
+from meshloom.cli.commands.report import Report
+from meshloom.cli.commands.status import Status
+from meshloom.cli.commands.train import Export, Recipes, Resume, Train
+from meshloom.cli.commands.verify import Verify
+from meshloom.cli.job_flags import all_recipes
 from meshloom.errors import InputError, RunError, StderrHandler, Stopped
 from meshloom.mesh.cluster import detect_cluster
 from meshloom.storage.paths import is_store_failure

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshloom import settings
-from meshloom.cli.job import all_recipes
+from meshloom.cli.job_flags import all_recipes
 from meshloom.config.run_config import RunConfig
 from meshloom.models.config import Head
 from meshloom.notices import held_notices

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tyro
 
-from meshloom.cli.train import Resume, Train
+from meshloom.cli.commands.train import Resume, Train
 
 NextCommand = Callable[[], Sequence[str]]
 

@@ -8,7 +8,7 @@ from meshloom import settings
 from meshloom.config.lora import LoraConfig
 from meshloom.config.sections import CheckpointConfig, EvalConfig, ExecutionConfig, TrainConfig, by_name
 from meshloom.config.tracking import TrackConfig
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.decode.config import DecodeConfig
 from meshloom.errors import require, unknown
 from meshloom.mesh.axes import rules_suit
@@ -20,6 +20,7 @@ from meshloom.tasks.toy import Toy
 from meshloom.training.optimizers import OptimizerConfig
 
 OWN = "own"
+OWN_RECIPES = (OWN, "toy")
 """The recipe of a user's model."""
 
 
@@ -69,7 +70,7 @@ class RunConfig:
     @property
     def is_own(self) -> bool:
         """Whether it trains a model that is none of our families."""
-        return self.recipe in (OWN, "toy")
+        return self.recipe in OWN_RECIPES
 
     @property
     def has_data(self) -> bool:

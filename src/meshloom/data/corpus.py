@@ -5,20 +5,18 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
 
 import filelock
 
-from meshloom.data.encode import kind_of, passages
-from meshloom.data.manifest import FORMAT, Shard, read_manifest
-from meshloom.data.prepare import prepare, prepare_again
-from meshloom.data.store import Store, is_store
+from meshloom.data.config import DataConfig
+from meshloom.data.store.encode import kind_of, passages
+from meshloom.data.store.manifest import FORMAT, Shard, read_manifest
+from meshloom.data.store.prepare import prepare, prepare_again
+from meshloom.data.store.reader import Store, is_store
 from meshloom.errors import InputError, require
-from meshloom.readers.config import ReaderConfig
 from meshloom.readers.documents import PlainText, Source, TableText, WholeText, recognise
-from meshloom.settings import EXPORTED, FREE, words
 from meshloom.storage.cached_files import cached_file, report_damage
 from meshloom.storage.checksums import digest, fingerprint
 from meshloom.storage.files import expand, require_data
@@ -28,41 +26,6 @@ from meshloom.tokenization.loading import load_stored_tokenizer, load_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataConfig(ReaderConfig):
-    paths: Annotated[tuple[str, ...], FREE] = ()
-    target_paths: Annotated[tuple[str, ...], FREE] = ()
-    length: Annotated[int, EXPORTED] = 128
-    target_length: Annotated[int | None, EXPORTED] = None
-    """The same as `length`, unless set."""
-    tokenizer: Annotated[str | None, FREE] = None
-    vocab_size: int = 30_522
-    lowercase: bool | None = None
-    parse_control_tokens: bool | None = None
-    max_examples: int | None = None
-    unlabelled: Annotated[Literal["error", "skip"], FREE] = "error"
-    skip_labels: Annotated[tuple[str, ...], FREE] = words(())
-    wrong_offsets: Annotated[Literal["error", "skip", "nearest"], FREE] = "error"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.length >= 8, f"data.length (--length) is {self.length}. It must be 8 or more.")
-        require(
-            self.target_length is None or self.target_length >= 2,
-            f"data.target_length (--target-length) is {self.target_length}. It must be 2 or more.",
-        )
-        limit = self.max_examples
-        require(limit is None or limit > 0, f"data.max_examples is {limit}. It must be 1 or more.")
-        require(
-            100 <= self.vocab_size <= 1 << 22,
-            f"data.vocab_size is {self.vocab_size}. It must be from 100 to {1 << 22:,}.",
-        )
-
-    @property
-    def reader(self) -> ReaderConfig:
-        return ReaderConfig(**{field.name: getattr(self, field.name) for field in fields(ReaderConfig)})
 
 
 def trained_tokenizer(texts: Iterable[str], config: DataConfig) -> Tokenizer:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from meshloom.data.store import Store
+from meshloom.data.store.reader import Store
 from meshloom.errors import InputError
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.documents import Passage, Source, TableText
+from meshloom.readers.formats.tfrecord import Record, TfRecords
 from meshloom.readers.rows import plain
 from meshloom.readers.tables import TableFile
-from meshloom.readers.tfrecord import Record, TfRecords
 from meshloom.tokenization.loading import load_stored_tokenizer
 
 _MAX_SHOWN = 2000  # Characters of a document.

@@ -6,7 +6,7 @@ from meshloom.data.batches import Batches, Examples, Steps, most_examples
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Order
 from meshloom.data.packing import Packing, pack
-from meshloom.data.shapes import BatchShape
+from meshloom.data.shapes import BatchShape, worth_keeping
 
 ROW_TOKENS = 768
 """Rows are filled up to this. With fewer, reading the weights counts, and with more, attention."""
@@ -36,15 +36,10 @@ class RowByRow(Batches):
 def choose_widths(lengths: np.ndarray, *, widest: int, cost: float) -> tuple[int, ...]:
     """The few that leave the least padding in rows of these lengths. Each must save its `cost` in tokens."""
 
-    def positions(widths: set[int]) -> float:
+    def total_cost(widths: set[int]) -> float:
         ordered = np.array(sorted({*widths, widest}))
-        return ordered[np.searchsorted(ordered, lengths)].sum()
+        return ordered[np.searchsorted(ordered, lengths)].sum() + len(widths) * cost
 
-    chosen = {int(length + -length % _ALIGNMENT) for length in lengths}
-    chosen = {width for width in chosen if width < widest}
-    while chosen:  # Drop the one that is missed least, while that pays or there are too many.
-        fewer = min((chosen - {width} for width in sorted(chosen)), key=positions)
-        if len(chosen) < _MAX_WIDTHS and positions(fewer) - positions(chosen) > cost:
-            break
-        chosen = fewer
-    return (*sorted(chosen), widest)
+    aligned = {int(length + -length % _ALIGNMENT) for length in lengths}
+    candidates = {width for width in aligned if width < widest}
+    return (*sorted(worth_keeping(candidates, cost=total_cost, fewer_than=_MAX_WIDTHS)), widest)

@@ -1,12 +1,14 @@
 """Choosing the few shapes of batch that a run compiles."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from meshloom.data.hashing import Ints
+
+T = TypeVar("T", int, "BatchShape")
 
 MAX_SHAPES = 8
 COMPILE_COST = 30  # In steps: a further shape has to save this much work over the run.
@@ -87,13 +89,19 @@ def choose_shapes(
         mean = np.min([costs[shape] for shape in (*choice, largest)], axis=0).mean()
         return mean * steps + len(choice) * compile_cost * work(largest)
 
+    chosen = worth_keeping(candidates, cost=cost, fewer_than=MAX_SHAPES)
+    return (*sorted(chosen, key=lambda shape: (work(shape), shape)), largest)
+
+
+def worth_keeping(candidates: set[T], *, cost: Callable[[set[T]], float], fewer_than: int) -> set[T]:
+    """Drops the one that is missed least, while that pays or there are too many."""
     chosen = candidates
-    while chosen:  # Drop the one that is missed least, while that pays or there are too many.
-        fewer = min((chosen - {shape} for shape in sorted(chosen)), key=cost)
-        if len(chosen) < MAX_SHAPES and cost(fewer) > cost(chosen):
+    while chosen:
+        fewer = min((chosen - {each} for each in sorted(chosen)), key=cost)
+        if len(chosen) < fewer_than and cost(fewer) > cost(chosen):
             break
         chosen = fewer
-    return (*sorted(chosen, key=lambda shape: (work(shape), shape)), largest)
+    return chosen
 
 
 def round_width(length: int, *, least: int) -> int:

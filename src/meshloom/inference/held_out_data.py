@@ -9,7 +9,7 @@ from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
 from meshloom.jobs.pretrained import ExportedRun, SavedRun
 from meshloom.pretrained.folder import PretrainedModel
-from meshloom.tasks.task import Features, Records
+from meshloom.tasks.features import Features, Records
 
 
 class HeldOutData(NamedTuple):

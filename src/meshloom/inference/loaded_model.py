@@ -34,11 +34,12 @@ from meshloom.models.config import Head, Model
 from meshloom.pretrained.sentence.cross_encoder import is_cross_encoder
 from meshloom.storage.paths import PathLike, as_path_list
 from meshloom.tasks.chat.task import ChatFeatures
+from meshloom.tasks.features import Dataset
 from meshloom.tasks.lm.causal import require_text
 from meshloom.tasks.lm.task import LmFeatures
 from meshloom.tasks.registry import TASKS
 from meshloom.tasks.search.features import has_queries
-from meshloom.tasks.task import Dataset, Prediction
+from meshloom.tasks.task import Prediction
 
 log = logging.getLogger(__name__)
 

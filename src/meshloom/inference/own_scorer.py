@@ -9,8 +9,8 @@ import numpy as np
 
 from meshloom.data.batches import Microbatches
 from meshloom.inference.scorer import Scored
-from meshloom.jobs.own_held_out import HeldOut
-from meshloom.jobs.own_job import OwnJob
+from meshloom.jobs.own.held_out import HeldOut
+from meshloom.jobs.own.job import OwnJob
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.local import local_rows
 from meshloom.nn.context import Context

@@ -18,9 +18,10 @@ from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import EVAL_SEED, Split
 from meshloom.models.config import Model
 from meshloom.settings import flatten
+from meshloom.tasks.features import Dataset
 from meshloom.tasks.lm.causal import log_probs_forward
 from meshloom.tasks.shared.sequences import Sequences
-from meshloom.tasks.task import Dataset, Prediction
+from meshloom.tasks.task import Prediction
 from meshloom.training.evaluation import Evaluation, Evaluator
 
 log = logging.getLogger(__name__)

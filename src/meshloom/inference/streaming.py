@@ -11,8 +11,9 @@ from meshloom.data.table import Table, take_rows
 from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import log_summary
 from meshloom.readers.rows import Row
+from meshloom.tasks.features import Dataset, Features
 from meshloom.tasks.shared.unused_columns import name_unused_columns
-from meshloom.tasks.task import Dataset, Features, Prediction
+from meshloom.tasks.task import Prediction
 
 log = logging.getLogger(__name__)
 

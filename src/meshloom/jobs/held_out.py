@@ -15,7 +15,7 @@ from meshloom.data.packing import Packing
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.storage.cache import Entry
-from meshloom.tasks.task import Dataset, Features
+from meshloom.tasks.features import Dataset, Features
 
 _ROWS_AT_ONCE = 1 << 20
 

@@ -12,8 +12,8 @@ from meshloom.errors import InputError
 from meshloom.notices import held_notices
 from meshloom.pretrained.folder import PretrainedModel
 from meshloom.readers.rows import Column
+from meshloom.tasks.features import Features
 from meshloom.tasks.shared.templates import template_columns
-from meshloom.tasks.task import Features
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,9 @@ from meshloom.nn.context import Context
 from meshloom.pretrained.folder import PretrainedModel
 from meshloom.pretrained.kept_files import KeptFiles
 from meshloom.storage.files import cache_folder
+from meshloom.tasks.features import Features, Records
 from meshloom.tasks.registry import TASKS
-from meshloom.tasks.task import Features, Generation, Objective, Records, Scores
+from meshloom.tasks.task import Generation, Objective, Scores
 from meshloom.tokenization.loading import load_tokenizer
 from meshloom.tokenization.tokenizer import Tokenizer
 

@@ -29,8 +29,8 @@ from meshloom.nn.attention.kernels import KERNELS
 from meshloom.notices import held_notices
 from meshloom.readers.rows import Row
 from meshloom.readers.tables import TableFile
+from meshloom.tasks.features import Dataset, Mode, Records
 from meshloom.tasks.shared.unused_columns import name_unused_columns
-from meshloom.tasks.task import Dataset, Mode, Records
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from meshloom.jobs.inherited import with_inherited
 from meshloom.jobs.job import Job
 from meshloom.jobs.lora.job import LoraJob
 from meshloom.jobs.lora.start import with_lora_decided
-from meshloom.jobs.own_job import own_job
+from meshloom.jobs.own.job import own_job
 from meshloom.jobs.pretrained import lasting_name
 from meshloom.jobs.sample_data import with_sample_data
 from meshloom.jobs.setup import Setup, open_features, set_up

@@ -13,8 +13,8 @@ from meshloom.errors import InputError, require
 from meshloom.mesh import axes
 from meshloom.mesh.axes import AXES, COMPUTE, STORAGE, Rules, Sizes, format_mesh, parse_mesh, parse_rules
 from meshloom.mesh.devices import find_devices
+from meshloom.mesh.dim_patterns import WHOLE, NamedDims
 from meshloom.mesh.param import KV_HEADS, LAYER, Param
-from meshloom.mesh.paths import WHOLE, NamedDims
 from meshloom.mesh.topology import count_slices, device_grid, spans_slices
 
 ATTENTION_HEADS = "attention_heads"

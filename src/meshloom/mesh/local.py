@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshloom.mesh.dim_patterns import WHOLE
 from meshloom.mesh.layout import Layout, named_sharding
-from meshloom.mesh.paths import WHOLE
 from meshloom.mesh.placement import replicate
 
 

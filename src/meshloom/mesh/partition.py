@@ -12,9 +12,9 @@ import numpy as np
 
 from meshloom.errors import InputError, require
 from meshloom.mesh import processes
+from meshloom.mesh.dim_patterns import parse_dims
 from meshloom.mesh.layout import Layout, named_sharding
 from meshloom.mesh.param import dotted
-from meshloom.mesh.paths import parse_dims
 from meshloom.mesh.placement import check_mesh
 
 

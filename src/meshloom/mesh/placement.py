@@ -11,9 +11,9 @@ import numpy as np
 
 from meshloom.errors import InputError, unknown
 from meshloom.mesh.axes import parse_rules
+from meshloom.mesh.dim_patterns import WHOLE, dims_for_path, match_paths
 from meshloom.mesh.layout import Layout, named_sharding, require_fit, with_shardings
 from meshloom.mesh.param import LAYER, VOCAB, Param, dotted, is_param, map_params, named_params
-from meshloom.mesh.paths import WHOLE, dims_for_path, match_paths
 
 Region = tuple[range, ...]
 """Part of an array: its indices along each dimension."""

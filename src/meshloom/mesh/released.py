@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from meshloom.mesh import local, placement
+from meshloom.mesh.dim_patterns import parse_dims
 from meshloom.mesh.layout import Layout, OneDevice
 from meshloom.mesh.partition import on_each_device
-from meshloom.mesh.paths import parse_dims
 
 _PROPERTIES: dict[str, Callable[[Layout], Any]] = {
     "has_pipeline": placement.has_pipeline,

@@ -1,1 +1,1 @@
-"""The model families, one to a file. `registry.py` lists them, and no other package asks which it has."""
+"""What a model is, and its families. `registry.py` lists those, and no other package asks which it has."""

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from meshloom.models import (
+from meshloom.models.config import ModelConfig
+from meshloom.models.families import (
     albert,
     bart,
     bert,
@@ -17,7 +18,6 @@ from meshloom.models import (
     t5,
     transformer,
 )
-from meshloom.models.config import ModelConfig
 from meshloom.models.family import Family
 
 FAMILIES: Mapping[str, Family] = {

@@ -111,12 +111,6 @@ def tensor_map(config: ModelConfig, model: Model, kind: HeadKind) -> dict[str, T
     return slices
 
 
-def to_tensors(config: ModelConfig, model: Model, kind: HeadKind, layout: Layout) -> dict[str, np.ndarray]:
-    """A model, or its gradient, in float32 and in their names and shapes. Every process must take part."""
-    slices = tensor_map(config, model, kind)
-    return dict(each_tensor(slices, named_params(model).__getitem__, layout, dtype=np.dtype(np.float32)))
-
-
 def each_tensor(
     slices: Mapping[str, TensorSlice], weight: Callable[[str], Param], layout: Layout, *, dtype: np.dtype
 ) -> Iterator[tuple[str, np.ndarray]]:

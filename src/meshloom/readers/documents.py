@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from meshloom.errors import require
 from meshloom.readers.config import ReaderConfig
+from meshloom.readers.formats.tfrecord import TfRecords, is_tfrecord
 from meshloom.readers.rows import Column
 from meshloom.readers.tables import TableFile, binary_format
 from meshloom.readers.text import first_bytes, read_lines, refuse_binary
-from meshloom.readers.tfrecord import TfRecords, is_tfrecord
 from meshloom.storage.files import expand, suffix
 
 _TEXT = Column("text", "data.text_field", ("text",))

@@ -11,14 +11,14 @@ from typing import Literal
 
 from meshloom.errors import require
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.conll import looks_like_conll, read_conll
-from meshloom.readers.delimited import SEPARATORS, read_cells
-from meshloom.readers.headers import SAMPLE, records_of
-from meshloom.readers.json_rows import read_json
+from meshloom.readers.formats.conll import looks_like_conll, read_conll
+from meshloom.readers.formats.delimited import SEPARATORS, read_cells
+from meshloom.readers.formats.headers import SAMPLE, records_of
+from meshloom.readers.formats.json_rows import read_json
+from meshloom.readers.formats.tfrecord import TfRecords, is_tfrecord
+from meshloom.readers.formats.workbooks import read_sheet
 from meshloom.readers.rows import Row
 from meshloom.readers.text import MAX_LINE, first_bytes, read_lines, refuse_binary, take
-from meshloom.readers.tfrecord import TfRecords, is_tfrecord
-from meshloom.readers.workbooks import read_sheet
 from meshloom.storage.files import suffix
 
 log = logging.getLogger(__name__)
@@ -131,7 +131,9 @@ class TableFile:
             case "CoNLL":
                 return read_conll(path, self.lines(), is_legacy=config.is_legacy)
             case "Parquet" | "Arrow":
-                from meshloom.readers.arrow_files import read_arrow  # Running text need not wait for Arrow.
+                from meshloom.readers.formats.arrow_files import (
+                    read_arrow,  # Running text need not wait for Arrow.
+                )
 
                 return read_arrow(path, is_parquet=self.format == "Parquet")
             case "TFRecord":

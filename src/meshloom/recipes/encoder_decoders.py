@@ -6,7 +6,7 @@ from typing import Unpack
 from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.config.sections import EvalConfig, TrainConfig
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.recipes.options import Options
 from meshloom.recipes.start import finish, is_tiny, pretrained_config, size_name
 from meshloom.storage.paths import PathLike

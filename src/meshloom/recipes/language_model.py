@@ -6,7 +6,7 @@ from typing import Unpack
 from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig
 from meshloom.config.sections import EvalConfig, TrainConfig
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.decode.config import DecodeConfig
 from meshloom.models.registry import FAMILIES
 from meshloom.recipes.options import Options

@@ -5,8 +5,8 @@ from typing import Any, Unpack
 
 from meshloom.config.run_config import RunConfig, blank_config, own_config
 from meshloom.errors import require
-from meshloom.jobs.own_held_out import has_eval_data
-from meshloom.jobs.own_job import Problem
+from meshloom.jobs.own.held_out import has_eval_data
+from meshloom.jobs.own.job import Problem
 from meshloom.recipes.options import Options, apply_options
 from meshloom.recipes.start import is_tiny
 

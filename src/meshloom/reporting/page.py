@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from meshloom.arguments import checked
-from meshloom.config.run_config import OWN
+from meshloom.config.run_config import OWN_RECIPES
 from meshloom.errors import InputError, printable, require
 from meshloom.reporting.charts import chart, colour
 from meshloom.reporting.devices import Device, devices_of
@@ -85,7 +85,7 @@ def _page(runs: Sequence[History]) -> str:
 def _mesh(run: History) -> tuple[list[Device], int]:
     if "mesh" not in run.last_start:
         return [], 0
-    is_own = run.settings["recipe"] in (OWN, "toy")
+    is_own = run.settings["recipe"] in OWN_RECIPES
     return devices_of(run.last_start["mesh"], run.settings.get("execution.rules"), is_own=is_own)
 
 

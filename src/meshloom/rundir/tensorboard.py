@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from meshloom.readers.protobuf import DT_STRING, SESSION_START, event_class
-from meshloom.readers.tfrecord import frame, starts_with_record
+from meshloom.readers.formats.protobuf import DT_STRING, SESSION_START, event_class
+from meshloom.readers.formats.tfrecord import frame, starts_with_record
 from meshloom.rundir.log_files import cut_back, open_log
 from meshloom.storage.files import write_atomically
 from meshloom.storage.paths import children

@@ -7,7 +7,7 @@ from typing import Any
 from meshloom.arguments import checked
 from meshloom.config.run_config import RunConfig
 from meshloom.inference.scorer import UserMetric
-from meshloom.jobs.own_job import Problem
+from meshloom.jobs.own.job import Problem
 from meshloom.runs.progress import showing
 from meshloom.runs.result import Result
 from meshloom.runs.run import Listener, Run

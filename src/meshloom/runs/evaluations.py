@@ -7,7 +7,7 @@ from typing import Any
 from meshloom.inference.own_scorer import OwnScorer
 from meshloom.inference.scorer import Scored, Scorer, UserMetric
 from meshloom.jobs.job import Job
-from meshloom.jobs.own_job import OwnJob
+from meshloom.jobs.own.job import OwnJob
 from meshloom.jobs.task_job import TaskJob
 from meshloom.pretrained.kept_files import kept_generation
 from meshloom.rundir.logs import Row

@@ -14,7 +14,7 @@ from meshloom.errors import require
 from meshloom.jobs.compiled_programs import keep_compiled_programs
 from meshloom.jobs.exact import differences
 from meshloom.jobs.job import Job
-from meshloom.jobs.own_job import Problem
+from meshloom.jobs.own.job import Problem
 from meshloom.jobs.stored_job import config_to_resume, job_of_run, read_stored, require_same_data
 from meshloom.mesh import processes
 from meshloom.mesh.axes import format_mesh

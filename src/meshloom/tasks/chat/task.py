@@ -6,17 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.table import Table
 from meshloom.models.registry import FAMILIES
 from meshloom.readers.conversations import Conversation, columns_read, conversation_columns, read_conversation
 from meshloom.readers.rows import Column, Row
 from meshloom.storage.cache import Entry
 from meshloom.tasks.chat.templating import TemplateConfig, TemplatedFeatures, encode, message_texts
+from meshloom.tasks.features import Dataset, Mode, Records
 from meshloom.tasks.lm.causal import NextTokenObjective, NextTokenScores, predicted_tokens, require_space
 from meshloom.tasks.shared.batches import Batch, blank_row
 from meshloom.tasks.shared.sequences import Example, Sequences, write_sequences
-from meshloom.tasks.task import Dataset, Generation, Mode, Prediction, Prompt, Records, Task
+from meshloom.tasks.task import Generation, Prediction, Prompt, Task
 from meshloom.tokenization.chat.template import ChatTemplate, Encoded
 from meshloom.tokenization.tokenizer import Tokenizer
 

@@ -17,7 +17,7 @@ from meshloom.readers.conversations import Conversation, with_system, with_syste
 from meshloom.readers.text import read_lines
 from meshloom.settings import DECIDED_ONCE, NOT_EXPORTED
 from meshloom.storage.paths import locate
-from meshloom.tasks.task import Features, Records
+from meshloom.tasks.features import Features, Records
 from meshloom.tokenization.chat.template import ChatTemplate, Encoded
 from meshloom.tokenization.chat.tokens import CHATML, stopping_at, with_template_tokens
 from meshloom.tokenization.tokenizer import Tokenizer

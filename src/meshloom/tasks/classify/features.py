@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from meshloom.data.corpus import DataConfig
-from meshloom.data.encode import grouped
+from meshloom.data.config import DataConfig
+from meshloom.data.grouping import grouped
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head
@@ -19,11 +19,11 @@ from meshloom.storage.cache import Entry
 from meshloom.tasks.classify.config import ClassifyConfig
 from meshloom.tasks.classify.problem import with_problem
 from meshloom.tasks.classify.targets import Targets, check_real, label_column, label_columns
+from meshloom.tasks.features import Computed, Dataset, Features, Mode, Records
 from meshloom.tasks.shared import bert_features
 from meshloom.tasks.shared.batches import Batch, blank_row
 from meshloom.tasks.shared.faults import Fault, usable
 from meshloom.tasks.shared.sequences import Example, Sequences, write_sequences
-from meshloom.tasks.task import Computed, Dataset, Features, Mode, Records
 from meshloom.tokenization.template import ModelInput, Template
 from meshloom.tokenization.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head, default_labels

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.readers.rows import Column, Row
 from meshloom.tasks.classify.config import ClassifyConfig
 from meshloom.tasks.shared import bert_features

@@ -13,12 +13,13 @@ from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
 from meshloom.tasks.classify.config import ClassifyConfig
 from meshloom.tasks.classify.features import ClassifyFeatures, as_prediction
+from meshloom.tasks.features import Computed, Dataset
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.class_scores import class_scores, multi_label_scores, regression_scores
 from meshloom.tasks.shared.losses import class_metrics, counts, masked_sum
 from meshloom.tasks.shared.metrics import sigmoid, softmax
 from meshloom.tasks.shared.sequences import Sequences
-from meshloom.tasks.task import Computed, Dataset, Objective, Prediction, Scores, Task
+from meshloom.tasks.task import Objective, Prediction, Scores, Task
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Loss, Mean, Metrics
 

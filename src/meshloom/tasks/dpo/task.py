@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head
@@ -18,10 +18,11 @@ from meshloom.tasks.chat.task import is_empty_answer
 from meshloom.tasks.chat.templating import TemplatedFeatures, encode, message_texts
 from meshloom.tasks.dpo.objective import DpoConfig, DpoObjective
 from meshloom.tasks.dpo.pairs import PairBatch, Pairs, blank_pair_row, pair_example
+from meshloom.tasks.features import Dataset, Mode, Records
 from meshloom.tasks.lm.causal import CausalConfig
 from meshloom.tasks.shared.preview import SpanLabel
 from meshloom.tasks.shared.sequences import Example, write_sequences
-from meshloom.tasks.task import Dataset, Mode, Records, Scores, Task
+from meshloom.tasks.task import Scores, Task
 from meshloom.tokenization.chat.template import ChatTemplate
 from meshloom.tokenization.tokenizer import Tokenizer
 

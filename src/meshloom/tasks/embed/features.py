@@ -18,6 +18,7 @@ from meshloom.storage.cache import Entry
 from meshloom.storage.checksums import fingerprint
 from meshloom.tasks.embed.config import EmbedConfig
 from meshloom.tasks.embed.texts import Judgements, TextEncoder, TextWriter
+from meshloom.tasks.features import Dataset, Mode, Records
 from meshloom.tasks.search.beir import Qrels, is_qrels
 from meshloom.tasks.search.features import SearchFeatures
 from meshloom.tasks.search.lists import Groups, ListBatch, Lists, blank_list_row
@@ -25,7 +26,6 @@ from meshloom.tasks.search.mining import with_mined
 from meshloom.tasks.search.records import TITLE
 from meshloom.tasks.shared.preview import SpanLabel
 from meshloom.tasks.shared.sequences import Sequences, write_sequences
-from meshloom.tasks.task import Dataset, Mode, Records
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _SAMPLE = 101

@@ -10,11 +10,12 @@ from meshloom.tasks.embed.config import EmbedConfig, settings_of
 from meshloom.tasks.embed.features import EmbedFeatures, HeldOutTexts
 from meshloom.tasks.embed.objective import EmbedObjective
 from meshloom.tasks.embed.texts import Judgements
+from meshloom.tasks.features import Dataset
 from meshloom.tasks.search import ranking
 from meshloom.tasks.search.lists import Groups
 from meshloom.tasks.shared.batches import only_row
 from meshloom.tasks.shared.class_scores import regression_scores
-from meshloom.tasks.task import Dataset, Prediction, Scores, Task
+from meshloom.tasks.task import Prediction, Scores, Task
 from meshloom.training.evaluation import Evaluation
 
 _SIMILARITIES_AT_ONCE = 1 << 24

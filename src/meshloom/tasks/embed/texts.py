@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.data.encode import grouped
+from meshloom.data.grouping import grouped
 from meshloom.pretrained.sentence.config import Role, SentenceConfig
 from meshloom.retrieve.inputs import TextInput, encode_texts
 from meshloom.retrieve.passages import Passage

@@ -16,10 +16,11 @@ from meshloom.nn.inputs import Segments
 from meshloom.nn.log_probs import TokenLogProbs, token_log_probs
 from meshloom.nn.unpadding import pad, unpad, without_padding
 from meshloom.settings import DECIDED_ONCE
+from meshloom.tasks.features import Dataset
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.losses import counts, next_token_metrics
 from meshloom.tasks.shared.metrics import perplexity
-from meshloom.tasks.task import Dataset, Objective, Scores
+from meshloom.tasks.task import Objective, Scores
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Metrics

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
-from meshloom.data.corpus import Corpus, DataConfig
-from meshloom.data.encode import grouped
-from meshloom.data.store import is_store
+from meshloom.data.config import DataConfig
+from meshloom.data.corpus import Corpus
+from meshloom.data.grouping import grouped
+from meshloom.data.store.reader import is_store
 from meshloom.data.table import Table
 from meshloom.errors import InputError, require
 from meshloom.models.config import Head
@@ -21,6 +22,7 @@ from meshloom.settings import FREE
 from meshloom.storage.cache import Entry
 from meshloom.storage.files import expand
 from meshloom.storage.paths import locate
+from meshloom.tasks.features import Dataset, Features, Mode, Records
 from meshloom.tasks.lm.causal import (
     CausalConfig,
     NextTokenObjective,
@@ -35,7 +37,7 @@ from meshloom.tasks.shared.faults import usable
 from meshloom.tasks.shared.labels import target_text
 from meshloom.tasks.shared.sequences import Example, Sequences, write_sequences
 from meshloom.tasks.shared.templates import fill_template, template_columns
-from meshloom.tasks.task import Dataset, Features, Generation, Mode, Prediction, Prompt, Records, Task
+from meshloom.tasks.task import Generation, Prediction, Prompt, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _PROMPTS = ("prompt", "input", "question", "instruction", "source", "text")

@@ -14,7 +14,7 @@ from meshloom.data.batches import Examples
 from meshloom.data.hashing import Ints
 from meshloom.data.order import Selection
 from meshloom.data.packing import Packing, ragged_indices
-from meshloom.data.store import Store, stored_table
+from meshloom.data.store.reader import Store, stored_table
 from meshloom.tasks.shared.batches import Batch, pack_tokens
 
 

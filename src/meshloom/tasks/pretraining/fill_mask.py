@@ -18,10 +18,11 @@ from meshloom.models.heads import MaskedLM
 from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
 from meshloom.settings import FREE
+from meshloom.tasks.features import Dataset, Features, Mode, Records
 from meshloom.tasks.shared.batches import Batch, blank_row
 from meshloom.tasks.shared.losses import counts
 from meshloom.tasks.shared.sequences import Example, Sequences
-from meshloom.tasks.task import Dataset, Features, Mode, Objective, Prediction, Records, Scores, Task
+from meshloom.tasks.task import Objective, Prediction, Scores, Task
 from meshloom.tokenization.template import Template
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Outputs

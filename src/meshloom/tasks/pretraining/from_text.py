@@ -13,7 +13,7 @@ import numpy as np
 
 from meshloom.data.hashing import Ints, below, hashed
 from meshloom.data.order import Selection
-from meshloom.data.store import Store, stored_table
+from meshloom.data.store.reader import Store, stored_table
 from meshloom.tasks.pretraining.batches import Masked, MaskedExamples, row_capacity
 from meshloom.tasks.pretraining.masking import (
     Flags,

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
-from meshloom.data.corpus import Corpus, DataConfig
+from meshloom.data.config import DataConfig
+from meshloom.data.corpus import Corpus
 from meshloom.errors import require
 from meshloom.mesh.tuning import tuning
 from meshloom.models.config import Head, ModelConfig
@@ -15,13 +16,14 @@ from meshloom.models.heads import MaskedLM
 from meshloom.models.registry import FAMILIES, family_of
 from meshloom.nn.context import Context
 from meshloom.nn.embedding import cross_entropy
+from meshloom.tasks.features import Dataset, Features, Mode, Records
 from meshloom.tasks.pretraining.batches import MaskedBatch, row_capacity
 from meshloom.tasks.pretraining.from_records import RecordExamples
 from meshloom.tasks.pretraining.from_text import TextExamples
 from meshloom.tasks.pretraining.masking import PretrainingConfig
 from meshloom.tasks.shared.batches import blank_tokens
 from meshloom.tasks.shared.losses import counts, masked_sum
-from meshloom.tasks.task import Dataset, Features, Mode, Objective, Records, Scores, Task
+from meshloom.tasks.task import Objective, Scores, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.metrics import Count, Loss, Mean, Metrics
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head
@@ -22,6 +22,7 @@ from meshloom.nn.context import Context, gather
 from meshloom.readers.rows import Column, Row
 from meshloom.settings import FREE
 from meshloom.storage.cache import Entry
+from meshloom.tasks.features import Dataset, Features, Mode, Records
 from meshloom.tasks.qa.questions import (
     Question,
     Tokenised,
@@ -40,7 +41,7 @@ from meshloom.tasks.shared.faults import usable
 from meshloom.tasks.shared.losses import counts, masked_sum
 from meshloom.tasks.shared.metrics import softmax
 from meshloom.tasks.shared.sequences import Example, Sequences, write_sequences
-from meshloom.tasks.task import Dataset, Features, Mode, Objective, Prediction, Records, Scores, Task
+from meshloom.tasks.task import Objective, Prediction, Scores, Task
 from meshloom.tokenization.template import Template
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation, Outputs

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.table import Table
 from meshloom.errors import InputError, require
 from meshloom.models.config import Head
@@ -23,6 +23,7 @@ from meshloom.retrieve.reranker import Reranker
 from meshloom.retrieve.retriever import Retriever, probes_for
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.paths import absolute, absolute_if_there, locate
+from meshloom.tasks.features import Dataset, Features, Mode, Records
 from meshloom.tasks.lm.causal import NextTokenObjective, predicted_tokens, require_text
 from meshloom.tasks.rag import sampling
 from meshloom.tasks.rag.config import RagConfig
@@ -30,7 +31,7 @@ from meshloom.tasks.rag.prompts import Answers, PromptBuilder, RagBatch
 from meshloom.tasks.rag.questions import Question, rag_columns, read_question
 from meshloom.tasks.shared.batches import Batch, blank_row
 from meshloom.tasks.shared.metrics import perplexity, rouge
-from meshloom.tasks.task import Dataset, Features, Generation, Mode, Prediction, Prompt, Records, Scores, Task
+from meshloom.tasks.task import Generation, Prediction, Prompt, Scores, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation
 from meshloom.training.metrics import Count, Metrics

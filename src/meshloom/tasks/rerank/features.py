@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from meshloom.data.encode import grouped
+from meshloom.data.grouping import grouped
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head
@@ -17,6 +17,7 @@ from meshloom.retrieve.inputs import encode_pairs
 from meshloom.retrieve.retriever import Retriever
 from meshloom.storage.cache import Entry
 from meshloom.storage.checksums import fingerprint
+from meshloom.tasks.features import Dataset, Mode, Records
 from meshloom.tasks.rerank.config import RerankConfig
 from meshloom.tasks.search.beir import is_qrels
 from meshloom.tasks.search.features import SearchFeatures, text_hash
@@ -26,7 +27,6 @@ from meshloom.tasks.search.records import Record, is_list, read_record
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.preview import SpanLabel
 from meshloom.tasks.shared.sequences import Example, Sequences, write_sequences
-from meshloom.tasks.task import Dataset, Mode, Records
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE = 1 << 20

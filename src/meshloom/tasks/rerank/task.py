@@ -13,6 +13,7 @@ from meshloom.models.config import Head, default_labels
 from meshloom.models.heads import Classifier
 from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
+from meshloom.tasks.features import Dataset
 from meshloom.tasks.rerank.config import RerankConfig, settings_of
 from meshloom.tasks.rerank.features import HeldOutPairs, RerankFeatures
 from meshloom.tasks.search import ranking
@@ -21,7 +22,7 @@ from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.class_scores import regression_scores
 from meshloom.tasks.shared.losses import counts, masked_sum
 from meshloom.tasks.shared.metrics import sigmoid
-from meshloom.tasks.task import Dataset, Objective, Prediction, Scores, Task
+from meshloom.tasks.task import Objective, Prediction, Scores, Task
 from meshloom.training.coupled import CoupledLoss
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Loss, LossFunction, Metrics

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.table import Table, read_rows
 from meshloom.models.config import Head
 from meshloom.notices import held_notices
@@ -19,6 +19,7 @@ from meshloom.retrieve.index import Index
 from meshloom.retrieve.retriever import Retriever, probes_for
 from meshloom.storage.files import expand, require_data
 from meshloom.storage.paths import absolute, absolute_if_there
+from meshloom.tasks.features import Features, Mode, Records
 from meshloom.tasks.search.beir import Qrels, is_qrels, qrels_of, read_judgement
 from meshloom.tasks.search.config import SearchConfig
 from meshloom.tasks.search.records import (
@@ -30,7 +31,6 @@ from meshloom.tasks.search.records import (
     usual_columns,
 )
 from meshloom.tasks.shared.faults import usable
-from meshloom.tasks.task import Features, Mode, Records
 from meshloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, Self
 
-from meshloom.data.corpus import Corpus, DataConfig
+from meshloom.data.config import DataConfig
+from meshloom.data.corpus import Corpus
 from meshloom.data.order import MixtureSource
 from meshloom.data.table import Table
 from meshloom.errors import InputError, require, unknown
@@ -16,13 +17,14 @@ from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
 from meshloom.storage.checksums import fingerprint
 from meshloom.storage.paths import absolute
+from meshloom.tasks.features import Dataset, Mode, Records
 from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch, Source
 from meshloom.tasks.seq2seq.config import Part, Seq2SeqConfig, TextConfig
 from meshloom.tasks.seq2seq.pairs import PairsFeatures, PairsGeneration, PairsScores
 from meshloom.tasks.seq2seq.task import Seq2SeqObjective
 from meshloom.tasks.seq2seq.texts import is_direction_guessed, used_columns
 from meshloom.tasks.shared.unused_columns import name_unused_columns
-from meshloom.tasks.task import Dataset, Mode, Prompt, Records, Task
+from meshloom.tasks.task import Prompt, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.metrics import Count, Metrics
 

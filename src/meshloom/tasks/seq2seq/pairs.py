@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head
@@ -14,6 +14,7 @@ from meshloom.models.registry import FAMILIES
 from meshloom.readers.rows import Column, Row
 from meshloom.settings import keys
 from meshloom.storage.cache import Entry
+from meshloom.tasks.features import Dataset, Mode, Records
 from meshloom.tasks.seq2seq.batches import TokenisedPairs, write_pairs
 from meshloom.tasks.seq2seq.config import PairsConfig, TextConfig, TranslateConfig
 from meshloom.tasks.seq2seq.metrics import text_scores
@@ -28,7 +29,7 @@ from meshloom.tasks.seq2seq.texts import (
     with_template,
 )
 from meshloom.tasks.shared.user_code import call, code_in, is_function, load_function
-from meshloom.tasks.task import Dataset, Generation, Mode, Prediction, Prompt, Records, Task
+from meshloom.tasks.task import Generation, Prediction, Prompt, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 
 P = TypeVar("P", bound=PairsConfig)

@@ -10,7 +10,7 @@ import numpy as np
 
 from meshloom.data.hashing import Ints, hashed
 from meshloom.data.order import Selection
-from meshloom.data.store import Store
+from meshloom.data.store.reader import Store
 from meshloom.errors import require
 from meshloom.storage.checksums import fingerprint
 from meshloom.tasks.seq2seq.config import SpansConfig

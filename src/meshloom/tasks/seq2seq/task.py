@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from meshloom.data.corpus import Corpus, DataConfig
+from meshloom.data.config import DataConfig
+from meshloom.data.corpus import Corpus
 from meshloom.data.table import Table
 from meshloom.errors import InputError, require
 from meshloom.models.config import Head
@@ -18,6 +19,7 @@ from meshloom.nn.context import Context
 from meshloom.nn.log_probs import NO_PENALTIES, Penalties, token_log_probs
 from meshloom.nn.unpadding import unpad, without_padding
 from meshloom.readers.rows import Row
+from meshloom.tasks.features import Dataset, Features, Mode, Records
 from meshloom.tasks.seq2seq import texts
 from meshloom.tasks.seq2seq.batches import PairExamples, Seq2SeqBatch, Source
 from meshloom.tasks.seq2seq.config import LossConfig, SpansConfig
@@ -25,7 +27,7 @@ from meshloom.tasks.seq2seq.spans import CorruptedSpans
 from meshloom.tasks.shared.batches import blank_tokens
 from meshloom.tasks.shared.losses import counts, next_token_metrics
 from meshloom.tasks.shared.metrics import perplexity
-from meshloom.tasks.task import Dataset, Features, Mode, Objective, Records, Scores, Task
+from meshloom.tasks.task import Objective, Scores, Task
 from meshloom.tokenization import bpe
 from meshloom.tokenization.tokenizer import Tokenizer
 from meshloom.training.evaluation import Evaluation

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.data.table import Table
 from meshloom.errors import require
+from meshloom.readers.formats.tfrecord import Record
 from meshloom.readers.parallel import is_sgml, read_parallel, read_sources
 from meshloom.readers.rows import Column, Row
 from meshloom.readers.tables import TableFile
-from meshloom.readers.tfrecord import Record
 from meshloom.storage.files import expand, require_data
 from meshloom.tasks.seq2seq.config import TextConfig
 from meshloom.tasks.seq2seq.token_ids import PairIds, find_ids, with_listed_ids

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar, TypeVar
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.errors import InputError
 from meshloom.readers.rows import Row
 

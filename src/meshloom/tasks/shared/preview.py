@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from meshloom.tasks.features import Dataset, Features
 from meshloom.tasks.shared.batches import rows_of
-from meshloom.tasks.task import Dataset, Features
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _KEPT = 30  # Tokens at each end of a long stretch.

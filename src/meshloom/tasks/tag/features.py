@@ -10,8 +10,8 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from meshloom.data.corpus import DataConfig
-from meshloom.data.encode import grouped
+from meshloom.data.config import DataConfig
+from meshloom.data.grouping import grouped
 from meshloom.data.table import Table
 from meshloom.errors import require
 from meshloom.models.config import Head
@@ -20,6 +20,7 @@ from meshloom.readers.tables import TableFile
 from meshloom.settings import FREE
 from meshloom.storage.cache import Entry
 from meshloom.storage.files import expand, require_data
+from meshloom.tasks.features import Dataset, Features, Mode, Records
 from meshloom.tasks.shared.batches import Batch, blank_row
 from meshloom.tasks.shared.faults import usable
 from meshloom.tasks.shared.label_sets import Tally, choose_labels, counts_by_number
@@ -36,7 +37,6 @@ from meshloom.tasks.tag.words import (
     tokenised_whole,
     word_columns,
 )
-from meshloom.tasks.task import Dataset, Features, Mode, Records
 from meshloom.tokenization.template import Template
 from meshloom.tokenization.tokenizer import Tokenizer
 

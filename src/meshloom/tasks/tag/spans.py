@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.readers.rows import Column, Row
 from meshloom.tasks.shared.faults import (
     NoMatch,

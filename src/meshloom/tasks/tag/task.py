@@ -9,6 +9,7 @@ from meshloom.models.config import Head
 from meshloom.models.heads import Classifier
 from meshloom.models.registry import FAMILIES
 from meshloom.nn.context import Context
+from meshloom.tasks.features import Dataset
 from meshloom.tasks.shared.batches import Batch
 from meshloom.tasks.shared.class_scores import class_scores
 from meshloom.tasks.shared.losses import class_metrics, counts
@@ -16,7 +17,7 @@ from meshloom.tasks.shared.metrics import entities, entity_scores, softmax
 from meshloom.tasks.shared.sequences import Sequences
 from meshloom.tasks.tag.features import TagConfig, TagFeatures
 from meshloom.tasks.tag.words import Sentence
-from meshloom.tasks.task import Dataset, Objective, Prediction, Scores, Task
+from meshloom.tasks.task import Objective, Prediction, Scores, Task
 from meshloom.training.evaluation import Evaluation, Outputs
 from meshloom.training.metrics import Metrics
 

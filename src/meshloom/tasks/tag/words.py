@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meshloom.data.corpus import DataConfig
+from meshloom.data.config import DataConfig
 from meshloom.readers.rows import Column, Row
 from meshloom.tasks.shared.faults import SkippedLabel, Unlabelled
 from meshloom.tasks.shared.labels import Labels, label_cell, list_in, normalize_label

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshloom.data.manifest import FIX, Shard
+from meshloom.data.store.manifest import FIX, Shard
 from meshloom.errors import InputError
 from meshloom.storage.checked import bytes_of, is_intact, mapped, page_checksums, pages_of
 from meshloom.storage.page_cache import PageCache

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.errors import InputError, require, unknown
-from meshloom.readers.headers import Cells
+from meshloom.readers.formats.headers import Cells
 from meshloom.storage.files import open_bytes
 
 MAX_WORKBOOK = 2 << 30  # Bytes, once unpacked. Its distinct texts are held in memory.

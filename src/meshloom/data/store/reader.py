@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshloom.data.hashing import Ints
-from meshloom.data.manifest import BOOLEAN, MANIFEST, Shard, read_manifest
-from meshloom.data.shards import Checksums, LocalShard, Mappings, RemoteShard
+from meshloom.data.store.manifest import BOOLEAN, MANIFEST, Shard, read_manifest
+from meshloom.data.store.shards import Checksums, LocalShard, Mappings, RemoteShard
 from meshloom.errors import require
 from meshloom.storage.cached_files import cached_file
 from meshloom.storage.checked import CheckedArray

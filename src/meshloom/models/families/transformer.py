@@ -5,9 +5,9 @@ from typing import Literal
 
 import jax
 
-from meshloom.models import t5
 from meshloom.models.config import Head
 from meshloom.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig, EncoderOrDecoder
+from meshloom.models.families import t5
 from meshloom.models.family import Family, WeightNames, class_names
 from meshloom.nn.mlp import Mlp
 from meshloom.nn.module import Init

@@ -13,9 +13,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from meshloom.data import encode
-from meshloom.data.manifest import Manifest, Shard, write_manifest, write_shard
-from meshloom.data.store import is_store
+from meshloom.data.grouping import grouped
+from meshloom.data.store import encode
+from meshloom.data.store.manifest import Manifest, Shard, write_manifest, write_shard
+from meshloom.data.store.reader import is_store
 from meshloom.errors import require
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.documents import Source
@@ -47,7 +48,7 @@ def prepare(
     """Do one worker's share of the store in `folder`, and say whether the store is now complete."""
     file_versions = {file: file_version(file) for file in files}
     parts = []
-    for group in encode.grouped(files, encode.SHARD_SIZE, size=lambda file: file_versions[file][0]):
+    for group in grouped(files, encode.SHARD_SIZE, size=lambda file: file_versions[file][0]):
         versions = [(file.name, file_versions[file]) for file in group]
         parts.append(_Part(group, fingerprint(versions, asdict(config), tokenizer.fingerprint)))
     progress = _Progress(folder / "progress")
@@ -78,7 +79,7 @@ def prepare_again(
     files: Sequence[Path], path: Path, *, tokenizer: Tokenizer, recognise: Callable[[Path], Source]
 ) -> None:
     """Write the one shard at `path`, if the files still hold its text. Nothing else is tokenised."""
-    for group in encode.grouped(files, encode.SHARD_SIZE, size=lambda file: file_version(file)[0]):
+    for group in grouped(files, encode.SHARD_SIZE, size=lambda file: file_version(file)[0]):
         for chunk in encode.chunks([recognise(file) for file in group], tokenizer):
             if chunk.name == path.stem:
                 write_shard(path, chunk.encode())

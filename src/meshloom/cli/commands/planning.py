@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from tyro.conf import arg
 
-from meshloom.cli.job import JobFlags
+from meshloom.cli.job_flags import JobFlags
 from meshloom.errors import printable
 
 Report = dict[str, Any]

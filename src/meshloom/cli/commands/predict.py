@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.inference import DecodingFlags
+from meshloom.cli.commands.inference import DecodingFlags
 from meshloom.cli.terminal import Paths
 from meshloom.errors import printable, require
 from meshloom.mesh.cluster import detect_cluster

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from meshloom.models import llama
+from meshloom.models.families import llama
+from meshloom.models.families.rope_config import read_rope, write_rope
+from meshloom.models.families.sparse import SparseConfig, read_experts, write_balance
 from meshloom.models.family import Family, Json, WeightNames, class_names
-from meshloom.models.rope_config import read_rope, write_rope
-from meshloom.models.sparse import SparseConfig, read_experts, write_balance
 from meshloom.nn.attention.sliding import SlidingWindow
 from meshloom.nn.rotary import Rotary
 

@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Integer
 from meshloom.errors import require
 from meshloom.mesh.param import Param
 from meshloom.models.config import SHAPE, Head, Model, ModelConfig
+from meshloom.models.families.layer_types import layer_types, read_count, read_pattern
+from meshloom.models.families.rope_config import TwoRopes
 from meshloom.models.family import Family, Json, WeightNames, class_names
 from meshloom.models.heads import BaseModel, Classifier, MaskedLM
-from meshloom.models.layer_types import layer_types, read_count, read_pattern
-from meshloom.models.rope_config import TwoRopes
 from meshloom.nn.attention.layer import Attention
 from meshloom.nn.attention.sliding import SlidingWindow
 from meshloom.nn.block import Block

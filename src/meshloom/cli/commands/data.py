@@ -14,7 +14,7 @@ from meshloom.mesh.cluster import worker_and_count
 from meshloom.settings import override, parse_assignments
 
 if TYPE_CHECKING:
-    from meshloom.data.corpus import DataConfig
+    from meshloom.data.config import DataConfig
     from meshloom.readers.documents import Source
     from meshloom.readers.tables import TableFile
 
@@ -29,7 +29,7 @@ class _Command:
     json: Json = False
 
     def config(self, **flags: Any) -> "DataConfig":
-        from meshloom.data.corpus import DataConfig
+        from meshloom.data.config import DataConfig
 
         require(self.paths, "Name one or more files, globs or folders.")
         settings = {f"data.{name}": value for name, value in flags.items() if value is not None}
@@ -37,7 +37,7 @@ class _Command:
 
     def sources(self) -> list["Source | TableFile | Path"]:
         from meshloom.data.preview import table_or_text
-        from meshloom.data.store import is_store
+        from meshloom.data.store.reader import is_store
         from meshloom.readers.documents import find_sources
         from meshloom.storage.paths import locate
 
@@ -109,7 +109,7 @@ class Prepare(_Command):
 
     def __call__(self) -> None:
         from meshloom.data.corpus import Files
-        from meshloom.data.store import Store, is_store
+        from meshloom.data.store.reader import Store, is_store
         from meshloom.storage.files import cache_folder
         from meshloom.storage.paths import locate
 

@@ -7,11 +7,11 @@ scores, and Gemma 3 has norms for queries and keys in place of that.
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
-from meshloom.models import llama
 from meshloom.models.config import SHAPE
+from meshloom.models.families import llama
+from meshloom.models.families.layer_types import layer_types, read_count, read_pattern
+from meshloom.models.families.rope_config import TwoRopes, read_rope, write_rope
 from meshloom.models.family import Family, Json, WeightNames, class_names
-from meshloom.models.layer_types import layer_types, read_count, read_pattern
-from meshloom.models.rope_config import TwoRopes, read_rope, write_rope
 from meshloom.nn.attention.layer import Attention
 from meshloom.nn.attention.sliding import SlidingWindow
 from meshloom.nn.attention.spec import Feature

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import arg
 
-from meshloom.cli.train import whereabouts
+from meshloom.cli.commands.train import whereabouts
 from meshloom.errors import require
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tyro.conf import Suppress
 
-from meshloom.cli.inference import DecodingFlags, for_terminal
+from meshloom.cli.commands.inference import DecodingFlags, for_terminal
 from meshloom.errors import InputError, require
 from meshloom.mesh.cluster import detect_cluster
 

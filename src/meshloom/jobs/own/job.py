@@ -21,7 +21,7 @@ from meshloom.errors import NotFiniteError, require
 from meshloom.jobs.best_score import MAX_EVALUATIONS, with_best_score
 from meshloom.jobs.exact import computing_layout, with_exact_execution, with_groups
 from meshloom.jobs.job import Job
-from meshloom.jobs.own_held_out import HeldOut, has_eval_data, held_out_of
+from meshloom.jobs.own.held_out import HeldOut, has_eval_data, held_out_of
 from meshloom.jobs.setup import make_context, with_dtype
 from meshloom.jobs.weights import blueprint_for, optimizer_for
 from meshloom.mesh.param import cast, named_params

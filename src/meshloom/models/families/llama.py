@@ -9,9 +9,9 @@ from meshloom.errors import require
 from meshloom.mesh.param import Param
 from meshloom.models.config import SHAPE
 from meshloom.models.decoder import DecoderConfig
+from meshloom.models.families.rope_config import read_rope, write_rope
+from meshloom.models.families.sparse import SparseConfig
 from meshloom.models.family import Family, Json, WeightNames, class_names
-from meshloom.models.rope_config import read_rope, write_rope
-from meshloom.models.sparse import SparseConfig
 from meshloom.nn.attention.layer import Attention
 from meshloom.nn.block import Block
 from meshloom.nn.context import Context

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshloom.data.manifest import Columns
-from meshloom.readers.tfrecord import Features, Record
+from meshloom.data.store.manifest import Columns
+from meshloom.readers.formats.tfrecord import Features, Record
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _PER_TOKEN = ("input_ids", "input_mask", "segment_ids")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from meshloom.cli.job import given_settings
-from meshloom.cli.planning import Report, print_report, table
+from meshloom.cli.commands.planning import Report, print_report, table
+from meshloom.cli.job_flags import given_settings
 from meshloom.cli.terminal import ExecutionFlags
 
 _DEADLINE = "5m"

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal
 
 import jax
 
-from meshloom.models import bert
 from meshloom.models.config import Head, Model, ModelConfig
+from meshloom.models.families import bert
 from meshloom.models.family import Family, WeightNames, class_names
 from meshloom.models.heads import BaseModel, Classifier, MaskedLM
 from meshloom.nn.linear import Linear

@@ -4,19 +4,18 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.data.bert_records import encode_records
-from meshloom.data.manifest import Columns
+from meshloom.data.grouping import grouped
+from meshloom.data.store.bert_records import encode_records
+from meshloom.data.store.manifest import Columns
 from meshloom.errors import InputError
 from meshloom.readers.documents import Passage, Source
-from meshloom.readers.tfrecord import Record, TfRecords
+from meshloom.readers.formats.tfrecord import Record, TfRecords
 from meshloom.tokenization.chunks import split_text
 from meshloom.tokenization.tokenizer import Tokenizer
-
-T = TypeVar("T")
 
 SHARD_SIZE = 16 << 20  # Characters of text, or bytes of records. It enters a store's fingerprint.
 _ENCODE_SIZE = 1 << 19
@@ -98,18 +97,3 @@ def _given_ids(line: Passage, tokenizer: Tokenizer) -> list[int]:
             f"tokens of {tokenizer.name}. Give --tokenizer the one that made these ids."
         )
     return list(line.ids)
-
-
-def grouped(items: Iterable[T], limit: int, *, size: Callable[[T], int]) -> Iterator[list[T]]:
-    """Runs of items, each ended by the one that brings its size to the limit."""
-    group = []
-    total = 0
-    for item in items:
-        group.append(item)
-        total += size(item)
-        if total >= limit:
-            yield group
-            group = []
-            total = 0
-    if group:
-        yield group

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from meshloom.errors import require
-from meshloom.models import llama
+from meshloom.models.families import llama
+from meshloom.models.families.layer_types import layer_types, read_count, read_pattern
+from meshloom.models.families.rope_config import read_rope, write_rope
+from meshloom.models.families.sparse import SparseConfig, read_experts, write_balance
 from meshloom.models.family import Family, Json, WeightNames, class_names
-from meshloom.models.layer_types import layer_types, read_count, read_pattern
-from meshloom.models.rope_config import read_rope, write_rope
-from meshloom.models.sparse import SparseConfig, read_experts, write_balance
 from meshloom.nn.attention.layer import Attention
 from meshloom.nn.attention.sliding import SlidingWindow
 from meshloom.nn.module import Init

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import Positional, arg
 
-from meshloom.cli.job import JobFlags, all_recipes, given_settings
+from meshloom.cli.job_flags import JobFlags, all_recipes, given_settings
 from meshloom.cli.scores import class_lines
 from meshloom.cli.terminal import ExecutionFlags, Json
 from meshloom.errors import printable

@@ -13,8 +13,8 @@ import google_crc32c
 from google.protobuf import message
 
 from meshloom.errors import InputError
-from meshloom.readers.protobuf import example_class
-from meshloom.readers.zlib_streams import ZlibReader, inflated_start
+from meshloom.readers.formats.protobuf import example_class
+from meshloom.readers.formats.zlib_streams import ZlibReader, inflated_start
 from meshloom.storage.files import open_bytes, suffix
 
 MAX_RECORD = 256 << 20

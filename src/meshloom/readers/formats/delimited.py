@@ -10,7 +10,7 @@ from pathlib import Path
 
 from meshloom.errors import InputError
 from meshloom.readers.config import ReaderConfig
-from meshloom.readers.headers import MAX_COLUMNS, SAMPLE, Cells
+from meshloom.readers.formats.headers import MAX_COLUMNS, SAMPLE, Cells
 from meshloom.readers.text import MAX_LINE, lines_as_written, read_lines, take
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from tyro.conf import Positional, UseAppendAction, arg
 
-from meshloom.cli.job import JobFlags, all_recipes, given_settings
-from meshloom.cli.planning import Report, print_report, table
+from meshloom.cli.commands.planning import Report, print_report, table
+from meshloom.cli.job_flags import JobFlags, all_recipes, given_settings
 from meshloom.cli.terminal import ExecutionFlags
 from meshloom.errors import InputError, require, unknown
 from meshloom.storage.paths import locate

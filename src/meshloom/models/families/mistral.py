@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from meshloom.models import llama
+from meshloom.models.families import llama
+from meshloom.models.families.rope_config import read_rope, write_rope
 from meshloom.models.family import Family, class_names
-from meshloom.models.rope_config import read_rope, write_rope
 from meshloom.nn.attention.sliding import SlidingWindow
 from meshloom.nn.rotary import Rotary
 

@@ -1,0 +1,1 @@
+"""The token store: preparing it, its files, and reading it."""
