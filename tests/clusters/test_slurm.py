@@ -27,6 +27,7 @@ def stand_in(folder, script):
     return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "victim",
     [

@@ -22,6 +22,7 @@ from meshloom.tasks import toy
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.system
 def test_the_toy_learns_on_axes_of_the_users_own_and_resumes_on_others(tmp_path, cli):
     whole = ml.run(ml.recipes.toy(steps=300, mesh="data=1", out=tmp_path / "whole"))
     split = ml.recipes.toy(steps=300, mesh="all=8", rules="hidden_odd=all", out=tmp_path / "split")

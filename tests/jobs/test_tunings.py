@@ -105,6 +105,7 @@ def test_products_in_bfloat16_suit_the_processor(corpus, monkeypatch, caplog, ha
     np.testing.assert_array_equal(product(x), jnp.full((4, 4), 1040, jnp.bfloat16))
 
 
+@pytest.mark.system
 def test_a_step_that_is_done_is_logged_before_the_next_starts(corpus, tmp_path, monkeypatch):
     """Or on one CPU, where a call returns only at its end, the first step's speed would count two."""
     events = []

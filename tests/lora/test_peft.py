@@ -42,7 +42,7 @@ def assert_close(actual, expected):
             "completions",
             {"lora.targets": "q_proj,layers.1.mlp", "lora.full": "lm_head"},
         ),
-        ("Roberta", "ForMaskedLM", "regression", {}),
+        pytest.param("Roberta", "ForMaskedLM", "regression", {}, marks=slow),
         pytest.param("T5", "1.0", "seq2seq", {"lora.full": "shared"}, marks=slow),
         pytest.param("T5", "1.1", "seq2seq", {}, marks=pytest.mark.system),
         pytest.param("Bert", "ForMaskedLM", "classify", {"lora.full": "layer.1.output"}, marks=slow),

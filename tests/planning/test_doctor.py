@@ -155,6 +155,7 @@ def test_wrong_products_and_sums_are_found(doctor, monkeypatch):
     assert "wrong sum" in checks["all-reduce"]["detail"]
 
 
+@pytest.mark.system
 def test_a_check_that_crashes_fails_and_the_others_go_on(cli, doctor, monkeypatch):
     def exhaust(_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")

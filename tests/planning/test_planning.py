@@ -117,6 +117,7 @@ def test_plan_splits_experts_only_where_there_are_some():
     assert {parse_mesh(each["mesh"])["expert"] for each in dense} == {1}
 
 
+@pytest.mark.system
 def test_when_nothing_fits_plan_says_how_many_devices_would_do():
     config = ml.recipes.t5_pretrain(size="11b", optimizer="adamw")
     report = ml.plan(config, "v5e:2")

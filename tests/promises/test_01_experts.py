@@ -141,6 +141,7 @@ def test_lora_has_the_same_run_row_by_row_and_on_a_mesh(labelled, monkeypatch, c
     assert_same_run(trained(job), expected)
 
 
+@pytest.mark.system
 def test_frozen_experts_stay_on_their_devices_in_microbatches(labelled):
     settings = {"execution.mesh": "expert=2", "execution.microbatches": 2, "model.balance_loss": 0}
     job = job_of(labelled, "chat", **settings, **{"model.layers": 1})

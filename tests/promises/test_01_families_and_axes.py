@@ -31,7 +31,7 @@ FAMILIES = {
 }
 WINDOW = {"model.window": 5, "model.kv_heads": 2, "model.head": 6}
 SPARSE = {"model.experts": 4, "model.active_experts": 2, "model.balance_loss": 0.1, "model.kv_heads": 2}
-# These vary the families above. CI has one mesh for each new mechanism, and the exhaustive tests every axis.
+# These vary the families above. CI has one mesh for windows, and the exhaustive tests every axis.
 RELATIVES = {
     "albert": ("tag", {"model.embedding_size": 8}),
     "modernbert": ("classify", {"model.window": 6, "model.pooling": "mean", "model.mlp_dropout": 0.1}),
@@ -44,7 +44,7 @@ RELATIVES = {
     "qwen3_moe": ("completions", SPARSE),
     "bart": ("classify", {}),
 }
-MECHANISMS = [("gemma3_text", "stage=2,sequence=2,tensor=2", 2), ("albert", "data=2,stage=2,fsdp=2", 2)]
+MECHANISMS = [("gemma3_text", "stage=2,sequence=2,tensor=2", 2)]
 EVERY_AXIS = ["stage=2,sequence=2,tensor=2", "data=2,stage=2,fsdp=2", "fsdp=2,sequence=2,tensor=2"]
 # Compiling every combination would take too long. These have every pair: of a family and an axis, and of two
 # axes. There are four heads, which tensor=2 with sequence=4 does not divide, and two key-value heads.
@@ -128,7 +128,7 @@ def test_the_mesh_does_not_change_the_run(labelled, capfd, family, mesh, microba
     assert share_on_fullest_device(matrices) == 1 / (stages * sizes["fsdp"] * sizes["tensor"])
 
 
-@pytest.mark.system
+@pytest.mark.exhaustive
 def test_a_run_saved_in_stages_resumes_and_generates_on_other_meshes(labelled, tmp_path):
     ml.run(config_of(labelled, "llama", "stage=2", 2).override({"out": tmp_path}), stop_after=9)
     ml.resume(tmp_path, set={"execution.mesh": "tensor=2"})

@@ -125,6 +125,7 @@ def test_a_signal_saves_and_stops(unbroken, copy, number):
     assert (status_of(copy)["status"], saved_steps(copy), len(losses(copy))) == ("paused", [1, 5], 5)
 
 
+@pytest.mark.system
 def test_two_runs_cannot_write_to_one_directory(unbroken, copy, cli):
     first = Run.resumed(f"{copy}@5", {}).progress()
     next(first)

@@ -21,6 +21,7 @@ from meshloom.rundir.directory import RunDirectory
 NAMES = st.text("\\%*?[]{}:#&'\" \t\n~$é.-a", min_size=1, max_size=8).filter(lambda name: name.strip("."))
 
 
+@pytest.mark.system
 @settings(max_examples=4)
 @given(NAMES)
 @example("a\\b")

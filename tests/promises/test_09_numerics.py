@@ -68,6 +68,7 @@ def test_an_overflow_inside_the_optimizer_is_not_applied():
     np.testing.assert_array_equal(step.state.model["w"].value, 1)
 
 
+@pytest.mark.system
 def test_float16_backs_off_its_loss_scale_and_checkpoints_it(corpus, unbroken, tmp_path):
     settings = {
         "train.dtype": "float16",

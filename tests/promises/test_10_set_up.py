@@ -60,6 +60,7 @@ def run_pair(program, *arguments, caches=None):
         both[1].kill()
 
 
+@pytest.mark.exhaustive
 def test_processes_with_their_own_numbers_and_caches_resume_from_their_own_shards(corpus, unbroken, tmp_path):
     out = tmp_path / "run"
     flags = small_flags(corpus, THREE_EPOCHS | {"execution.mesh": "fsdp=2", "out": out})

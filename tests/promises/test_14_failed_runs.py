@@ -126,6 +126,7 @@ def test_a_model_that_gives_nan_makes_up_no_predictions(copy, cli, tmp_path):
     assert (status, "output is not finite" in err, out.exists()) == (1, True, False)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("listener", "step"), [("on_step", 2), ("on_eval", 7)])
 def test_an_error_in_a_listener_is_raised_after_a_save(unbroken, copy, listener, step):
     seen = []
@@ -189,6 +190,7 @@ def test_a_run_without_its_checkpoints_is_used_through_its_export_and_never_star
     np.testing.assert_array_equal(losses(copy), losses(unbroken))
 
 
+@pytest.mark.system
 def test_a_run_inside_its_data_is_not_read_as_data(corpus, unbroken, tmp_path, caplog):
     text = shutil.copy(corpus.text, tmp_path / "text.txt")
     config = small_config(corpus, THREE_EPOCHS | {"data.paths": str(tmp_path), "out": tmp_path / "runs/a"})

@@ -177,6 +177,7 @@ def test_a_server_that_rejects_conditions_gives_a_lease_with_a_notice(bucket, mo
     lease.release()
 
 
+@pytest.mark.exhaustive
 def test_a_server_that_stops_in_mid_save_fails_the_run_and_loses_nothing(
     corpus, unbroken, server, bucket, cli, monkeypatch
 ):

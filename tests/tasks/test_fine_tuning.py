@@ -266,6 +266,7 @@ def test_misuse_is_refused(labelled, trained, cli, monkeypatch, arguments, messa
     assert message in shown
 
 
+@pytest.mark.system
 def test_a_run_whose_score_is_never_a_number_exports_its_last_step(labelled, tmp_path):
     settings = {"eval.data": labelled / "pairs.csv", "checkpoint.best": "odd", "checkpoint.export": "best"}
     ml.run(

@@ -7,6 +7,7 @@ from labelled import tiny_config
 import meshloom as ml
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_only_the_thread_that_runs_programs_copies_to_the_devices(labelled, tmp_path, monkeypatch, exact):
     """On a GPU, a copy from another thread fails a program's first run."""
