@@ -28,13 +28,7 @@ def stand_in(folder, script):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "victim",
-    [
-        pytest.param("node2", marks=pytest.mark.system, id="a worker"),
-        pytest.param("node1", marks=pytest.mark.exhaustive, id="the batch host"),
-    ],
-)
+@pytest.mark.parametrize("victim", ["node2", "node1"], ids=["a worker", "the batch host"])
 def test_a_job_outlives_its_time_limit_and_a_node_as_the_same_run(slurm, corpus, tmp_path, victim):
     out = tmp_path / "requeued"
     outcome = run_requeued(slurm, corpus, out, victim=victim)
