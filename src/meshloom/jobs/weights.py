@@ -233,4 +233,4 @@ def _choose_frozen(patterns: Sequence[str], slices: Mapping[str, TensorSlice]) -
             "Widen the pattern, as in layers.0.*.experts.",
         )
         layers[path] = tuple(number for number, layer in enumerate(by_layer) if all(layer))
-    return Frozen(tuple((path, frozen) for path, frozen in layers.items() if frozen))
+    return Frozen.of(layers)

@@ -1,7 +1,8 @@
 """A model's weights are trainable or frozen. Frozen ones have no gradient and no optimizer state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,6 +15,11 @@ from meshloom.nn.stack import Stack
 class Frozen:
     layers: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """Paths, each with its frozen layers. A weight that is not stacked has only layer 0."""
+
+    @classmethod
+    def of(cls, layers: Mapping[str, tuple[int, ...]]) -> Self:
+        """Without the paths that have no frozen layer."""
+        return cls(tuple((path, frozen) for path, frozen in layers.items() if frozen))
 
     def trainable(self, model: Any) -> Any:
         """The model itself if nothing is frozen, and otherwise what is left of its Params, by path."""

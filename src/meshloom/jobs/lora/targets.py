@@ -90,7 +90,7 @@ class Targets:
             layers[f"{path}.lora_b"] = outside(self.adapted, where)
             if self.owner_of_a(path) == path:
                 layers[f"{path}.lora_a"] = outside(self.adapted, where)
-        return Frozen(tuple((path, frozen) for path, frozen in layers.items() if frozen))
+        return Frozen.of(layers)
 
     @property
     def linears(self) -> dict[str, TensorSlice]:
