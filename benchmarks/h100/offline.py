@@ -10,7 +10,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
 from meshloom.config.run_config import RunConfig
-from meshloom.jobs import kernels
+from meshloom.jobs.kernels import choice
 from meshloom.mesh import layout
 from meshloom.mesh.placement import stored_shardings
 from meshloom.planning import sketch
@@ -64,7 +64,7 @@ def on_h100s(count: int) -> Iterator[None]:
         mock.patch.object(jax, "default_backend", return_value="gpu"),
         mock.patch.object(layout, "find_devices", return_value=devices),
         mock.patch.object(sketch, "local_shards", lambda layout: range(layout.batch_shards)),
-        mock.patch.object(kernels, "trial", return_value=None),
+        mock.patch.object(choice, "trial", return_value=None),
         mock.patch.object(cudnn, "check_cudnn_version", return_value=10_000 * major + 100 * minor + patch),
         mock.patch.object(cudnn, "check_compute_capability", lambda wanted: float(wanted) <= 9),
     ):

@@ -13,8 +13,9 @@ from labelled import tiny_config
 import meshloom as ml
 from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.data.order import Order
-from meshloom.jobs import kernels, setup
-from meshloom.jobs.kernel_trial import trial
+from meshloom.jobs import setup
+from meshloom.jobs.kernels import choice
+from meshloom.jobs.kernels.trials import trial
 from meshloom.jobs.task_job import task_job
 from meshloom.models.config import Head
 from meshloom.nn.context import gather
@@ -104,17 +105,17 @@ def test_the_trial_finds_a_fault_in_each_feature(device, fault, feature, reason)
 def test_each_kind_of_attention_in_a_model_is_tried(monkeypatch, caplog, recipe, size, settings, expected):
     trials = []
     monkeypatch.setattr(
-        kernels,
+        choice,
         "trial",
         lambda _, causal, features, cross=False, **__: trials.append((causal, features, cross)),
     )
     config = getattr(ml.recipes, recipe)(size=size, dtype="bfloat16", set=settings)
     with caplog.at_level(logging.INFO, "meshloom"):
-        kernel = kernels.choose_kernel(config, backend="gpu", training=True)
+        kernel = choice.choose_kernel(config, backend="gpu", training=True)
     assert trials == expected
     assert kernel == ("cudnn-dropout" if settings else "cudnn")
     assert ("will change this run" in caplog.text) == bool(settings)
-    assert kernels.choose_kernel(config, backend="gpu", training=False) == "cudnn"
+    assert choice.choose_kernel(config, backend="gpu", training=False) == "cudnn"
 
 
 def test_no_row_holds_more_examples_than_its_batch_says():

@@ -10,8 +10,8 @@ from helpers import small_config, small_job
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import meshloom as ml
-from meshloom.jobs import kernels
-from meshloom.jobs.kernels import PLATFORM_KERNELS
+from meshloom.jobs.kernels import choice
+from meshloom.jobs.kernels.choice import PLATFORM_KERNELS
 from meshloom.mesh.collectives import collectives
 from meshloom.nn.attention.kernels import KERNELS
 from meshloom.planning.sketch import sketch
@@ -82,7 +82,7 @@ def test_the_step_lowers_for_an_accelerator_with_its_kernel(monkeypatch, recipe,
 def test_experts_without_their_kernel_run_in_loops_and_say_why(caplog):
     config = ml.recipes.lm(size="mixtral-tiny", dtype="bfloat16")
     with caplog.at_level(logging.INFO, "meshloom"):
-        assert not kernels.has_grouped_kernel(config, backend="gpu")
+        assert not choice.has_grouped_kernel(config, backend="gpu")
     assert "needs a Hopper GPU" in caplog.text
 
 
@@ -100,10 +100,10 @@ def test_experts_without_their_kernel_run_in_loops_and_say_why(caplog):
 def test_a_kernel_that_cannot_be_used_is_left_with_the_reason(corpus, caplog, settings, reason):
     config = small_config(corpus, NO_DROPOUT | settings)
     with caplog.at_level(logging.INFO, "meshloom"):
-        assert kernels.choose_kernel(config, backend="gpu", training=True) is None
+        assert choice.choose_kernel(config, backend="gpu", training=True) is None
     assert reason in caplog.text
     with pytest.raises(ml.InputError, match=reason):
-        kernels.choose_kernel(config.override({"execution.attention": "fused"}), backend="gpu", training=True)
+        choice.choose_kernel(config.override({"execution.attention": "fused"}), backend="gpu", training=True)
 
 
 def test_a_kernel_is_chosen_only_if_it_passes_its_trial(corpus, monkeypatch):
@@ -116,8 +116,8 @@ def test_a_kernel_is_chosen_only_if_it_passes_its_trial(corpus, monkeypatch):
         return splash.attend(q, k, v, replace(spec, queries=one_example, keys=one_example), layout)
 
     with jax.numpy_rank_promotion("allow"):
-        assert kernels.choose_kernel(config, backend="tpu", training=True) == "interpreted"
+        assert choice.choose_kernel(config, backend="tpu", training=True) == "interpreted"
         monkeypatch.setitem(KERNELS, "interpreted", replace(splash, attend=blind))
-        assert "is off by" in kernels.trial.__wrapped__(
+        assert "is off by" in choice.trial.__wrapped__(
             "interpreted", head=8, group_size=2, dtype="bfloat16", causal=False
         )

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from meshloom.errors import RunError
-from meshloom.jobs.kernels import PLATFORM_KERNELS
+from meshloom.jobs.kernels.choice import PLATFORM_KERNELS
 from meshloom.jobs.versions import library_versions
 from meshloom.mesh import layout, processes
 from meshloom.nn.attention.kernels import KERNELS

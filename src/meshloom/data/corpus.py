@@ -146,9 +146,9 @@ class Corpus:
                 self.parts.extend(map(locate, names))
             else:
                 self.parts.append(Files(list(names), config, cache=cache))
-        sources = [source for part in self.parts if isinstance(part, Files) for source in part.sources]
-        if sources:
-            kind_of(sources)  # Refuses a mix of TFRecords and text.
+        self._sources = [source for part in self.parts if isinstance(part, Files) for source in part.sources]
+        if self._sources:
+            kind_of(self._sources)  # Refuses a mix of TFRecords and text.
 
     @property
     def is_prepared(self) -> bool:
@@ -167,8 +167,7 @@ class Corpus:
     @property
     def tables(self) -> list[Path]:
         """The files whose records have fields, of which one is the text."""
-        sources = [source for part in self.parts if isinstance(part, Files) for source in part.sources]
-        return [source.path for source in sources if isinstance(source, TableText)]
+        return [source.path for source in self._sources if isinstance(source, TableText)]
 
     def texts(self) -> Iterator[str]:
         return (text for part in self.parts if isinstance(part, Files) for text in part.texts())

@@ -14,6 +14,7 @@ from meshloom.data.batches import Batches, StepsByExamples
 from meshloom.decode.generator import Generator
 from meshloom.decode.strategy import choose_strategy
 from meshloom.errors import InputError, NotFiniteError, require
+from meshloom.jobs.batching import batches_of, steps_by_tokens
 from meshloom.jobs.setup import Setup
 from meshloom.jobs.splits import EVAL_SEED, Split
 from meshloom.models.config import Model
@@ -197,9 +198,9 @@ class Scorer:
         if max(self._batch * split.mean_lengths.sum(), longest) >= tokens:
             by_examples = StepsByExamples(self._batch, split.sampled)
             is_rounded = round_shapes and self._setup.config.execution.packing
-            return split.batches(self._setup, by_examples, seed=EVAL_SEED, round_shapes=is_rounded)
-        steps = split.steps_by_tokens(tokens, seed=EVAL_SEED, steps=None, total=split.sampled)
-        return split.batches(self._setup, steps, seed=EVAL_SEED, round_shapes=True)
+            return batches_of(split, self._setup, by_examples, seed=EVAL_SEED, round_shapes=is_rounded)
+        steps = steps_by_tokens(split, tokens, seed=EVAL_SEED, steps=None, total=split.sampled)
+        return batches_of(split, self._setup, steps, seed=EVAL_SEED, round_shapes=True)
 
 
 def warn_if_trivial(name: str, scores: Mapping[str, Any]) -> None:

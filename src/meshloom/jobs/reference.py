@@ -13,6 +13,7 @@ from meshloom.config.run_config import RunConfig
 from meshloom.data.batches import StepsByExamples
 from meshloom.data.hashing import Ints
 from meshloom.errors import InputError, require
+from meshloom.jobs.batching import batches_of
 from meshloom.jobs.held_out import Subset
 from meshloom.jobs.pretrained import Adapted, open_pretrained, with_adapter
 from meshloom.jobs.setup import Setup
@@ -60,9 +61,9 @@ def fill_reference(
     progress = _Progress(total)
     for split, pairs, unknown in missing:
         some = replace(split.dataset, examples=Subset(pairs, unknown, len(pairs), is_complement=False))
-        batches = Split(some, len(unknown), len(unknown)).batches(
-            setup, StepsByExamples(batch, len(unknown)), seed=EVAL_SEED, round_shapes=train.exact
-        )
+        remaining = Split(some, len(unknown), len(unknown))
+        steps = StepsByExamples(batch, len(unknown))
+        batches = batches_of(remaining, setup, steps, seed=EVAL_SEED, round_shapes=train.exact)
         pairs.reference[unknown] = evaluator(model, batches, on_batch=lambda *_: progress.add(batch)).outputs
 
 

@@ -11,7 +11,7 @@ from meshloom.config.run_config import RunConfig
 from meshloom.data.corpus import Corpus
 from meshloom.errors import InputError, require
 from meshloom.jobs.exact import computing_layout
-from meshloom.jobs.kernels import choose_kernel, has_grouped_kernel
+from meshloom.jobs.kernels.choice import choose_kernel, has_grouped_kernel
 from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import check_mesh

@@ -10,6 +10,7 @@ from meshloom.config.sections import by_name
 from meshloom.data.batches import Batches, Steps, StepsByExamples
 from meshloom.data.groups import NOMINAL_STEPS
 from meshloom.errors import require
+from meshloom.jobs.batching import batches_of, groups_of, steps_by_tokens
 from meshloom.jobs.best_score import MAX_EVALUATIONS, with_best_score
 from meshloom.jobs.built_in_job import TaskJob, open_init
 from meshloom.jobs.exact import with_exact_execution, with_groups
@@ -19,7 +20,7 @@ from meshloom.jobs.lora.job import LoraJob
 from meshloom.jobs.lora.start import with_lora_decided
 from meshloom.jobs.own.job import own_job
 from meshloom.jobs.pretrained import lasting_name
-from meshloom.jobs.sample_data import with_sample_data
+from meshloom.jobs.samples.data import with_sample_data
 from meshloom.jobs.setup import Setup, open_features, set_up
 from meshloom.jobs.splits import Split, hold_out, make_split
 from meshloom.jobs.weights import make_blueprint
@@ -116,14 +117,14 @@ def _training_batches(setup: Setup, train: Split, layout: Layout) -> tuple[Setup
     """With the set-up, in which an exact run's groups are then decided."""
     steps = _training_steps(setup.config, train)
     if not setup.config.train.exact:
-        return setup, train.batches(setup, steps, seed=setup.config.train.seed, training=True)
+        return setup, batches_of(train, setup, steps, seed=setup.config.train.seed, training=True)
     size = steps.lasting(NOMINAL_STEPS).size
     examples = train.dataset.examples
     tokens = size * train.mean_lengths
     packed_rows = math.ceil((tokens / examples.capacity[: examples.sequences]).max())
     config = with_groups(setup.config, layout, rows=packed_rows, tokens=tokens.sum())
     setup = replace(setup, config=config)
-    return setup, train.groups(setup, steps, count=config.train.groups or 1, replicas=Replicas(layout))
+    return setup, groups_of(train, setup, steps, count=config.train.groups or 1, replicas=Replicas(layout))
 
 
 def _training_steps(config: RunConfig, split: Split) -> Steps:
@@ -136,8 +137,8 @@ def _training_steps(config: RunConfig, split: Split) -> Steps:
     )
     if train.batch_tokens is None:
         return StepsByExamples(train.batch, total)
-    return split.steps_by_tokens(
-        train.batch_tokens, seed=train.seed, steps=train.steps, total=examples_in_epochs or None
+    return steps_by_tokens(
+        split, train.batch_tokens, seed=train.seed, steps=train.steps, total=examples_in_epochs or None
     )
 
 

@@ -1,7 +1,7 @@
 """Naming the dimensions of weights that are plain arrays, by patterns of their paths."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from meshloom.errors import InputError, require, unknown
@@ -27,6 +27,13 @@ def parse_dims(text: str, known: Collection[str]) -> tuple[str, ...]:
     return tuple(text.split())
 
 
+def paths_matching(pattern: str, paths: Iterable[str]) -> list[str]:
+    try:
+        return list(filter(re.compile(pattern).search, paths))
+    except re.error as error:
+        raise InputError(f"The pattern {pattern!r} is not a regular expression ({error}).") from None
+
+
 def match_paths(patterns: Mapping[str, str], model: Any, known: Collection[str]) -> tuple[NamedDims, ...]:
     """Each plain array gets the names of the first pattern that is found in its dotted path."""
     params = named_params(model)
@@ -34,10 +41,7 @@ def match_paths(patterns: Mapping[str, str], model: Any, known: Collection[str])
     listing = ", ".join(list(unmatched)[:20]) or "none"
     named = []
     for pattern, text in patterns.items():
-        try:
-            paths = list(filter(re.compile(pattern).search, unmatched))
-        except re.error as error:
-            raise InputError(f"The pattern {pattern!r} is not a regular expression ({error}).") from None
+        paths = paths_matching(pattern, unmatched)
         require(
             paths,
             f"The pattern {pattern!r} matches no weight, or none that an earlier one has left. "

@@ -8,6 +8,7 @@ from meshloom.models.families import (
     albert,
     bart,
     bert,
+    distilbert,
     gemma,
     gpt2,
     llama,
@@ -15,6 +16,7 @@ from meshloom.models.families import (
     mixtral,
     modernbert,
     qwen,
+    roberta,
     t5,
     transformer,
 )
@@ -24,9 +26,9 @@ FAMILIES: Mapping[str, Family] = {
     family.name: family
     for family in (
         bert.BERT,
-        bert.ROBERTA,
-        bert.XLM_ROBERTA,
-        bert.DISTILBERT,
+        roberta.ROBERTA,
+        roberta.XLM_ROBERTA,
+        distilbert.DISTILBERT,
         albert.ALBERT,
         modernbert.MODERNBERT,
         gpt2.GPT2,

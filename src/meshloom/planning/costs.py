@@ -17,17 +17,10 @@ from meshloom.nn.context import Remat
 from meshloom.nn.log_probs import chunks_for
 from meshloom.nn.stack import trims_last_layer
 from meshloom.planning.hardware import Chip, Hardware
+from meshloom.planning.network import Transfer, transfer_seconds
 from meshloom.planning.workload import Saved, StackShape, Workload
 
 _EFFICIENCY = 0.8  # Of the peak, in a model's matrix products.
-_LATENCY = 5e-6  # Of each round of a collective.
-
-
-class Transfer(NamedTuple):
-    kind: str
-    axes: tuple[str, ...]
-    bytes: float
-    times: float
 
 
 class Seconds(NamedTuple):
@@ -88,13 +81,12 @@ class Cost:
         layers = sum(self._layer_seconds(each, rate, chip) * self._layer_runs(each) for each in work.stacks)
         idle = layers * (self.sizes["stage"] - 1) / self._ticks
         logits = self._head_passes * self._head_rows * self._outputs * self._vocab if work.logits else 0
-        head = (6 if work.trains_tables else 4) * logits * work.stacks[
-            0
-        ].embed / rate + 24 * logits / chip.bandwidth
+        head_flops = (6 if work.trains_tables else 4) * logits * work.stacks[0].embed
+        head = head_flops / rate + 24 * logits / chip.bandwidth
         traffic = 2 * self._per_device(work.state) + 12 * self._head_passes * self._per_device(work.trained)
         return Seconds(
             compute=layers - idle + head + traffic / chip.bandwidth,
-            communication=sum(self._transfer_seconds(each, hardware) for each in self.transfers()),
+            communication=sum(transfer_seconds(each, self.sizes, hardware) for each in self.transfers()),
             idle=idle,
         )
 
@@ -339,26 +331,3 @@ class Cost:
         is_recomputed = self.sizes["expert"] > 1 or self.remat == "full"
         passes = 2 + self._first_passes + self.work.trained_share_of_experts + is_recomputed * 2 / 3
         return passes * 2 * self._tokens(stack.length) * active_weights
-
-    def _transfer_seconds(self, transfer: Transfer, hardware: Hardware) -> float:
-        chip = hardware.chip
-        devices = self._ways(*transfer.axes)
-        if "data" in transfer.axes and hardware.slices > 1:
-            # A slice's chips work among themselves first, and each then takes only its share across.
-            in_slice = devices // hardware.slices
-            share = transfer._replace(bytes=transfer.bytes / in_slice)
-            across = _ring_seconds(share, hardware.slices, chip.network)
-            return _ring_seconds(transfer, in_slice, chip.link) + across
-        axes = list(self.sizes)
-        outermost = min(axes.index(axis) for axis in transfer.axes if self.sizes[axis] > 1)
-        link = chip.link if self._ways(*axes[outermost:]) <= chip.group else chip.network
-        if transfer.kind == "collective-permute":
-            return transfer.times * (transfer.bytes / link + _LATENCY)
-        return _ring_seconds(transfer, devices, link)
-
-
-def _ring_seconds(transfer: Transfer, devices: int, link: float) -> float:
-    """Rings of n devices pass on (n - 1) / n of the whole, and an all-reduce does that twice."""
-    rounds = 2 if transfer.kind == "all-reduce" else 1
-    each_round = transfer.bytes * (1 - 1 / devices) / link + _LATENCY * math.log2(devices)
-    return transfer.times * rounds * each_round

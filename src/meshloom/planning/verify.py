@@ -22,6 +22,7 @@ from meshloom.mesh.layout import Layout
 from meshloom.mesh.placement import as_params, to_host
 from meshloom.planning.bits.layouts import verify_bits
 from meshloom.planning.search import with_planned_mesh
+from meshloom.planning.verdict import relative_differences, verdict
 
 log = logging.getLogger(__name__)
 
@@ -82,14 +83,7 @@ def verify(
     first = next(trials)
     names = list(map(_name, jobs))
     compared = [{"mesh": name} | _compare(first, each) for name, each in zip(names[1:], trials, strict=True)]
-    return {
-        "same": all(each["first_difference"] is None for each in compared),
-        "max_loss_difference": float(np.max([each["max_loss_difference"] for each in compared])),
-        "first_difference": next(filter(None, (each["first_difference"] for each in compared)), None),
-        "steps": len(first.losses),
-        "reference": names[0],
-        "layouts": compared,
-    }
+    return verdict(compared, reference=names[0], steps=len(first.losses))
 
 
 def _is_sized(layout: Layout) -> bool:
@@ -147,7 +141,7 @@ def _compare(expected: _Trial, actual: _Trial) -> dict[str, Any]:
     floor = max(_NOISE / GRADIENT * math.hypot(*map(norm, expected.gradients.values())), 1e-30)
     errors = {p: norm(actual.gradients[p] - x) / max(norm(x), floor) for p, x in expected.gradients.items()}
     tensors = {path: error for path, error in errors.items() if not error <= GRADIENT}
-    losses = np.abs(actual.losses - expected.losses) / np.maximum(np.abs(expected.losses), 1e-30)
+    losses = relative_differences(expected.losses, actual.losses)
     steps = [n for n, error in enumerate(losses, 1) if not error <= (FIRST_LOSS if n == 1 else LOSSES)]
     return {
         "first_difference": next(iter([*tensors, *(f"the loss of step {n}" for n in steps)]), None),

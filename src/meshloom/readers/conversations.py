@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from meshloom.readers.cells import from_cell, is_empty
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.messages import Message as Message
-from meshloom.readers.messages import check_order, from_cell, is_empty, read_messages, read_tools, turns_in
+from meshloom.readers.messages import check_order, read_messages, read_tools, turns_in
 from meshloom.readers.rows import Column, Row, plain
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -33,7 +34,7 @@ class Preference(NamedTuple):
 
 def conversation_columns(config: ReaderConfig) -> list[Column]:
     usual = (*_CONVERSATIONS, "instruction", *_PROMPTS)
-    return [config.text_column("conversation or prompt", usual), _completion_column(config)]
+    return [config.text_column("conversation or prompt", usual), completion_column(config)]
 
 
 def preference_columns(config: ReaderConfig) -> list[Column]:
@@ -51,7 +52,7 @@ def columns_read(row: Row, config: ReaderConfig, *, preference: bool) -> list[Co
     if preference:
         columns += preference_columns(config)[1:]
     elif row.has(prompt) and not _is_whole(row, config, prompt, _prompt(row, prompt)):
-        columns.append(_completion_column(config))
+        columns.append(completion_column(config))
     return list(filter(row.has, columns))
 
 
@@ -64,7 +65,7 @@ def read_conversation(row: Row, config: ReaderConfig, *, answered: bool) -> Conv
     # As in LLaMA-Factory, the answers in an instruction's history are learnt too.
     prompt_length = 0 if is_whole else len(messages) if _turns(row, column) else 1
     if answered and not is_whole:
-        messages += _answer(row, _completion_column(config))
+        messages += _answer(row, completion_column(config))
     check_order(row, messages, "conversation")
     if not answered:
         if messages[-1]["role"] == "assistant":
@@ -106,7 +107,7 @@ def with_system_merged(conversation: Conversation) -> Conversation:
     return Conversation([merged, *rest], tools, max(length - 1, 0))
 
 
-def _completion_column(config: ReaderConfig) -> Column:
+def completion_column(config: ReaderConfig) -> Column:
     return config.label_column("completion", _COMPLETIONS)
 
 
@@ -181,7 +182,7 @@ def _is_whole(row: Row, config: ReaderConfig, column: Column, messages: Sequence
     is_answered = bool(messages) and messages[-1]["role"] == "assistant"
     if is_answered and not _is_called(row, column, ["prompt"]):
         return True
-    return not row.has(_completion_column(config))
+    return not row.has(completion_column(config))
 
 
 def _with_prompt(row: Row, prompt: Column, answer: Column) -> list[Message]:

@@ -1,12 +1,11 @@
 """Turns and tools, however a file spells them, in the form that `transformers` takes."""
 
-import ast
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from meshloom.readers.cells import from_cell, is_empty
 from meshloom.readers.rows import Row
 
 Message = dict[str, Any]
@@ -22,26 +21,6 @@ _CONTENT_KEYS = ("content", "value", "text")
 _TEXT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _STARTS_AS_TURNS = re.compile(r"""\s*\[\s*\{\s*["']""")
-
-
-def is_empty(value: Any) -> bool:
-    """NaN is what pandas makes of an empty cell."""
-    return value is None or value != value or value == ""
-
-
-def from_cell(value: Any) -> Any:
-    """A list that a cell holds as JSON, or as pandas writes one. Any other value stays as it is."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes.
-            return ast.literal_eval(value.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return value
 
 
 def turns_in(value: Any) -> Sequence[Any] | None:

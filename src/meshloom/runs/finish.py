@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from meshloom.inference.scorer import warn_if_trivial
 from meshloom.jobs.job import Job
 from meshloom.jobs.model_card import run_card, write_card
 from meshloom.mesh import processes
@@ -14,7 +15,7 @@ from meshloom.rundir.scores import lower_is_better
 log = logging.getLogger(__name__)
 
 
-def best_model(job: Job, out: Path) -> tuple[Model, Record]:
+def _best_model(job: Job, out: Path) -> tuple[Model, Record]:
     def read(checkpoint: Checkpoint) -> Model:
         return checkpoint.read({"model": job.stored(job.abstract_state().model)}, job.layout)["model"]
 
@@ -33,11 +34,17 @@ def best_model(job: Job, out: Path) -> tuple[Model, Record]:
     return model, checkpoint.record
 
 
-def export(job: Job, model: Model, record: Record, out: Path) -> None:
+def export(job: Job, model: Model, record: Record, out: Path, *, has_best: bool) -> Record:
+    """The last model or the best, whose record it returns. There is no best if no score was a number."""
+    if job.config.exports_best and has_best:
+        model, record = _best_model(job, out)
     job.export_run(model, out)
     if not job.config.is_own:
         as_stored = RunDirectory(out)  # With the settings of the latest resume.
         write_card(out / EXPORT, lambda: run_card(as_stored, step=record.step, scores=record.scores))
+    for name, scores in record.scores.items():
+        warn_if_trivial(name, scores)
+    return record
 
 
 def drop_checkpoints(checkpoints: Checkpoints, *, exported_step: int) -> None:

@@ -1,5 +1,6 @@
 """What a run gives a Python program."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -31,3 +32,7 @@ class Result:
         if self.metrics:
             heading += f" after {self.metrics['step']:,} steps, with a loss of {self.metrics['loss']:.4f}"
         return "\n".join([f"{heading}.", *map(describe_scores, self.scores.values())])
+
+
+def resume_command(out: Path) -> str:
+    return shlex.join(["meshloom", "resume", str(out)])

@@ -2,11 +2,9 @@
 
 import contextlib
 import logging
-import shlex
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ import jax
 from meshloom.config.periods import parse_period
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import NotFiniteError, RunError, Stopped, require
-from meshloom.inference.scorer import UserMetric, warn_if_trivial
+from meshloom.inference.scorer import UserMetric
 from meshloom.jobs.compiled_programs import keep_compiled_programs
 from meshloom.jobs.stored_job import config_to_resume
 from meshloom.mesh import processes
@@ -28,7 +26,7 @@ from meshloom.runs.evaluations import Evaluations
 from meshloom.runs.journal import Journal, WritingJournal
 from meshloom.runs.meter import Dispatch, Meter, traced
 from meshloom.runs.progress import training_display
-from meshloom.runs.result import Result
+from meshloom.runs.result import Result, resume_command
 from meshloom.runs.saver import Saver
 from meshloom.runs.watch import Signals, Watchdog, watching_set_up
 from meshloom.training.loop import Step
@@ -37,10 +35,6 @@ log = logging.getLogger(__name__)
 
 
 Listener = Callable[[Row], object]
-
-
-def resume_command(out: Path) -> str:
-    return shlex.join(["meshloom", "resume", str(out)])
 
 
 class Run:
@@ -360,14 +354,8 @@ class Run:
         if skipped := self.metrics.get("skipped_total"):
             log.warning("%s of the %s steps made no update.", f"{skipped:,}", f"{self.step:,}")
         self._watchdog.heartbeat("exporting")
-        model = self.state.model
-        record = self._record()
-        if job.config.exports_best and self._saver.has_best:  # A score may never have been a number.
-            model, record = finish.best_model(job, out)
+        record = finish.export(job, self.state.model, self._record(), out, has_best=self._saver.has_best)
         self.scores = record.scores
-        finish.export(job, model, record, out)
-        for name, scores in self.scores.items():
-            warn_if_trivial(name, scores)
         self._write_status("finished", exported_step=record.step)
         if not job.config.checkpoint.keep_when_finished:
             finish.drop_checkpoints(self.directory.checkpoints, exported_step=record.step)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from meshloom.errors import InputError, require
+from meshloom.errors import require
+from meshloom.mesh.dim_patterns import paths_matching
 from meshloom.mesh.layout import Layout
 from meshloom.mesh.param import EXPERT, LAYER, VOCAB, Param, dotted, is_param, map_params, named_arrays
 from meshloom.mesh.whole_layers import on_whole_layers
@@ -101,10 +102,7 @@ def is_hidden_matrix(weight: Param) -> bool:
 
 
 def _require_match(pattern: str, paths: list[str]) -> None:
-    try:
-        matches = any(re.search(pattern, path) for path in paths)
-    except re.error as error:
-        raise InputError(f"The pattern {pattern!r} is not a regular expression ({error}).") from None
+    matches = paths_matching(pattern, paths)
     require(matches, f"The pattern {pattern!r} matches no weight. They are: {', '.join(paths[:20])}.")
 
 

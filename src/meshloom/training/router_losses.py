@@ -43,11 +43,9 @@ def with_router_losses(loss: LossFunction, *, balance: float, z: float) -> LossF
     def gather(model: Any, batch: Any, ctx: Context) -> Gathered:
         (values, facts), routing = _recorded(inner.gather, model, batch, ctx)
         sums = routing.sums
-        return (values, sums.probabilities, sums.squared_log_normalizers), (
-            facts,
-            sums.counts,
-            routing.tokens,
-        )
+        with_gradient = (values, sums.probabilities, sums.squared_log_normalizers)
+        without_gradient = (facts, sums.counts, routing.tokens)
+        return with_gradient, without_gradient
 
     def of_whole_batch(values: Any, facts: Any, ctx: Context) -> Metrics:
         inner_values, probabilities, squares = values

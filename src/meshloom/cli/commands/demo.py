@@ -62,7 +62,7 @@ class Demo:
 
 def _config(steps: int) -> "RunConfig":
     from meshloom import recipes
-    from meshloom.jobs.sample_records import manual
+    from meshloom.jobs.samples.records import manual
     from meshloom.storage.files import cache_folder, write_atomically
 
     text = cache_folder(None) / "demo" / "python-manual.txt"

@@ -125,7 +125,7 @@ class Recipes:
 
 
 def whereabouts(result: "Result") -> str:
-    from meshloom.runs.run import resume_command
+    from meshloom.runs.result import resume_command
 
     if result.status == "paused":
         step = int(result.state.step)

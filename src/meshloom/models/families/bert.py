@@ -1,4 +1,4 @@
-"""BERT (Devlin et al., 2019), and RoBERTa, XLM-R and DistilBERT, which vary it."""
+"""BERT (Devlin et al., 2019). RoBERTa and DistilBERT share its config and its layers."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
@@ -187,7 +187,6 @@ SIZES = {
     "large": BertConfig(layers=24, embed=1024, heads=16, mlp=4096),
 }
 
-_BASE = replace(SIZES["base"], vocab=30_522, attention_dropout=0.1)
 EMBEDDINGS = {
     "words": "embeddings.word_embeddings.weight",
     "positions": "embeddings.position_embeddings.weight",
@@ -201,7 +200,7 @@ _MASKED_WORDS = {
 }
 
 
-_BERT_NAMES = WeightNames(
+NAMES = WeightNames(
     prefix="bert",
     buffers=BUFFERS,
     body={
@@ -233,63 +232,16 @@ _BERT_NAMES = WeightNames(
         "cls.predictions.decoder.bias": "cls.predictions.bias",
     },
 )
-_ROBERTA_NAMES = replace(
-    _BERT_NAMES,
-    prefix="roberta",
-    heads={
-        "none": {"pooler": "roberta.pooler.dense"},
-        "masked-lm": {
-            "transform": "lm_head.dense",
-            "transform_norm": "lm_head.layer_norm",
-            "word_bias": "lm_head.bias",
-        },
-        "classify": {"pooler": "classifier.dense", "classes": "classifier.out_proj"},
-        "tag": {"classes": "classifier"},
-        "qa": {"classes": "qa_outputs"},
-    },
-    tied={
-        "lm_head.decoder.weight": "roberta.embeddings.word_embeddings.weight",
-        "lm_head.decoder.bias": "lm_head.bias",
-    },
-)
-_DISTILBERT_NAMES = WeightNames(
-    prefix="distilbert",
-    buffers=BUFFERS,
-    body={
-        **EMBEDDINGS,
-        "stack.blocks.attention.query": "transformer.layer.{}.attention.q_lin",
-        "stack.blocks.attention.key": "transformer.layer.{}.attention.k_lin",
-        "stack.blocks.attention.value": "transformer.layer.{}.attention.v_lin",
-        "stack.blocks.attention.out": "transformer.layer.{}.attention.out_lin",
-        "stack.blocks.attention_norm": "transformer.layer.{}.sa_layer_norm",
-        "stack.blocks.mlp.up": "transformer.layer.{}.ffn.lin1",
-        "stack.blocks.mlp.down": "transformer.layer.{}.ffn.lin2",
-        "stack.blocks.mlp_norm": "transformer.layer.{}.output_layer_norm",
-    },
-    heads={
-        "none": {},
-        "masked-lm": {
-            "transform": "vocab_transform",
-            "transform_norm": "vocab_layer_norm",
-            "word_bias": "vocab_projector.bias",
-        },
-        "classify": {"pooler": "pre_classifier", "classes": "classifier"},
-        "tag": {"classes": "classifier"},
-        "qa": {"classes": "qa_outputs"},
-    },
-    tied={"vocab_projector.weight": "distilbert.embeddings.word_embeddings.weight"},
-)
 
 
 def _write_head_dropout(config: BertConfig) -> Json:
-    key = "seq_classif_dropout" if config.architecture == "distilbert" else "classifier_dropout"
-    return {key: config.dropout} if config.head_dropout is None else {}
+    return {"classifier_dropout": config.dropout} if config.head_dropout is None else {}
 
 
 BERT = Family(
-    defaults=_BASE,
+    defaults=replace(SIZES["base"], vocab=30_522, attention_dropout=0.1),
     sizes=SIZES,
-    classes=class_names("Bert", *_BERT_NAMES.heads),
+    classes=class_names("Bert", *NAMES.heads),
     config_keys={
         "layers": "num_hidden_layers",
         "embed": "hidden_size",
@@ -312,40 +264,5 @@ BERT = Family(
         "tie_word_embeddings": True,
     },
     write_config=_write_head_dropout,
-    weight_names=lambda _: _BERT_NAMES,
-)
-ROBERTA = replace(
-    BERT,
-    defaults=replace(_BASE, architecture="roberta", vocab=50_265),
-    classes=class_names("Roberta", *_ROBERTA_NAMES.heads),
-    fixed={**BERT.fixed, "pad_token_id": 1},  # Positions are counted from it.
-    weight_names=lambda _: _ROBERTA_NAMES,
-    keeps_whitespace=True,
-)
-XLM_ROBERTA = replace(
-    ROBERTA,
-    defaults=replace(_BASE, architecture="xlm-roberta"),
-    classes=class_names("XLMRoberta", *_ROBERTA_NAMES.heads),
-    keeps_whitespace=False,
-)
-DISTILBERT = Family(
-    defaults=replace(_BASE, architecture="distilbert", layers=6, head_dropout=0.2),
-    sizes=SIZES,
-    classes=class_names("DistilBert", *_DISTILBERT_NAMES.heads),
-    config_keys={
-        "layers": "n_layers",
-        "embed": "dim",
-        "heads": "n_heads",
-        "mlp": "hidden_dim",
-        "vocab": "vocab_size",
-        "positions": "max_position_embeddings",
-        "activation": "activation",
-        "dropout": "dropout",
-        "attention_dropout": "attention_dropout",
-        "head_dropout": "seq_classif_dropout",
-        "init_std": "initializer_range",
-    },
-    fixed={"tie_word_embeddings": True},
-    write_config=_write_head_dropout,
-    weight_names=lambda _: _DISTILBERT_NAMES,
+    weight_names=lambda _: NAMES,
 )

@@ -16,6 +16,7 @@ from meshloom.mesh.devices import on_accelerator
 from meshloom.mesh.exact.replicas import count_replicas
 from meshloom.planning.bits.trace import Trace, compare_traces, with_replicas
 from meshloom.planning.search import with_planned_mesh
+from meshloom.planning.verdict import relative_differences, verdict
 from meshloom.training.exact.fingerprint import combined
 from meshloom.training.exact.trainer import ExactTrainer
 
@@ -39,18 +40,12 @@ def verify_bits(configs: Sequence[RunConfig], *, steps: int) -> dict[str, Any]:
     expected = list(_traces(reference, steps, alone=is_lone))
     compared = [_compare(job, expected) for job in jobs]
     name = format_mesh(reference.layout.sizes)
-    return {
-        "same": all(each["first_difference"] is None for each in compared),
+    if is_lone and count_replicas(reference.layout) > 1:
+        name += " (one replica at work)"
+    return verdict(compared, reference=name, steps=len(expected)) | {
         "exact": True,
-        "max_loss_difference": float(np.max([each["max_loss_difference"] for each in compared])),
-        "first_difference": next(filter(None, (each["first_difference"] for each in compared)), None),
-        "steps": len(expected),
         "groups": reference.config.train.groups,
-        "reference": f"{name} (one replica at work)"
-        if is_lone and count_replicas(reference.layout) > 1
-        else name,
         "fingerprint": combined(expected[-1].fingerprints),
-        "layouts": compared,
     }
 
 
@@ -72,7 +67,7 @@ def _compare(job: Job, expected: list[Trace]) -> dict[str, Any]:
     return {
         "mesh": format_mesh(job.layout.sizes),
         "fingerprint": combined(actual[-1].fingerprints),
-        "max_loss_difference": float(np.max(np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1e-30))),
+        "max_loss_difference": float(relative_differences(theirs, ours).max()),
         **compare_traces(zip(expected, actual, strict=True)),
     }
 

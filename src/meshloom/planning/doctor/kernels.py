@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 
 import jax
 
-from meshloom.jobs.kernel_trial import grouped_trial, trial
-from meshloom.jobs.kernels import PLATFORM_KERNELS
+from meshloom.jobs.kernels.choice import PLATFORM_KERNELS
+from meshloom.jobs.kernels.trials import grouped_trial, trial
 from meshloom.nn.attention.kernels import KERNELS
 from meshloom.nn.attention.spec import Feature
 from meshloom.nn.context import Kernel

@@ -9,7 +9,7 @@ from typing import Any
 
 from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.errors import InputError
-from meshloom.jobs import sample_records
+from meshloom.jobs.samples import records
 from meshloom.mesh.axes import format_mesh
 from meshloom.mesh.exact.replicas import Replicas, count_replicas
 from meshloom.mesh.layout import ATTENTION_HEADS, Layout
@@ -92,5 +92,5 @@ def _tiny_job(layout: Layout) -> Iterator[RunConfig]:
     }
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "spellings.jsonl")
-        data.write_text(sample_records.json_lines(sample_records.spellings()))
+        data.write_text(records.json_lines(records.spellings()))
         yield blank_config("lm").override(settings | {"data.paths": [str(data)]})

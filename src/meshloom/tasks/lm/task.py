@@ -16,6 +16,7 @@ from meshloom.errors import InputError, require
 from meshloom.models.config import Head
 from meshloom.models.registry import FAMILIES
 from meshloom.notices import held_notices
+from meshloom.readers.conversations import completion_column
 from meshloom.readers.rows import Column, Row
 from meshloom.readers.tables import TableFile
 from meshloom.settings import FREE
@@ -41,7 +42,6 @@ from meshloom.tasks.task import Generation, Prediction, Prompt, Task
 from meshloom.tokenization.tokenizer import Tokenizer
 
 _PROMPTS = ("prompt", "input", "question", "instruction", "source", "text")
-_COMPLETIONS = ("completion", "output", "target", "response", "answer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,7 +248,7 @@ LM = Task(
 
 
 def _columns(data: DataConfig) -> tuple[Column, Column]:
-    return data.text_column("prompt", _PROMPTS), data.label_column("completion", _COMPLETIONS)
+    return data.text_column("prompt", _PROMPTS), completion_column(data)
 
 
 def _holds_completions(path: str, data: DataConfig) -> bool:

@@ -1,13 +1,11 @@
 """Questions with any number of answers, and their right passages where those are known."""
 
-import ast
-import contextlib
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from meshloom.readers.cells import from_cell
 from meshloom.readers.config import ReaderConfig
 from meshloom.readers.rows import Column, Row, plain
 from meshloom.retrieve.passages import Passage
@@ -70,9 +68,7 @@ def _items(row: Row, column: Column, *, split: bool = False) -> list[Any]:
     own = row.by_itself
     value = own.get(column) if own.has(column) or (column.named and not row.has(column)) else None
     if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""" if not split else r"\s*\[", value):
-        for parse in (json.loads, ast.literal_eval):  # The second is how pandas writes a list.
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return _listed(parse(value.strip()))
+        value = from_cell(value)
     return value.split(",") if split and isinstance(value, str) else _listed(value)
 
 

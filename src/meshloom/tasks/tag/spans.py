@@ -1,8 +1,6 @@
 """Entities as spans of characters, as doccano, Prodigy and Label Studio write them."""
 
-import ast
 import contextlib
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshloom.data.config import DataConfig
+from meshloom.readers.cells import from_cell
 from meshloom.readers.rows import Column, Row
 from meshloom.tasks.shared.faults import (
     NoMatch,
@@ -107,11 +106,12 @@ def to_tags(spans: Iterable[Span], sentence: Sentence, notes: Counter[str]) -> l
 
 def _parsed(value: Any) -> Any:
     """A CSV has a list as JSON, or as Python writes it."""
-    if isinstance(value, str) and re.match(r"\s*\[\s*[\[{(\]]", value):
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return [list(item) if isinstance(item, tuple) else item for item in parse(value.strip())]
-    return value
+    if not (isinstance(value, str) and re.match(r"\s*\[\s*[\[{(\]]", value)):
+        return value
+    items = from_cell(value)
+    if not isinstance(items, list):
+        return value
+    return [list(item) if isinstance(item, tuple) else item for item in items]
 
 
 def _located(item: Any, text: str, row: Row, data: DataConfig, notes: Counter[str]) -> Span:

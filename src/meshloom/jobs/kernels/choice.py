@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
-from meshloom.jobs.kernel_trial import grouped_trial, trial
+from meshloom.jobs.kernels.trials import grouped_trial, trial
 from meshloom.mesh import processes
 from meshloom.mesh.param import LAYER
 from meshloom.nn.attention.kernels import KERNELS

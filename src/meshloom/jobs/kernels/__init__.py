@@ -1,0 +1,1 @@
+"""Choosing an accelerator's kernels for a job, and trying them first."""

@@ -1,0 +1,1 @@
+"""The built-in data on which any recipe can be tried."""

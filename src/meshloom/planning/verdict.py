@@ -1,0 +1,22 @@
+"""What `verify` concludes from its comparisons, whether of numbers or of bits."""
+
+from typing import Any
+
+import numpy as np
+
+
+def relative_differences(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    return np.abs(actual - expected) / np.maximum(np.abs(expected), 1e-30)
+
+
+def verdict(compared: list[dict[str, Any]], *, reference: str, steps: int) -> dict[str, Any]:
+    """`compared` has an entry for each layout but the reference."""
+    first_difference = next(filter(None, (each["first_difference"] for each in compared)), None)
+    return {
+        "same": first_difference is None,
+        "max_loss_difference": float(np.max([each["max_loss_difference"] for each in compared])),
+        "first_difference": first_difference,
+        "steps": steps,
+        "reference": reference,
+        "layouts": compared,
+    }
