@@ -114,6 +114,15 @@ def test_a_run_has_their_first_loss_and_its_export_their_vectors(tmp_path, famil
     np.testing.assert_allclose(Index.open(str(tmp_path / "index")).vectors, expected, atol=1e-4)
 
 
+def test_an_embedding_model_may_have_kept_its_head_for_masked_words(tmp_path):
+    folder, _ = save_model(tmp_path, "Roberta", "mean")
+    peers.make("Roberta", "ForMaskedLM", tmp_path / "with-head")
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / "with-head" / name).replace(folder / name)
+    expected = load(folder).encode(TEXTS)
+    np.testing.assert_allclose(ml.load(folder, devices=1).embed(TEXTS), expected, atol=1e-4)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("family", "head"), [("Llama", "ForCausalLM"), ("Roberta", "ForMaskedLM")])
 def test_a_model_without_the_files_is_pooled_as_they_pool_it(tmp_path, family, head):

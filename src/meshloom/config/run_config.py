@@ -1,6 +1,6 @@
 """Everything that describes a run. The path of a field, such as `optimizer.lr`, is its `--set` key."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
@@ -13,7 +13,7 @@ from meshloom.decode.config import DecodeConfig
 from meshloom.errors import require, unknown
 from meshloom.mesh.axes import rules_suit
 from meshloom.models.config import ModelConfig
-from meshloom.models.registry import family_of, with_architecture
+from meshloom.models.registry import FAMILIES, family_of, with_architecture
 from meshloom.settings import BUILT_IN_ONLY, EXPORTED, FREE, INFERENCE, NOT_EXPORTED
 from meshloom.tasks.registry import TASKS
 from meshloom.tasks.toy import Toy
@@ -129,7 +129,24 @@ class RunConfig:
             model = with_architecture(self.model, str(changes.get("model.architecture")))
             if model is not self.model:
                 return replace(self, model=model).override(changes)
+            _refuse_settings_of_other_families(self, changes)
         return settings.override(self, changes)
+
+
+def _refuse_settings_of_other_families(config: RunConfig, keys: Iterable[str]) -> None:
+    """To `settings.override` they are unknown, and it would offer whichever is spelt most alike."""
+    own = settings.keys(config.model, prefix="model.")
+    for key in keys:
+        if key.startswith("model.") and key not in own:
+            suitable = TASKS[config.recipe].families
+            having = [
+                name for name in suitable if key in settings.keys(FAMILIES[name].defaults, prefix="model.")
+            ]
+            require(
+                not having,
+                f"A {config.model.architecture} has no setting {key}. "
+                f"Leave it out, or train one of these architectures: {', '.join(having)}.",
+            )
 
 
 @dataclass(frozen=True)

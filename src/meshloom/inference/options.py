@@ -68,7 +68,6 @@ KEYS = {
     **{name: f"execution.{name}" for name in ("mesh", "devices", "rules", "microbatches", "deterministic")},
     **{name: f"decode.{name}" for name in FLAGS},
 }
-_TO_PREDICT = {"t5-pretrain": "seq2seq", "bert-pretrain": "fill-mask", "dpo": "chat"}
 _OF_ANY_CHAT = ("decode.", "data.text_field", "task.system", "task.merge_system", "task.template_variables")
 _TOKENS_IN_A_BATCH = 1 << 13
 
@@ -181,16 +180,8 @@ def _as_trained(pretrained: PretrainedModel, recipe: str | None, *, generates: b
         "data.length": length,
         "data.verbatim": head.kind == "lm",
         "init": pretrained.name,
+        **TASKS[recipe].inference_defaults(head),
     }
-    if head.labels and recipe in ("classify", "tag"):
-        chosen["task.labels"] = head.labels
-    if recipe == "classify":
-        chosen |= {"task.regression": head.is_regression, "task.multi_label": head.multi_label}
-        chosen["task.standardize"] = False  # Only as it was trained.
-    if recipe == "fill-mask":
-        chosen["data.parse_control_tokens"] = True
-    if head.kind == "masked-lm" and recipe == own_recipe:
-        chosen["task.next_sentence"] = False
     if recipe == own_recipe and pretrained.settings:
         chosen |= without_code(config.exported(with_released_defaults(pretrained.settings)))
     elif own_recipe in ("chat", "dpo"):
@@ -225,7 +216,8 @@ def recipe_for(pretrained: PretrainedModel, chosen: str | None, *, generates: bo
     own = _recipe_of(pretrained)
     if generates and own == "dpo" and pretrained.settings.get("task.plain_text"):
         return chosen or "lm"
-    return chosen or (_TO_PREDICT.get(own, own) if generates else own)
+    predicting = TASKS[own].predicts_as or own
+    return chosen or (predicting if generates else own)
 
 
 def _recipe_of(pretrained: PretrainedModel) -> str:

@@ -171,6 +171,10 @@ class Task:
     """For a model that does not say what it was trained with, if not as many tokens as it can take."""
     settings_of: Callable[[PretrainedModel], Mapping[str, Any]] = lambda pretrained: {}
     """Those that follow from a model's files, besides its config."""
+    inference_defaults: Callable[[Head], Mapping[str, Any]] = lambda head: {}
+    """The settings with which a model is used, where it records none of its own."""
+    predicts_as: str | None = None
+    """The task that makes predictions with its models, if that is another."""
     attention_features: frozenset[Feature] = frozenset()
     """What its batches ask of a kernel, besides what the model does."""
     has_reference: bool = False

@@ -162,6 +162,15 @@ class ClassifyScores(Scores[ClassifyConfig]):
         return outputs.astype(float) * (config.target_scale or 1) + (config.target_mean or 0)
 
 
+def _settings_of_head(head: Head) -> dict[str, Any]:
+    return {
+        "task.labels": head.labels or None,
+        "task.regression": head.is_regression,
+        "task.multi_label": head.multi_label,
+        "task.standardize": False,
+    }
+
+
 CLASSIFY = Task(
     name="classify",
     head="classify",
@@ -170,6 +179,7 @@ CLASSIFY = Task(
     objective=ClassifyObjective,
     scores=ClassifyScores,
     default_model=FAMILIES["bert"].sizes["base"],
+    inference_defaults=_settings_of_head,
 )
 
 

@@ -135,6 +135,7 @@ DPO = Task(
     scores=DpoScores,
     default_model=FAMILIES["llama"].sizes["135m"],
     default_length=8192,
+    predicts_as="chat",
     attention_features=frozenset({"shared_prefix"}),
     has_reference=True,
 )

@@ -122,4 +122,5 @@ FILL_MASK = Task(
     objective=FillMaskObjective,
     scores=FillMaskScores,
     default_model=FAMILIES["bert"].sizes["base"],
+    inference_defaults=lambda _: {"data.parse_control_tokens": True},
 )

@@ -132,4 +132,6 @@ BERT_PRETRAIN = Task(
     scores=PretrainingScores,
     default_model=FAMILIES["bert"].sizes["base"],
     default_length=128,
+    inference_defaults=lambda head: {"task.next_sentence": False} if head.kind == "masked-lm" else {},
+    predicts_as="fill-mask",
 )

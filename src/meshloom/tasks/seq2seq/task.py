@@ -175,4 +175,5 @@ T5_PRETRAIN = Task(
     scores=Seq2SeqScores,
     default_model=FAMILIES["t5"].sizes["small"],
     default_length=512,
+    predicts_as="seq2seq",
 )

@@ -82,6 +82,7 @@ TAG = Task(
     objective=TagObjective,
     scores=TagScores,
     default_model=FAMILIES["bert"].sizes["base"],
+    inference_defaults=lambda head: {"task.labels": head.labels or None},
 )
 
 
