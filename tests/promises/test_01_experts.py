@@ -9,10 +9,11 @@ from helpers import column, share_on_fullest_device
 from labelled import EXPERTS, tiny_config
 
 import meshloom as ml
-from meshloom.jobs import splits
+from meshloom.jobs import batching
 from meshloom.jobs.task_job import task_job
 from meshloom.mesh.collectives import collectives
 from meshloom.mesh.param import named_arrays
+from meshloom.planning.search import with_planned_mesh
 
 STEPS = 8
 # Adam would hide a wrongly scaled gradient, and so would clipping.
@@ -112,6 +113,16 @@ def test_other_ways_to_compute_it_do_not_change_the_run(labelled, settings):
 
 
 @pytest.mark.exhaustive
+def test_a_planned_mesh_does_not_change_the_run(labelled):
+    config = tiny_config(labelled, "completions", set=SETTINGS)
+    planned = with_planned_mesh(config.override({"execution.mesh": "auto", "execution.devices": 4}))
+    job = task_job(planned)
+    job.prepare()
+    assert job.layout.size == 4
+    assert_same_run(trained(job), on_one_device(labelled))
+
+
+@pytest.mark.exhaustive
 def test_without_a_balance_loss_there_is_one_pass_and_another_gradient_for_the_router(labelled):
     settings = {"model.balance_loss": 0}
     expected = on_one_device(labelled, **settings)
@@ -134,7 +145,7 @@ def test_lora_has_the_same_run_row_by_row_and_on_a_mesh(labelled, monkeypatch, c
     assert_same_run(
         trained(job_of(labelled, case, **settings, **{"execution.mesh": "fsdp=2,expert=2"})), expected
     )
-    monkeypatch.setattr(splits, "ROW_TOKENS", 0)
+    monkeypatch.setattr(batching, "ROW_TOKENS", 0)
     job = task_job(tiny_config(labelled, case, set=SETTINGS | settings))
     job.prepare()
     assert job.batches.row_widths

@@ -258,6 +258,7 @@ def test_replicas_of_several_devices_have_the_same_bits(in_parts, corpus, replic
         ("data=3", "data=1", "float32"),
         ("fsdp=2,expert=2", "expert=2", "float32"),
         ("data=2,expert=2", "expert=2", "bfloat16"),
+        ("data=2,expert=2,tensor=2", "expert=2,tensor=2", "float32"),
     ],
 )
 def test_experts_have_the_same_bits_for_a_hundred_steps(labelled, mesh, alone, dtype):

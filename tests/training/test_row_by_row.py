@@ -7,7 +7,6 @@ from helpers import column, train
 from labelled import tiny_config
 
 from meshloom.data import row_by_row
-from meshloom.jobs import splits
 from meshloom.jobs.task_job import task_job
 from meshloom.planning.explain import compile_step
 from meshloom.training.row_by_row import sum_over_rows

@@ -86,7 +86,10 @@ class ExactTrainer(Trainer):
             replace(each, groups={replica: place(replica, group) for replica, group in each.groups.items()})
             for each in arrays.rounds
         ]
-        return Feed(rounds, sample=place(min(self.replicas.local), arrays.sample))
+        first = min(self.replicas.local)
+        return Feed(
+            rounds, sample=rounds[0].groups[first] if rounds[0].groups else place(first, arrays.sample)
+        )
 
     def compile(self, state: State, feed: Feed) -> Any:
         """The gradient's programs, by running them for one round."""
