@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,14 +78,14 @@ def waiting(job: TaskJob, steps: int) -> float:
     done = []
     for step in range(steps):
         trainer.compile(state, trainer.feed([job.batches[step]]))
-    feed = trainer.feed
+    on_devices = trainer._on_devices
 
-    def timed(batches: Sequence[Any]) -> Any:
-        placed = feed(batches)
+    def timed(arrays: Any) -> Any:
+        placed = on_devices(arrays)
         ready.append(time.perf_counter())
         return placed
 
-    trainer.feed = timed
+    trainer._on_devices = timed
     start = time.perf_counter()
     for step in trainer.steps(state, job.batches, until=steps):
         jax.block_until_ready(step.state)

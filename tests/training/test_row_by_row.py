@@ -7,6 +7,7 @@ from helpers import column, train
 from labelled import tiny_config
 
 from meshloom.data import row_by_row
+from meshloom.jobs import batching
 from meshloom.jobs.task_job import task_job
 from meshloom.planning.explain import compile_step
 from meshloom.training.row_by_row import sum_over_rows
@@ -20,7 +21,7 @@ OTHERS = [
 @pytest.mark.system
 @pytest.mark.parametrize("case", ["dpo", *OTHERS])
 def test_row_by_row_is_the_same_run(labelled, case, monkeypatch):
-    for module in (row_by_row, splits):
+    for module in (row_by_row, batching):
         monkeypatch.setattr(module, "ROW_TOKENS", 48)  # Some examples are longer, and some share a row.
     monkeypatch.setattr(row_by_row, "choose_widths", lambda *_, widest, cost: (min(48, widest // 2), widest))
 
