@@ -8,6 +8,25 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+# What other trainers call our options. No spelling check would lead from one to the other.
+_OUR_OPTION = {
+    "batch_size": "batch",
+    "per_device_train_batch_size": "batch",
+    "gradient_accumulation_steps": "microbatches",
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "max_length": "length",
+    "max_seq_length": "length",
+    "model": "init",
+    "model_name_or_path": "init",
+    "dataset": "data",
+    "train_file": "data",
+    "validation_file": "eval_data",
+    "output": "out",
+    "output_dir": "out",
+}
+
 
 class InputError(ValueError):
     """A file, setting or mesh cannot be used. The message gives the place, the cause and the fix."""
@@ -58,6 +77,19 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     nearest = nearest or difflib.get_close_matches(name.lower(), known, n=1)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(known)}."
     return InputError(f"Unknown {kind} {name!r}. {advice}")
+
+
+def unknown_option(name: str, known: Iterable[str]) -> InputError:
+    """Likewise for a flag or a keyword, which may also be another trainer's name for one of ours."""
+
+    def bare(option: str) -> str:
+        return option.lstrip("-").replace("-", "_")
+
+    known = list(known)
+    for option in known:
+        if bare(option) == _OUR_OPTION.get(bare(name)):
+            return InputError(f"Unknown option {name!r}. Did you mean {option!r}?")
+    return unknown("option", name, known)
 
 
 class StderrHandler(logging.Handler):

@@ -22,3 +22,15 @@ def held_notices() -> Iterator[list[logging.LogRecord]]:
         logger.handlers = handlers
         logger.propagate = propagate
         logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def only_warnings() -> Iterator[None]:
+    """For a job that is only a means to an end, whose account of itself would be noise."""
+    logger = logging.getLogger("meshloom")
+    level = logger.level
+    logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -102,6 +102,10 @@ def test_tfrecords_train(corpus, tmp_path):
         ("--data TEXT --set model.layers=two", "must be a whole number"),
         ("--data TEXT --set optimizer.momentum=0.9", "adamw has no such setting"),
         ("--data TEXT --optimizer lambb", "Did you mean 'lamb'"),
+        ("--dat TEXT", "Unknown option '--dat'. Did you mean '--data'?"),
+        ("--data TEXT --learning-rate=1e-3", "Unknown option '--learning-rate'. Did you mean '--lr'?"),
+        ("--eval_data TEXT --eval-data TEXT --batch_size 4", "Did you mean '--batch'?"),
+        ("book.txt", "Too many arguments: book.txt."),
         ("--data TEXT --size tinny", "Did you mean 'tiny'"),
         ("--data TEXT --length 513", "the model has 512 positions"),
         ("--data TEXT --steps 1 --epochs 1", "one of --steps and --epochs"),
@@ -132,6 +136,9 @@ def test_an_unknown_option_or_recipe_gets_the_nearest(cli):
     status, _, err = cli("train", "bert-pretrain", "--step", 3)
     assert status == 2
     assert "--steps" in err
+    assert "--model'?" not in cli("generate", "run", "text", "--modle", "other")[2]  # That is no flag.
+    with pytest.raises(ml.InputError, match="Did you mean 'lr'"):
+        ml.recipes.lm(learning_rate=0.1)
     assert "Did you mean 'bert-pretrain'" in cli("train", "bert_pretrain")[2]
 
 

@@ -202,7 +202,9 @@ class Words:
 @pytest.mark.parametrize("per_microbatch", [False, True])
 def test_a_users_loss_sees_no_padding_and_verify_checks_its_microbatches(per_microbatch):
     config = ml.recipe(Words(per_microbatch), batch=16, microbatches=2)
-    assert ml.verify(config, ["data=2,tensor=2"], steps=1)["same"] != per_microbatch
+    report = ml.verify(config, ["data=2,tensor=2"], steps=1)
+    assert report["same"] != per_microbatch
+    assert report["first_difference"] == ("the model" if per_microbatch else None)
     with pytest.raises(ml.InputError, match="only one layout"):
         ml.verify(ml.recipe(Words(per_microbatch)), ["data=1"])
 

@@ -122,6 +122,7 @@ def test_when_nothing_fits_plan_says_how_many_devices_would_do():
     config = ml.recipes.t5_pretrain(size="11b", optimizer="adamw")
     report = ml.plan(config, "v5e:2")
     assert (report["layouts"], report["devices_needed"] >= 16) == ([], True)  # 181 GB, at 16 on each.
+    assert report["state_bytes"] == pytest.approx(12 * 11.3e9, rel=0.01)  # T5-11B's weights, and two moments.
     assert ml.plan(config, f"v5e:{report['devices_needed']}")["layouts"]
     with pytest.raises(ml.InputError, match=r"Unknown hardware 'h10'.*h100"):
         ml.plan(config, "h10:8")

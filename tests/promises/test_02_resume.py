@@ -98,8 +98,9 @@ def test_train_goes_on_in_its_directory_wherever_the_data_now_lies(corpus, unbro
         text=shutil.copy(corpus.text, tmp_path / "moved.txt"), vocab=tmp_path / "lost.txt"
     )
     status, _, err = cli("train", *small_flags(moved, THREE_EPOCHS), "--out", copy)
-    assert (status, "Resuming from step 4." in err) == (0, True)
+    assert (status, "Resuming from step 4." in err, "nothing is trained" in err) == (0, True, False)
     assert exported(copy) == exported(unbroken)
+    assert "nothing is trained" in cli("resume", copy)[2]
 
 
 def test_a_change_that_makes_another_run_is_refused_by_name(corpus, unbroken, copy, cli, tmp_path):
@@ -114,6 +115,7 @@ def test_a_change_that_makes_another_run_is_refused_by_name(corpus, unbroken, co
     assert "optimizer.lr is 0.5 here and 0.01 there" in train(corpus, {"optimizer.lr": 0.5})
     (tmp_path / "text").write_text(corpus.text.read_text().replace("w1 ", "w2 ", 1))
     assert "The data has changed" in train(corpus._replace(text=tmp_path / "text"))
+    assert "The data has changed" in train(corpus._replace(text=tmp_path / "text"), {"optimizer.warmup": 3})
     (tmp_path / "vocab.txt").write_text("\n".join([*VOCAB[:5], *VOCAB[:4:-1]]))
     assert "The tokenizer has changed" in train(corpus._replace(vocab=tmp_path / "vocab.txt"))
     assert "train.batch is 8 here" in refusal("resume", copy, "--set", "train.batch=8")

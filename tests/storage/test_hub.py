@@ -120,6 +120,16 @@ def test_offline_a_cached_model_lacks_a_file_that_was_never_asked_for(hub, monke
         model_file("someone/else", "config.json")
 
 
+def test_a_mistyped_folder_gets_the_nearest(hub, monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/book").mkdir(parents=True)
+    with pytest.raises(InputError, match=r"runs/bok: .* Did you mean the folder runs/book\?"):
+        model_file("runs/bok", "config.json")
+    with pytest.raises(InputError, match="Check the name and the connection"):
+        model_file("runs/film", "config.json")
+
+
 def test_without_a_connection_a_cached_model_lacks_the_file_with_a_notice(hub, caplog):
     config = model_file(MODEL, "config.json")
     disconnect(hub)

@@ -5,10 +5,11 @@ Each command imports what it needs when it runs, so that `--help` does not wait 
 
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, get_args
 
 import tyro
 from tyro.conf import Positional
@@ -28,7 +29,7 @@ from meshloom.cli.commands.status import Status
 from meshloom.cli.commands.train import Export, Recipes, Resume, Train
 from meshloom.cli.commands.verify import Verify
 from meshloom.cli.job_flags import all_recipes
-from meshloom.errors import InputError, RunError, StderrHandler, Stopped
+from meshloom.errors import InputError, RunError, StderrHandler, Stopped, require, unknown_option
 from meshloom.mesh.cluster import detect_cluster
 from meshloom.storage.paths import is_store_failure
 
@@ -70,13 +71,23 @@ COMMANDS: Any = (
 
 
 def parse(arguments: Sequence[str]) -> Any:
-    return tyro.cli(
+    command, left_over = tyro.cli(
         COMMANDS,
         args=arguments,
         prog="meshloom",
         description="Train Transformers on any mesh of devices, with the same run on each.",
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+        return_unknown_args=True,  # tyro's own message would offer the flags of every command.
     )
+    if flag := next((word for word in left_over if word.startswith("-")), None):
+        raise unknown_option(flag.partition("=")[0], _flags_of(command))
+    require(not left_over, f"Too many arguments: {shlex.join(left_over)}. Is a flag missing before them?")
+    return command
+
+
+def _flags_of(command: Any) -> list[str]:
+    named = [field for field in fields(command) if Positional not in get_args(field.type)]
+    return [f"--{field.name.replace('_', '-')}" for field in named]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -91,13 +102,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         print(recipe_help(arguments[1]))
         return 0
-    command = parse(arguments)
     logger = logging.getLogger("meshloom")
     logger.handlers = [StderrHandler()]
     logger.propagate = False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, at length, what it then raises.
     logging.getLogger("huggingface_hub.file_download").setLevel(logging.ERROR)  # As does a cut download.
     try:
+        command = parse(arguments)
         if cluster := detect_cluster():
             fail_on_abort()
         is_leader = not (cluster and cluster.rank)

@@ -37,7 +37,10 @@ def compare(stored: RunConfig, new: RunConfig, *, on_purpose: bool, where: objec
         return changes
     listing = "; ".join(f"{key} is {changes[key].new} here and {changes[key].old} there" for key in refused)
     if all(ADJUSTABLE in _traits(new, key) for key in refused):
-        fix = "To change that from its last step on, use `meshloom resume` with --set or --steps"
+        fix = (
+            "For a new run, choose another --out. "
+            "To change this one from its last step on, use `meshloom resume` with --set or --steps"
+        )
     else:
         fix = "A run cannot change that. For a new one from its weights, use --init and another --out"
     raise InputError(f"This is not the run in {where}: {listing}. {fix}.")

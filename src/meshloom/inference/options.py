@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from meshloom import settings
 from meshloom.config.run_config import RunConfig, blank_config
 from meshloom.decode.config import FLAGS, SAMPLING
-from meshloom.errors import InputError, require, unknown
+from meshloom.errors import InputError, require, unknown, unknown_option
 from meshloom.models.config import HeadKind
 from meshloom.models.encoder_decoder import EncoderDecoderConfig
 from meshloom.pretrained.folder import PretrainedModel
@@ -79,7 +79,7 @@ def as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     changes = settings.flatten(given.pop("set", {}))
     for name in given:
         if name not in KEYS:
-            raise unknown("option", name, Options.__annotations__)
+            raise unknown_option(name, Options.__annotations__)
     if isinstance(given.get("stop_strings"), str):  # As a setting, "none" and "auto" would mean more.
         given["stop_strings"] = [given["stop_strings"]]
     if not given.get("sample"):

@@ -179,6 +179,8 @@ class SavedRun:
         self.record = checkpoint.record
         if self.directory.which is None:
             self._say_which(checkpoint.record.step)
+        elif self.directory.which == "best":
+            log.info("%s is step %s.", self.name, f"{checkpoint.record.step:,}")
         return found
 
     def _say_which(self, step: int) -> None:

@@ -57,7 +57,8 @@ def require_same_data(job: Job, directory: RunDirectory, changes: Collection[str
         )
     message = (
         f"The data has changed: {', '.join(job.config.data.paths)} does not give the tokens that the run "
-        f"in {where} was trained on. Restore it, or start a new run from these weights with --init."
+        f"in {where} was trained on. Restore it, or choose another --out. "
+        "With --init, a new run starts from this one's weights."
     )
     suspects = [key for key in changes if key.startswith(("data.", "task.")) and key != "data.paths"]
     if suspects:

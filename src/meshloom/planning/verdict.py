@@ -11,11 +11,11 @@ def relative_differences(expected: np.ndarray, actual: np.ndarray) -> np.ndarray
 
 def verdict(compared: list[dict[str, Any]], *, reference: str, steps: int) -> dict[str, Any]:
     """`compared` has an entry for each layout but the reference."""
-    first_difference = next(filter(None, (each["first_difference"] for each in compared)), None)
+    differences = [each["first_difference"] for each in compared if each["first_difference"] is not None]
     return {
-        "same": first_difference is None,
+        "same": not differences,
         "max_loss_difference": float(np.max([each["max_loss_difference"] for each in compared])),
-        "first_difference": first_difference,
+        "first_difference": differences[0] if differences else None,
         "steps": steps,
         "reference": reference,
         "layouts": compared,

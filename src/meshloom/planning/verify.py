@@ -143,8 +143,9 @@ def _compare(expected: _Trial, actual: _Trial) -> dict[str, Any]:
     tensors = {path: error for path, error in errors.items() if not error <= GRADIENT}
     losses = relative_differences(expected.losses, actual.losses)
     steps = [n for n, error in enumerate(losses, 1) if not error <= (FIRST_LOSS if n == 1 else LOSSES)]
+    names = [path or "the model" for path in tensors]  # One that is a lone array has no path.
     return {
-        "first_difference": next(iter([*tensors, *(f"the loss of step {n}" for n in steps)]), None),
+        "first_difference": next(iter([*names, *(f"the loss of step {n}" for n in steps)]), None),
         "max_gradient_difference": float(np.max(list(errors.values()))),
         "max_loss_difference": float(losses.max()),
         "tensors": tensors,

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, cast
 from meshloom.config.files import read_config_file
 from meshloom.config.run_config import RunConfig
 from meshloom.data.in_memory import Data, SurelyPath, as_paths
-from meshloom.errors import InputError, require, unknown
+from meshloom.errors import InputError, require, unknown_option
 from meshloom.rundir.formats import migrated_settings
 from meshloom.settings import flatten, is_none
 from meshloom.storage.files import cache_folder
@@ -100,7 +100,7 @@ def apply_options(defaults: RunConfig, options: Options, *, sized: Mapping[str, 
             raise InputError(f"{file}: {error}") from None
     for name in given:
         if name not in KEYS:
-            raise unknown("option", name, Options.__annotations__)
+            raise unknown_option(name, Options.__annotations__)
     return defaults.override({**sized, **{KEYS[name]: value for name, value in given.items()}, **changes})
 
 

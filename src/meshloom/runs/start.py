@@ -85,6 +85,8 @@ def prepare_job(
         )
         config = with_planned_mesh(with_earlier_decisions(config, stored))
         job = job_of_run(config, directory, resuming=on_purpose, metric_names=metric_names)
+        if job.config.data.paths != stored.data.paths:  # First, as other data changes defaults too.
+            require_same_data(job, directory, ())
         changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
         require_same_data(job, directory, changes)
         exact.require_same_rounding(job, directory, changes)
@@ -109,6 +111,8 @@ def first_state(job: Job, directory: RunDirectory) -> tuple[State, Record | None
     if found := directory.from_checkpoint(read):
         state, checkpoint = found
         log.info("Resuming from step %s.", f"{checkpoint.record.step:,}")
+        if checkpoint.record.step == job.steps:
+            log.info("That was the last step, so nothing is trained. For more, resume with a higher --steps.")
         return replace(state, model=job.restored(state.model, directory)), checkpoint.record
     return job.initial_state(), None
 
@@ -127,6 +131,7 @@ def compile_steps(job: Job, trainer: Trainer, state: State, cadence: Cadence) ->
     step = int(state.step)
     if step + execution.steps_per_dispatch > cadence.last_step:
         return
+    log.info("Compiling the step.")
     is_timed = execution.precompile or execution.mlperf or execution.profile or job.config.eval.stop_at
     if is_timed or processes.count() > 1:
         for batch in job.usual_batches():

@@ -1,5 +1,6 @@
 """Files of a model that is named by a folder, or by `NAME` or `NAME@REVISION` on the Hugging Face hub."""
 
+import difflib
 import logging
 import re
 from pathlib import Path
@@ -110,6 +111,9 @@ def _explain(model: _HubModel, name: str, error: Exception) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return f"the hub has no revision {model.revision} of this model. Name a branch, a tag or a commit."
     if isinstance(error, errors.HfHubHTTPError | errors.LocalEntryNotFoundError | ValueError):
+        folders = [str(each) for each in Path(model.repo).parent.glob("*/")]
+        if nearest := difflib.get_close_matches(model.repo, folders, n=1, cutoff=0.85):
+            return f"not a local folder, and the hub did not supply it. Did you mean the folder {nearest[0]}?"
         return (
             f"not a local folder, and the hub did not supply it ({type(error).__name__}). "
             "Check the name and the connection, or give a local folder. A private model needs HF_TOKEN."

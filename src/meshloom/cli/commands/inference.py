@@ -33,7 +33,7 @@ class _ModelFlags(ExecutionFlags):
     dtype: Annotated[str | None, arg(metavar="NAME")] = None
     """What to compute in: float32, float16, or bfloat16, which is the default on accelerators."""
     out: Annotated[str | None, arg(metavar="FILE")] = None
-    """Write the result to this file, as JSON."""
+    """Write the result as JSON to this file, which is replaced if it exists."""
 
     @contextlib.contextmanager
     def load(self, *inputs: str, generates: bool = True, **more: Any) -> Iterator["LoadedModel"]:

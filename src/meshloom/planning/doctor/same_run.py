@@ -15,6 +15,7 @@ from meshloom.mesh.exact.replicas import Replicas, count_replicas
 from meshloom.mesh.layout import ATTENTION_HEADS, Layout
 from meshloom.mesh.param import LAYER
 from meshloom.mesh.topology import count_slices
+from meshloom.notices import only_warnings
 from meshloom.planning.doctor.finding import Finding
 from meshloom.planning.verify import verify
 
@@ -90,7 +91,7 @@ def _tiny_job(layout: Layout) -> Iterator[RunConfig]:
         "train.batch": 8 * layout.batch_shards + 5,
         "train.steps": _STEPS,
     }
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, only_warnings():
         data = Path(folder, "spellings.jsonl")
         data.write_text(records.json_lines(records.spellings()))
         yield blank_config("lm").override(settings | {"data.paths": [str(data)]})

@@ -103,7 +103,7 @@ class TemplatedFeatures(Features[T]):
         require(
             self.sources,
             f"{tokenizer.name} has no chat template. To train with one, add --set task.chat_template=chatml, "
-            "or name a Jinja file or a model there.",
+            "or name a Jinja file or a model there. To continue a text without one, use `meshloom generate`.",
         )
         return ChatTemplate(self.sources, tokenizer, date=self.config.day, variables=self.config.variables)
 
