@@ -8,15 +8,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-# What other trainers call our options. No spelling check would lead from one to the other.
+# Other trainers' names for options that mean the same. No spelling check would lead from one to the other.
 _OUR_OPTION = {
     "batch_size": "batch",
-    "per_device_train_batch_size": "batch",
-    "gradient_accumulation_steps": "microbatches",
     "learning_rate": "lr",
     "max_steps": "steps",
     "num_train_epochs": "epochs",
-    "max_length": "length",
     "max_seq_length": "length",
     "model": "init",
     "model_name_or_path": "init",

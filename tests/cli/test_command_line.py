@@ -132,11 +132,27 @@ def test_bad_input_gets_one_message_and_status_2(corpus, cli, tmp_path, monkeypa
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian lm", "Unknown command 'trian'. Did you mean 'train'?"),
+        ("data preveiw a.csv", "Unknown command 'preveiw'. Did you mean 'preview'?"),
+        ("--steps=3 train lm", "--steps is out of place"),
+        ("chat run --batch 4", "Unknown option '--batch'."),
+        ("generate run text --model other", "Unknown option '--model'."),
+        ("launch -n 2 train lm --steps 3", "goes after --"),
+    ],
+)
+def test_a_mistyped_command_line_is_never_offered_itself(cli, arguments, message):
+    status, _, err = cli(*arguments.split())
+    assert (status, message in err) == (2, True), err
+    assert not any(f"Did you mean '{word}'" in err for word in arguments.split())
+
+
 def test_an_unknown_option_or_recipe_gets_the_nearest(cli):
     status, _, err = cli("train", "bert-pretrain", "--step", 3)
     assert status == 2
     assert "--steps" in err
-    assert "--model'?" not in cli("generate", "run", "text", "--modle", "other")[2]  # That is no flag.
     with pytest.raises(ml.InputError, match="Did you mean 'lr'"):
         ml.recipes.lm(learning_rate=0.1)
     assert "Did you mean 'bert-pretrain'" in cli("train", "bert_pretrain")[2]

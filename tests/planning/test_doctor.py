@@ -33,7 +33,8 @@ def doctor(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(speed, "_REPEATS", 0)
 
     def run(*flags, devices=2):
-        status, out, _ = cli("doctor", "--json", "--devices", devices, *flags)
+        status, out, err = cli("doctor", "--json", "--devices", devices, *flags)
+        assert "Training on" not in err  # Its own jobs keep quiet.
         found = json.loads(out)
         assert found["ok"] == (status == 0)
         return status, {check["name"]: check for check in found["checks"]}

@@ -142,8 +142,10 @@ def test_between_slices_plan_sends_only_data_and_at_the_networks_rate(cli):
 
 
 def test_more_chips_than_a_pod_has_are_planned_as_slices(cli):
-    output = cli("plan", "lm", "--size", "tiny", "--hardware", "tpu-v5e:768", "--mesh", "data=768")[1]
+    job = ["lm", "--size", "tiny", "--batch", 1536, "--length", 64]
+    output = cli("plan", *job, "--hardware", "tpu-v5e:768", "--mesh", "data=768")[1]
     assert "768 devices in 3 slices" in output
+    assert "A step has 1,536 examples, at a length of 64." in output
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,9 @@ def test_train_goes_on_in_its_directory_wherever_the_data_now_lies(corpus, unbro
     status, _, err = cli("train", *small_flags(moved, THREE_EPOCHS), "--out", copy)
     assert (status, "Resuming from step 4." in err, "nothing is trained" in err) == (0, True, False)
     assert exported(copy) == exported(unbroken)
-    assert "nothing is trained" in cli("resume", copy)[2]
+    assert "Compiling the step." in err
+    _, _, err = cli("resume", copy)
+    assert ("nothing is trained" in err, "Compiling" in err) == (True, False)
 
 
 def test_a_change_that_makes_another_run_is_refused_by_name(corpus, unbroken, copy, cli, tmp_path):
@@ -112,7 +114,8 @@ def test_a_change_that_makes_another_run_is_refused_by_name(corpus, unbroken, co
     def train(corpus, changes=None):
         return refusal("train", *small_flags(corpus, THREE_EPOCHS | (changes or {})), "--out", copy)
 
-    assert "optimizer.lr is 0.5 here and 0.01 there" in train(corpus, {"optimizer.lr": 0.5})
+    advice = "optimizer.lr is 0.5 here and 0.01 there. For a new run, choose another --out."
+    assert advice in train(corpus, {"optimizer.lr": 0.5})
     (tmp_path / "text").write_text(corpus.text.read_text().replace("w1 ", "w2 ", 1))
     assert "The data has changed" in train(corpus._replace(text=tmp_path / "text"))
     assert "The data has changed" in train(corpus._replace(text=tmp_path / "text"), {"optimizer.warmup": 3})

@@ -173,6 +173,8 @@ def test_a_run_says_that_its_last_step_is_not_the_exported_one(copy, cli, tmp_pa
     assert f"Using step 7, the last checkpoint of {copy}. Its export is of step 4." in err
     assert f"For that, name {copy}/export." in err
     assert "Using step" not in cli("export", f"{copy}@7", "--out", tmp_path / "named")[2]
+    best = min(read_rows(copy / "eval.jsonl"), key=lambda row: row["loss"])["step"]
+    assert f"{copy}@best is step {best}." in cli("export", f"{copy}@best", "--out", tmp_path / "best")[2]
 
 
 def test_a_run_without_its_checkpoints_is_used_through_its_export_and_never_started_over(

@@ -124,9 +124,9 @@ def test_a_mistyped_folder_gets_the_nearest(hub, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs/book").mkdir(parents=True)
-    with pytest.raises(InputError, match=r"runs/bok: .* Did you mean the folder runs/book\?"):
+    with pytest.raises(InputError, match=r"runs/bok: .*HF_TOKEN. Or did you mean the folder runs/book\?"):
         model_file("runs/bok", "config.json")
-    with pytest.raises(InputError, match="Check the name and the connection"):
+    with pytest.raises(InputError, match=r"HF_TOKEN\.$"):
         model_file("runs/film", "config.json")
 
 

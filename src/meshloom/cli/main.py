@@ -5,11 +5,10 @@ Each command imports what it needs when it runs, so that `--help` does not wait 
 
 import logging
 import os
-import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, get_args
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import tyro
 from tyro.conf import Positional
@@ -29,7 +28,8 @@ from meshloom.cli.commands.status import Status
 from meshloom.cli.commands.train import Export, Recipes, Resume, Train
 from meshloom.cli.commands.verify import Verify
 from meshloom.cli.job_flags import all_recipes
-from meshloom.errors import InputError, RunError, StderrHandler, Stopped, require, unknown_option
+from meshloom.cli.mistakes import refuse_left_over, require_command
+from meshloom.errors import InputError, RunError, StderrHandler, Stopped
 from meshloom.mesh.cluster import detect_cluster
 from meshloom.storage.paths import is_store_failure
 
@@ -71,6 +71,7 @@ COMMANDS: Any = (
 
 
 def parse(arguments: Sequence[str]) -> Any:
+    require_command(arguments, COMMANDS)
     command, left_over = tyro.cli(
         COMMANDS,
         args=arguments,
@@ -79,15 +80,8 @@ def parse(arguments: Sequence[str]) -> Any:
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
         return_unknown_args=True,  # tyro's own message would offer the flags of every command.
     )
-    if flag := next((word for word in left_over if word.startswith("-")), None):
-        raise unknown_option(flag.partition("=")[0], _flags_of(command))
-    require(not left_over, f"Too many arguments: {shlex.join(left_over)}. Is a flag missing before them?")
+    refuse_left_over(left_over, command)
     return command
-
-
-def _flags_of(command: Any) -> list[str]:
-    named = [field for field in fields(command) if Positional not in get_args(field.type)]
-    return [f"--{field.name.replace('_', '-')}" for field in named]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -144,8 +144,8 @@ def _refuse_settings_of_other_families(config: RunConfig, keys: Iterable[str]) -
             ]
             require(
                 not having,
-                f"A {config.model.architecture} has no setting {key}. "
-                f"Leave it out, or train one of these architectures: {', '.join(having)}.",
+                f"The architecture {config.model.architecture} has no setting {key}. "
+                f"Leave it out, or take a model or a --size of one that has: {', '.join(having)}.",
             )
 
 

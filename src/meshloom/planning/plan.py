@@ -72,7 +72,7 @@ def plan(
         "devices": target.devices,
         "slices": target.slices,
         "dtype": step.config.train.dtype,
-        "batch": step.config.train.batch,
+        "batch": None if step.config.train.batch_tokens else step.config.train.batch,
         "batch_tokens": step.config.train.batch_tokens,
         "length": step.config.data.length,
         "state_bytes": sum(work.state.values()),

@@ -85,10 +85,10 @@ def prepare_job(
         )
         config = with_planned_mesh(with_earlier_decisions(config, stored))
         job = job_of_run(config, directory, resuming=on_purpose, metric_names=metric_names)
-        if job.config.data.paths != stored.data.paths:  # First, as other data changes defaults too.
-            require_same_data(job, directory, ())
-        changes = compare(stored, job.config, on_purpose=on_purpose, where=where)
+        changes = compare(stored, job.config, on_purpose=True, where=where)
         require_same_data(job, directory, changes)
+        if not on_purpose:  # After the data, from which some defaults follow, such as the warm-up.
+            compare(stored, job.config, on_purpose=False, where=where)
         exact.require_same_rounding(job, directory, changes)
     exact.announce(job)
     # This is also where processes wait for the slowest to prepare.

@@ -112,11 +112,12 @@ def _explain(model: _HubModel, name: str, error: Exception) -> str:
         return f"the hub has no revision {model.revision} of this model. Name a branch, a tag or a commit."
     if isinstance(error, errors.HfHubHTTPError | errors.LocalEntryNotFoundError | ValueError):
         folders = [str(each) for each in Path(model.repo).parent.glob("*/")]
-        if nearest := difflib.get_close_matches(model.repo, folders, n=1, cutoff=0.85):
-            return f"not a local folder, and the hub did not supply it. Did you mean the folder {nearest[0]}?"
+        nearest = difflib.get_close_matches(model.repo, folders, n=1, cutoff=0.85)
+        hint = f" Or did you mean the folder {nearest[0]}?" if nearest else ""
         return (
             f"not a local folder, and the hub did not supply it ({type(error).__name__}). "
-            "Check the name and the connection, or give a local folder. A private model needs HF_TOKEN."
+            "Check the name and the connection, or give a local folder. "
+            f"A private model needs HF_TOKEN.{hint}"
         )
     if isinstance(error, OSError) and error.errno:
         return (

@@ -106,7 +106,7 @@ def _plan_lines(report: Report) -> Iterable[str]:
     yield f"{report['hardware']}: {devices:,} devices{slices}, {capacity} usable on each, {report['dtype']}."
     step = f"{report['batch_tokens']:,} tokens" if report["batch_tokens"] else f"{report['batch']:,} examples"
     yield f"A step has {step}, at a length of {report['length']:,}."
-    yield f"Weights and optimizer state take {_format_bytes(report['state_bytes'])} over all devices."
+    yield f"One copy of the weights and the optimizer's state takes {_format_bytes(report['state_bytes'])}."
     if not report["layouts"] and needed == devices:
         yield "That mesh does not fit, as it stands. Others do: leave out --mesh to see them."
         return

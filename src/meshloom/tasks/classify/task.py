@@ -167,7 +167,7 @@ def _settings_of_head(head: Head) -> dict[str, Any]:
         "task.labels": head.labels or None,
         "task.regression": head.is_regression,
         "task.multi_label": head.multi_label,
-        "task.standardize": False,
+        "task.standardize": False,  # Unless the model records that it was trained so.
     }
 
 
