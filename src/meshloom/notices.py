@@ -26,7 +26,7 @@ def held_notices() -> Iterator[list[logging.LogRecord]]:
 
 @contextlib.contextmanager
 def only_warnings() -> Iterator[None]:
-    """For a job that is only a means to an end, whose account of itself would be noise."""
+    """Hides info messages, as of the trial jobs that `doctor` runs."""
     logger = logging.getLogger("meshloom")
     level = logger.level
     logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))

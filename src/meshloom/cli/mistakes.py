@@ -28,7 +28,7 @@ def require_command(arguments: Sequence[str], commands: Any) -> None:
 
 
 def refuse_left_over(words: Sequence[str], command: Any) -> None:
-    """Those that the parser had no use for."""
+    """`words` are the arguments that the parser did not take."""
     flag = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
     if flag is None:
         require(not words, f"Too many arguments: {shlex.join(words)}. Is a flag missing before them?")

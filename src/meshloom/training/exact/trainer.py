@@ -87,9 +87,8 @@ class ExactTrainer(Trainer):
             for each in arrays.rounds
         ]
         first = min(self.replicas.local)
-        return Feed(
-            rounds, sample=rounds[0].groups[first] if rounds[0].groups else place(first, arrays.sample)
-        )
+        sample = rounds[0].groups[first] if rounds[0].groups else place(first, arrays.sample)
+        return Feed(rounds, sample)
 
     def compile(self, state: State, feed: Feed) -> Any:
         """The gradient's programs, by running them for one round."""
