@@ -100,6 +100,19 @@ def labelled(tmp_path_factory):
     return write_labelled(tmp_path_factory.mktemp("labelled"))
 
 
+def reset_logger():
+    """Undoes what a command sets up, which would decide what `caplog` holds from then on."""
+    logger = logging.getLogger("meshloom")
+    logger.handlers = []
+    logger.propagate = True
+    logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def fresh_logger():
+    reset_logger()
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and gives its status, standard output and standard error."""
@@ -111,9 +124,7 @@ def cli(capsys):
             status = main([str(argument) for argument in arguments])
         except SystemExit as stop:
             status = stop.code
-        logger = logging.getLogger("meshloom")
-        logger.handlers = []
-        logger.propagate = True  # As it was, for the tests that read the log.
+        reset_logger()
         return status, *capsys.readouterr()
 
     return run

@@ -132,14 +132,17 @@ def test_predicting_on_other_texts_of_the_same_kind_compiles_nothing(labelled, t
         texts = [{"premise": text(first + n, 22), "hypothesis": text(n, 9)} for n in range(150 + first)]
         return model.predict(write_lines(tmp_path / "texts.jsonl", texts))
 
+    def has_compiled():
+        return any(each.name.startswith("jax") and "Compiling" in each.message for each in caplog.records)
+
     predict(model, 0)
     with jax.log_compiles():
         found = [predict(model, first) for first in (7, 19, 40)]
-    assert "Compiling" not in caplog.text
+    assert not has_compiled()
     one_per_row = LoadedModel(export, {"devices": 1, "set": {"execution.packing": False}}, generates=True)
     with jax.log_compiles():
         expected = predict(one_per_row, 40)
-    assert "Compiling" in caplog.text
+    assert has_compiled()
     np.testing.assert_allclose(column(found[-1], "score"), column(expected, "score"), rtol=1e-5)
 
 
