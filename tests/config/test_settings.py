@@ -6,7 +6,7 @@ from typing import Annotated
 import pytest
 
 import meshloom as ml
-from meshloom.config.changes import compare
+from meshloom.config.changes import compare, refuse_adjustments
 from meshloom.config.sections import ExecutionConfig
 from meshloom.settings import ADJUSTABLE, FREE
 
@@ -18,18 +18,20 @@ class LaterExecution(ExecutionConfig):
     pace: Annotated[int, ADJUSTABLE] = 0
 
 
-@pytest.mark.parametrize(
-    ("key", "allowed"), [("mesh_noise", []), ("pace", [True]), ("colour", [True, False])]
-)
-@pytest.mark.parametrize("on_purpose", [True, False])
-def test_a_new_setting_changes_the_run_unless_it_says_otherwise(key, allowed, on_purpose):
+def test_a_new_setting_changes_the_run_unless_it_says_otherwise():
     stored = replace(ml.recipes.lm(size="tiny"), execution=LaterExecution())
-    new = stored.override({f"execution.{key}": 1})
-    if on_purpose in allowed:
-        assert list(compare(stored, new, on_purpose=on_purpose, where="run")) == [f"execution.{key}"]
-    else:
-        with pytest.raises(ml.InputError, match=f"execution.{key} is 1 here and 0 there"):
-            compare(stored, new, on_purpose=on_purpose, where="run")
+
+    def changes_of(key):
+        changes = compare(stored, stored.override({key: 1}), where="run")
+        assert list(changes) == [key]
+        return changes
+
+    refuse_adjustments(changes_of("execution.colour"), stored, where="run")
+    adjusted = changes_of("execution.pace")
+    with pytest.raises(ml.InputError, match=r"execution\.pace is 1 here and 0 there.*meshloom resume"):
+        refuse_adjustments(adjusted, stored, where="run")
+    with pytest.raises(ml.InputError, match=r"execution\.mesh_noise is 1 here and 0 there.*cannot change"):
+        changes_of("execution.mesh_noise")
 
 
 @pytest.mark.parametrize("word", ["null", "None"])

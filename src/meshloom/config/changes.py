@@ -1,11 +1,12 @@
 """Comparing a config with that of a stored run. Each setting's field says whether it may differ."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from meshloom import settings
 from meshloom.config.run_config import RunConfig
-from meshloom.errors import InputError
+from meshloom.errors import require
 from meshloom.settings import ADJUSTABLE, DECIDED_ONCE, FREE, Trait
 
 # The fields of a user's model say nothing of themselves, so its rates of dropout are known by their names.
@@ -25,25 +26,34 @@ def with_earlier_decisions(config: RunConfig, stored: RunConfig) -> RunConfig:
     return config.override({key: decided[key] for key in undecided if DECIDED_ONCE in _traits(config, key)})
 
 
-def compare(stored: RunConfig, new: RunConfig, *, on_purpose: bool, where: object) -> dict[str, Change]:
-    """The settings that differ, if they all may."""
+def compare(stored: RunConfig, new: RunConfig, *, where: object) -> dict[str, Change]:
+    """The settings that differ. Refuses those that no run can change."""
     before = settings.keys(stored)
     after = settings.keys(new)
     in_both = [key for key in before if key in after and key != "out"]  # Another family has other keys.
     changes = {key: Change(before[key], after[key]) for key in in_both if before[key] != after[key]}
-    allowed = {FREE, ADJUSTABLE} if on_purpose else {FREE}
-    refused = [key for key in changes if not allowed & _traits(new, key)]
-    if not refused:
-        return changes
-    listing = "; ".join(f"{key} is {changes[key].new} here and {changes[key].old} there" for key in refused)
-    if all(ADJUSTABLE in _traits(new, key) for key in refused):
-        fix = (
-            "For a new run, choose another --out. "
-            "To change this one from its last step on, use `meshloom resume` with --set or --steps"
-        )
-    else:
-        fix = "A run cannot change that. For a new one from its weights, use --init and another --out"
-    raise InputError(f"This is not the run in {where}: {listing}. {fix}.")
+    fixed = {key: change for key, change in changes.items() if not {FREE, ADJUSTABLE} & _traits(new, key)}
+    require(
+        not fixed,
+        f"{_another_run(fixed, where)} "
+        "A run cannot change that. For a new one from its weights, use --init and another --out.",
+    )
+    return changes
+
+
+def refuse_adjustments(changes: Mapping[str, Change], config: RunConfig, *, where: object) -> None:
+    """Only `resume` may change what a run computes from its last step on."""
+    adjusted = {key: change for key, change in changes.items() if FREE not in _traits(config, key)}
+    require(
+        not adjusted,
+        f"{_another_run(adjusted, where)} For a new run, choose another --out. "
+        "To change this one from its last step on, use `meshloom resume` with --set or --steps.",
+    )
+
+
+def _another_run(changes: Mapping[str, Change], where: object) -> str:
+    listing = "; ".join(f"{key} is {each.new} here and {each.old} there" for key, each in changes.items())
+    return f"This is not the run in {where}: {listing}."
 
 
 def _traits(config: RunConfig, key: str) -> set[Trait]:

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from meshloom.config.changes import Change, compare, with_earlier_decisions
+from meshloom.config.changes import Change, compare, refuse_adjustments, with_earlier_decisions
 from meshloom.config.run_config import RunConfig
 from meshloom.errors import require
 from meshloom.jobs.job import Job
@@ -85,10 +85,10 @@ def prepare_job(
         )
         config = with_planned_mesh(with_earlier_decisions(config, stored))
         job = job_of_run(config, directory, resuming=on_purpose, metric_names=metric_names)
-        changes = compare(stored, job.config, on_purpose=True, where=where)
+        changes = compare(stored, job.config, where=where)
         require_same_data(job, directory, changes)
         if not on_purpose:  # After the data, from which some defaults follow, such as the warm-up.
-            compare(stored, job.config, on_purpose=False, where=where)
+            refuse_adjustments(changes, job.config, where=where)
         exact.require_same_rounding(job, directory, changes)
     exact.announce(job)
     # This is also where processes wait for the slowest to prepare.

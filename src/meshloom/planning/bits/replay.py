@@ -9,7 +9,7 @@ from typing import Any
 
 from meshloom import settings
 from meshloom.arguments import checked
-from meshloom.config.changes import compare
+from meshloom.config.changes import compare, refuse_adjustments
 from meshloom.errors import require
 from meshloom.jobs.compiled_programs import keep_compiled_programs
 from meshloom.jobs.exact import differences
@@ -60,7 +60,8 @@ def replay(
             settings.FREE in traits and settings.ROUNDS not in traits,
             f"A replay takes the run's own {key}. Leave it out.",
         )
-    compare(run.config, config, on_purpose=False, where=run.path)  # As `problem` may have other fields.
+    changes = compare(run.config, config, where=run.path)  # As `problem` may have other fields.
+    refuse_adjustments(changes, config, where=run.path)
     start, stop = _checkpoints(run)
     parts = stretches(run, config, first=start + 1, last=stop)
     jobs = [_job(run, stretch, given) for stretch in parts]
