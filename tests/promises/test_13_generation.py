@@ -220,7 +220,8 @@ def test_flags_override_the_older_keys_of_config_json(peer, tmp_path, cli):
     expected = peer.theirs(folder, **arguments, stop_strings=["none", "e"])
     flags = "--max-new-tokens 9 --beams 1 --no-repeat-ngram-size 0 --set decode.forced_eos_token_id=[7]"
     flags += " --stop-strings none --stop-strings e --devices 1 --json"
-    _, out, _ = cli("generate", folder, *PROMPTS, *flags.split())
+    _, out, err = cli("generate", folder, *PROMPTS, *flags.split())
+    assert f"Loading the weights of {folder}." in err
     assert [each["ids"] for each in json.loads(out)] == expected
 
 

@@ -289,4 +289,5 @@ class LoadedModel:
         return self._decoding_models[head]
 
     def _load(self, setup: Setup, head: Head) -> Model:
+        log.info("Loading the weights of %s.", self._pretrained.name)
         return load_model(self._pretrained, setup.config.model, head, setup.ctx.layout)
