@@ -1,6 +1,7 @@
 """What is done for speed changes no result beyond rounding."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -200,3 +201,16 @@ def test_freed_arrays_go_back_to_the_kernel_until_the_last_loop_ends():
     inside, afterwards = map(float, subprocess.check_output([sys.executable, "-c", RETURNING_MEMORY]).split())
     assert inside < 8e6
     assert afterwards > 60e6
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("architecture", "mesh"), [("bert", "tensor=2"), ("gpt2", "data=2")])
+def test_no_loop_adds_up_the_residual_stream_of_several_layers_again(labelled, architecture, mesh):
+    """Each branch has dropout, so the masks that a fused loop draws count the branches that it adds."""
+    settings = {"model.architecture": architecture, "model.layers": 4, "execution.mesh": mesh}
+    job = task_job(tiny_config(labelled, "classify", set=settings | {"model.dropout": 0.1}))
+    trainer = job.trainer()
+    program = trainer.compile(job.initial_state(), trainer.feed([job.batches[0]])).as_text()
+    loops = re.findall(r"^%fused_computation.*?^}", program, re.MULTILINE | re.DOTALL)
+    masks = [len(re.findall(r"= pred\[\d+,\d+,32\]\S* compare\(.*direction=GE", loop)) for loop in loops]
+    assert 1 <= max(masks) <= 2

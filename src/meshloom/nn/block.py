@@ -134,8 +134,11 @@ class Block:
         return _kept(norm(x, ctx), ctx) if self.norm_first else x
 
     def _add(self, x: jax.Array, branch: jax.Array, norm: Norm, rate: float, ctx: Context) -> jax.Array:
-        x += dropout(ctx.constrain(branch, "batch seq embed"), rate, ctx.noise)
-        return ctx.constrain(_kept(x if self.norm_first else norm(x, ctx), ctx), "batch seq embed")
+        branch = dropout(ctx.constrain(branch, "batch seq embed"), rate, ctx.noise)
+        x = _kept(x + branch, ctx)
+        if not self.norm_first:
+            x = _kept(norm(x, ctx), ctx)
+        return ctx.constrain(x, "batch seq embed")
 
 
 def _kept(x: jax.Array, ctx: Context) -> jax.Array:

@@ -78,14 +78,13 @@ class Stack:
                 source = without_padding(encoded.segments, layout)
                 noise = jax.tree.map(functools.partial(unpad, segments=source), encoded.noise)
                 encoded = EncoderOutput(unpad(encoded.hidden, source), source, noise)
+            trims = self._trims(indices, length, ctx)
+            # A scan of all layers but one copies their weights. But without it, XLA would keep whatever the
+            # backward pass is meant to compute or gather again.
+            if trims and ctx.remat == "none" and layout.ways("embed", stored=True) == 1:
+                ctx = replace(ctx, unroll=True)
             apply = self._layer_function(segments, ctx.map_noise(unpadded), bias, encoded)
-            if (
-                indices is not None
-                and ctx.record_routing is None  # The last router's losses count every token too.
-                and trims_last_layer(
-                    self.depth, indices.shape[1], length, layout.ways("seq"), unrolled=ctx.unroll
-                )
-            ):
+            if trims:
                 return self._with_last_layer_trimmed(apply, x, indices, ctx)
             if ctx.unroll:
                 x, sums = _in_turn(apply, x, self._one_by_one(), join=jnp.stack)
@@ -139,12 +138,16 @@ class Stack:
             return lambda x, *others: with_remat(lambda x: apply(x, *others))(x)
         return jax.jit(with_remat(apply))  # Unrolled layers are then traced once.
 
+    def _trims(self, indices: jax.Array | None, length: int, ctx: Context) -> bool:
+        if indices is None or ctx.record_routing:  # The last router's losses count every token too.
+            return False
+        outputs = indices.shape[1]
+        return trims_last_layer(self.depth, outputs, length, ctx.layout.ways("seq"), unrolled=ctx.unroll)
+
     def _with_last_layer_trimmed(
-        self, apply: Callable[..., Output], x: jax.Array, indices: jax.Array, ctx: Context
+        self, apply: Callable[..., Output], x: jax.Array, indices: jax.Array | None, ctx: Context
     ) -> jax.Array:
-        # A scan of all layers but one copies their weights. But without it, XLA would keep whatever the
-        # backward pass is meant to compute or gather again.
-        if ctx.unroll or (ctx.remat == "none" and ctx.layout.ways("embed", stored=True) == 1):
+        if ctx.unroll:
             *earlier, last = self._one_by_one()
             for layer in earlier:
                 x, _ = apply(x, layer)
