@@ -101,7 +101,8 @@ def compare(configs: Iterable[RunConfig]) -> None:
 
 def memory() -> None:
     def show(mesh: str, microbatches: int = 1, remat: str = "none", **options: int) -> None:
-        chosen = {"execution.remat": remat, "model.positions": options["length"]}
+        # Only one device would unroll its layers, and so could not be compared with the meshes.
+        chosen = {"execution.remat": remat, "execution.unroll": False, "model.positions": options["length"]}
         config = ml.recipes.lm(size="small", mesh=mesh, microbatches=microbatches, set=chosen, **options)
         report = ml.explain(config)
         peak = report["peak_bytes_per_device"] / 1e6

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from meshloom.mesh.axes import parse_mesh
 from meshloom.mesh.collectives import collectives
 from meshloom.mesh.param import named_arrays
 from meshloom.mesh.placement import as_params
+from meshloom.mesh.tuning import TUNINGS
 from meshloom.planning.search import with_planned_mesh
 from meshloom.planning.sketch import sketch
 
@@ -103,6 +105,18 @@ def test_plan_ranks_what_fits_and_its_flags_say_so(cli):
     best = report["layouts"][0]
     assert json.loads(cli("plan", *job, *best["flags"], "--json")[1])["layouts"] == [best]
     assert "estimates from published figures" in report["times"]
+
+
+def test_plan_counts_the_activations_of_layers_that_this_machine_would_unroll(monkeypatch):
+    config = ml.recipes.lm(size="small", batch=32, length=512, dtype="float32", devices=1)
+    assert sketch(config).ctx.unroll
+    [planned] = ml.plan(config, "h200:1")["layouts"]
+    state = 3 * 124e6 * 4
+    mlp = 32 * 512 * 12 * 3072 * 4  # The activation function's inputs.
+    attention = 32 * 512 * 12 * 4 * 768 * 4  # Queries, keys, values and outputs.
+    assert planned["peak_bytes_per_device"] > state + mlp + attention
+    monkeypatch.setitem(TUNINGS, "cpu", replace(TUNINGS["cpu"], unrolled_layers=0))
+    assert ml.plan(config, "h200:1")["layouts"] == [planned]
 
 
 def test_plan_splits_experts_only_where_there_are_some():

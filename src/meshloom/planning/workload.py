@@ -96,7 +96,7 @@ class Workload:
         state = step.abstract_state()
         model = state.model
         batch = step.usual_batches()[-1].arrays
-        ctx = replace(step.ctx, layout=OneDevice())
+        ctx = replace(step.ctx, layout=OneDevice(), unroll=False)  # `_saved` reads what a scan stacks.
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Stack))
         stacks = [node for node in nodes if isinstance(node, Stack)]
         widths = token_widths(batch)
