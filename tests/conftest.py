@@ -105,11 +105,14 @@ def reset_logger():
     logger = logging.getLogger("meshloom")
     logger.handlers = []
     logger.propagate = True
-    logger.setLevel(logging.NOTSET)
+    for name in ("meshloom", "absl", "huggingface_hub.file_download"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)
 def fresh_logger():
+    reset_logger()  # A fixture of wider scope may have run a command.
+    yield
     reset_logger()
 
 

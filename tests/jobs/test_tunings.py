@@ -212,5 +212,6 @@ def test_no_loop_adds_up_the_residual_stream_of_several_layers_again(labelled, a
     trainer = job.trainer()
     program = trainer.compile(job.initial_state(), trainer.feed([job.batches[0]])).as_text()
     loops = re.findall(r"^%fused_computation.*?^}", program, re.MULTILINE | re.DOTALL)
-    masks = [len(re.findall(r"= pred\[\d+,\d+,32\]\S* compare\(.*direction=GE", loop)) for loop in loops]
-    assert 1 <= max(masks) <= 2
+    mask = re.compile(rf"= pred\[\d+,\d+,{job.config.model.embed}\]\S* compare\(.*direction=GE")
+    most = max(len(mask.findall(loop)) for loop in loops)
+    assert 1 <= most <= 2  # A layer has two branches.

@@ -42,7 +42,7 @@ def compare(stored: RunConfig, new: RunConfig, *, where: object) -> dict[str, Ch
 
 
 def refuse_adjustments(changes: Mapping[str, Change], config: RunConfig, *, where: object) -> None:
-    """Only `resume` may change what a run computes from its last step on."""
+    """Of the changes that `compare` allows, those that only `resume` may make."""
     adjusted = {key: change for key, change in changes.items() if FREE not in _traits(config, key)}
     require(
         not adjusted,

@@ -79,8 +79,8 @@ class Stack:
                 noise = jax.tree.map(functools.partial(unpad, segments=source), encoded.noise)
                 encoded = EncoderOutput(unpad(encoded.hidden, source), source, noise)
             trims = self._trims(indices, length, ctx)
-            # A scan of all layers but one copies their weights. But without it, XLA would keep whatever the
-            # backward pass is meant to compute or gather again.
+            # A scan of all layers but one copies their weights. With remat or FSDP it stays all the same, or
+            # XLA would keep what the backward pass is meant to compute or gather again.
             if trims and ctx.remat == "none" and layout.ways("embed", stored=True) == 1:
                 ctx = replace(ctx, unroll=True)
             apply = self._layer_function(segments, ctx.map_noise(unpadded), bias, encoded)
