@@ -1,6 +1,6 @@
 """Everything that describes a run. The path of a field, such as `optimizer.lr`, is its `--set` key."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
@@ -129,23 +129,24 @@ class RunConfig:
             model = with_architecture(self.model, str(changes.get("model.architecture")))
             if model is not self.model:
                 return replace(self, model=model).override(changes)
-            for key in changes:
-                if key.startswith("model."):
-                    _refuse_if_of_another_family(self, key)
+            if model_keys := [key for key in changes if key.startswith("model.")]:
+                _refuse_settings_of_other_families(self, model_keys)
         return settings.override(self, changes)
 
 
-def _refuse_if_of_another_family(config: RunConfig, key: str) -> None:
-    """To `settings.override` it is unknown, and that would offer whichever setting is spelt most alike."""
-    if key in settings.keys(config.model, prefix="model."):
-        return
-    suitable = TASKS[config.recipe].families
-    having = [name for name in suitable if key in settings.keys(FAMILIES[name].defaults, prefix="model.")]
-    require(
-        not having,
-        f"The architecture {config.model.architecture} has no setting {key}. "
-        f"Leave it out, or take a model or a --size of one that has: {', '.join(having)}.",
-    )
+def _refuse_settings_of_other_families(config: RunConfig, keys: Iterable[str]) -> None:
+    """To `settings.override` they are unknown, and it would offer whichever is spelt most alike."""
+    own = settings.keys(config.model, prefix="model.")
+    for key in keys:
+        if key in own:
+            continue
+        suitable = TASKS[config.recipe].families
+        having = [name for name in suitable if key in settings.keys(FAMILIES[name].defaults, prefix="model.")]
+        require(
+            not having,
+            f"The architecture {config.model.architecture} has no setting {key}. "
+            f"Leave it out, or take a model or a --size of one that has: {', '.join(having)}.",
+        )
 
 
 @dataclass(frozen=True)
