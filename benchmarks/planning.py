@@ -101,7 +101,7 @@ def compare(configs: Iterable[RunConfig]) -> None:
 
 def memory() -> None:
     def show(mesh: str, microbatches: int = 1, remat: str = "none", **options: int) -> None:
-        # Only one device would unroll its layers, and so could not be compared with the meshes.
+        # By default `data=1` unrolls its layers and the meshes scan them, which would not be comparable.
         chosen = {"execution.remat": remat, "execution.unroll": False, "model.positions": options["length"]}
         config = ml.recipes.lm(size="small", mesh=mesh, microbatches=microbatches, set=chosen, **options)
         report = ml.explain(config)
